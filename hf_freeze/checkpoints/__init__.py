@@ -1,0 +1,1 @@
+"""Reading, verifying, recording and slimming saved models."""

@@ -1,0 +1,90 @@
+"""A save against the model that it was tuned from."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..findings import Finding, FreezeError
+from ..text import cause
+from .layout import read_weight_file, survey
+from .scan import Scanned, chunks, scan
+from .stored import ITEM_SIZES, StoredTensor
+from .structure import Tensors
+from .values import blew_up, report_drift
+
+if TYPE_CHECKING:
+    from .blueprint import Blueprint
+
+_ELEMENTS_AT_A_TIME = 2**20
+_TORCH_NAMES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+class BaseModel:
+    def __init__(self, source: str | Path) -> None:
+        layout = survey(_local_copy(source))
+        contents = [layout.attempt(path, lambda path=path: read_weight_file(path)) for path in layout.weights]  # type: ignore[misc]
+        if not contents or None in contents:
+            reason = layout.findings[0].message if layout.findings else "It holds no weights."
+            raise FreezeError(f"Cannot use {source} as the base model. {reason}")
+        self.stored = {tensor.name: tensor for part in contents if part for tensor in part.tensors}
+        self.scanned: dict[str, Scanned] = {}
+
+    def counterparts(self, tensors: Tensors, blueprint: "Blueprint | None") -> Tensors:
+        """The base's tensor for each saved key that has one, under whichever name."""
+        names = {key: key for key in tensors if key in self.stored}
+        if blueprint is not None:
+            theirs = {group.names: group.keys[0] for group in blueprint.groups(self.stored) if not group.reshaped}
+            ours = (group for group in blueprint.groups(tensors) if not group.reshaped and group.names in theirs)
+            names.update({group.keys[0]: theirs[group.names] for group in ours})
+        for name in set(names.values()) - self.scanned.keys():
+            self.scanned[name] = scan(self.stored[name])
+        return {key: self.scanned[name] for key, name in names.items()}
+
+
+def check_against_base(tensors: Tensors, base: Tensors, frozen_keys: set[str] | None) -> Iterator[Finding]:
+    blown = [key for key, before in base.items() if before.peak and blew_up(tensors[key], before.peak)]
+    changed, unmoved = [], []
+    for key, before in base.items() if frozen_keys is not None else ():
+        same = _same_values(tensors[key], before)
+        if key in (frozen_keys or ()) and same is False:
+            changed.append(key)
+        elif key not in (frozen_keys or ()) and same:
+            unmoved.append(key)
+    return report_drift(tensors, "the base model", blown, changed, unmoved)
+
+
+def _local_copy(source: str | Path) -> Path:
+    if Path(source).exists():
+        return Path(source)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(source), allow_patterns=["config.json", "model*.safetensors*"]))
+    except Exception as error:
+        raise FreezeError(
+            f"The base model {source} is no folder, and the Hub did not give it: {cause(error)}"
+        ) from error
+
+
+def _same_values(saved: Scanned, base: Scanned) -> bool | None:
+    """Equal, or equal to the base after a passage through a 16-bit dtype. None if they cannot be compared."""
+    import torch
+
+    if saved.digest == base.digest:
+        return True
+    pair = (saved.tensor, base.tensor)
+    if pair[0].shape != pair[1].shape or not all(t.in_order and t.dtype in _TORCH_NAMES for t in pair):
+        return None
+    routes = [torch.float64, torch.bfloat16, torch.float16]
+    for ours, theirs in zip(_values(saved.tensor), _values(base.tensor), strict=True):
+        routes = [dtype for dtype in routes if torch.equal(ours, theirs.to(dtype).to(ours.dtype))]
+        if not routes:
+            return False
+    return True
+
+
+def _values(tensor: StoredTensor) -> Iterator[Any]:
+    import torch
+
+    for chunk in chunks(tensor, _ELEMENTS_AT_A_TIME * ITEM_SIZES[tensor.dtype]):
+        yield torch.frombuffer(chunk, dtype=getattr(torch, _TORCH_NAMES[tensor.dtype]))

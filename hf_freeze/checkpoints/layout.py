@@ -1,0 +1,220 @@
+"""Which files a saved folder should hold, and what each is for."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from ..findings import Finding
+from ..text import cause, some
+from .safetensors_file import read_safetensors
+from .stored import MAX_HEADER_BYTES, Contents, Damaged, read_json
+from .torch_file import distributed_items, read_distributed_file, read_torch_file
+
+T = TypeVar("T")
+RECORD_NAME = "hf_freeze.json"
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+# In the order in which from_pretrained looks for them.
+_MODEL_FILES = ("model.safetensors", SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_STATE_FILES = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth", "*model_fsdp*.bin")
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+_RANK = re.compile(r"(?:rng_state_|zero_pp_rank_|^__)([0-9]{1,6})")
+
+GO_BACK = "Go back to an earlier checkpoint, or save again."
+_INTERRUPTED = "Likely an interrupted save or copy, or a full disk."
+
+
+@dataclass
+class Layout:
+    folder: Path
+    weights: list[Path] = field(default_factory=list)  # what from_pretrained would load
+    state: dict[Path, Callable[[], Contents]] = field(default_factory=dict)  # what only a resume needs
+    weight_map: dict[str, str] | None = None
+    standard_names: bool = True
+    consolidation: str | None = None  # the command that turns the engine's shards into weights
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(path.name in _ADAPTER_FILES for path in self.weights)
+
+    def error(self, code: str, path: Path, message: str, fix: str = GO_BACK) -> None:
+        self.findings.append(Finding(code, "error", message, fix, str(path)))
+
+    def attempt(self, path: Path, read: Callable[[], T]) -> T | None:
+        """Damage to one file becomes a finding, and the others are still checked."""
+        try:
+            return read()
+        except Damaged as damage:
+            self.error(damage.code, path, f"{path.name} {damage}. {_INTERRUPTED}")
+        except OSError as error:
+            self.error("unreadable", path, f"{path.name} cannot be read ({cause(error)}).", "Check disk and rights.")
+        return None
+
+
+def read_weight_file(path: Path) -> Contents:
+    return read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path)
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    numbered = ((_CHECKPOINT.fullmatch(path.name), path) for path in folder.glob("checkpoint-*") if path.is_dir())
+    return [path for _, path in sorted((int(match[1]), path) for match, path in numbered if match)]
+
+
+def set_aside(checkpoint: Path) -> Path | None:
+    """Rename it to something that resume, rotation and pushes to the Hub all pass over."""
+    names = (f"_corrupt-{checkpoint.name}" + (f".{attempt}" if attempt else "") for attempt in itertools.count())
+    try:
+        return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
+    except OSError:
+        return None  # Another machine that shares the disk was first.
+
+
+def loaded_first(folder: Path) -> Path | None:
+    paths = (folder / name for name in (*_MODEL_FILES, *_ADAPTER_FILES))
+    return next((path for path in paths if path.exists() or path.is_symlink()), None)
+
+
+def adapter_folders(folder: Path) -> list[Path]:
+    """PEFT saves each adapter but the default one in a folder of its own."""
+    found = sorted(path.parent for path in folder.glob("*/adapter_config.json"))
+    return [path for path in found if "checkpoint" not in path.name]
+
+
+def survey(folder: Path) -> Layout:
+    if folder.is_file():
+        return Layout(folder.parent, [folder], standard_names=False)
+    layout = Layout(folder)
+    _find_weights(layout)
+    for pattern in _STATE_FILES:
+        layout.state.update({path: partial(read_torch_file, path) for path in sorted(folder.glob(pattern))})
+    rank_files = [*folder.glob("rng_state_*"), *folder.glob("global_step*/*"), *folder.glob("*/*.distcp")]
+    ranks = {int(match[1]) for path in rank_files if (match := _RANK.search(path.name))}
+    _find_deepspeed(layout, ranks)
+    _find_distributed(layout, ranks)
+    if ranks and 0 not in ranks and not layout.weights and not (folder / "trainer_state.json").exists():
+        layout.consolidation = None
+        layout.unchecked.append("the weights: this is a later node's share of a multi-node save")
+        return layout
+    _check_resume_state(layout, ranks)
+    if not layout.weights and not layout.consolidation and not layout.findings and not adapter_folders(folder):
+        layout.error(
+            "no-weights",
+            folder,
+            "The folder holds no weights. save_model() writes none under FSDP's SHARDED_STATE_DICT, and an "
+            "interrupted save may not have got that far.",
+            "Save with FULL_STATE_DICT, or use a checkpoint-N folder.",
+        )
+    return layout
+
+
+def _find_weights(layout: Layout) -> None:
+    folder = layout.folder
+    first = loaded_first(folder)
+    if first is None:
+        layout.weights, layout.standard_names = sorted(folder.glob("*.safetensors")), False
+        if any(re.search(r"-\d{5}-of-\d{5}", path.name) for path in [*layout.weights, *folder.glob("*.bin")]):
+            layout.error("missing-file", folder / SAFETENSORS_INDEX, f"There are shards but no index. {_INTERRUPTED}")
+    elif first.suffix == ".json":
+        layout.weight_map = layout.attempt(first, partial(_weight_map, first))
+        layout.weights = [folder / name for name in sorted(set((layout.weight_map or {}).values()))]
+    else:
+        layout.weights = [first]
+        if _has_all_shards(first.with_name(first.name + ".index.json"), first.name):
+            layout.error(
+                "stale-file",
+                first,
+                f"{first.name} lies beside a complete set of shards, and from_pretrained would load it instead of "
+                "them. Likely a sharded save into the folder of an older model.",
+                f"Move {first.name} away if the shards are the newer save.",
+            )
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise Damaged("bad-index", "has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or not name or "\0" in name:
+            raise Damaged("bad-index", "has an entry that is no file name")
+        if PurePosixPath(name).is_absolute() or ".." in re.split(r"[/\\]", name):
+            raise Damaged("bad-index", f"points outside the folder, at {name}, which was not opened")
+    return weight_map
+
+
+def _has_all_shards(index: Path, single: str) -> bool:
+    # A single file saved over shards deletes them and leaves their index, which does no harm.
+    try:
+        return all(name != single and (index.parent / name).exists() for name in _weight_map(index).values())
+    except (Damaged, OSError):
+        return False
+
+
+def _require(layout: Layout, paths: list[Path], consequence: str) -> None:
+    missing = [path for path in paths if not path.exists()]
+    if missing:
+        names = some(path.relative_to(layout.folder) for path in missing)
+        layout.error("missing-file", missing[0], f"Missing: {names}. {consequence} {_INTERRUPTED}")
+
+
+def _find_deepspeed(layout: Layout, ranks: set[int]) -> None:
+    for tag in (path for path in sorted(layout.folder.glob("global_step*")) if path.is_dir()):
+        files = sorted(tag.glob("*.pt"))
+        layout.state.update({path: partial(read_torch_file, path) for path in files})
+        # A rank that left any file here must have left them all; one that left none saved to another node's disk.
+        kinds = {_RANK.sub("zero_pp_rank_#", path.name) for path in files if "mp_rank_00" in path.name}
+        expected = {tag / kind.replace("#", str(rank)) for kind in kinds for rank in ranks}
+        if "zero_pp_rank_#_mp_rank_00_model_states.pt" in kinds and not any("optim_states" in kind for kind in kinds):
+            expected.add(tag / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
+        if (0 in ranks or not ranks) and not any("model_states" in path.name for path in files):
+            expected.add(tag / "mp_rank_00_model_states.pt")
+        _require(layout, sorted(expected), "DeepSpeed can neither resume nor consolidate.")
+        if not layout.weights:
+            quoted = shlex.quote(str(layout.folder))
+            layout.consolidation = f"python {quoted}/zero_to_fp32.py {quoted} {quoted} --safe_serialization"
+
+
+def _find_distributed(layout: Layout, ranks: set[int]) -> None:
+    homes = {path.parent for pattern in ("*/*.distcp", "*/.metadata") for path in layout.folder.glob(pattern)}
+    for home in sorted(homes):
+        metadata = home / ".metadata"
+        if 0 not in ranks and ranks and not metadata.exists():
+            layout.unchecked.append(f"{home.name}: its index is on the first node")
+            continue
+        for name, items in (layout.attempt(metadata, partial(distributed_items, metadata)) or {}).items():
+            match = _RANK.search(name)
+            if match and ranks and int(match[1]) not in ranks:
+                layout.unchecked.append(f"{home.name}/{name}: that rank saved to another node's disk")
+            else:
+                layout.state[home / name] = partial(read_distributed_file, home / name, items)
+        if not layout.weights and "model" in home.name:
+            layout.consolidation = shlex.join(["accelerate", "merge-weights", str(home), str(layout.folder)])
+
+
+def _check_resume_state(layout: Layout, ranks: set[int]) -> None:
+    folder = layout.folder
+    from_trainer = layout.state or (folder / "training_args.bin").exists() or (folder / RECORD_NAME).exists()
+    needed = []
+    if from_trainer and _CHECKPOINT.fullmatch(folder.resolve().name):
+        needed.append(folder / "trainer_state.json")
+    if any(folder.glob("rng_state_*")):
+        needed += [folder / f"rng_state_{rank}.pth" for rank in range(min(ranks, default=0), max(ranks, default=0) + 1)]
+    if (folder / "scheduler.pt").exists() and not any(folder.glob("*optimizer*")) and not any(folder.glob("global_*")):
+        needed.append(folder / "optimizer.pt")
+    _require(layout, needed, "Training cannot resume from here.")
+    for path in (folder / name for name in ("config.json", "adapter_config.json", "trainer_state.json")):
+        content = layout.attempt(path, partial(read_json, path)) if path.exists() and not _is_long_log(path) else None
+        if content is not None and path.name == "trainer_state.json" and "global_step" not in content:
+            layout.error("bad-json", path, "trainer_state.json has no global_step, so training cannot resume from it.")
+
+
+def _is_long_log(path: Path) -> bool:
+    """A long run's history can outgrow the limit on JSON and be sound."""
+    return path.name == "trainer_state.json" and path.stat().st_size > MAX_HEADER_BYTES

@@ -1,0 +1,90 @@
+"""hf_freeze.json: what was frozen, and a digest of every tensor as it was when the folder was verified."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ..findings import Finding
+from ..text import some
+from .layout import GO_BACK, RECORD_NAME
+from .stored import Damaged, read_json
+
+FORMAT_VERSION = 1
+HEADER = ""  # in `digests`, the entry for all of a file that is not a tensor
+Digests = dict[str, dict[str, str]]
+
+
+@dataclass
+class Record:
+    frozen: list[str] = field(default_factory=list)  # parameter names, as the live model has them
+    frozen_keys: list[str] = field(default_factory=list)  # the same weights, as the files name them
+    frozen_layers: int | None = None
+    digests: Digests = field(default_factory=dict)  # by file, then by tensor
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished = folder / f"{RECORD_NAME}.{os.getpid()}.tmp"
+        unfinished.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":")))
+        unfinished.replace(folder / RECORD_NAME)
+
+
+def read_record(folder: Path) -> Record | None:
+    if not (folder / RECORD_NAME).exists():
+        return None
+    raw = read_json(folder / RECORD_NAME)
+    if raw.get("format_version") != FORMAT_VERSION:
+        raise Damaged("record", f"has format_version {raw.get('format_version')!r:.20}; upgrade hf_freeze to read it")
+    names = [item.name for item in fields(Record)]
+    if not all(name in raw for name in names) or not _well_formed(raw):
+        raise Damaged("record", "is malformed")
+    return Record(**{name: raw[name] for name in names})
+
+
+def usable_record(folder: Path) -> Record | None:
+    try:
+        return read_record(folder)
+    except (Damaged, OSError):
+        return None
+
+
+def _well_formed(raw: dict[str, Any]) -> bool:
+    lists = (raw["frozen"], raw["frozen_keys"])
+    return (
+        all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
+        and isinstance(raw["frozen_layers"], int | None)
+        and isinstance(raw["digests"], dict)
+        and all(isinstance(entries, dict) for entries in raw["digests"].values())
+    )
+
+
+def check_record(folder: Path, record: Record, digests: Digests) -> Iterator[Finding]:
+    """`digests` covers the files that could be read; those that could not have a finding already."""
+    changed = {
+        file: [name or "its header" for name, digest in recorded.items() if digests[file].get(name) != digest]
+        for file, recorded in record.digests.items()
+        if file in digests
+    }
+    gone = [file for file in record.digests if file not in digests and not os.path.lexists(folder / file)]
+    if sum(map(len, changed.values())) + len(gone) > 1 and _saved_again(folder):
+        message = "The model was saved here again after it was verified, so its digests no longer apply."
+        yield Finding("record-stale", "warning", message, f"Delete {RECORD_NAME}.", str(folder / RECORD_NAME))
+        return
+    for file, names in changed.items():
+        if names and file.endswith(".json"):
+            message = f"{file} has changed since it was verified."
+            yield Finding("changed", "warning", message, "If you did not edit it, restore it.", str(folder / file))
+        elif names:
+            message = f"Changed since it was verified: {some(names)}. Likely a failing disk or a bad copy."
+            yield Finding("changed", "error", message, "Restore the file from another copy.", str(folder / file))
+    if gone:
+        message = f"Gone since the folder was verified: {some(gone)}."
+        yield Finding("missing-file", "error", message, GO_BACK, str(folder / gone[0]))
+
+
+def _saved_again(folder: Path) -> bool:
+    """save_pretrained rewrites the config along with the weights; damage does not."""
+    configs = (path for path in (folder / "config.json", folder / "adapter_config.json") if path.exists())
+    return any(path.stat().st_mtime_ns > (folder / RECORD_NAME).stat().st_mtime_ns for path in configs)

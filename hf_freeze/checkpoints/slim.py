@@ -1,0 +1,93 @@
+"""Checkpoints that share their frozen weights: written once, then hard-linked.
+
+The shards' names are ones that save_pretrained deletes but never writes, so nothing is written through a link.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from .layout import SAFETENSORS_INDEX
+from .safetensors_file import read_safetensors
+from .scan import chunks
+from .stored import StoredTensor
+
+_FROZEN = "model-frozen-*.safetensors"
+State = dict[str, Any]
+
+
+def is_slim(folder: Path) -> bool:
+    return any(folder.glob(_FROZEN))
+
+
+class SharedShards:
+    def __init__(self) -> None:
+        self._digests: dict[str, str] = {}
+        self._home: Path | None = None
+
+    def adopt(self, folder: Path) -> None:
+        """Take the frozen shards of a checkpoint that is known to be sound."""
+        self._digests = {path.name: _digest(path) for path in sorted(folder.glob(_FROZEN))}
+        self._home = folder
+
+    def can_link_into(self, folder: Path) -> bool:
+        """Reads the shards through, since damage to one would spread to every later checkpoint."""
+        if self._home is None or not self._digests or self._home.resolve() == folder.resolve():
+            return False
+        try:
+            return all(_digest(self._home / name) == known for name, known in self._digests.items())
+        except OSError:
+            return False
+
+    def save(self, folder: Path, write: Callable[[State], None], trainable: State, frozen: State | None) -> None:
+        """`write` saves a state dict into `folder` as usual. Without `frozen`, the known shards are linked in."""
+        for old in [*folder.glob("model*.safetensors"), *folder.glob(SAFETENSORS_INDEX)]:
+            old.unlink()
+        # Parked under names that the second write does not clean away.
+        parked = _write_as(folder, write, frozen, "parked") if frozen is not None else []
+        _write_as(folder, write, trainable, "model-trainable")
+        for path in parked:
+            path.rename(path.with_name(path.name.replace("parked", "model-frozen")))
+        if frozen is None and self._home is not None:
+            for name in self._digests:
+                _link_or_copy(self._home / name, folder / name)
+            self._home = folder
+        else:
+            self.adopt(folder)
+        _write_index(folder)
+
+
+def _write_as(folder: Path, write: Callable[[State], None], state: State, stem: str) -> list[Path]:
+    write(state)
+    (folder / SAFETENSORS_INDEX).unlink(missing_ok=True)
+    written = sorted(folder.glob("model*.safetensors"))
+    names = (f"{stem}-{number:05d}-of-{len(written):05d}.safetensors" for number in range(1, len(written) + 1))
+    return [path.rename(folder / name) for path, name in zip(written, names, strict=True)]
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    for chunk in chunks(StoredTensor(path.name, "U8", (), path, 0, path.stat().st_size)):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _write_index(folder: Path) -> None:
+    tensors = [t for path in sorted(folder.glob("model-*.safetensors")) for t in read_safetensors(path).tensors]
+    index = {
+        "metadata": {"total_size": sum(tensor.n_bytes for tensor in tensors)},
+        "weight_map": {tensor.name: tensor.path.name for tensor in tensors},
+    }
+    (folder / SAFETENSORS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,85 @@
+"""Where tensors lie in a file, and the limits on what is read to find out."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..text import cause, size
+
+MAX_HEADER_BYTES = 32 * 2**20  # a safetensors header, a pickle, or any JSON file
+
+ITEM_SIZES = {
+    **dict.fromkeys(("F64", "I64", "U64", "C64"), 8),
+    **dict.fromkeys(("F32", "I32", "U32"), 4),
+    **dict.fromkeys(("F16", "BF16", "I16", "U16"), 2),
+    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0", "I8", "U8", "BOOL"), 1),
+}
+
+
+class Damaged(Exception):
+    """A file that cannot be what its name says. The text completes a sentence that starts with the file's name."""
+
+    def __init__(self, code: str, problem: str) -> None:
+        super().__init__(problem)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+    n_bytes: int
+    crc: int = 0  # where the container keeps one for exactly these bytes
+    in_order: bool = True  # the bytes are the elements in row-major order, and nothing else
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass
+class Contents:
+    tensors: list[StoredTensor]
+    header: bytes
+    foreign_code: list[str] = field(default_factory=list)  # what a pickle would have imported, beyond tensors
+
+
+def refuse_past_limit(n_bytes: int, what: str) -> None:
+    if n_bytes > MAX_HEADER_BYTES:
+        raise Damaged("too-large", f"has {what} of {size(n_bytes)}, past the limit of {size(MAX_HEADER_BYTES)}")
+
+
+def parse_object(data: bytes, code: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(code, f"holds no valid JSON ({cause(error)})") from error
+    if not isinstance(value, dict):
+        raise Damaged(code, "holds JSON that is not an object")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    refuse_past_limit(file_size(path), "a size")
+    return parse_object(path.read_bytes(), "bad-json")
+
+
+def file_size(path: Path) -> int:
+    if not path.is_file():
+        raise Damaged("missing-file", "is missing")
+    n_bytes = path.stat().st_size
+    if not n_bytes:
+        raise Damaged("truncated", "is empty")
+    return n_bytes
+
+
+def reject_placeholder(start: bytes) -> None:
+    if not any(start):
+        raise Damaged("zero-filled", "starts with nothing but zeros")
+    if start.startswith(b"version https://git-lfs"):
+        raise Damaged("bad-header", "is a Git LFS pointer and not the data (run `git lfs pull`)")

@@ -1,0 +1,114 @@
+"""Saved values: against sense, and against the weights that training began with."""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..findings import Finding
+from .scan import Scanned
+from .structure import Tensors, about
+
+if TYPE_CHECKING:
+    from .blueprint import Group
+
+# Fine-tuning hardly changes a matrix's largest weight; fp16 Adam was seen to multiply it by 240.
+BLOW_UP_FACTOR = 50
+_BLOW_UP_FLOOR = 4.0
+# Some models start a small gate or mixing table at zero on purpose.
+_SMALLEST_MATRIX = 65
+_FP16_FIX = "Go back to an earlier checkpoint. Do not train after model.half(); use --bf16, or --fp16 on fp32 weights."
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    bit_sum: int
+    peak: float
+    dtype: str
+
+
+@dataclass
+class Start:
+    """What a run knows about where it began."""
+
+    fingerprints: dict[str, Fingerprint]
+    frozen: set[str]  # by this package: nothing may change them
+    otherwise_frozen: set[str]  # by the user, who may update them on purpose
+    should_have_moved: set[str] = field(default_factory=set)
+    peaks: dict[str, float] = field(default_factory=dict)  # at the last sound save, so that steady growth passes
+
+
+def is_matrix(scanned: Scanned) -> bool:
+    return scanned.peak is not None and sum(length > 1 for length in scanned.tensor.shape) > 1
+
+
+def check_values(tensors: Tensors, weights: Collection[str] | None, may_be_zero: Collection[str]) -> Iterator[Finding]:
+    """`weights` are the keys known to be parameters: a mask buffer may hold infinities."""
+    bad = [
+        key
+        for key, scanned in tensors.items()
+        if not scanned.finite and (weights is None or key in weights or math.isnan(scanned.peak or 0))
+    ]
+    problem = "hold NaN or inf. Likely fp16 weights trained without an fp32 copy, or a run that diverged."
+    yield from about("non-finite", bad, tensors, problem, _FP16_FIX)
+    zero = [key for key, scanned in tensors.items() if scanned.peak == 0 and key not in may_be_zero]
+    matrices = [key for key in zero if is_matrix(tensors[key]) and _never_zero(key, tensors[key])]
+    yield from about(
+        "zero-matrix", matrices, tensors, "are all zeros. Likely space that was reserved and never written."
+    )
+
+
+def _never_zero(key: str, scanned: Scanned) -> bool:
+    if re.search(r"lora_|adapter|^base_model\.", key):
+        return ".lora_A." in key  # adapters start as no change at all, which takes zeros
+    is_weight = key.endswith("weight") or (len(scanned.tensor.shape) == 3 and "bias" not in key)
+    return is_weight and scanned.tensor.numel >= _SMALLEST_MATRIX
+
+
+def blew_up(scanned: Scanned, before: float) -> bool:
+    return is_matrix(scanned) and scanned.finite and (scanned.peak or 0) > max(BLOW_UP_FACTOR * before, _BLOW_UP_FLOOR)
+
+
+def report_drift(
+    tensors: Tensors, origin: str, blown: list[str], changed: list[str], unmoved: list[str]
+) -> Iterator[Finding]:
+    largest = max((tensors[key].peak or 0 for key in blown), default=0)
+    problem = f"grew to over {BLOW_UP_FACTOR} times their size in {origin} (up to {largest:.3g}). The run diverged."
+    yield from about("blown-up", blown, tensors, problem, f"{_FP16_FIX} Otherwise lower the learning rate.")
+    problem = f"are frozen but differ from {origin}. Something wrote to them, or the save is damaged."
+    yield from about("frozen-changed", changed, tensors, problem)
+    # Two indices mean an expert inside a layer, and no token may have chosen it.
+    unmoved = [key for key in unmoved if is_matrix(tensors[key]) and len(re.findall(r"\.\d+(?=\.)", key)) < 2]
+    problem = f"are trainable but identical to {origin}. No gradient reached them, or their updates rounded away."
+    yield from about("never-moved", unmoved, tensors, problem, "Freeze them if they are unused.", "warning")
+
+
+def matches(group: "Group", tensors: Tensors, fingerprints: dict[str, Fingerprint]) -> bool | None:
+    """Whether the saved values are those of the fingerprints; None if the two cannot be compared."""
+    if any(name not in fingerprints for name in group.names):
+        return None
+    stored, live = [tensors[key] for key in group.keys], [fingerprints[name] for name in group.names]
+    rounded = any(scanned.tensor.dtype not in ("F32", live[0].dtype) for scanned in stored)
+    if rounded or any(scanned.bit_sum is None for scanned in stored):
+        return None
+    return sum(scanned.bit_sum or 0 for scanned in stored) == sum(fingerprint.bit_sum for fingerprint in live)
+
+
+def check_against_start(start: Start, groups: list["Group"], tensors: Tensors) -> Iterator[Finding]:
+    blown, changed, changed_by_user, unmoved = [], [], [], []
+    typical = sorted(fingerprint.peak for fingerprint in start.fingerprints.values())
+    for group in (group for group in groups if all(name in start.fingerprints for name in group.names)):
+        names = set(group.names)
+        before = max(max(start.fingerprints[name].peak, start.peaks.get(name, 0)) for name in names)
+        blown += [key for key in group.keys if blew_up(tensors[key], before or typical[len(typical) // 2])]
+        same = matches(group, tensors, start.fingerprints)
+        if same is False and names <= start.frozen:
+            changed += group.keys
+        elif same is False and names <= start.otherwise_frozen:
+            changed_by_user += group.keys
+        elif same and names <= start.should_have_moved:
+            unmoved += group.keys
+    yield from report_drift(tensors, "the start of training", blown, changed, unmoved)
+    problem = "take no gradient but differ from the start of training."
+    yield from about("frozen-changed", changed_by_user, tensors, problem, "Check that this is meant.", "warning")

@@ -1,0 +1,133 @@
+"""Will it fit, and how many layers must be frozen?"""
+
+from typing import TYPE_CHECKING, TextIO
+
+from ..findings import FreezeError
+from ..text import count, printable, size, some, suggestion
+from .output import FINE, FOUND, Parser, print_findings, print_json
+
+if TYPE_CHECKING:
+    from ..planning.plan import Plan
+
+_CHART_ROWS, _CHART_WIDTH = 12, 44
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="hf-freeze plan",
+        usage="hf-freeze plan MODEL --seq_len N [options] [Trainer and --freeze flags]",
+        description=f"{__doc__}\nMODEL is a Hub id, a folder or a config.json. Paste your own flags after it.",
+    )
+    parser.flag(
+        "seq_len",
+        "max_length",
+        "max_seq_length",
+        "model_max_length",
+        "block_size",
+        "cutoff_len",
+        metavar="N",
+        help="the longest sequence, in tokens",
+    )
+    parser.flag("gpus", "num_processes", "nproc_per_node", metavar="N", help="GPUs in all (default: those found here)")
+    parser.flag("gpu_memory", metavar="SIZE", help="of each, such as 80GB (default: as found here)")
+    parser.flag("host_memory", metavar="SIZE", help="of all the machines together, to check an offload against")
+    parser.flag("dtype", "torch_dtype", help="that the weights are loaded in: float32, bfloat16 or float16")
+    parser.flag("zero_stage", type=int, metavar="S", help="in place of a DeepSpeed config")
+    parser.flag("config_file", metavar="FILE", help="an accelerate YAML")
+    parser.flag("lora_rank", "lora_r", metavar="R", help="plan a LoRA run")
+    parser.flag("lora_target_modules", "lora_targets", nargs="+", default=(), metavar="NAME")
+    parser.flag(
+        "trust_remote_code", nargs="?", const="true", default="false", metavar="", help="run the model's own code"
+    )
+    parser.json_flag()
+    return parser
+
+
+def main(words: list[str], stdout: TextIO) -> int:
+    from dataclasses import fields
+
+    from ..options import switch
+    from ..settings import DEFAULTS, split_flags
+    from ..trainer.flags import FreezeFlags, take_flags
+
+    parser = _parser()
+    freezing, words = take_flags(words)
+    options, rest = parser.parse_known_args(words)
+    seq_len = options.seq_len or freezing.freeze_seq_len
+    if not rest or rest[0].startswith("-") or seq_len is None:
+        parser.error("Name the model first, and give --seq_len")
+    ignored = [name for name, _ in split_flags(rest) if name not in DEFAULTS]
+    for name in (name for name in ignored if name.startswith("freeze")):
+        if hint := suggestion(name, (item.name for item in fields(FreezeFlags))):
+            raise FreezeError(f"--{name} is not a flag.{hint}")
+    if options.lora_target_modules and options.lora_rank is None:
+        parser.error("--lora_target_modules needs --lora_rank")
+
+    from ..planning.plan import plan_memory
+
+    plan = plan_memory(
+        rest[0],
+        seq_len=seq_len,
+        gpus=options.gpus,
+        gpu_memory=options.gpu_memory or freezing.freeze_gpu_memory,
+        host_memory=options.host_memory,
+        dtype=options.dtype,
+        zero_stage=options.zero_stage,
+        config=options.config_file,
+        args=rest[1:],
+        n=freezing.freeze_top_layers or 0,
+        also=freezing.freeze_also,
+        keep=freezing.freeze_keep,
+        layers_path=freezing.freeze_layers_path,
+        lora_rank=options.lora_rank,
+        lora_targets=options.lora_target_modules,
+        trust_remote_code=switch(options.trust_remote_code, "--trust_remote_code"),
+    )
+    if ignored:
+        plan.assumptions.append(f"taken to have no bearing on memory: {some((f'--{name}' for name in ignored), 30)}")
+    if options.json:
+        print_json(plan.to_dict(), stdout)
+    else:
+        print(printable("\n".join(_describe(plan)), keep="\n"), file=stdout)
+        print_findings(plan.findings, stdout)
+    return FINE if plan.fits else FOUND
+
+
+def _describe(plan: "Plan") -> list[str]:
+    total = plan.peak_tensor_bytes + plan.overhead_bytes
+    rows = {name.replace("_", " "): n_bytes for name, n_bytes in plan.parts.items()}
+    rows |= {"peak of the tensors": plan.peak_tensor_bytes, "overhead": plan.overhead_bytes, "in all": total}
+    fewest = "none is enough" if plan.smallest_n is None else plan.smallest_n
+    lines = [
+        "Assumed:",
+        *(f"  {line}" for line in plan.assumptions),
+        "",
+        f"With {plan.n} of {plan.depth} layers frozen, {count(plan.trainable_parameters)} of "
+        f"{count(plan.total_parameters)} parameters train. On each GPU (the parts do not all peak together):",
+        *(f"  {name:24}{size(n_bytes):>11}" for name, n_bytes in rows.items()),
+        f"Offloaded to the host: {size(plan.host_bytes)}. Disk for each checkpoint: {size(plan.checkpoint_bytes)}.",
+        "",
+        *_chart(plan),
+        "",
+        f"{'It fits' if plan.fits else 'It does not fit'}: {size(total)} of {size(plan.gpu_memory_bytes)}. "
+        f"Fewest frozen layers that fit: {fewest}.",
+    ]
+    if plan.alternatives:
+        lines += ["", "Other ways to fit, least harmful first, each on top of those before it:"]
+    for way in plan.alternatives:
+        outcome = "not enough" if way.smallest_n is None else f"fits with {way.smallest_n} layers frozen"
+        lines += [f"  {way.change}: {'fits' if way.fits else outcome}", f"      {way.flags}"]
+    return lines
+
+
+def _chart(plan: "Plan") -> list[str]:
+    choices = list(plan.by_n)
+    shown = {*choices[:: -(-len(choices) // _CHART_ROWS) or 1], *choices[-1:], plan.smallest_n, plan.n}
+    scale = _CHART_WIDTH / max(plan.gpu_memory_bytes, *plan.by_n.values(), 1)
+    limit = round(plan.gpu_memory_bytes * scale)
+    lines = [f"Memory against frozen layers (| is the card's {size(plan.gpu_memory_bytes)}):"]
+    for n in (n for n in choices if n in shown):
+        bar = ("#" * max(1, round(plan.by_n[n] * scale))).ljust(_CHART_WIDTH)
+        marker = "  <- fewest that fit" if n == plan.smallest_n else ""
+        lines.append(f"  {n:>4} {bar[:limit]}|{bar[limit:]}{size(plan.by_n[n]):>11}{marker}")
+    return lines

@@ -1,0 +1,140 @@
+"""FSDP2 and FSDP1: mending a wrap policy that would waste the freeze, and checking the units that result."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
+
+from ..findings import Finding
+from ..models.tree import has_adapters
+from ..text import count, some
+from .plain import Engine, Parts
+
+
+class Fsdp2(Engine):
+    shards_weights = True
+    verb = "shards gradients and optimizer state for"
+
+    def __init__(self, accelerator: Any) -> None:
+        super().__init__(accelerator)
+        self.plugin = accelerator.state.fsdp_plugin
+
+    @property
+    def name(self) -> str:
+        return f"FSDP{self.plugin.fsdp_version}"
+
+    def described(self) -> dict[str, Any]:
+        """The settings in effect, under the keys of an FSDP config."""
+        offload = self.plugin.cpu_offload
+        return {
+            "cpu_offload": getattr(offload, "offload_params", type(offload).__name__ == "CPUOffloadPolicy"),
+            "state_dict_type": str(self.plugin.state_dict_type).rpartition(".")[2],
+            "activation_checkpointing": self.plugin.activation_checkpointing,
+            "reshard_after_forward": self.plugin.reshard_after_forward,
+        }
+
+    def prepare(self, parts: Parts) -> list[Finding]:
+        policy = self.plugin.auto_wrap_policy
+        if policy is not None and policy is not transformer_auto_wrap_policy:
+            return []
+        present = {type(module).__name__ for module in parts.model.modules()}
+        named = self.plugin.transformer_cls_names_to_wrap
+        named = named.split(",") if isinstance(named, str) else named
+        if named is None:
+            named = getattr(parts.model, "_no_split_modules", None) or []
+        wrapped = [name for name in named if name in present] if policy is not None else []
+        missing = sorted({type(layer).__name__ for layer in parts.layers} - set(wrapped))
+        if not missing:
+            return []
+        self.plugin.auto_wrap_policy = transformer_auto_wrap_policy
+        self.plugin.transformer_cls_names_to_wrap = wrapped + missing
+        message = (
+            f"The FSDP wrap policy missed {some(missing)}, so frozen and trainable layers would have been gathered "
+            "as one unit. Each layer is now a unit of its own."
+        )
+        return [Finding("fsdp-wrap", "note", message, _wrap_fix(parts))]
+
+    def inspect(self, wrapped: nn.Module, parts: Parts) -> list[Finding]:
+        if any(isinstance(module, FSDPModule) for layer in parts.layers for module in layer.modules()):
+            return []
+        message = "FSDP wrapped no decoder layer, so it gathers all of them at once and freezing saves little."
+        return [Finding("fsdp-wrap", "error", message, _wrap_fix(parts))]
+
+    def needs_every_gradient(self, wrapped: nn.Module) -> bool:
+        return True
+
+
+class Fsdp1(Fsdp2):
+    """A unit is one flat tensor, and it gets a whole gradient if any part of it trains."""
+
+    can_narrow_frozen = False
+
+    def prepare(self, parts: Parts) -> list[Finding]:
+        findings = super().prepare(parts)
+        if has_adapters(parts.model):
+            return findings  # Trainer installs PEFT's policy, which gives each adapter its own unit.
+        if not self.plugin.use_orig_params:
+            self.plugin.use_orig_params = True
+            message = "FSDP1 cannot flatten frozen and trainable weights together; use_orig_params is now true."
+            findings.append(Finding("fsdp-flat", "note", message, "Set use_orig_params to true in the FSDP config."))
+        if self.plugin.auto_wrap_policy is transformer_auto_wrap_policy:
+            self.plugin.set_auto_wrap_policy(parts.model)
+            self.plugin.auto_wrap_policy = partial(_policy_or, self.plugin.auto_wrap_policy, _own_units(parts))
+        return findings
+
+    def inspect(self, wrapped: nn.Module, parts: Parts) -> list[Finding]:
+        flats = [unit._flat_param for unit in FullyShardedDataParallel.fsdp_modules(wrapped)]
+        wasted = frozen = 0
+        for flat in (flat for flat in flats if flat is not None and flat._params is not None):
+            sizes = zip(flat._params, flat._numels, strict=True)
+            frozen_here = sum(numel for weight, numel in sizes if not weight.requires_grad)
+            frozen += frozen_here
+            wasted += frozen_here if any(weight.requires_grad for weight in flat._params) else 0
+        if wasted <= 0.01 * frozen:
+            return []
+        message = (
+            f"{count(wasted)} of the {count(frozen)} frozen parameters share an FSDP1 flat parameter with trainable "
+            "ones, so they still get gradients."
+        )
+        fix = f"Use FSDP2, or freeze whole layers. {_wrap_fix(parts)}"
+        return [Finding("fsdp-flat", "error" if wasted > frozen / 2 else "warning", message, fix)]
+
+    def needs_every_gradient(self, wrapped: nn.Module) -> bool:
+        return False
+
+
+def _wrap_fix(parts: Parts) -> str:
+    names = sorted({type(layer).__name__.removeprefix("FSDP") for layer in parts.layers})
+    return f"Set auto_wrap_policy to TRANSFORMER_BASED_WRAP and transformer_layer_cls_to_wrap to {names}."
+
+
+def _policy_or(policy: Callable[..., bool], extra: set[nn.Module], module: nn.Module, **state: Any) -> bool:
+    return module in extra or policy(module=module, **state)
+
+
+def _own_units(parts: Parts) -> set[nn.Module]:
+    """Modules to wrap apart, so that what is left of a layer or of the root is all frozen or all trainable."""
+    uses: dict[int, int] = {}
+    for _, weight in parts.model.named_parameters(remove_duplicate=False):
+        uses[id(weight)] = uses.get(id(weight), 0) + 1
+    in_layers = {module for layer in parts.layers for module in layer.modules()}
+    # An expert runs on some ranks only, so as a unit it would hang the others.
+    routed = {module for block in parts.expert_blocks for module in block.modules()}
+    root = [module for module in parts.model.modules() if module not in in_layers]
+
+    def can_stand_alone(module: nn.Module) -> bool:
+        is_leaf = not any(True for _ in module.children())
+        return is_leaf and module not in routed and all(uses[id(weight)] == 1 for weight in module.parameters())
+
+    units: set[nn.Module] = set()
+    for group in [root, *(list(layer.modules()) for layer in parts.layers)]:
+        frozen = [m for m in group if any(not weight.requires_grad for weight in m.parameters(recurse=False))]
+        trainable = [m for m in group if any(weight.requires_grad for weight in m.parameters(recurse=False))]
+        if frozen and all(isinstance(m, nn.Embedding) and can_stand_alone(m) for m in frozen):
+            units.update(frozen)
+        elif frozen:
+            units.update(filter(can_stand_alone, trainable))
+    return units

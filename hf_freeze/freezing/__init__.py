@@ -1,0 +1,1 @@
+"""Choosing what to freeze, freezing it, and making it cost nothing."""

@@ -1,0 +1,72 @@
+"""Acting on a selection: the freeze itself, for Trainer and for a hand-written loop."""
+
+import sys
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ..engines import ranks
+from ..engines.deepspeed import mark_leaves
+from ..findings import announce, say
+from ..models.tree import modules_by_path, parameters_by_name
+from ..options import Amount, Patterns, Request
+from .backward import BackwardStop
+from .experts import find_expert_blocks
+from .new_tokens import frozen_new_tokens
+from .report import describe
+from .selection import Selection, select
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """What `freeze` froze. The names and counts include weights that were frozen before."""
+
+    layers: tuple[int, ...]
+    layers_path: str
+    modules: tuple[str, ...]
+    parameter_names: tuple[str, ...] = field(repr=False)
+    frozen_parameters: int
+    trainable_parameters: int
+    _stop: BackwardStop | None = field(repr=False, compare=False)
+
+    def remove_hooks(self) -> None:
+        """Take out the hooks that stop backward. The weights stay frozen."""
+        if self._stop is not None:
+            self._stop.remove()
+
+
+def freeze(
+    model: nn.Module, n: Amount, *, also: Patterns = (), keep: Patterns = (), layers_path: str | None = None
+) -> Frozen:
+    """Freeze the first `n` layers and all that feeds them. Call it before the optimizer or any wrapper is built."""
+    selection = select(model, Request.of(n, also, keep, layers_path))
+    freeze_weights(model, selection)
+    if "deepspeed" in sys.modules:
+        mark_leaves(expert_modules(model, selection))
+    if ranks.is_main():
+        say(describe(model, selection))
+        announce(frozen_new_tokens(model, selection))
+    return Frozen(
+        layers=selection.frozen_layers,
+        layers_path=selection.stack.path,
+        modules=selection.frozen_feeders + selection.tied,
+        parameter_names=selection.frozen,
+        frozen_parameters=selection.frozen_parameters,
+        trainable_parameters=selection.trainable_parameters,
+        _stop=BackwardStop(model, selection.stack) if selection.frozen else None,
+    )
+
+
+def freeze_weights(model: nn.Module, selection: Selection) -> None:
+    weights = parameters_by_name(model)
+    for name in selection.frozen:
+        weights[name].requires_grad_(False)
+        weights[name].grad = None
+
+
+def expert_modules(model: nn.Module, selection: Selection) -> list[nn.Module]:
+    """Never a whole layer: as a ZeRO-3 leaf it can stop training without a word."""
+    modules = modules_by_path(model)
+    layers = {path for paths in selection.stack.layers for path in paths}
+    paths = dict.fromkeys(block.path for block in find_expert_blocks(model, selection.stack))
+    return [modules[path] for path in paths if path not in layers]

@@ -1,0 +1,74 @@
+"""Hidden states on disk, one file a sample. Anything wrong with an entry makes it a miss."""
+
+import os
+import shutil
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import xxhash
+
+FORMAT = "v1"
+_HEADER = struct.Struct("<8sII")  # digest of key and data, rows, dtype
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Checkpoints need the disk more than the cache does.
+_SHARE_OF_FREE_DISK = 0.5
+
+
+class CacheStore:
+    def __init__(self, folder: Path, cap: int, writers: int = 1) -> None:
+        self.folder = folder / FORMAT
+        self.folder.mkdir(parents=True, exist_ok=True)
+        used = 0
+        for home, _, names in os.walk(self.folder):
+            for name in names:
+                with suppress(OSError):
+                    used += os.stat(os.path.join(home, name)).st_size
+        self.room = int(min(cap - used, shutil.disk_usage(self.folder).free * _SHARE_OF_FREE_DISK)) // writers
+        self.full_because: str | None = None
+
+    def _path(self, key: str) -> Path:
+        return self.folder / key[:2] / key[2:]
+
+    def get(self, key: str) -> torch.Tensor | None:
+        try:
+            data = bytearray(self._path(key).read_bytes())
+            digest, rows, dtype = _HEADER.unpack_from(data)
+            if digest != _digest(key, rows, dtype, memoryview(data)[_HEADER.size :]):
+                return None
+            return torch.frombuffer(data, dtype=_DTYPES[dtype], offset=_HEADER.size).view(rows, -1)
+        except (OSError, struct.error):
+            return None
+
+    def put(self, key: str, hidden: torch.Tensor) -> None:
+        if self.full_because or hidden.dtype not in _DTYPES:
+            return
+        data = memoryview(hidden.detach().cpu().contiguous().view(torch.uint8).flatten().numpy())
+        if _HEADER.size + len(data) > self.room:
+            self.full_because = "it has reached its cap, or half of the free disk"
+            return
+        rows, dtype = len(hidden), _DTYPES.index(hidden.dtype)
+        path = self._path(key)
+        unfinished = path.with_suffix(f".{os.getpid()}.tmp")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with unfinished.open("wb") as file:
+                file.write(_HEADER.pack(_digest(key, rows, dtype, data), rows, dtype))
+                file.write(data)
+            unfinished.replace(path)
+            self.room -= _HEADER.size + len(data)
+        except OSError as error:
+            self.full_because = f"a write failed ({error.strerror})"
+            with suppress(OSError):
+                unfinished.unlink()
+
+    def drop(self, key: str) -> None:
+        with suppress(OSError):
+            self._path(key).unlink()
+
+
+def _digest(key: str, rows: int, dtype: int, data: memoryview) -> bytes:
+    digest = xxhash.xxh3_64(f"{key}:{rows}:{dtype}".encode())
+    digest.update(data)
+    return digest.digest()

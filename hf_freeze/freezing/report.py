@@ -1,0 +1,61 @@
+"""The short account of a freeze that the user reads."""
+
+from torch import nn
+
+from ..engines.tensors import full_numel
+from ..models.tree import is_within, parameters_by_name
+from ..text import count, size, some, spans
+from .selection import Selection
+
+
+def describe(model: nn.Module, selection: Selection, *, fp32_masters: bool = False) -> str:
+    stack = selection.stack
+    share = selection.frozen_parameters / selection.total_parameters
+    layers = f"layers {spans(range(selection.n))}" if selection.n else "no layers"
+    lines = [
+        f"froze {layers} of {stack.depth} in {stack.path}" + (" (the input side)" if selection.n else ""),
+        f"trainable layers: {spans(set(range(stack.depth)) - set(selection.frozen_layers)) or 'none'}",
+    ]
+    if selection.frozen_feeders:
+        lines.append(f"frozen, as they feed the layers: {some(selection.frozen_feeders, 6)}")
+    if selection.tied:
+        lines.append(
+            f"frozen, as it is tied to the embeddings: {some(selection.tied)} (to train both, name it in keep)"
+        )
+    for option, patterns in (("also", selection.request.also), ("keep", selection.request.keep)):
+        if patterns:
+            lines.append(f"{option}: {some(patterns, 6)}")
+    lines += [
+        f"parameters: {count(selection.frozen_parameters)} frozen ({share:.1%}), "
+        f"{count(selection.trainable_parameters)} trainable, {count(selection.total_parameters)} in all",
+        f"saved: {size(_saved_bytes(model, selection, fp32_masters))} of gradients and Adam state, "
+        "against training every weight",
+    ]
+    if selection.trainable_upstream:
+        lines.append(_crossing(selection))
+    return "\n  ".join(lines)
+
+
+def _saved_bytes(model: nn.Module, selection: Selection, fp32_masters: bool) -> int:
+    weights = parameters_by_name(model)
+    frozen = [weights[name] for name in selection.frozen if weights[name].is_floating_point()]
+    # A gradient and two moments in the weight's own dtype, or a 16-bit gradient beside three fp32 tensors.
+    return sum(full_numel(weight) * (14 if fp32_masters else 3 * weight.element_size()) for weight in frozen)
+
+
+def _crossing(selection: Selection) -> str:
+    def entry(name: str) -> int:
+        homes = (i for i, paths in enumerate(selection.stack.layers) if any(is_within(name, p) for p in paths))
+        return next(homes, 0)
+
+    first = min(map(entry, selection.trainable_upstream))
+    return (
+        f"backward crosses layers {spans(range(first, selection.n))} to reach {some(selection.trainable_upstream, 2)}. "
+        f"{CROSSING_COST}"
+    )
+
+
+CROSSING_COST = (
+    "Those layers keep their activations and cost a backward pass (and a second forward pass under gradient "
+    "checkpointing); only their gradients and optimizer state are saved."
+)

@@ -1,0 +1,106 @@
+"""Deciding what to freeze: a pure function of a model's structure, shared by every job."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..engines.tensors import full_numel
+from ..findings import FreezeError
+from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name
+from ..options import Amount, Request, layer_count
+from ..text import some
+from .patterns import matching
+from .stack import Stack, find_stack
+
+
+@dataclass(frozen=True)
+class Selection:
+    stack: Stack
+    request: Request
+    n: int
+    frozen: tuple[str, ...]  # every parameter that does not train, whoever froze it
+    trainable: tuple[str, ...]
+    frozen_parameters: int
+    trainable_parameters: int
+    frozen_layers: tuple[int, ...]  # layers in which nothing trains
+    frozen_feeders: tuple[str, ...]
+    tied: tuple[str, ...]  # modules after the layers that freeze because they share a weight with a feeder
+    trainable_upstream: tuple[str, ...]  # trainable parameters before or inside the first n layers
+
+    @property
+    def total_parameters(self) -> int:
+        return self.frozen_parameters + self.trainable_parameters
+
+
+def select(model: nn.Module, request: Request) -> Selection:
+    selection = Selector(model, request).select(request.n)
+    if not selection.trainable:
+        raise FreezeError(
+            f"Nothing is left to train with {selection.n} of {selection.stack.depth} layers frozen: all "
+            f"{selection.frozen_parameters:,} parameters would be frozen, counting those that already are "
+            f"({some(selection.frozen[::-1], 2)}). Freeze fewer layers, or name what should train in keep."
+        )
+    return selection
+
+
+class Selector:
+    """Reads the structure once, and then answers for any n."""
+
+    def __init__(self, model: nn.Module, request: Request) -> None:
+        self.request = request
+        self.stack = stack = find_stack(model, request.layers_path)
+        self.weights = parameters_by_name(model)
+        self.sizes = {name: full_numel(weight) for name, weight in self.weights.items()}
+        self.already_frozen = {name for name, weight in self.weights.items() if not weight.requires_grad}
+        first_names = {id(weight): name for name, weight in self.weights.items()}
+        self.first_name = {
+            alias: first_names[id(weight)] for alias, weight in parameters_by_name(model, aliases=True).items()
+        }
+        self.contents: dict[str, set[str]] = {}
+        for alias, name in self.first_name.items():
+            for path in [*lineage(alias), alias]:
+                self.contents.setdefault(path, set()).add(name)
+        self.layers = [self.under(paths) for paths in stack.layers]
+        self.feeding = self.under(stack.feeders)
+        self.also = self.matched(request.also, "also")
+        self.keep = self.matched(request.keep, "keep")
+        # PEFT's modules_to_save and trainable tokens: the user has already said that these are to train.
+        wished = [path for path, module in modules_by_path(model).items() if "original_module" in dir(module)]
+        self.wished = self.under(wished) & self.feeding
+
+    def under(self, paths: Iterable[str]) -> set[str]:
+        return set().union(*(self.contents.get(path, ()) for path in paths))
+
+    def matched(self, patterns: Iterable[str], option: str) -> set[str]:
+        aliases = (matching(pattern, self.first_name, self.stack.path, option) for pattern in patterns)
+        return {self.first_name[alias] for found in aliases for alias in found}
+
+    def select(self, amount: Amount) -> Selection:
+        n = layer_count(amount, self.stack.depth, self.stack.path)
+        upstream = set().union(self.feeding, *self.layers[:n]) if n else set()
+        shared_with_later = set().union(*self.layers[n:])
+        chosen = ((upstream - shared_with_later - self.wished) | self.also) - self.keep
+        frozen = chosen | self.already_frozen
+        frozen_size = sum(self.sizes[name] for name in frozen)
+        return Selection(
+            stack=self.stack,
+            request=self.request,
+            n=n,
+            frozen=tuple(name for name in self.weights if name in frozen),
+            trainable=tuple(name for name in self.weights if name not in frozen),
+            frozen_parameters=frozen_size,
+            trainable_parameters=sum(self.sizes.values()) - frozen_size,
+            frozen_layers=tuple(index for index, names in enumerate(self.layers) if names <= frozen),
+            frozen_feeders=tuple(path for path in self.stack.feeders if self.under([path]) <= frozen),
+            tied=self.tied_to(self.feeding & chosen),
+            trainable_upstream=tuple(name for name in self.weights if name in upstream and name not in frozen),
+        )
+
+    def tied_to(self, names: set[str]) -> tuple[str, ...]:
+        # A name registered before the layers, such as T5's `shared`, is the embedding under another name.
+        aliases = list(self.first_name)
+        start = next(index for index, alias in enumerate(aliases) if is_within(alias, self.stack.path))
+        inputs = (*self.stack.feeders, self.stack.path)
+        later = (alias for alias in aliases[start:] if self.first_name[alias] in names)
+        return tuple(lineage(alias)[-1] for alias in later if not any(is_within(alias, path) for path in inputs))

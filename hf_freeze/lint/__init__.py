@@ -1,0 +1,1 @@
+"""Judging the effective settings of a run. Only `observed` touches torch."""

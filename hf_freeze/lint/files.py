@@ -1,0 +1,188 @@
+"""Reading a config as people save and paste it, with the line of every key."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..findings import Finding, FreezeError
+from ..text import cause
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_YAML_ITEMS = 20_000
+
+_STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
+_TOKEN = re.compile(rf"{_STRING}|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[{{}}\[\]:]|[^\s{{}}\[\]:,\"']+|[\"'][^\n]*")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "TRUE": "true", "FALSE": "false"}
+_TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "\xa0": " ", "\u200b": "", "\ufeff": ""})
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+@dataclass
+class ConfigFile:
+    name: str
+    data: dict[str, Any] = field(default_factory=dict)
+    lines: dict[str, int] = field(default_factory=dict)  # by dotted key
+    findings: list[Finding] = field(default_factory=list)
+
+    def note_key(self, key: str, line: int, consequence: str) -> None:
+        if key in self.lines:
+            message = f"{key} is set twice, first on line {self.lines[key]}. {consequence}"
+            self.findings.append(Finding("duplicate-key", "warning", message, "Delete one.", self.name, line))
+        self.lines[key] = line
+
+    def refused(self, problem: str, fix: str, line: int = 1) -> None:
+        message = f"Trainer and accelerate would refuse this file: {problem}."
+        self.findings.append(Finding("syntax", "error", message, fix, self.name, line))
+
+
+def read_config(path: Path) -> ConfigFile:
+    config = ConfigFile(str(path))
+    text, encoding = _decode(_read_bytes(path))
+    # A fence comes along when a config is copied from a web page.
+    body = re.sub(r"(?m)^```\w*[ \t]*$", "", text.translate(_TYPOGRAPHY))
+    is_yaml = path.suffix.lower() in (".yaml", ".yml") or (path.suffix.lower() != ".json" and not _opens_a_brace(body))
+    if encoding != "utf-8" and not (is_yaml and encoding == "utf-8-sig"):
+        saved_as = "UTF-8 with a byte-order mark" if encoding == "utf-8-sig" else encoding.upper()
+        config.refused(f"it is saved as {saved_as}", "Save it as plain UTF-8.")
+    data = _parse_yaml(body, config) if is_yaml else _parse_json(text, body, config)
+    if not isinstance(data, dict) or not data:
+        raise FreezeError(f"{path} is not a config: it holds no settings. Give a DeepSpeed JSON or an accelerate YAML.")
+    config.data = data
+    return config
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise FreezeError(f"{path} is a folder. Give a DeepSpeed JSON or an accelerate YAML file.")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise FreezeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_BYTES:
+        raise FreezeError(
+            f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config. Is it the right file?"
+        )
+    return data
+
+
+def _decode(data: bytes) -> tuple[str, str]:
+    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text, encoding = data.decode("cp1252", "replace"), "cp1252"
+    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+
+
+def _opens_a_brace(text: str) -> bool:
+    words = [token[0] for token, _ in zip(_TOKEN.finditer(text), range(500), strict=False)]
+    words = [word for word in words if not word.startswith(("#", "//", "/*"))]
+    return words[:1] == ["{"] or "".join(words[:3]).partition("=")[2].startswith("{")
+
+
+def _too_deep(config: ConfigFile) -> FreezeError:
+    return FreezeError(f"{config.name} nests deeper than the limit of {MAX_DEPTH} levels, so it is not a config.")
+
+
+def _parse_json(text: str, body: str, config: ConfigFile) -> Any:
+    import hjson
+
+    body = re.sub(r"(?m)^[ \t]*\w{1,80}[ \t]*=[ \t]*(?=\{)", "", body, count=1)
+    _locate_keys(body, config)
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        strict = error
+    # Hjson would read True as a string, and with it the rest of the line.
+    body = _TOKEN.sub(lambda token: _PYTHON_WORDS.get(token[0], token[0]), body)
+    try:
+        data = hjson.loads(body, object_pairs_hook=dict)
+    except (ValueError, IndexError, OverflowError) as error:
+        line = getattr(strict, "lineno", 1)
+        raise FreezeError(f"{config.name}:{line}: not JSON, even read leniently ({cause(error)}).") from error
+    config.refused(
+        f"it is not strict JSON ({getattr(strict, 'msg', strict)})",
+        "Remove comments and trailing commas, use double quotes, and write true, false and null in lower case.",
+        getattr(strict, "lineno", 1),
+    )
+    return data
+
+
+def _locate_keys(text: str, config: ConfigFile) -> None:
+    path: list[str] = []
+    key, word, line, position = "", "", 1, 0
+    for token in _TOKEN.finditer(text):
+        line += text.count("\n", position, token.start())
+        position = token.start()
+        if token[0] in "{[":
+            path.append(key or f"[{position}]")
+            key = ""
+            if len(path) > MAX_DEPTH:
+                raise _too_deep(config)
+        elif token[0] in "}]":
+            del path[-1:]
+            key = ""
+        elif token[0] == ":" and word:
+            key, word = word, ""
+            config.note_key(".".join([*path[1:], key]), line, "Trainer takes the last, and DeepSpeed refuses the file.")
+        elif not token[0].startswith(("#", "//", "/*")):
+            word = token[0].strip("\"'")
+
+
+def _parse_yaml(text: str, config: ConfigFile) -> Any:
+    import yaml
+
+    if tabbed := re.search(r"(?m)^ *\t", text):
+        config.refused("it is indented with tabs", "Indent with spaces.", text.count("\n", 0, tabbed.start()) + 1)
+    text = text.expandtabs(2)
+    try:
+        depth = 0
+        for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise _too_deep(config)
+            _refuse_past_item_limit(count, config)
+        _locate_nodes(yaml.compose(text, yaml.SafeLoader), config)
+        return yaml.safe_load(text)
+    except FreezeError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        problem = getattr(error, "problem", None) or cause(error)
+        raise FreezeError(f"{config.name}:{line}: not a JSON or YAML config ({problem}).") from error
+
+
+def _refuse_past_item_limit(count: int, config: ConfigFile) -> None:
+    if count > MAX_YAML_ITEMS:
+        raise FreezeError(f"{config.name} has more than the limit of {MAX_YAML_ITEMS:,} items, so it is not a config.")
+
+
+def _locate_nodes(root: Any, config: ConfigFile) -> None:
+    """Aliases are followed and counted, so a file that expands without bound is refused before it is loaded."""
+    pending, count = [(root, list[str]())], 0
+    while pending:
+        node, path = pending.pop()
+        if len(path) > MAX_DEPTH:
+            raise _too_deep(config)
+        children = getattr(node, "value", "")
+        for index, child in enumerate(children if isinstance(children, list) else ()):
+            count += 1
+            _refuse_past_item_limit(count, config)
+            key, value = child if isinstance(child, tuple) else (None, child)
+            name = key.value if key is not None and isinstance(key.value, str) else f"[{index}]"
+            if key is not None:
+                config.note_key(".".join([*path, name]), key.start_mark.line + 1, "The last one wins.")
+            pending.append((value, [*path, name]))

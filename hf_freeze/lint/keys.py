@@ -1,0 +1,89 @@
+"""The keys that DeepSpeed, FSDP and accelerate read. Tests hold these lists against the installed libraries."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..text import nearest
+
+_STAGE3 = """gather_16bit_weights_on_model_save max_live_parameters max_reuse_distance model_persistence_threshold
+    module_granularity_threshold param_persistence_threshold prefetch_bucket_size use_all_reduce_for_fetch_params
+    allgather_sequential""".split()
+_OFFLOAD = "device nvme_path buffer_count pin_memory".split()
+
+DEEPSPEED: dict[str, list[str]] = {
+    "": """activation_checkpointing aio amp autotuning bf16 bfloat16 checkpoint comms_logger communication_data_type
+        compile compression_training comet csv_monitor curriculum_learning data_efficiency data_types
+        dataloader_drop_last datastates disable_allgather disable_python_gc dump_state eigenvalue elasticity
+        expert_parallel flops_profiler fp16 gradient_accumulation_steps gradient_allreduce_op gradient_clipping
+        gradient_predivide_factor graph_harvesting hybrid_engine log_level managed_gradient_accumulation
+        memory_breakdown nebula optimizer pipeline prescale_gradients progressive_layer_drop quantization scheduler
+        seq_parallel_communication_data_type sequence_parallel_size sparse_attention sparse_gradients steps_per_print
+        tensor_parallel tensorboard timers torch_autocast train_batch_size train_micro_batch_size_per_gpu
+        use_data_before_expert_parallelism wall_clock_breakdown wandb weight_quantization
+        zero_allow_untested_optimizer zero_force_ds_cpu_optimizer zero_optimization""".split(),
+    "zero_optimization": [
+        *"""allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients cpu_offload
+        cpu_offload_param cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks ignore_unused_parameters
+        leaf_module legacy_stage1 load_from_fp32_weights log_trace_cache_warnings memory_efficient_linear
+        mics_hierarchical_params_gather mics_shard_size offload_optimizer offload_param overlap_comm
+        override_module_apply parameter_alignment pipeline_loading_checkpoint reduce_bucket_size reduce_scatter reflow
+        retain_gpu_grad_partition_until_step round_robin_gradients save_muon_momentum_buffer_in_memory stage
+        stage3_gather_fp16_weights_on_model_save sub_group_size use_multi_rank_bucket_allreduce zenflow
+        zero_hpz_partition_size zero_quantized_gradients zero_quantized_nontrainable_weights zero_quantized_weights
+        zeropp_loco_param""".split(),
+        *_STAGE3,
+        *(f"stage3_{key}" for key in _STAGE3),
+    ],
+    "zero_optimization.offload_param": [*_OFFLOAD, "buffer_size", "max_in_cpu"],
+    "zero_optimization.offload_optimizer": [
+        *_OFFLOAD,
+        *"pipeline_read pipeline_write fast_init ratio super_offload cpuadam_cores_perc".split(),
+    ],
+    "fp16": """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
+        min_loss_scale fp16_master_weights_and_grads""".split(),
+    "bf16": "enabled immediate_grad_update check_grad_overflow".split(),
+    "optimizer": ["type", "params", "legacy_fusion"],
+    "scheduler": ["type", "params"],
+    "scheduler.params": """warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps warmup_min_ratio
+        cos_min_ratio last_batch_iteration total_steps total_iters""".split(),
+}
+
+FSDP = """activation_checkpointing activation_checkpointing_offload auto_wrap_policy backward_prefetch cpu_offload
+    cpu_ram_efficient_loading forward_prefetch ignored_modules limit_all_gathers min_num_params offload_params
+    reshard_after_forward sharding_strategy state_dict_type sync_module_states transformer_layer_cls_to_wrap
+    use_orig_params version xla xla_fsdp_grad_ckpt xla_fsdp_settings xla_fsdp_v2""".split()
+
+# accelerate's name for a setting, and DeepSpeed's.
+ACCELERATE_TO_DEEPSPEED = {
+    "zero_stage": "zero_optimization.stage",
+    "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
+    "offload_param_device": "zero_optimization.offload_param.device",
+    "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "gradient_clipping",
+}
+ACCELERATE: dict[str, list[str]] = {
+    "": """compute_environment debug deepspeed_config distributed_type downcast_bf16 dynamo_config enable_cpu_affinity
+        fp8_config fsdp_config gpu_ids ipex_config machine_rank main_process_ip main_process_port
+        main_training_function megatron_lm_config mixed_precision mpirun_config num_machines num_processes
+        parallelism_config rdzv_backend same_network tpu_config tpu_env tpu_name tpu_use_cluster tpu_use_sudo tpu_vm
+        tpu_zone use_cpu""".split(),
+    "deepspeed_config": [
+        *ACCELERATE_TO_DEEPSPEED,
+        *"""deepspeed_config_file deepspeed_exclusion_filter deepspeed_hostfile deepspeed_inclusion_filter
+        deepspeed_moe_layer_cls_names deepspeed_multinode_launcher offload_optimizer_nvme_path
+        offload_param_nvme_path zero3_init_flag""".split(),
+    ],
+    "fsdp_config": [f"fsdp_{key}" for key in FSDP],
+}
+
+
+def meant(key: Any, known: Iterable[str]) -> str | None:
+    """The known key that this one is, or is a slip for. A key like none of them may belong to a newer release."""
+    return next(iter(nearest(str(key).lower(), known, limit=1, cutoff=0.8)), None)
+
+
+def misspelt(block: Any, known: list[str]) -> Iterator[tuple[str, str]]:
+    for key in list(block)[:200] if isinstance(block, Mapping) else ():
+        if key not in known and (right := meant(key, known)):
+            yield str(key), right

@@ -1,0 +1,158 @@
+"""From files, dicts and arguments to the settings of a run."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..findings import Finding, FreezeError
+from ..settings import RunSettings, known_arguments, lookup, number, truth
+from . import keys
+from .files import ConfigFile, read_config
+
+Config = str | os.PathLike[str] | Mapping[str, Any]
+Described = tuple[RunSettings, list[Finding]]
+
+
+def from_arguments(source: Any, world_size: int | None = None) -> Described:
+    """The run that a TrainingArguments, a mapping or a list of flags describes, with the configs that it names."""
+    arguments = known_arguments(source if source is not None else {})
+    steps = arguments.get("max_steps", -1)
+    settings = RunSettings(
+        arguments,
+        typed_by_user=isinstance(source, (list, tuple, Mapping)),
+        world_size=world_size,
+        total_steps=steps if steps > 0 else None,
+    )
+    findings: list[Finding] = []
+    options = str(arguments.get("fsdp") or "false").lower()
+    if options != "false":
+        strategy = next((name for name in ("no_shard", "shard_grad_op") if name in options), None)
+        flags = {"cpu_offload": "offload" in options or None, "sharding_strategy": strategy}
+        settings = replace(settings, fsdp={key: value for key, value in flags.items() if value})
+        if arguments.get("fsdp_config"):
+            settings, findings = _with_fsdp(settings, _load(arguments["fsdp_config"]))
+    if arguments.get("deepspeed"):
+        settings, more = with_config(settings, arguments["deepspeed"])
+        findings += more
+    return settings, findings
+
+
+def with_config(settings: RunSettings, config: Config) -> Described:
+    file = _load(config)
+    names = list(file.data)[:200]
+    scores = [
+        (sum(keys.meant(name, keys.ACCELERATE[""]) is not None for name in names), _with_accelerate),
+        (sum(keys.meant(name, keys.DEEPSPEED[""]) is not None for name in names), _with_deepspeed),
+        (sum(_is_fsdp_key(name, file.data[name]) for name in names), _with_fsdp),
+    ]
+    score, read = max(scores, key=lambda entry: entry[0])
+    if not score or score < len(names) / 4:
+        raise FreezeError(
+            f"{file.name or 'The dict'} is not a DeepSpeed, FSDP or accelerate config: it has none of the usual "
+            "keys, such as zero_optimization or distributed_type."
+        )
+    return read(settings, file)
+
+
+def _is_fsdp_key(name: Any, value: Any) -> bool:
+    return not isinstance(value, dict) and str(name).removeprefix("fsdp_") in keys.FSDP
+
+
+def _load(config: Config) -> ConfigFile:
+    if isinstance(config, Mapping):
+        return ConfigFile("", copy.deepcopy(dict(config)))
+    if isinstance(config, str) and config.lstrip().startswith("{"):
+        try:
+            return ConfigFile("", json.loads(config))
+        except (ValueError, RecursionError) as error:
+            raise FreezeError(f"The config given on the command line is not JSON: {error}") from error
+    if not isinstance(config, (str, os.PathLike)):
+        raise FreezeError(f"A config is a path or a dict, not {type(config).__name__}.")
+    return read_config(Path(config))
+
+
+def _places(file: ConfigFile, renamed: Mapping[str, str]) -> dict[str, tuple[str, int | None]]:
+    """`renamed` maps our dotted keys to the file's."""
+    found = {ours: (file.name, file.lines[theirs]) for ours, theirs in renamed.items() if theirs in file.lines}
+    return {"": (file.name, None), **found} if file.name else {}
+
+
+def _misspellings(file: ConfigFile, blocks: Mapping[str, list[str]]) -> list[Finding]:
+    return [
+        Finding(
+            "unknown-key",
+            "warning",
+            f"{dotted!r} is not a known key, so what it sets is ignored or the config is refused.",
+            f"Rename it to {right!r}.",
+            file.name or None,
+            file.lines.get(dotted),
+        )
+        for block, known in blocks.items()
+        for wrong, right in keys.misspelt(lookup(file.data, block) if block else file.data, known)
+        for dotted in [f"{block}.{wrong}".lstrip(".")]
+    ]
+
+
+def _with_deepspeed(settings: RunSettings, file: ConfigFile) -> Described:
+    places = {**settings.places, **_places(file, {key: key for key in file.lines})}
+    return replace(settings, deepspeed=file.data, places=places), file.findings + _misspellings(file, keys.DEEPSPEED)
+
+
+def _with_fsdp(settings: RunSettings, file: ConfigFile, block: str = "") -> Described:
+    given = lookup(file.data, block) if block else file.data
+    given = given if isinstance(given, dict) else {}
+    written = {str(key).removeprefix("fsdp_"): str(key) for key in given}
+    fsdp = {**(settings.fsdp or {}), **{str(key).removeprefix("fsdp_"): value for key, value in given.items()}}
+    places = {**settings.places, **_places(file, {ours: f"{block}.{key}".lstrip(".") for ours, key in written.items()})}
+    findings = [] if block else file.findings + _misspellings(file, {"": keys.FSDP + keys.ACCELERATE["fsdp_config"]})
+    return replace(settings, fsdp=fsdp, places=places, spellings=written), findings
+
+
+def _with_accelerate(settings: RunSettings, file: ConfigFile) -> Described:
+    findings = file.findings + _misspellings(file, keys.ACCELERATE)
+    processes = number(file.data.get("num_processes"))
+    precision = str(file.data.get("mixed_precision")).lower()
+    settings = replace(
+        settings,
+        arguments={**({precision: True} if precision in ("bf16", "fp16") else {}), **settings.arguments},
+        world_size=settings.world_size or (int(processes) if processes and processes > 0 else None),
+        places={**settings.places, **_places(file, {"num_processes": "num_processes"})},
+    )
+    kind = str(file.data.get("distributed_type", "")).upper()
+    if kind == "FSDP" or (not kind and "fsdp_config" in file.data):
+        return _with_fsdp(settings, file, "fsdp_config")[0], findings
+    if kind == "DEEPSPEED" or (not kind and "deepspeed_config" in file.data):
+        settings, more = _with_accelerate_deepspeed(settings, file)
+        findings += more
+    return settings, findings
+
+
+def _with_accelerate_deepspeed(settings: RunSettings, file: ConfigFile) -> Described:
+    block = file.data.get("deepspeed_config")
+    block = block if isinstance(block, dict) else {}
+    named = block.get("deepspeed_config_file")
+    if named and named != "none":
+        # accelerate resolves it from the working directory; people also keep the two files side by side.
+        beside = Path(file.name).parent
+        places = (Path(os.path.expanduser(str(named))), beside / str(named), beside / Path(str(named)).name)
+        path = next((path for path in places if os.path.isfile(path)), None)
+        if path is None:
+            line = file.lines.get("deepspeed_config.deepspeed_config_file")
+            raise FreezeError(f"{file.name}:{line}: deepspeed_config_file names {named}, which does not exist.")
+        return _with_deepspeed(settings, read_config(path))
+    config: dict[str, Any] = {"gradient_clipping": "auto", "zero_optimization": {"stage": 2}}
+    for theirs, ours in keys.ACCELERATE_TO_DEEPSPEED.items():
+        if theirs in block:
+            *parents, last = ours.split(".")
+            node = config
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[last] = truth(block[theirs]) if theirs == "zero3_save_16bit_model" else block[theirs]
+    spellings = {ours: theirs for theirs, ours in keys.ACCELERATE_TO_DEEPSPEED.items()}
+    written = {ours: f"deepspeed_config.{theirs}" for ours, theirs in spellings.items()}
+    places_found = _places(file, {"zero_optimization": "deepspeed_config", **written})
+    return replace(settings, deepspeed=config, spellings=spellings, places={**settings.places, **places_found}), []

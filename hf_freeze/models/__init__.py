@@ -1,0 +1,1 @@
+"""What the jobs share about torch and transformers models, whatever the engine."""

@@ -1,0 +1,43 @@
+"""The private attributes of torch and transformers modules that this package relies on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from .patching import replaced
+
+_CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+
+
+def checkpoint_function(module: nn.Module) -> Any:
+    return vars(module).get(_CHECKPOINT_FUNCTION)
+
+
+def set_checkpoint_function(module: nn.Module, function: Callable[..., Any]) -> None:
+    vars(module)[_CHECKPOINT_FUNCTION] = function
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def run_hook_last(module: nn.Module, handle: RemovableHandle) -> None:
+    if handle.id in module._forward_hooks:
+        module._forward_hooks.move_to_end(handle.id)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, which also accepts a plain tensor as a stand-in for a parameter."""
+    return module._parameters
+
+
+@contextmanager
+def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Route calls through `wrapper(call, *args, **kwargs)`, outside the hooks in which engines gather weights."""
+    call = module._compiled_call_impl or module._call_impl
+    with replaced(module, "_compiled_call_impl", partial(wrapper, call)):
+        yield

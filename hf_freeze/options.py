@@ -1,0 +1,161 @@
+"""What the user asked to freeze, checked before any model is looked at."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .findings import FreezeError
+
+AUTO = "auto"
+DEFAULT_CACHE_SIZE = "100GB"
+TRUE_WORDS, FALSE_WORDS = ("true", "1", "yes", "y", "t", "on"), ("false", "0", "no", "n", "f", "off")
+Amount = int | float | str
+Patterns = str | Iterable[str] | None
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
+# A card sold as "80GB" holds 80 GiB less what the driver keeps: an A800 reports 79.35 GiB.
+_USABLE_SHARE_OF_CARD = 0.99
+
+
+@dataclass(frozen=True)
+class Request:
+    n: Amount
+    also: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    layers_path: str | None = None
+
+    @classmethod
+    def of(cls, n: Amount, also: Patterns = (), keep: Patterns = (), layers_path: str | None = None) -> "Request":
+        if layers_path is not None and not isinstance(layers_path, str):
+            raise FreezeError(f"layers_path takes a dotted path such as 'model.layers', not {layers_path!r}.")
+        return cls(parse_amount(n), split_names(also, "also"), split_names(keep, "keep"), layers_path)
+
+
+def parse_amount(given: Any) -> Amount:
+    value = given
+    if isinstance(given, str):
+        if given.strip().lower() == AUTO:
+            return AUTO
+        value = to_number(given)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, float) and 0 <= value <= 1:
+        return value
+    raise FreezeError(
+        f"The number of layers to freeze (freeze_top_layers) cannot be {given!r}. Give a count (40), a count to "
+        "leave trainable (-8), a share between 0 and 1 (0.5), or 'auto'."
+    )
+
+
+def layer_count(n: Amount, depth: int, layers_path: str) -> int:
+    if isinstance(n, str):
+        raise FreezeError("'auto' needs a run to plan for: use FreezeTopN('auto'), or take N from plan_memory().")
+    if isinstance(n, float):
+        return math.floor(n * depth + 1e-9)
+    if abs(n) > depth:
+        wish = f"freeze {n} layers" if n > 0 else f"leave {-n} layers trainable (n={n})"
+        raise FreezeError(f"Cannot {wish}: {layers_path} has {depth}. Give a number from -{depth} to {depth}.")
+    return n if n >= 0 else depth + n
+
+
+def split_names(given: Patterns, option: str) -> tuple[str, ...]:
+    """One name, several, or several joined by commas."""
+    items = [] if given is None else [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+    names: list[str] = []
+    for item in items:
+        if not isinstance(item, str) or not item.replace(",", " ").split():
+            raise FreezeError(f"{option} takes names as text, not {item!r}.")
+        names += item.replace(",", " ").split()
+    return tuple(names)
+
+
+def to_number(text: str) -> int | float | None:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return None
+
+
+def positive_int(given: Any, option: str) -> int:
+    value = to_number(given) if isinstance(given, str) else given
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise FreezeError(f"{option} must be a whole number above 0, not {given!r}.")
+    return int(value)
+
+
+def parse_size(given: Any, option: str, *, card: bool = False) -> int:
+    """Bytes from "80GB", "79.35GiB" or an int. Units are powers of 1024, as memory is sold."""
+    if isinstance(given, int) and not isinstance(given, bool) and given > 0:
+        return given
+    match = _SIZE.fullmatch(given.strip()) if isinstance(given, str) else None
+    if match is None or float(match[1]) == 0:
+        raise FreezeError(f"{option} cannot be read as a size: {given!r}. Give a number and a unit, such as 80GB.")
+    n_bytes = float(match[1]) * 1024 ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0)
+    nominal = card and (match[2] or "").lower() == "g" and not match[3]
+    return int(n_bytes * _USABLE_SHARE_OF_CARD if nominal else n_bytes)
+
+
+@dataclass(frozen=True)
+class FreezeOptions:
+    request: Request
+    verify: bool
+    lint: bool
+    slim_checkpoints: bool
+    cache_dir: Path | None
+    cache_size: int
+    seq_len: int | None
+    gpu_memory: int | None
+
+    @classmethod
+    def of(
+        cls,
+        request: Request,
+        verify: Any,
+        lint: Any,
+        slim: Any,
+        cache_dir: Any,
+        cache_size: Any,
+        seq_len: Any,
+        card: Any,
+    ) -> "FreezeOptions":
+        if not isinstance(cache_dir, str | os.PathLike | None) or cache_dir == "":
+            raise FreezeError(f"cache_dir takes the path of a folder, not {cache_dir!r}.")
+        return cls(
+            request,
+            switch(verify, "verify"),
+            switch(lint, "lint"),
+            switch(slim, "slim_checkpoints"),
+            None if cache_dir is None else Path(cache_dir).expanduser(),
+            parse_size(cache_size, "cache_size"),
+            None if seq_len is None else positive_int(seq_len, "seq_len"),
+            None if card is None else parse_size(card, "gpu_memory", card=True),
+        )
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    on_corrupt: str = "stop"
+
+    def __post_init__(self) -> None:
+        if self.on_corrupt not in ("stop", "warn"):
+            raise FreezeError(f"on_corrupt is 'stop' or 'warn', not {self.on_corrupt!r}.")
+
+
+@dataclass(frozen=True)
+class LintOptions:
+    ignore: tuple[str, ...] = ()
+    strict: bool = False
+
+
+def switch(given: Any, option: str) -> bool:
+    word = str(given).strip().lower()
+    if word not in TRUE_WORDS + FALSE_WORDS:
+        raise FreezeError(f"{option} takes true or false, not {given!r}.")
+    return word in TRUE_WORDS

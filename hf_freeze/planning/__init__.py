@@ -1,0 +1,1 @@
+"""Predicting memory from a model on the meta device."""

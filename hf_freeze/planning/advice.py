@@ -1,0 +1,137 @@
+"""What follows from an estimate: findings about the run, and the other ways to make it fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..findings import Finding
+from ..settings import OffloadVerdict, RunSettings
+from ..text import size
+from .estimate import Estimate, Estimator, without_offload
+
+
+@dataclass(frozen=True)
+class Alternative:
+    change: str
+    flags: str  # with those of the alternatives before it
+    peak_tensor_bytes: int
+    fits: bool
+    smallest_n: int | None
+
+
+def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> OffloadVerdict | None:
+    if not (settings.offloaded("optimizer") or settings.offloaded("param")):
+        return None
+    bare = without_offload(settings)
+    fits = estimator.estimate(bare, n).total <= limit
+    return OffloadVerdict(fits, None if fits else estimator.smallest_fit(bare, limit))
+
+
+def how_to_fit(smallest_n: int | None) -> str:
+    if smallest_n is None:
+        return "No number of frozen layers is enough by itself; `hf-freeze plan` lists the other ways to fit."
+    return f"Freeze {smallest_n} layers: FreezeTopN({smallest_n}) or --freeze_top_layers {smallest_n}."
+
+
+def fit_findings(
+    estimator: Estimator, settings: RunSettings, estimate: Estimate, limit: int, host_memory: int | None
+) -> Iterator[Finding]:
+    if estimate.total > limit:
+        message = (
+            f"With {estimate.n} layers frozen this run is predicted to need {size(estimate.total)} on each device, "
+            f"and will not fit in {size(limit)}."
+        )
+        yield Finding("does-not-fit", "warning", message, how_to_fit(estimator.smallest_fit(settings, limit)))
+    if host_memory is not None and estimate.host_bytes > host_memory:
+        message = (
+            f"What is offloaded needs {size(estimate.host_bytes)} of host memory, and there is {size(host_memory)}."
+        )
+        yield Finding("host-memory", "warning", message, "Freeze more layers, offload less, or offload to NVMe.")
+
+
+def alternatives(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Alternative]:
+    """Least harmful first, each on top of those before it, until the run fits with nothing more frozen."""
+    found: list[Alternative] = []
+    flags: dict[str, str] = {}
+    for change, slot, propose in _REMEDIES:
+        proposal = propose(settings)
+        if proposal is None:
+            continue
+        settings, flags[slot] = proposal
+        estimate = estimator.estimate(settings, n)
+        fits = estimate.total <= limit
+        smallest = estimator.smallest_fit(settings, limit)
+        found.append(Alternative(change, " ".join(flags.values()), estimate.peak_tensor_bytes, fits, smallest))
+        if fits:
+            break
+    return found
+
+
+Proposal = tuple[RunSettings, str] | None
+
+
+def _with_arguments(settings: RunSettings, **changes: Any) -> Proposal:
+    flags = " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in changes.items())
+    return replace(settings, arguments={**settings.arguments, **changes}), flags
+
+
+def _with_zero(settings: RunSettings, **changes: Any) -> Proposal:
+    config = dict(settings.deepspeed or {})
+    block = config.get("zero_optimization")
+    config["zero_optimization"] = {**(block if isinstance(block, dict) else ZERO_DEFAULTS), **changes}
+    written = ", ".join(f'"{key}": {value}'.replace("'", '"') for key, value in changes.items())
+    return replace(settings, deepspeed=config), f"--deepspeed ds.json  # with zero_optimization: {{{written}}}"
+
+
+def _checkpointing(settings: RunSettings) -> Proposal:
+    return None if settings.checkpointing else _with_arguments(settings, gradient_checkpointing=True)
+
+
+def _smaller_batch(settings: RunSettings) -> Proposal:
+    batch = settings.argument("per_device_train_batch_size")
+    steps = batch * settings.argument("gradient_accumulation_steps")
+    return (
+        _with_arguments(settings, per_device_train_batch_size=1, gradient_accumulation_steps=steps)
+        if batch > 1
+        else None
+    )
+
+
+def _stage(stage: int) -> Callable[[RunSettings], Proposal]:
+    def propose(settings: RunSettings) -> Proposal:
+        applies = (settings.world_size or 1) > 1 and settings.fsdp is None and settings.zero_stage < stage
+        return _with_zero(settings, stage=stage) if applies else None
+
+    return propose
+
+
+def _eight_bit(settings: RunSettings) -> Proposal:
+    applies = settings.argument("optim").startswith("adamw_torch") and not settings.ds("optimizer")
+    return (
+        _with_arguments(settings, optim="adamw_bnb_8bit") if applies and not settings.offloaded("optimizer") else None
+    )
+
+
+def _offload(settings: RunSettings) -> Proposal:
+    if settings.offloaded("param"):
+        return None
+    if settings.fsdp is not None and (settings.world_size or 1) > 1:
+        return replace(settings, fsdp={**settings.fsdp, "cpu_offload": True}), '--fsdp "full_shard offload"'
+    cpu = {"device": "cpu"}
+    return _with_zero(replace(settings, fsdp=None), stage=3, offload_optimizer=cpu, offload_param=cpu)
+
+
+ZERO_DEFAULTS = {
+    "reduce_bucket_size": "auto",
+    "stage3_prefetch_bucket_size": "auto",
+    "stage3_param_persistence_threshold": "auto",
+    "stage3_gather_16bit_weights_on_model_save": True,
+}
+_REMEDIES: list[tuple[str, str, Callable[[RunSettings], Proposal]]] = [
+    ("gradient checkpointing", "checkpointing", _checkpointing),
+    ("a batch of 1, accumulated", "batch", _smaller_batch),
+    ("ZeRO stage 2", "engine", _stage(2)),
+    ("ZeRO stage 3", "engine", _stage(3)),
+    ("an 8-bit optimizer", "optimizer", _eight_bit),
+    ("offload to the CPU", "engine", _offload),
+]

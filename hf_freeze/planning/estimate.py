@@ -1,0 +1,134 @@
+"""Weights, engine and activations put together: memory for one run at any number of frozen layers."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import nn
+
+from ..engines.tensors import full_shape
+from ..freezing import narrowing
+from ..freezing.selection import Selection, Selector
+from ..models.meta import quietly
+from ..models.tree import has_adapters, text_config
+from ..settings import RunSettings
+from ..text import cause
+from .activations import Peak, Step, Tracer, rough_peak
+from .states import States, Weight, checkpoint_bytes, engine_name, model_states
+
+# Assumed, not measured: the CUDA context with its libraries, and what the caching allocator loses to fragmentation.
+CONTEXT_BYTES = 2**30
+ALLOCATOR_SHARE = 0.05
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    n: int
+    parts: dict[str, int]  # each at its largest; they are not all there at once
+    peak_tensor_bytes: int
+    overhead_bytes: int
+    host_bytes: int  # of all ranks together
+    checkpoint_bytes: int
+    trainable_parameters: int
+
+    @property
+    def total(self) -> int:
+        return self.peak_tensor_bytes + self.overhead_bytes
+
+
+class Estimator:
+    def __init__(self, model: nn.Module, selector: Selector, seq_len: int) -> None:
+        """`model` is on the meta device in the dtype that it is loaded in, and is ours to change."""
+        self.model, self.selector, self.seq_len = model.train(), selector, seq_len
+        self.select = cache(selector.select)
+        self.units = {name: index for index, names in enumerate(selector.layers) for name in names}
+        self.narrowable = set(narrowing.candidates(model, selector.weights))
+        self.trace_failure: str | None = None
+        self._tracers: dict[tuple[Step, bool, str | None], Tracer] = {}
+
+    def choices(self) -> list[int]:
+        """Every n that leaves a layer to train."""
+        return [n for n in range(self.selector.stack.depth) if self.select(n).trainable]
+
+    def smallest_fit(self, settings: RunSettings, limit: float) -> int | None:
+        return next((n for n in self.choices() if self.estimate(settings, n).total <= limit), None)
+
+    def estimate(self, settings: RunSettings, n: int) -> Estimate:
+        selection = self.select(n)
+        stored, computed = self._dtypes(settings, selection)
+        trainable = set(selection.trainable)
+        weights = [
+            Weight(full_shape(weight), stored[name].itemsize, name in trainable, self.units.get(name))
+            for name, weight in self.selector.weights.items()
+        ]
+        states = model_states(weights, settings, getattr(text_config(self.model), "hidden_size", 0))
+        step = self._peak(settings, selection, computed, states.gradient_share)
+        parts = {name: int(size) for name, size in vars(states).items() if name not in ("gradient_share", "on_host")}
+        resident = sum(parts.values()) - states.gradients - states.optimizer_step
+        in_backward = step.total + (0 if states.gradient_share and not self.trace_failure else states.gradients)
+        peak = int(resident + max(in_backward, states.gradients + states.optimizer_step))
+        on_gpu = not settings.argument("use_cpu")
+        return Estimate(
+            n=n,
+            parts={**parts, "activations": step.activations, "logits": step.logits},
+            peak_tensor_bytes=peak,
+            overhead_bytes=int(CONTEXT_BYTES + ALLOCATOR_SHARE * peak) if on_gpu else 0,
+            host_bytes=_host_bytes(states, settings),
+            checkpoint_bytes=checkpoint_bytes(weights, settings, has_adapters(self.model)),
+            trainable_parameters=selection.trainable_parameters,
+        )
+
+    def _dtypes(self, settings: RunSettings, selection: Selection) -> tuple[dict[str, torch.dtype], ...]:
+        """The dtype that each weight is stored in, and the one that it is computed with."""
+        loaded = {name: weight.dtype for name, weight in self.selector.weights.items()}
+        narrow, engine = _AUTOCAST.get(settings.precision or ""), engine_name(settings)
+        if narrow is None:
+            return loaded, loaded
+        cast = {name: narrow if dtype.is_floating_point else dtype for name, dtype in loaded.items()}
+        if engine.startswith("ZeRO"):
+            return cast, cast
+        stored = {
+            **loaded,
+            **dict.fromkeys(self.narrowable.intersection(selection.frozen if selection.n else ()), narrow),
+        }
+        if engine == "FSDP":
+            return {**stored, **dict.fromkeys(selection.trainable, torch.float32)}, cast
+        return stored, stored
+
+    def _peak(self, settings: RunSettings, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
+        engine = engine_name(settings)
+        autocast = None if engine.startswith("ZeRO") else _AUTOCAST.get(settings.precision or "")
+        batch_size = settings.argument("per_device_train_batch_size")
+        step = Step(
+            batch_size, self.seq_len, autocast, engine in ("one process", "DDP"), not settings.argument("use_cpu")
+        )
+        if self.trace_failure is None:
+            key = (step, settings.checkpointing, settings.precision)
+            try:
+                with quietly():
+                    if key not in self._tracers:
+                        self._tracers[key] = Tracer(self.model, step, settings.checkpointing)
+                    return self._tracers[key].peak(selection, dtypes, share)
+            except Exception as error:
+                self.trace_failure = cause(error)
+        item_size = 2 if settings.precision else next(iter(dtypes.values())).itemsize
+        return rough_peak(self.model, selection, step, item_size, settings.checkpointing)
+
+
+def without_offload(settings: RunSettings) -> RunSettings:
+    def cleaned(block: object) -> dict[str, object]:
+        return {key: value for key, value in block.items() if "offload" not in key} if isinstance(block, dict) else {}
+
+    if settings.fsdp is not None:
+        return replace(settings, fsdp=cleaned(dict(settings.fsdp)))
+    config = dict(settings.deepspeed or {})
+    return replace(settings, deepspeed={**config, "zero_optimization": cleaned(config.get("zero_optimization"))})
+
+
+def _host_bytes(states: States, settings: RunSettings) -> int:
+    on_nvme = {what for what in ("optimizer", "param") if "nvme" in settings.offloads(what).values()}
+    kept = (
+        size for name, size in states.on_host.items() if ("param" if "weights" in name else "optimizer") not in on_nvme
+    )
+    return int(sum(kept) * (settings.world_size or 1))

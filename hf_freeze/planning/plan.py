@@ -1,0 +1,202 @@
+"""Will it fit, and how many layers must be frozen?"""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..findings import Finding, FreezeError
+from ..freezing.selection import Selector
+from ..lint.check import run_rules
+from ..lint.observed import model_facts
+from ..lint.sources import Config, from_arguments, with_config
+from ..models.meta import build_on_meta, load_config, quietly
+from ..options import AUTO, Amount, Patterns, Request, layer_count, parse_size, positive_int, split_names
+from ..settings import DEFAULTS, RunSettings, known_arguments
+from ..text import cause, size, suggestion
+from ..versions import require_extra, transformers_major
+from . import advice, hardware
+from .estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimator
+from .states import engine_name
+
+# "auto" leaves this share of the card free, for what the estimate does not know.
+AUTO_MARGIN = 0.05
+MAX_TOKENS = 2**24
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are bytes on each device, but for the host's and the checkpoint's."""
+
+    fits: bool
+    n: int
+    depth: int
+    smallest_n: int | None
+    peak_tensor_bytes: int
+    overhead_bytes: int
+    gpu_memory_bytes: int
+    parts: dict[str, int]
+    host_bytes: int
+    checkpoint_bytes: int
+    total_parameters: int
+    trainable_parameters: int
+    traced: bool
+    by_n: dict[int, int]  # tensors and overhead together
+    alternatives: list[advice.Alternative]
+    assumptions: list[str]
+    findings: list[Finding]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def plan_memory(
+    model: str | os.PathLike[str],
+    *,
+    seq_len: int,
+    gpus: int | None = None,
+    gpu_memory: str | int | None = None,
+    host_memory: str | int | None = None,
+    dtype: str | torch.dtype | None = None,
+    zero_stage: int | None = None,
+    config: Config | None = None,
+    args: Any = None,
+    n: Amount = 0,
+    also: Patterns = (),
+    keep: Patterns = (),
+    layers_path: str | None = None,
+    lora_rank: int | None = None,
+    lora_targets: Patterns = (),
+    trust_remote_code: bool = False,
+    **arguments: Any,
+) -> Plan:
+    """Plan a run of `model` (a Hub id, a folder or a config.json) without reading its weights.
+
+    Trainer's settings come as keywords (`bf16=True`), or in `args`: a TrainingArguments, a dict or a list of flags.
+    """
+    request = Request.of(n, also, keep, layers_path)
+    seq_len = positive_int(seq_len, "seq_len")
+    limit = hardware.gpu_memory() if gpu_memory is None else parse_size(gpu_memory, "gpu_memory", card=True)
+    if limit is None:
+        raise FreezeError("There is no GPU here to measure. Say what the run will have, such as --gpu_memory 80GB.")
+    host = None if host_memory is None else parse_size(host_memory, "host_memory")
+    host = hardware.host_memory() if host is None and gpu_memory is None else host
+    settings, findings = _settings(args, arguments, config, gpus, zero_stage, seq_len)
+    built, assumptions = _build(model, dtype, trust_remote_code)
+    if lora_rank is not None:
+        built = with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))
+    estimator = Estimator(built, Selector(built, request), seq_len)
+    stack = estimator.selector.stack
+    if request.n == AUTO:
+        chosen = estimator.smallest_fit(settings, limit * (1 - AUTO_MARGIN))
+        frozen_layers = estimator.choices()[-1] if chosen is None else chosen
+    else:
+        frozen_layers = layer_count(request.n, stack.depth, stack.path)
+    by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
+    estimate = estimator.estimate(settings, frozen_layers)
+    verdict = advice.offload_verdict(estimator, settings, frozen_layers, limit)
+    facts = replace(model_facts(built), partitioned_at_load=None)
+    findings += advice.fit_findings(estimator, settings, estimate, limit, host)
+    findings += run_rules(replace(settings, offload_verdict=verdict, model=facts))
+    fits = estimate.total <= limit
+    return Plan(
+        fits=fits and (host is None or estimate.host_bytes <= host),
+        n=frozen_layers,
+        depth=stack.depth,
+        smallest_n=next((choice for choice, total in by_n.items() if total <= limit), None),
+        peak_tensor_bytes=estimate.peak_tensor_bytes,
+        overhead_bytes=estimate.overhead_bytes,
+        gpu_memory_bytes=limit,
+        parts=estimate.parts,
+        host_bytes=estimate.host_bytes,
+        checkpoint_bytes=estimate.checkpoint_bytes,
+        total_parameters=estimator.select(frozen_layers).total_parameters,
+        trainable_parameters=estimate.trainable_parameters,
+        traced=estimator.trace_failure is None,
+        by_n=by_n,
+        alternatives=[] if fits else advice.alternatives(estimator, settings, frozen_layers, limit),
+        assumptions=assumptions + _assumptions(estimator, settings, limit, host),
+        findings=findings,
+    )
+
+
+def _settings(
+    args: Any, keywords: Mapping[str, Any], config: Config | None, gpus: int | None, stage: int | None, seq_len: int
+) -> tuple[RunSettings, list[Finding]]:
+    for name in keywords.keys() - DEFAULTS.keys():
+        raise FreezeError(f"plan_memory has no setting {name!r}.{suggestion(name, DEFAULTS)}")
+    given = known_arguments(shlex.split(args) if isinstance(args, str) else args or {})
+    settings, findings = from_arguments({**given, **keywords}, None if gpus is None else positive_int(gpus, "gpus"))
+    if config is not None:
+        settings, more = with_config(settings, config)
+        findings += more
+    settings = replace(settings, world_size=settings.world_size or hardware.gpu_count() or 1)
+    if stage is not None:
+        if stage not in (0, 1, 2, 3):
+            raise FreezeError(f"zero_stage is 0, 1, 2 or 3, not {stage!r}.")
+        if settings.deepspeed is not None and settings.zero_stage != stage:
+            raise FreezeError(f"zero_stage is {stage} and the DeepSpeed config says {settings.zero_stage}. Drop one.")
+        if settings.deepspeed is None and stage:
+            stand_in = {"gradient_clipping": "auto", "zero_optimization": {**advice.ZERO_DEFAULTS, "stage": stage}}
+            settings = replace(settings, deepspeed=stand_in)
+    positive_int(settings.argument("gradient_accumulation_steps"), "gradient_accumulation_steps")
+    if positive_int(settings.argument("per_device_train_batch_size"), "The batch size") * seq_len > MAX_TOKENS:
+        raise FreezeError(f"Batch size times seq_len is past the planner's limit of {MAX_TOKENS:,} tokens.")
+    return settings, findings
+
+
+def _build(source: str | os.PathLike[str], dtype: str | torch.dtype | None, trust: bool) -> tuple[nn.Module, list[str]]:
+    name = str(dtype).removeprefix("torch.").lower()
+    if dtype is not None and name != "auto" and name not in _DTYPES:
+        raise FreezeError(f"dtype cannot be {dtype!r}. Give float32, bfloat16, float16 or auto.")
+    config = load_config(os.fspath(source), trust)
+    origin = "as asked"
+    if name not in _DTYPES:
+        follows_config = name == "auto" or transformers_major() >= 5
+        name = str(config.dtype if follows_config and config.dtype else "float32").removeprefix("torch.")
+        origin = "as from_pretrained would; --dtype changes it"
+    model = build_on_meta(config, trust, _DTYPES.get(name, torch.float32))
+    # transformers 5's Trainer switches the key-value cache off; 4's leaves it as the config has it.
+    if transformers_major() >= 5:
+        model.config.get_text_config().use_cache = False
+    assumptions = [f"{type(model).__name__}, loaded in {name} ({origin})"]
+    if getattr(config, "quantization_config", None):
+        assumptions.append("the config's quantization is not modelled, so the frozen weights are overstated")
+    return model, assumptions
+
+
+def with_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
+    require_extra("peft", "Planning a LoRA run")
+    from peft import LoraConfig, get_peft_model
+
+    modules = "all-linear" if list(targets) == ["all-linear"] else list(targets) or None
+    try:
+        with quietly(), torch.device("meta"):
+            return get_peft_model(model, LoraConfig(r=rank, target_modules=modules))
+    except ValueError as error:
+        raise FreezeError(f"Cannot place the LoRA adapters ({cause(error)}). See --lora_target_modules.") from error
+
+
+def _assumptions(estimator: Estimator, settings: RunSettings, limit: int, host: int | None) -> list[str]:
+    batch, steps = settings.argument("per_device_train_batch_size"), settings.argument("gradient_accumulation_steps")
+    lines = [
+        f"{settings.world_size} device(s) with {size(limit)} usable each; engine: {engine_name(settings)}",
+        f"batches of {batch} x {estimator.seq_len} text tokens without padding, accumulated {steps} time(s)",
+        f"mixed precision: {settings.precision or 'off'}; gradient checkpointing: "
+        f"{'on' if settings.checkpointing else 'off'}; optimizer: {settings.argument('optim')}",
+        "the model's default attention, and its own loss over all the logits",
+        f"host memory: {size(host) if host else 'not checked; give --host_memory'}",
+    ]
+    if not settings.argument("use_cpu"):
+        lines.append(f"overhead is assumed, not measured: {size(CONTEXT_BYTES)} of context and {ALLOCATOR_SHARE:.0%}")
+    if settings.precision and estimator.narrowable and settings.deepspeed is None:
+        lines.append("frozen fp32 matrices lose nothing in 16 bits and are held so, as with most Hub models")
+    if estimator.trace_failure:
+        lines.append(f"activations come from a rougher formula, as tracing failed ({estimator.trace_failure})")
+    return lines

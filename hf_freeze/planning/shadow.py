@@ -1,0 +1,115 @@
+"""Running a model without its weights, and logging every allocation and release on the way.
+
+Whatever touches a weight is a fake tensor, which has a size and no data. Small tensors that do not (token ids, masks,
+routing) are computed for real, because models branch on them.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+_LARGEST_REAL_BYTES = 2**25
+_aten = torch.ops.aten
+_CHOOSERS = (_aten.topk, _aten.sort, _aten.max, _aten.argmax)
+_FORMULAS_FOR_GROUPED_MATMUL = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+
+
+@dataclass
+class Event:
+    n_bytes: int  # positive for an allocation, negative for a release
+    segment: Any  # where in the step it happened
+    born_in: Any
+    to_gradients: bool = False  # no release: a finished gradient moves to the other account
+
+
+class Shadow(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self.events: list[Event] = []
+        self.segment: Any = None
+        self._live: dict[int, tuple[int, Any]] = {}
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A stand-in that exists before the step, and so is not counted."""
+        with self.fake:
+            stand_in = torch.empty(tensor.shape, dtype=tensor.dtype)
+        return stand_in
+
+    def finish_gradient(self, weight: torch.Tensor) -> None:
+        if weight.grad is not None and (known := self._live.pop(id(weight.grad.untyped_storage()), None)):
+            self.events.append(Event(-known[0], self.segment, known[1], to_gradients=True))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":
+            return func(*args, **kwargs or {})
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        result = self._run(func, args, kwargs or {}, any(isinstance(tensor, FakeTensor) for tensor in inputs))
+        given = {id(tensor.untyped_storage()) for tensor in inputs}
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            if id(storage) not in given and id(storage) not in self._live:
+                self._live[id(storage)] = (storage.nbytes(), self.segment)
+                self.events.append(Event(storage.nbytes(), self.segment, self.segment))
+                weakref.finalize(storage, self._release, id(storage))
+        return result
+
+    def _release(self, key: int) -> None:
+        if known := self._live.pop(key, None):
+            self.events.append(Event(-known[0], self.segment, known[1]))
+
+    def _run(self, func: Any, args: Any, kwargs: Any, has_fakes: bool) -> Any:
+        in_place = func._schema.is_mutable and bool(args) and isinstance(args[0], torch.Tensor)
+        if not has_fakes and (in_place or func.is_view or self._is_small(func, args, kwargs)):
+            return func(*args, **kwargs)
+        if in_place and torch.Tag.inplace_view not in func.tags:
+            return args[0]
+        if func is _aten._local_scalar_dense.default:
+            return False if args[0].dtype == torch.bool else 0
+        if func is _aten.index.Tensor:
+            args = (args[0], [part for index in args[1] for part in _positions(index)])
+        with self.fake:
+            if str(func) in _FORMULAS_FOR_GROUPED_MATMUL:
+                return _grouped_matmul(*args[:3], **kwargs)
+            result = func(*args, **kwargs)
+        return (
+            tree_map(lambda part: _even_choice(part, args, func), result)
+            if func.overloadpacket in _CHOOSERS
+            else result
+        )
+
+    def _is_small(self, func: Any, args: Any, kwargs: Any) -> bool:
+        def on_meta(leaf: Any) -> Any:
+            return leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf
+
+        try:
+            placed = {**kwargs, "device": "meta"} if "device" in kwargs else kwargs
+            sketch = func(*tree_map(on_meta, args), **tree_map(on_meta, placed))
+        except (RuntimeError, NotImplementedError):
+            return True  # Its result depends on the data.
+        return all(t.nbytes <= _LARGEST_REAL_BYTES for t in tree_leaves(sketch) if isinstance(t, torch.Tensor))
+
+
+def _positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """A real mask as positions, which give the result a known size."""
+    is_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+    return list(index.nonzero().unbind(1)) if index is not None and is_mask else [index]
+
+
+def _even_choice(part: torch.Tensor, args: Any, func: Any) -> torch.Tensor:
+    """A router's choice among fake scores: tokens are dealt out evenly."""
+    if part.dtype != torch.int64 or part.nbytes > _LARGEST_REAL_BYTES or not args[0].ndim:
+        return part
+    return (torch.arange(part.numel()) % args[0].shape[-1]).view(part.shape)
+
+
+def _grouped_matmul(left: torch.Tensor, right: torch.Tensor, offs: Any = None, **_: Any) -> torch.Tensor:
+    """The fake kernel knows bf16 on a GPU only."""
+    if left.ndim == right.ndim == 2:
+        return left.new_empty(len(offs), left.shape[0], right.shape[1])
+    rows = left.shape[:-1] if left.ndim == right.ndim else left.shape[-2:-1]
+    return left.new_empty(*rows, right.shape[-1])

@@ -1,0 +1,193 @@
+"""Bytes on each device for weights, gradients and optimizer state, as each engine lays them out."""
+
+import math
+from dataclasses import dataclass, field
+
+from ..findings import FreezeError
+from ..settings import RunSettings, lookup, number, truth
+from ..text import suggestion
+
+# Tensors of state for each weight, and their bytes an element; None means the weight's own dtype.
+_OPTIMIZERS: dict[str, tuple[int, float | None]] = {
+    "sgd": (0, None),
+    "lomo": (0, None),
+    "adalomo": (0, None),
+    "adafactor": (0, 4),  # a row and a column for each matrix, counted apart
+    "adagrad": (1, None),
+    "rmsprop": (1, None),
+    "lion": (1, 4),
+    "ademamix": (3, 4),
+    "adamw": (2, None),
+    "stable_adamw": (2, None),
+    "grokadamw": (3, None),
+    "schedule_free": (2, None),
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    item_size: int
+    trainable: bool
+    unit: int | None  # its layer, or None outside the layers
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass
+class States:
+    frozen_weights: float
+    trainable_weights: float
+    gradients: float
+    optimizer_state: float  # with the fp32 masters
+    communication_buffers: float = 0
+    gathered_layers: float = 0
+    optimizer_step: float = 0  # temporaries, which never meet the activations
+    gradient_share: float = 1  # of each finished gradient, what the backward pass adds; 0 if they are there already
+    on_host: dict[str, float] = field(default_factory=dict)
+
+
+def engine_name(settings: RunSettings) -> str:
+    if settings.deepspeed is not None:
+        return f"ZeRO-{settings.zero_stage}"
+    if (settings.world_size or 1) == 1:
+        return "one process"
+    no_shard = str(lookup(settings.fsdp, "sharding_strategy")).lower() == "no_shard"
+    return "DDP" if settings.fsdp is None or no_shard else "FSDP"
+
+
+def optimizer_bytes(name: str, weights: list[Weight], item_size: int | None = None) -> float:
+    family = name.removeprefix("paged_")
+    known = next((key for key in _OPTIMIZERS if family.startswith(key)), None)
+    if known is None:
+        raise FreezeError(
+            f"The planner does not know the optimizer {name!r}.{suggestion(name, [*_OPTIMIZERS, 'adamw_torch'])} "
+            "--optim adamw_torch gives an upper bound for most."
+        )
+    tensors, width = _OPTIMIZERS[known]
+    width = next((bits / 8 for bits in (4, 8, 32) if name.endswith(f"_{bits}bit")), width)
+    if known == "adafactor":
+        return 4 * sum(w.numel / w.shape[-1] + w.numel / w.shape[-2] if len(w.shape) > 1 else w.numel for w in weights)
+    return tensors * sum(weight.numel * (width or item_size or weight.item_size) for weight in weights)
+
+
+def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int) -> States:
+    trainable = [weight for weight in weights if weight.trainable]
+    trainable_bytes = _n_bytes(trainable)
+    whole = States(
+        frozen_weights=_n_bytes(weights) - trainable_bytes,
+        trainable_weights=trainable_bytes,
+        gradients=trainable_bytes,
+        optimizer_state=optimizer_bytes(settings.argument("optim"), trainable),
+        optimizer_step=_step_temporaries(settings, trainable),
+        gradient_share=1 if settings.argument("gradient_accumulation_steps") == 1 else 0,
+    )
+    engine = engine_name(settings)
+    if engine == "DDP":
+        whole.communication_buffers = trainable_bytes
+    elif engine == "FSDP":
+        _shard_like_fsdp(whole, weights, settings)
+    elif engine != "one process":
+        _partition_like_zero(whole, weights, settings, hidden_size)
+    return whole
+
+
+def _n_bytes(weights: list[Weight]) -> int:
+    return sum(weight.numel * weight.item_size for weight in weights)
+
+
+def _step_temporaries(settings: RunSettings, trainable: list[Weight]) -> float:
+    name = settings.argument("optim")
+    largest = max((weight.numel * weight.item_size for weight in trainable), default=0)
+    if name == "adamw_torch":
+        # On a GPU it takes the root of all second moments at once; on a CPU, of one tensor at a time.
+        return 2 * largest if settings.argument("use_cpu") else _n_bytes(trainable)
+    return 2 * largest if name == "adafactor" else 0
+
+
+def _move_to_host(states: States, *names: str) -> None:
+    for name in names:
+        states.on_host[name] = getattr(states, name)
+        setattr(states, name, 0)
+
+
+def _largest_unit(weights: list[Weight], in_layers: bool) -> int:
+    units: dict[int | None, int] = {}
+    for weight in (weight for weight in weights if (weight.unit is not None) == in_layers):
+        units[weight.unit] = units.get(weight.unit, 0) + weight.numel
+    return max(units.values(), default=0)
+
+
+def _shard_like_fsdp(states: States, weights: list[Weight], settings: RunSettings) -> None:
+    ranks = settings.world_size or 1
+    compute_size = 2 if settings.precision else max(weight.item_size for weight in weights)
+    trainable = [weight for weight in weights if weight.trainable]
+    for name in ("frozen_weights", "trainable_weights", "gradients", "optimizer_state", "optimizer_step"):
+        setattr(states, name, getattr(states, name) / ranks)
+    options = f"{lookup(settings.fsdp, 'sharding_strategy')} {lookup(settings.fsdp, 'reshard_after_forward')}".lower()
+    if "shard_grad_op" in options or "false" in options:
+        states.gathered_layers = sum(weight.numel for weight in weights) * compute_size
+    else:
+        # The layer at work, the next one arriving, and what lies outside the layers.
+        states.gathered_layers = (2 * _largest_unit(weights, True) + _largest_unit(weights, False)) * compute_size
+    states.communication_buffers = max(_largest_unit(trainable, True), _largest_unit(trainable, False)) * compute_size
+    if states.gradient_share:
+        states.gradient_share = states.gradients / max(1, sum(weight.numel for weight in trainable) * compute_size)
+    else:
+        # Between reductions Trainer has each rank accumulate whole gradients.
+        states.communication_buffers += sum(weight.numel for weight in trainable) * compute_size
+    if settings.offloaded("param"):
+        _move_to_host(states, "frozen_weights", "trainable_weights", "gradients", "optimizer_state", "optimizer_step")
+        states.gradient_share = 0
+
+
+def _partition_like_zero(states: States, weights: list[Weight], settings: RunSettings, hidden_size: int) -> None:
+    def elements(key: str, default: float, auto: float) -> float:
+        return auto if settings.zero(key) == "auto" else number(settings.zero(key)) or default
+
+    stage, ranks = settings.zero_stage, settings.world_size or 1
+    trainable = [weight for weight in weights if weight.trainable]
+    numel = sum(weight.numel for weight in trainable)
+    item_size = max(weight.item_size for weight in trainable) if trainable else 2
+    share = 1 / ranks if stage else 1
+    name = "adamw" if settings.ds("optimizer") else settings.argument("optim")
+    master = 4 * numel if stage or item_size < 4 else 0
+    states.optimizer_state = (master + optimizer_bytes(name, trainable, 4)) * share
+    states.gradient_share = 0
+    gradient_size = 4 if settings.ds("data_types.grad_accum_dtype") == "fp32" else item_size
+    states.gradients = numel * gradient_size * (share if stage > 1 else 1)
+    overlap = truth(settings.zero("overlap_comm")) and stage < 3
+    states.communication_buffers = elements("reduce_bucket_size", 5e8, hidden_size**2) * item_size * (1 + overlap)
+    # The step widens the gradients to fp32: a whole partition at once, or under stage 3 a group at a time.
+    at_once = min(numel * share, elements("sub_group_size", 1e9, 1e9)) if stage == 3 else numel * share
+    states.optimizer_step = 4 * at_once * (1 + (name == "adamw_torch"))
+    if stage == 3:
+        states.frozen_weights /= ranks
+        states.trainable_weights /= ranks
+        threshold = elements("param_persistence_threshold", 1e5, 10 * hidden_size)
+        persistent = sum(weight.numel for weight in weights if weight.numel <= threshold)
+        ahead = elements("prefetch_bucket_size", 5e7, 0.9 * hidden_size**2)
+        # Weights that backward will want within the reuse distance stay gathered; the way there and back counts.
+        reused = min(elements("max_reuse_distance", 1e9, 1e9) / 2, elements("max_live_parameters", 1e9, 1e9))
+        at_work = max(_largest_unit(weights, True), *(weight.numel for weight in weights))
+        gathered = min(sum(weight.numel for weight in weights), persistent + ahead + reused + at_work)
+        states.gathered_layers = gathered * item_size
+    if settings.offloaded("optimizer"):
+        _move_to_host(states, "optimizer_state", "optimizer_step", *(["gradients"] if stage > 1 else []))
+        states.on_host["fp32_gradients"] = 4 * numel * share
+    if settings.offloaded("param"):
+        _move_to_host(states, "frozen_weights", "trainable_weights")
+
+
+def checkpoint_bytes(weights: list[Weight], settings: RunSettings, trainable_only: bool) -> int:
+    trainable = [weight for weight in weights if weight.trainable]
+    model = _n_bytes(trainable if trainable_only else weights)
+    engine, optimizer = engine_name(settings), settings.argument("optim")
+    if settings.argument("save_only_model"):
+        return model
+    # DeepSpeed and FSDP each write a copy of the weights of their own.
+    if engine.startswith("ZeRO"):
+        return int(2 * model + 4 * sum(weight.numel for weight in trainable) + optimizer_bytes(optimizer, trainable, 4))
+    return int(model * (2 if engine == "FSDP" else 1) + optimizer_bytes(optimizer, trainable))

@@ -1,0 +1,1 @@
+"""The jobs wired into Trainer. Only `internals` reaches into it."""

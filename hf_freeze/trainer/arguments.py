@@ -1,0 +1,36 @@
+"""The flags as dataclasses for HfArgumentParser."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainerCallback, TrainingArguments
+
+from ..options import parse_amount
+from . import session
+from .callbacks import callback_for
+from .flags import FreezeFlags, options_from
+
+
+@dataclass
+class FreezeArguments(FreezeFlags):
+    """Alone, pass `.callbacks()` to Trainer. Mixed into a TrainingArguments class, passing the arguments is enough."""
+
+    def __new__(cls, *_: Any, **__: Any) -> "FreezeArguments":
+        # Not in __post_init__, which never runs when this class comes after TrainingArguments among the bases.
+        session.activate()
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        options_from(self)
+        if self.freeze_top_layers is not None:
+            self.freeze_top_layers = parse_amount(self.freeze_top_layers)
+        if hasattr(super(), "__post_init__"):
+            super().__post_init__()  # type: ignore[misc]
+
+    def callbacks(self) -> list[TrainerCallback]:
+        return [callback_for(options) for options in options_from(self)]
+
+
+@dataclass
+class FreezeTrainingArguments(FreezeArguments, TrainingArguments):
+    """TrainingArguments with the --freeze_* flags. A stock Trainer acts on them."""

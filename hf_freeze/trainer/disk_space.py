@@ -1,0 +1,49 @@
+"""A warning at the start when the disk cannot hold the checkpoints to come."""
+
+import math
+import shutil
+from pathlib import Path
+
+from ..checkpoints.layout import checkpoints_in
+from ..engines.tensors import full_shape
+from ..findings import Finding, FreezeError
+from ..models.tree import has_adapters
+from ..planning.states import Weight, checkpoint_bytes
+from ..text import size
+from .described import describe_run
+from .internals import Handle
+
+
+class DiskSpace:
+    def __init__(self, handle: Handle, slim: bool) -> None:
+        """Before the engine is built, while the shapes are still there to read."""
+        self.handle = handle
+        settings = describe_run(handle)[0]
+        narrow = settings.deepspeed is not None and settings.precision
+        weights = [
+            Weight(full_shape(weight), 2 if narrow else weight.element_size(), weight.requires_grad, None)
+            for weight in handle.model.parameters()
+        ]
+        self.once = sum(weight.numel * weight.item_size for weight in weights if slim and not weight.trainable)
+        try:
+            self.each = checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(handle.model))
+        except FreezeError:  # an optimizer of unknown size
+            self.each = sum(weight.numel * weight.item_size for weight in weights if weight.trainable)
+
+    def check(self) -> list[Finding]:
+        args, state = self.handle.args, self.handle.state
+        folder = Path(args.output_dir)
+        if args.save_strategy == "no" or not folder.is_dir():
+            return []
+        steps = state.max_steps - state.global_step
+        by_steps = args.save_strategy == "steps" and state.save_steps
+        kept = math.ceil(steps / state.save_steps if by_steps else steps / state.max_steps * state.num_train_epochs)
+        if args.save_total_limit and args.save_total_limit > 0:
+            # The new one is written before an old one goes, and those that are there now make room in their turn.
+            kept = min(kept, max(1, args.save_total_limit + 1 - len(checkpoints_in(folder))))
+        needed, free = self.once + kept * self.each, shutil.disk_usage(folder).free
+        if needed <= free:
+            return []
+        message = f"{kept} checkpoint(s) at a time will take about {size(needed)}, and {folder} has {size(free)} free."
+        fix = "Free some space, or set save_total_limit, slim_checkpoints=True or save_only_model."
+        return [Finding("disk-space", "warning", message, fix)]

@@ -1,0 +1,116 @@
+"""The freeze under Trainer: applied before the engine exists, and audited once it does."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ..engines import ranks
+from ..engines.plain import Parts
+from ..findings import Finding, FreezeError, say
+from ..freezing.apply import expert_modules, freeze_weights
+from ..freezing.audit import GradientAudit, audit_engine, could_not_audit
+from ..freezing.backward import BackwardStop
+from ..freezing.experts import find_expert_blocks, give_every_expert_a_gradient
+from ..freezing.new_tokens import frozen_new_tokens
+from ..freezing.report import describe
+from ..freezing.selection import Selection, select
+from ..models.tree import modules_by_path, parameters_by_name
+from ..options import Request
+from .context import Context, report, show
+
+
+def freeze_model(context: Context, request: Request) -> Selection:
+    context.follow_model()
+    memory, handle = context.memory, context.handle
+    wrapped = handle.wrapped is not handle.model or handle.engine.shards_weights
+    if memory.engine_built and wrapped and memory.selection is not None and memory.selection.request == request:
+        selection = memory.selection  # FSDP1 no longer shows the shapes to select from
+    else:
+        selection = select(handle.model, request)
+    newly_frozen = set(selection.frozen) - set(context.frozen_names())
+    if newly_frozen and wrapped and handle.state.global_step and handle.engine.name != "one process":
+        raise FreezeError(
+            f"{handle.engine.name} was built for an earlier train() call, and cannot let go of more weights now. "
+            "Save the model, and make a new Trainer with FreezeTopN."
+        )
+    freeze_weights(handle.model, selection)
+    memory.frozen_by_us |= newly_frozen
+    memory.selection = selection
+    return selection
+
+
+class Freezer:
+    def __init__(self, context: Context, undo: ExitStack) -> None:
+        self.context, self.handle, self.undo = context, context.handle, undo
+        self.audit: GradientAudit | None = None
+        self.counts_logged = False
+
+    def freeze(self, request: Request) -> None:
+        self.selection = ranks.together(lambda: freeze_model(self.context, request))
+
+    def before_engine(self) -> None:
+        model, engine, selection = self.handle.model, self.handle.engine, self.selection
+        if ranks.is_main():
+            say(describe(model, selection, fp32_masters=engine.fp32_masters))
+        show(frozen_new_tokens(model, selection, self.handle.tokenizer))
+        if not engine.fp32_masters:
+            self._prune_optimizer()
+        self.experts = find_expert_blocks(model, selection.stack)
+        if not self.context.memory.engine_built:
+            report(engine.prepare(self._parts()))
+        self.undo.enter_context(self.handle.around("create_optimizer", self._create_optimizer))
+        self.undo.enter_context(self.handle.around("log", self._log))
+
+    def _parts(self) -> Parts:
+        model = self.handle.model
+        modules = modules_by_path(model)
+        layers = [modules[path] for paths in self.selection.stack.layers for path in paths]
+        return Parts(model, layers, expert_modules(model, self.selection))
+
+    def _prune_optimizer(self) -> None:
+        """One that was built before the freeze. Emptied groups stay, as its scheduler counts on them."""
+        optimizer, weights = self.handle.optimizer, parameters_by_name(self.handle.model)
+        frozen = {weights[name] for name in self.selection.frozen}
+        for group in optimizer.param_groups if optimizer is not None else ():
+            kept = [index for index, weight in enumerate(group["params"]) if weight not in frozen]
+            for weight in frozen.intersection(group["params"]):
+                optimizer.state.pop(weight, None)
+            for key in {"params", "param_names"} & group.keys():
+                group[key] = [group[key][index] for index in kept]
+
+    def _create_optimizer(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        optimizer = create(*args, **kwargs)
+        self.handle.engine.adjust_optimizer(self.handle.optimizer)
+        return optimizer
+
+    def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        # In the first entry with a loss, because scripts expect every entry to have one.
+        if not self.counts_logged and {"loss", "train_loss"} & logs.keys():
+            self.counts_logged = True
+            logs["frozen_parameters"] = self.selection.frozen_parameters
+            logs["trainable_parameters"] = self.selection.trainable_parameters
+        log(logs, *args, **kwargs)
+
+    def begin(self) -> None:
+        handle, selection = self.handle, self.selection
+        model, engine = handle.model, handle.engine
+        findings = audit_engine(engine, handle.wrapped, handle.optimizer, model, selection)
+        report(findings + self._inspect_engine())
+        if selection.frozen:
+            self.undo.callback(BackwardStop(model, selection.stack).remove)
+        if ranks.world_size() > 1 and engine.needs_every_gradient(handle.wrapped):
+            for hook in give_every_expert_a_gradient(model, self.experts):
+                self.undo.callback(hook.remove)
+        self.audit = GradientAudit(model, selection, self.experts)
+        self.undo.callback(self.audit.remove)
+
+    def _inspect_engine(self) -> list[Finding]:
+        try:
+            return self.handle.engine.inspect(self.handle.wrapped, self._parts()) if self.selection.frozen else []
+        except Exception as error:
+            return [could_not_audit(self.handle.engine, error)]
+
+    def after_backward(self) -> None:
+        if self.audit is not None:
+            audit, self.audit = self.audit, None
+            report(audit.conclude())

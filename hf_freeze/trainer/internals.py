@@ -1,0 +1,163 @@
+"""The one module that reaches into Trainer. A test fails by name when anything listed here moves."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.trainer import Trainer
+from transformers.trainer_callback import TrainerCallback
+
+from ..engines import engine_of
+from ..findings import FreezeError
+from ..models.patching import around
+from ..versions import installed
+
+# Our name for each step of a run, and the method of Trainer that takes it.
+STEPS = {
+    "loop": "_inner_training_loop",  # starts with the final model, before the optimizer and any wrapper
+    "create_optimizer": "create_optimizer",
+    "training_step": "training_step",
+    "compute_loss": "compute_loss",
+    "log": "log",
+    "save_checkpoint": "_save_checkpoint",
+    "write_model": "_save",
+    "load_checkpoint": "_load_from_checkpoint",
+    "load_optimizer": "_load_optimizer_and_scheduler",
+    "load_best": "_load_best_model",
+    "push_checkpoint": "_push_from_checkpoint",
+    "push_model": "push_to_hub",
+}
+trainer_module = sys.modules[Trainer.__module__]
+_MARK = "_hf_freeze_entry"
+
+
+def install_entry_points(**wrappers: Callable[..., Any]) -> None:
+    """Route Trainer's public methods through `wrapper(original, trainer, ...)`, once.
+
+    Callbacks cannot do this job: none is called between model_init and the optimizer, or around a save.
+    """
+    for name, wrapper in wrappers.items():
+        original = getattr(Trainer, name)
+        if not getattr(original, _MARK, False):
+            setattr(Trainer, name, _entry_point(original, wrapper))
+
+
+def _entry_point(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(original, self), self, *args, **kwargs)
+
+    setattr(method, _MARK, True)
+    return method
+
+
+def callbacks_of(trainer: Any) -> list[Any]:
+    return list(trainer.callback_handler.callbacks)
+
+
+class Handle:
+    """What the rest of the package may know of a Trainer, and do to it."""
+
+    def __init__(self, trainer: Any) -> None:
+        missing = [method for method in (*STEPS.values(), "_get_output_dir") if not hasattr(trainer, method)]
+        if missing:
+            raise FreezeError(
+                f"hf_freeze does not support transformers {installed('transformers')}: its Trainer has no "
+                f"{', '.join(missing)}. Upgrade hf_freeze, or install an earlier transformers."
+            )
+        self._trainer = trainer
+        self.args = trainer.args
+        self.accelerator = trainer.accelerator
+        self.engine = engine_of(trainer.accelerator)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._trainer.model
+
+    @property
+    def wrapped(self) -> Any:
+        return self._trainer.model_wrapped
+
+    @property
+    def state(self) -> Any:
+        return self._trainer.state
+
+    @property
+    def optimizer(self) -> Any:
+        return self._trainer.optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        return self._trainer.lr_scheduler
+
+    @property
+    def own_scheduler(self) -> Any:
+        """The scheduler, if the user made it."""
+        return None if self._trainer._created_lr_scheduler else self.scheduler
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._trainer.processing_class
+
+    @property
+    def dataset(self) -> Any:
+        return self._trainer.train_dataset
+
+    @property
+    def rebuilds_model(self) -> bool:
+        return self._trainer.model_init is not None
+
+    @property
+    def spans_devices(self) -> bool:
+        """One process drives several GPUs, by DataParallel or a device map."""
+        return bool(self.args.n_gpu > 1 or self._trainer.is_model_parallel)
+
+    @property
+    def is_first_on_machine(self) -> bool:
+        return bool(self.args.local_process_index == 0)
+
+    def overrides(self, *methods: str) -> bool:
+        return any(getattr(type(self._trainer), name) is not getattr(Trainer, name) for name in methods)
+
+    @property
+    def saves_its_own_way(self) -> bool:
+        return self.overrides("save_model", STEPS["write_model"])
+
+    def checkpoint_folder(self, trial: Any) -> Path:
+        return Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+
+    def around(self, step: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        return around(self._trainer, STEPS[step], wrapper)
+
+    def around_deepspeed_load(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        return around(trainer_module, "deepspeed_load_checkpoint", wrapper)
+
+    @contextmanager
+    def listening(self, callback: TrainerCallback) -> Iterator[None]:
+        """Last in line, so that it sees what the user's callbacks did."""
+        self._trainer.callback_handler.callbacks.append(callback)
+        try:
+            yield
+        finally:
+            self._trainer.remove_callback(callback)
+
+    @contextmanager
+    def holding_back(self) -> Iterator[list[Callable[[], Any]]]:
+        """Collect Trainer's pushes and its deletion of old checkpoints, to be carried out later or not at all."""
+        held: list[Callable[[], Any]] = []
+
+        def hold(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            held.append(functools.partial(original, *args, **kwargs))
+
+        with ExitStack() as undo:
+            undo.enter_context(self.around("push_checkpoint", hold))
+            undo.enter_context(self.around("push_model", hold))
+            if hasattr(self._trainer, "_rotate_checkpoints"):
+                undo.enter_context(around(self._trainer, "_rotate_checkpoints", hold))
+            else:
+                undo.enter_context(around(trainer_module, "rotate_checkpoints", hold))
+            yield held

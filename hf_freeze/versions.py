@@ -1,0 +1,34 @@
+"""Versions of the libraries underneath, read without importing them."""
+
+import platform
+from importlib import metadata
+
+from .findings import FreezeError
+
+_REPORTED = ("torch", "transformers", "accelerate", "safetensors", "deepspeed", "peft", "trl")
+
+
+def installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def major(version: object) -> int:
+    head = str(version).partition(".")[0]
+    return int(head) if head.isdecimal() else 0
+
+
+def transformers_major() -> int:
+    return major(installed("transformers"))
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if installed(extra) is None:
+        raise FreezeError(f"{purpose} needs {extra}, which is not installed. Add it with: pip install {extra}")
+
+
+def for_bug_report() -> str:
+    lines = [f"python {platform.python_version()} on {platform.platform()}"]
+    return "\n".join(lines + [f"{package} {installed(package) or 'not installed'}" for package in _REPORTED])

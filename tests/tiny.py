@@ -1,0 +1,193 @@
+"""Tiny random models, data, and plain reference runs."""
+
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+from hf_freeze import FreezeWarning
+
+ROOT = Path(__file__).resolve().parent.parent
+V5 = not transformers.__version__.startswith("4.")
+VOCAB = 96
+SIZES = dict(
+    vocab_size=VOCAB,
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=4,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=2,
+)
+EXTRAS = {
+    "mixtral": dict(num_local_experts=4),
+    "qwen2_moe": dict(
+        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=16
+    ),
+    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, head_dim=8),
+    "olmoe": dict(num_experts=4, num_experts_per_tok=2),
+    "qwen3": dict(head_dim=8),
+    "gemma2": dict(head_dim=8),
+    "gpt2": dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0),
+    "opt": dict(ffn_dim=48, word_embed_proj_dim=16, dropout=0.0),
+    "mamba": dict(state_size=4, intermediate_size=64),
+    "jamba": dict(num_experts=4, attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False, mamba_d_state=4),
+}
+
+
+def config(kind="llama", **changes):
+    return AutoConfig.for_model(kind, **{**SIZES, **EXTRAS.get(kind, {}), **changes})
+
+
+def model(kind="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config(kind, **changes))
+
+
+def with_lora(base, targets=("q_proj", "v_proj"), **settings):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    return get_peft_model(base, LoraConfig(r=4, target_modules=list(targets), init_lora_weights=False, **settings))
+
+
+def samples(count=16, length=10, seed=0):
+    ids = torch.randint(3, VOCAB - 2, (count, length), generator=torch.Generator().manual_seed(seed))
+    return [{"input_ids": row, "labels": row} for row in ids]
+
+
+def arguments(folder="out", kind=TrainingArguments, **changes):
+    if "RANK" not in os.environ:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+    settings = dict(
+        max_steps=3,
+        per_device_train_batch_size=2,
+        learning_rate=1e-2,
+        weight_decay=0.1,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+        dataloader_pin_memory=False,
+    )
+    return kind(output_dir=str(folder), **{**settings, **changes})
+
+
+def checkpointing(mode):
+    if mode == "off":
+        return {}
+    name = (
+        "activation_checkpointing"
+        if hasattr(TrainingArguments, "activation_checkpointing")
+        else "gradient_checkpointing"
+    )
+    return {name: True, f"{name}_kwargs": None if mode == "default" else {"use_reentrant": mode == "reentrant"}}
+
+
+def trainer(subject, *callbacks, data=None, eval_data=None, collator=None, kind=Trainer, **changes):
+    return kind(
+        subject,
+        arguments(**changes),
+        data_collator=collator,
+        train_dataset=samples() if data is None else data,
+        eval_dataset=eval_data,
+        callbacks=list(callbacks),
+    )
+
+
+def train(subject, *callbacks, resume=None, **changes):
+    run = trainer(subject, *callbacks, **changes)
+    run.train(resume_from_checkpoint=resume)
+    return run
+
+
+def by_hand(subject, *prefixes):
+    """The reference freeze: requires_grad by name, and nothing else."""
+    for prefix in prefixes:
+        chosen = [w for name, w in subject.named_parameters() if f".{prefix}." in f".{name}."]
+        assert chosen, prefix
+        for weight in chosen:
+            weight.requires_grad_(False)
+    return subject
+
+
+def llama_prefix(n=2):
+    return ("embed_tokens", *(f"layers.{index}" for index in range(n)))
+
+
+def losses(run, key="loss"):
+    return [entry[key] for entry in run.state.log_history if key in entry]
+
+
+def weights(subject):
+    return {name.replace("_orig_mod.", ""): weight.detach().clone() for name, weight in subject.named_parameters()}
+
+
+def assert_same_weights(actual, expected, tolerance=0.0):
+    actual, expected = (weights(side) if isinstance(side, torch.nn.Module) else side for side in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def assert_same_run(actual, expected, tolerance=0.0):
+    assert losses(actual)
+    torch.testing.assert_close(losses(actual), losses(expected), rtol=0, atol=tolerance and max(tolerance, 1.1e-4))
+    assert_same_weights(actual.model, expected.model, tolerance)
+
+
+def codes(findings):
+    return {finding.code for finding in findings}
+
+
+@contextmanager
+def warned():
+    """Yields a list that holds the text of each FreezeWarning once the block ends."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(warning.message) for warning in caught if warning.category is FreezeWarning]
+
+
+def on(event, action, step=None):
+    """A callback that calls `action(**what_trainer_passes)` on an event, at one step or at all."""
+
+    def handler(self, args, state, control, **passed):
+        if step is None or state.global_step == step:
+            action(args=args, state=state, control=control, **passed)
+
+    return type(f"On_{event}", (TrainerCallback,), {f"on_{event}": handler})()
+
+
+def command(*words, program=("-m", "hf_freeze"), timeout=300, **settings):
+    line = [sys.executable, *program, *map(str, words)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=timeout, **settings)
+
+
+def byte_tokenizer():
+    """A real fast tokenizer that needs no download."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    letters = ["<pad>", "<s>", "</s>", *map(chr, range(32, 32 + VOCAB - 5))]
+    backend = Tokenizer(models.WordLevel({letter: index for index, letter in enumerate(letters)}, unk_token=" "))
+    backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    special = dict(
+        pad_token="<pad>", bos_token="<s>", eos_token="</s>", model_input_names=["input_ids", "attention_mask"]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+
+
+def saved_model(folder="base", kind="llama", **changes):
+    model(kind, **changes).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return Path(folder).resolve()
