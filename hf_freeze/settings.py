@@ -138,7 +138,7 @@ class RunSettings:
     @property
     def saves_whole_weights(self) -> bool:
         gathers = (self.zero(f"gather_{bits}_weights_on_model_save") for bits in ("16bit", "fp16"))
-        return self.zero_stage < 3 or any(map(truth, gathers))
+        return self.zero_stage != 3 or any(map(truth, gathers))
 
     @property
     def precision(self) -> str | None:

@@ -16,7 +16,7 @@ class Block(nn.Module):
         super().__init__()
         self.sequence_dim = sequence_dim
         self.norm = nn.LayerNorm(WIDTH)
-        self.query_key_value = nn.Linear(WIDTH, 3 * WIDTH)
+        self.query_key_value = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
         self.dense = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, hidden, use_cache=False):

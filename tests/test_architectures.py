@@ -15,9 +15,8 @@ def llava():
     vision = dict(
         hidden_size=16, intermediate_size=16, num_hidden_layers=4, num_attention_heads=2, image_size=8, patch_size=4
     )
-    config = transformers.LlavaConfig(transformers.CLIPVisionConfig(**vision), tiny.config())
-    config.vision_config, config.text_config = transformers.CLIPVisionConfig(**vision), tiny.config()
-    config.image_token_index = tiny.VOCAB - 1
+    parts = dict(vision_config=transformers.CLIPVisionConfig(**vision), text_config=tiny.config())
+    config = transformers.LlavaConfig(**parts, image_token_index=tiny.VOCAB - 1)
     return transformers.LlavaForConditionalGeneration(config)
 
 
@@ -94,7 +93,8 @@ def test_run_equals_a_plain_one_frozen_by_hand(name, capsys):
     for mode in ("off", "reentrant", "non-reentrant"):
         with tiny.warned() as warnings:
             run = tiny.train(build(), FreezeTopN(2), data=data, **tiny.checkpointing(mode))
-        tiny.assert_same_run(run, reference, tolerance=1e-6 if name == "t5" else 0)
+        # Checkpointing changes the order in which these two sum their gradients.
+        tiny.assert_same_run(run, reference, tolerance=1e-4 if name in ("t5", "chatglm") and mode != "off" else 0)
         assert "backward stopped at layer 2" in capsys.readouterr().err, mode
         assert not warnings
 

@@ -49,8 +49,9 @@ def config(kind="llama", **changes):
 
 
 def model(kind="llama", seed=0, **changes):
-    torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config(kind, **changes))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config(kind, **changes))
 
 
 def with_lora(base, targets=("q_proj", "v_proj"), **settings):
@@ -191,3 +192,13 @@ def saved_model(folder="base", kind="llama", **changes):
     model(kind, **changes).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return Path(folder).resolve()
+
+
+def from_hub(name):
+    import pytest
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")

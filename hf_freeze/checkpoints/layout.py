@@ -99,7 +99,7 @@ def survey(folder: Path) -> Layout:
     ranks = {int(match[1]) for path in rank_files if (match := _RANK.search(path.name))}
     _find_deepspeed(layout, ranks)
     _find_distributed(layout, ranks)
-    if ranks and 0 not in ranks and not layout.weights and not (folder / "trainer_state.json").exists():
+    if ranks and 0 not in ranks and not layout.weights:
         layout.consolidation = None
         layout.unchecked.append("the weights: this is a later node's share of a multi-node save")
         return layout

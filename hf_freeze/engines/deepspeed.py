@@ -55,7 +55,8 @@ class DeepSpeed(Engine):
 
     def adjust_optimizer(self, optimizer: Any) -> None:
         # DeepSpeed drops an empty group by itself, and the scheduler then has one rate too many.
-        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        groups = getattr(optimizer, "param_groups", [])  # a placeholder for DeepSpeed's own optimizer has none
+        groups[:] = [group for group in groups if group["params"]]
 
     def optimized(self, wrapped: nn.Module, optimizer: Any) -> list[torch.Tensor]:
         inner = wrapped.optimizer

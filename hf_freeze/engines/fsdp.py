@@ -1,6 +1,7 @@
 """FSDP2 and FSDP1: mending a wrap policy that would waste the freeze, and checking the units that result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
 from ..findings import Finding
-from ..models.tree import has_adapters
+from ..models.tree import has_adapters, unwrapped
 from ..text import count, some
 from .plain import Engine, Parts
 
@@ -46,7 +47,7 @@ class Fsdp2(Engine):
         if named is None:
             named = getattr(parts.model, "_no_split_modules", None) or []
         wrapped = [name for name in named if name in present] if policy is not None else []
-        missing = sorted({type(layer).__name__ for layer in parts.layers} - set(wrapped))
+        missing = [name for name in _layer_classes(parts) if name not in wrapped]
         if not missing:
             return []
         self.plugin.auto_wrap_policy = transformer_auto_wrap_policy
@@ -62,6 +63,18 @@ class Fsdp2(Engine):
             return []
         message = "FSDP wrapped no decoder layer, so it gathers all of them at once and freezing saves little."
         return [Finding("fsdp-wrap", "error", message, _wrap_fix(parts))]
+
+    @contextmanager
+    def backward_ends_at(self, layer: nn.Module) -> Iterator[None]:
+        # By default its backward prefetches the frozen layer below. Naming itself instead fetches nothing.
+        units = [layer] if isinstance(layer, FSDPModule) else []
+        for unit in units:
+            unit.set_modules_to_backward_prefetch(units)
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.set_modules_to_backward_prefetch([])
 
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         return True
@@ -85,6 +98,13 @@ class Fsdp1(Fsdp2):
             self.plugin.auto_wrap_policy = partial(_policy_or, self.plugin.auto_wrap_policy, _own_units(parts))
         return findings
 
+    def before_optimizer_load(self, optimizer: Any) -> None:
+        # accelerate reads from a sharded checkpoint only the state that exists already, which in a new run is none.
+        from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+        if "SHARDED" in self.described()["state_dict_type"]:
+            _init_optim_state(optimizer.optimizer)
+
     def inspect(self, wrapped: nn.Module, parts: Parts) -> list[Finding]:
         flats = [unit._flat_param for unit in FullyShardedDataParallel.fsdp_modules(wrapped)]
         wasted = frozen = 0
@@ -106,8 +126,12 @@ class Fsdp1(Fsdp2):
         return False
 
 
+def _layer_classes(parts: Parts) -> list[str]:
+    return sorted({type(unwrapped(layer)).__name__ for layer in parts.layers})
+
+
 def _wrap_fix(parts: Parts) -> str:
-    names = sorted({type(layer).__name__.removeprefix("FSDP") for layer in parts.layers})
+    names = _layer_classes(parts)
     return f"Set auto_wrap_policy to TRANSFORMER_BASED_WRAP and transformer_layer_cls_to_wrap to {names}."
 
 

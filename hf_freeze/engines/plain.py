@@ -1,5 +1,6 @@
 """One process and DDP, and with them the interface that the other engines fill in."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ class Parts:
     """The pieces of a model that an engine treats specially."""
 
     model: nn.Module
-    layers: list[nn.Module]
+    layers: list[nn.Module]  # with any wrappers around them
     expert_blocks: list[nn.Module]
 
 
@@ -39,6 +40,9 @@ class Engine:
     def adjust_optimizer(self, optimizer: Any) -> None:
         """Once Trainer has made its optimizer, and before the engine takes it."""
 
+    def before_optimizer_load(self, optimizer: Any) -> None:
+        """On resume, before Trainer loads the optimizer's state."""
+
     def optimized(self, wrapped: nn.Module, optimizer: Any) -> list[torch.Tensor]:
         """The weights for which the built engine keeps gradients, masters or optimizer state."""
         held = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -50,6 +54,10 @@ class Engine:
     def inspect(self, wrapped: nn.Module, parts: Parts) -> list[Finding]:
         """Other ways in which the built engine would waste the freeze."""
         return []
+
+    def backward_ends_at(self, layer: nn.Module) -> AbstractContextManager[None]:
+        """For the length of the run, once the engine is built."""
+        return nullcontext()
 
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         """Whether ranks fall out of step when a trainable weight gets no gradient on one of them."""

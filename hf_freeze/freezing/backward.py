@@ -101,15 +101,25 @@ class _Gate:
         self.module = module
         self.checkpoint = function
         self.reentrant = getattr(function, "keywords", {}).get("use_reentrant") is not False
+        self.parts = [part for part in list(module.modules())[1:] if hasattr(part, "gradient_checkpointing")]
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args):
             return self.checkpoint(forward, *args, **kwargs)
         bound = forward.keywords if isinstance(forward, partial) else {}
         if not kwargs and not needs_gradient((args, bound)) and not trains(self.module):
-            return forward(*args)
+            return self.run_frozen(forward, args)
         # A reentrant checkpoint builds no graph, not even for its own weights, unless an input asks for a gradient.
         return self.checkpoint(forward, *(_ask_for_gradient(args) if self.reentrant else args), **kwargs)
+
+    def run_frozen(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if not self.parts:
+            return forward(*args)
+        # T5's attention asks for a gradient of its own when it sees the flag.
+        with ExitStack() as undo:
+            for part in self.parts:
+                undo.enter_context(replaced(part, "gradient_checkpointing", False))
+            return forward(*args)
 
 
 def _ask_for_gradient(args: tuple[Any, ...]) -> tuple[Any, ...]:

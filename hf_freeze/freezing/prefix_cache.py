@@ -18,8 +18,8 @@ from .cache_keys import sample_keys, why_not_this_call
 from .cache_store import CacheStore
 from .selection import Selection
 
-# The first hit is recomputed and compared, and so is one in this many after it.
-CHECK_EVERY = 64
+# The first few batches that hit are recomputed and compared, and then one in so many.
+CHECK_FIRST, CHECK_EVERY = 3, 64
 
 
 @dataclass
@@ -87,7 +87,7 @@ class PrefixCache:
         keys = sample_keys(self._context(ids.device.type), inputs, self.labels)
         stored = [self.store.get(key) for key, _ in keys]
         complete = not self._on_any(any(entry is None for entry in stored) or training not in self.proved)
-        skip = complete and self.hits % CHECK_EVERY != 0
+        skip = complete and self.hits >= CHECK_FIRST and self.hits % CHECK_EVERY != 0
         self.hits += complete
         watched = None if skip else _random_state(ids.device)
         self.current = _Pass(keys, stored, tuple(ids.shape), skip, watched)

@@ -25,6 +25,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def clear_forward_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+
+
 def run_hook_last(module: nn.Module, handle: RemovableHandle) -> None:
     if handle.id in module._forward_hooks:
         module._forward_hooks.move_to_end(handle.id)

@@ -40,7 +40,9 @@ class Estimate:
 class Estimator:
     def __init__(self, model: nn.Module, selector: Selector, seq_len: int) -> None:
         """`model` is on the meta device in the dtype that it is loaded in, and is ours to change."""
-        self.model, self.selector, self.seq_len = model.train(), selector, seq_len
+        self.model, self.selector, self.seq_len = model, selector, seq_len
+        for module in model.modules():
+            module.training = True  # train() would also fetch kernels for the device
         self.select = cache(selector.select)
         self.units = {name: index for index, names in enumerate(selector.layers) for name in names}
         self.narrowable = set(narrowing.candidates(model, selector.weights))

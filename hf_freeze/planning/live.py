@@ -12,6 +12,7 @@ from torch import nn
 
 from ..engines.tensors import full_shape
 from ..freezing.selection import Selector
+from ..models.torch_internals import clear_forward_hooks
 from ..options import Request
 from .estimate import Estimator
 
@@ -26,8 +27,12 @@ def estimator_for(model: nn.Module, request: Request, seq_len: int, thawed: set[
         stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or id(weight) in thawed)
     twin = copy.deepcopy(model, stand_ins)
     for module in twin.modules():
-        # A forward that was set on the instance may still be bound to the real model.
+        # Hooks, and a forward that was set on the instance, may still act on the real model.
+        clear_forward_hooks(module)
         vars(module).pop("forward", None)
+        # A flash kernel cannot be traced, and holds what SDPA does.
+        if "flash" in str(getattr(getattr(module, "config", None), "_attn_implementation", "")):
+            module.config._attn_implementation = "sdpa"
     return Estimator(twin, Selector(twin, request), seq_len)
 
 

@@ -90,7 +90,7 @@ def plan_memory(
     settings, findings = _settings(args, arguments, config, gpus, zero_stage, seq_len)
     built, assumptions = _build(model, dtype, trust_remote_code)
     if lora_rank is not None:
-        built = with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))
+        built = _with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))
     estimator = Estimator(built, Selector(built, request), seq_len)
     stack = estimator.selector.stack
     if request.n == AUTO:
@@ -171,7 +171,7 @@ def _build(source: str | os.PathLike[str], dtype: str | torch.dtype | None, trus
     return model, assumptions
 
 
-def with_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
+def _with_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
     require_extra("peft", "Planning a LoRA run")
     from peft import LoraConfig, get_peft_model
 

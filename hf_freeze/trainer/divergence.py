@@ -20,6 +20,7 @@ class DivergenceWatch:
         self.handle, self.options = context.handle, context.verifying
         self.batches: list[tuple[torch.Tensor, Any]] = []
         self.non_finite = self.skipped = 0
+        self.scale = 0.0
         self.reported = False
         undo.enter_context(self.handle.around("training_step", self._training_step))
 
@@ -35,7 +36,7 @@ class DivergenceWatch:
             self.non_finite = 0
         elif any(not torch.isfinite(loss).all() and _has_targets(labels) for loss, labels in batches):
             self.non_finite += 1
-        self.skipped = self.skipped + 1 if self.handle.accelerator.optimizer_step_was_skipped else 0
+        self.skipped = self.skipped + 1 if self._step_was_skipped() else 0
         # Ranks confer only every few steps, which keeps the cost out of the others.
         if self.reported or (ranks.world_size() > 1 and self.handle.state.global_step % NON_FINITE_STEPS):
             return
@@ -51,6 +52,12 @@ class DivergenceWatch:
             fix = "Resume from an earlier checkpoint with a lower learning rate; prefer --bf16 to fp16."
             goes_on = self.options is not None and self.options.on_corrupt == "warn"
             (show if goes_on else stop_for)([Finding("non-finite", "error", message, fix)])
+
+    def _step_was_skipped(self) -> bool:
+        accelerator = self.handle.accelerator
+        # A fused optimizer skips inside its kernel, and only the falling scale shows it.
+        before, self.scale = self.scale, accelerator.scaler.get_scale() if accelerator.scaler else 1.0
+        return bool(accelerator.optimizer_step_was_skipped or self.scale < before)
 
 
 def _has_targets(labels: Any) -> bool:

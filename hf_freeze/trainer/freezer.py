@@ -63,8 +63,7 @@ class Freezer:
 
     def _parts(self) -> Parts:
         model = self.handle.model
-        modules = modules_by_path(model)
-        layers = [modules[path] for paths in self.selection.stack.layers for path in paths]
+        layers = list(modules_by_path(model)[self.selection.stack.path].children())
         return Parts(model, layers, expert_modules(model, self.selection))
 
     def _prune_optimizer(self) -> None:
@@ -94,8 +93,10 @@ class Freezer:
     def begin(self) -> None:
         handle, selection = self.handle, self.selection
         model, engine = handle.model, handle.engine
-        findings = audit_engine(engine, handle.wrapped, handle.optimizer, model, selection)
-        report(findings + self._inspect_engine())
+        parts = self._parts()
+        report(audit_engine(engine, handle.wrapped, handle.optimizer, model, selection) + self._inspect_engine(parts))
+        if 0 < selection.n < len(parts.layers) and not selection.trainable_upstream:
+            self.undo.enter_context(engine.backward_ends_at(parts.layers[selection.n]))
         if selection.frozen:
             self.undo.callback(BackwardStop(model, selection.stack).remove)
         if ranks.world_size() > 1 and engine.needs_every_gradient(handle.wrapped):
@@ -104,9 +105,9 @@ class Freezer:
         self.audit = GradientAudit(model, selection, self.experts)
         self.undo.callback(self.audit.remove)
 
-    def _inspect_engine(self) -> list[Finding]:
+    def _inspect_engine(self, parts: Parts) -> list[Finding]:
         try:
-            return self.handle.engine.inspect(self.handle.wrapped, self._parts()) if self.selection.frozen else []
+            return self.handle.engine.inspect(self.handle.wrapped, parts) if self.selection.frozen else []
         except Exception as error:
             return [could_not_audit(self.handle.engine, error)]
 

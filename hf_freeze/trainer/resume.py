@@ -119,6 +119,8 @@ class Resume:
         self._restore_renamed(Path(self.handle.state.best_model_checkpoint))
 
     def _load_optimizer(self, load: Callable[..., None], folder: str | None) -> None:
+        if folder is not None:
+            self.handle.engine.before_optimizer_load(self.handle.optimizer)
         try:
             load(folder)
         except ValueError as error:

@@ -1,0 +1,315 @@
+"""Every rule where it fires and where it must not; configs as people save them; the linter under Trainer."""
+
+import codecs
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import Trainer, get_cosine_schedule_with_warmup
+
+import tiny
+import two_ranks
+from hf_freeze import FreezeError, FreezeTopN, LintConfig, lint_config
+from hf_freeze.lint.check import CODES, RULES
+from hf_freeze.lint.files import MAX_BYTES
+from test_engines import load_base
+
+CPU = {"device": "cpu"}
+
+
+def zero(stage=2, extra=None, **options):
+    gather = {"stage3_gather_16bit_weights_on_model_save": True} if stage == 3 else {}
+    return {"zero_optimization": {"stage": stage, **gather, **options}, "gradient_clipping": "auto", **(extra or {})}
+
+
+def scheduled(kind, **params):
+    return zero(extra={"scheduler": {"type": kind, "params": params}})
+
+
+def accelerate(kind, processes=8, **block):
+    return {"distributed_type": kind, "num_processes": processes, f"{kind.lower()}_config": block}
+
+
+# A code, a config and flags that bring it and nothing else, and a near miss that brings nothing.
+RULE_CASES = [
+    ("offload", zero(offload_optimizer=CPU), "", zero(offload_optimizer={"device": "none"}), ""),
+    ("offload", zero(3, offload_param={"device": "nvme"}), "", zero(3, offload_param={}), ""),
+    ("offload", zero(cpu_offload=True), "", zero(cpu_offload=False), ""),
+    ("offload", zero(3, cpu_offload_param=True), "", zero(3), ""),
+    (
+        "offload",
+        accelerate("DEEPSPEED", offload_optimizer_device="cpu"),
+        "",
+        accelerate("DEEPSPEED", offload_optimizer_device="none"),
+        "",
+    ),
+    ("offload", accelerate("FSDP", fsdp_offload_params=True), "", accelerate("FSDP", fsdp_offload_params="false"), ""),
+    ("offload", None, "--fsdp full_shard offload", None, "--fsdp full_shard"),
+    ("constant-lr", scheduled("WarmupLR"), "", scheduled("WarmupDecayLR"), ""),
+    ("constant-lr", scheduled("ConstantLR"), "", zero(), ""),
+    ("constant-lr", scheduled("StepLR", gamma=1.0), "", scheduled("StepLR", gamma=0.5), ""),
+    ("constant-lr", zero(), "--lr-scheduler-type constant_with_warmup", zero(), "--lr_scheduler_type=cosine"),
+    (
+        "scheduler-override",
+        scheduled("WarmupDecayLR"),
+        "--lr_scheduler_type cosine",
+        scheduled("WarmupCosineLR"),
+        "--lr_scheduler_type cosine",
+    ),
+    (
+        "decay-length",
+        scheduled("WarmupDecayLR", total_num_steps=100),
+        "--max_steps 1000",
+        scheduled("WarmupDecayLR", total_num_steps="auto"),
+        "--max_steps 1000",
+    ),
+    (
+        "decay-length",
+        scheduled("CosineAnnealingLR", T_max=1e6),
+        "--max_steps 1000",
+        scheduled("CosineAnnealingLR", T_max=1e3),
+        "--max_steps 1000",
+    ),
+    ("inert-checkpointing", zero(extra={"activation_checkpointing": {}}), "", zero(), "--gradient_checkpointing"),
+    ("inert-offload", zero(2, offload_param=CPU), "", zero(2, offload_param={"device": "none"}), ""),
+    ("single-process", accelerate("FSDP", 1), "", accelerate("FSDP", 2), ""),
+    ("single-process", accelerate("DEEPSPEED", 1), "", accelerate("DEEPSPEED", 1, zero_stage=0), ""),
+    (
+        "unloadable-save",
+        {"zero_optimization": {"stage": 3}},
+        "",
+        {"zero_optimization": {"stage": 3, "gather_16bit_weights_on_model_save": True}},
+        "",
+    ),
+    (
+        "unloadable-save",
+        accelerate("DEEPSPEED", zero_stage=3),
+        "",
+        accelerate("DEEPSPEED", zero_stage=3, zero3_save_16bit_model=True),
+        "",
+    ),
+    ("unloadable-save", {"state_dict_type": "SHARDED_STATE_DICT"}, "", {"state_dict_type": "FULL_STATE_DICT"}, ""),
+    ("clipping-ignored", {"zero_optimization": {"stage": 2}}, "--max_grad_norm 0.3", zero(), "--max_grad_norm 0.3"),
+    (
+        "conflict",
+        zero(extra={"gradient_accumulation_steps": 4}),
+        "--gradient_accumulation_steps 2",
+        zero(extra={"gradient_accumulation_steps": 4}),
+        "",
+    ),
+    (
+        "conflict",
+        zero(extra={"fp16": {"enabled": True}}),
+        "--bf16",
+        zero(extra={"fp16": {"enabled": "auto"}}),
+        "--bf16 True",
+    ),
+    ("bad-value", zero(4), "", zero(3, sub_group_size=1e9), ""),
+    ("unknown-key", {"zero_optimisation": {"stage": 3}}, "", zero(extra={"my_notes": 1}), ""),
+    ("unknown-key", zero(ofload_optimizer=CPU), "", zero(3, max_live_parameters=1e9), ""),
+]
+
+
+@pytest.mark.parametrize(("code", "config", "flags", "sound_config", "sound_flags"), RULE_CASES)
+def test_a_rule_fires_and_its_near_miss_does_not(code, config, flags, sound_config, sound_flags):
+    findings = lint_config(*filter(None, [config]), args=flags.split())
+    assert tiny.codes(findings) == {code} and all(finding.fix for finding in findings)
+    assert lint_config(*filter(None, [config]), args=flags.split(), ignore=[code]) == []
+    assert lint_config(*filter(None, [sound_config]), args=sound_flags.split()) == []
+
+
+def test_the_rules_that_need_the_model():
+    def codes(dtype, *configs, **arguments):
+        return tiny.codes(lint_config(*configs, args=arguments, model=tiny.model().to(dtype)))
+
+    assert codes(torch.float16) == {"fp16-weights"}
+    assert not codes(torch.float16, zero()) and not codes(torch.float32, fp16=True)
+    assert not lint_config(model=tiny.with_lora(tiny.model().half()))
+    assert codes(torch.bfloat16, learning_rate=1e-5) == {"bf16-rounding"}
+    assert not codes(torch.bfloat16, learning_rate=2e-4) and not codes(torch.bfloat16, zero(), learning_rate=1e-5)
+    assert codes(torch.float32, zero(3)) == {"zero-init"}
+
+
+def test_every_code_is_tested_and_documented():
+    assert set(RULES) <= {case[0] for case in RULE_CASES} | {"fp16-weights", "bf16-rounding", "zero-init"}
+    assert set(re.findall(r"(?m)^\| `([a-z0-9-]+)` \|", (tiny.ROOT / "docs/lint.md").read_text())) == set(CODES)
+
+
+def test_the_example_configs_are_clean():
+    configs = [*(tiny.ROOT / "examples").glob("*.json"), *(tiny.ROOT / "examples").glob("*.yaml")]
+    assert len(configs) == 3 and lint_config(*configs, args=["--bf16", "--lr_scheduler_type", "cosine"]) == []
+
+
+RUN_5 = """{
+  "zero_optimization": {
+    "stage": 2,
+    "overlap_comm": true,
+    "reduce_bucket_size": 1e9,
+    "offload_optimizer": {"device": "cpu"}
+  },
+  "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}
+}
+"""
+SAVED_AS = {
+    "plain": (RUN_5.encode(), False),
+    "crlf": (RUN_5.replace("\n", "\r\n").encode(), False),
+    "bom": (codecs.BOM_UTF8 + RUN_5.encode(), True),
+    "utf-16": (RUN_5.encode("utf-16"), True),
+    "utf-16 without a mark": (RUN_5.encode("utf-16-be"), True),
+    "comments": (RUN_5.replace("2,", '2, // it\'s "two" {').replace("1e9,", "1e9, # True").encode(), True),
+    "trailing commas": (RUN_5.replace('"cpu"}', '"cpu",},').encode(), True),
+    "python": (("ds_config = " + RUN_5.replace("true", "True").replace('"', "'")).encode(), True),
+    "smart quotes": (re.sub(r'"([^"]*)"', "“\\1”", RUN_5).encode(), True),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_reported_run_5_however_it_was_saved(name):
+    data, refused = SAVED_AS[name]
+    Path("ds.json").write_bytes(data)
+    findings = lint_config("ds.json")
+    assert {(f.code, f.file, f.line) for f in findings if f.code != "syntax"} == {
+        ("offload", "ds.json", 6),
+        ("constant-lr", "ds.json", 8),
+    }
+    assert ("syntax" in tiny.codes(findings)) == refused
+
+
+def test_reported_run_2_as_pasted():
+    config = zero(
+        3, {"fp16": {"enabled": True}, "activation_checkpointing": {"partition_activations": True}}, offload_param=CPU
+    )
+    Path("ds.json").write_text(repr(config))
+    assert tiny.codes(lint_config("ds.json")) == {"syntax", "offload", "inert-checkpointing"}
+
+
+def test_an_accelerate_file_is_followed_and_duplicates_are_found():
+    Path("configs").mkdir()
+    Path("configs/ds.json").write_text(RUN_5.replace('"stage": 2,', '"stage": 3, "stage": 2,'))
+    yaml = "distributed_type: DEEPSPEED\nnum_processes: 4\nnum_processes: 1\ndeepspeed_config:\n  deepspeed_config_file: {}\n"
+    Path("configs/a.yaml").write_text(yaml.format("ds.json"))
+    found = [(f.code, f.file, f.line) for f in lint_config("configs/a.yaml", "configs/ds.json")]
+    assert sorted(found) == [
+        ("constant-lr", "configs/ds.json", 8),
+        ("duplicate-key", "configs/a.yaml", 3),
+        ("duplicate-key", "configs/ds.json", 3),
+        ("offload", "configs/ds.json", 6),
+    ]
+    Path("configs/a.yaml").write_text(yaml.format("gone.json"))
+    with pytest.raises(FreezeError, match="a.yaml:5: deepspeed_config_file names gone.json"):
+        lint_config("configs/a.yaml")
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", "", "no settings"),
+        ("a.json", "[1, 2]", "no settings"),
+        ("a.json", '{"hidden_size": 8}', "none of the usual keys"),
+        ("a.json", '{"zero_optimization": {"stage": 2', "a.json:1: not JSON"),
+        ("a.json", "[" * 100_000, "deeper than the limit"),
+        ("a.json", " " * (MAX_BYTES + 1), "larger than 256 KiB"),
+        ("a.yaml", "a: " + "[" * 500, "deeper than the limit"),
+        ("a.yaml", BOMB, "limit of"),
+        ("a.yaml", "a: !!python/object/apply:os.mkdir [ran]", "not a JSON or YAML"),
+        ("notes.txt", "Remember the milk.", "no settings"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_what_is_no_config_is_refused(name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(FreezeError, match=message):
+        lint_config(name)
+
+
+def test_altered_files_and_odd_values_give_findings_or_a_clear_error():
+    chance = random.Random(0)
+    texts = {"a.json": RUN_5, "a.yaml": (tiny.ROOT / "examples/fsdp.yaml").read_text()}
+    outcomes = set()
+    for _ in range(1200):
+        name = chance.choice(list(texts))
+        text = list(texts[name])
+        for _ in range(chance.randint(1, 4)):
+            text[chance.randrange(len(text))] = chance.choice([*"{}[]:,\"'#\n\t\\&*!-0\0", "", "null", "[]", "1e999"])
+        Path(name).write_text("".join(text))
+        try:
+            outcomes.add(type(lint_config(name, args=["--max_steps", "9", "--bf16"])))
+        except FreezeError:
+            outcomes.add(FreezeError)
+    assert outcomes == {list, FreezeError}
+    for block in ("zero_optimization", "scheduler", "optimizer", "fp16"):
+        for value in (None, True, 3, "x", [], [{}], {"stage": [], "type": {}, "params": 1, "offload_param": 2}):
+            Path("a.json").write_text(json.dumps({block: value}))
+            assert isinstance(lint_config("a.json", args=["--lr_scheduler_type", "cosine"]), list)
+
+
+def test_text_from_a_file_cannot_drive_the_terminal():
+    (finding,) = lint_config({"zero_optimization\x1b[2J": {}})
+    assert "\x1b" not in str(finding) + finding.message
+
+
+def test_in_training_a_sound_config_is_one_line_and_strict_stops(capsys):
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(), LintConfig(strict=True))
+        tiny.train(tiny.model(), LintConfig(ignore=["constant-lr"], strict=True), lr_scheduler_type="constant")
+        tiny.train(tiny.model(), FreezeTopN(0, lint=False, verify=False), lr_scheduler_type="constant")
+    assert not warnings and capsys.readouterr().err.startswith("hf_freeze: config: no problems found\n" * 2)
+    run = tiny.trainer(tiny.model(), LintConfig(strict=True), lr_scheduler_type="constant")
+    with pytest.raises(FreezeError, match="constant-lr"):
+        run.train()
+    assert run.optimizer is None
+
+
+SCHEDULERS = torch.optim.lr_scheduler
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (lambda optimizer: SCHEDULERS.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 3)), "constant-lr"),
+        (lambda optimizer: SCHEDULERS.ConstantLR(optimizer), "constant-lr"),
+        (lambda optimizer: SCHEDULERS.StepLR(optimizer, 1000), "constant-lr"),
+        (lambda optimizer: SCHEDULERS.LinearLR(optimizer, 1.0, 0.0, total_iters=3), "decay-length"),
+        (lambda optimizer: get_cosine_schedule_with_warmup(optimizer, 1, 50), "decay-length"),
+        (lambda optimizer: get_cosine_schedule_with_warmup(optimizer, 2, 12), None),
+        (lambda optimizer: SCHEDULERS.OneCycleLR(optimizer, 1e-2, total_steps=13), None),
+    ],
+)
+def test_the_users_own_scheduler_is_judged_and_not_disturbed(make, code):
+    def run_with(*callbacks):
+        subject = tiny.model()
+        optimizer = torch.optim.AdamW(subject.parameters(), lr=1e-2)
+        settings = dict(
+            train_dataset=tiny.samples(), optimizers=(optimizer, make(optimizer)), callbacks=list(callbacks)
+        )
+        run = Trainer(subject, tiny.arguments(max_steps=12), **settings)
+        run.train()
+        return run
+
+    with tiny.warned() as warnings:
+        run = run_with(LintConfig())
+    assert [re.search(r"\[(.*?)\]", text)[1] for text in warnings] == ([code] if code else [])
+    tiny.assert_same_run(run, run_with())
+
+
+def linted_under(engine, **changes):
+    run = two_ranks.trainer(engine, load_base, LintConfig(), max_steps=1, **changes)
+    with tiny.warned() as warnings:
+        run.train()
+    two_ranks.assert_engine(run, engine)
+    return warnings, two_ranks.printed()
+
+
+def test_a_live_engine_is_linted_once_on_the_main_process():
+    tiny.saved_model()
+    (warnings, _), (other_warnings, _) = two_ranks.launch(linted_under, "zero3-offload")
+    assert len(warnings) == 2 and all("[offload]" in text for text in warnings) and not other_warnings
+    assert "[zero-init]" in two_ranks.launch(linted_under, "zero3-late")[0][1]
+    for engine in ("zero3", "fsdp2"):
+        assert "config: no problems found" in two_ranks.launch(linted_under, engine)[0][1]

@@ -1,0 +1,241 @@
+"""The planner against real runs, on the reported runs at full size, and under Trainer."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from planner_accuracy import SetUp, compare
+from transformers import AutoConfig
+
+import tiny
+import two_ranks
+from hf_freeze import FreezeError, FreezeTopN, plan_memory
+from test_engines import load_base
+
+# model_type, layers, hidden, FFN, heads, KV heads, vocabulary
+REPORTED = {
+    "qwen-72b": ("qwen2", 80, 8192, 24576, 64, 64, 152064),
+    "wizardlm-8x22b": ("mixtral", 56, 6144, 16384, 48, 8, 32000),
+    "deepseek-33b": ("llama", 62, 7168, 19200, 56, 8, 32256),
+    "llama-7b": ("llama", 32, 4096, 11008, 32, 32, 32000),
+    "chatglm-6b": ("gpt_neox", 28, 4096, 16384, 32, 32, 130528),
+}
+ONE = dict(per_device_train_batch_size=1, bf16=True, gradient_checkpointing=True, seq_len=2048, gpu_memory="80GB")
+BOTH_OFFLOADS = two_ranks.zero_config(3, offload=True)
+
+
+def reported(name):
+    kind, *sizes = REPORTED[name]
+    fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+    settings = dict(zip(fields.split(), sizes, strict=True), tie_word_embeddings=name == "chatglm-6b")
+    AutoConfig.for_model(kind, **settings).save_pretrained(name)
+    return name
+
+
+def finding(plan, code):
+    return next(finding for finding in plan.findings if finding.code == code)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        SetUp("dense", 0, seq_len=96),
+        SetUp("dense", 4, True, "mixed", seq_len=96),
+        SetUp("MoE", 4, seq_len=96),
+        SetUp("tied", 6, True, lora=8, accumulation=2, seq_len=96),
+    ],
+    ids=str,
+)
+def test_the_peak_is_that_of_a_real_run(setup):
+    measured, plan = compare(setup)
+    assert plan.traced and plan.peak_tensor_bytes == pytest.approx(measured, rel=0.1)
+
+
+def bytes_held(engine, bf16):
+    sizes = {}
+
+    def count(**_):
+        for kind, tensors in two_ranks.held(run).items():
+            sizes[kind] = max(sizes.get(kind, 0), sum(tensor.nbytes for tensor in tensors))
+
+    def count_transient(step):
+        def counting(*args, **kwargs):
+            parts = (part for group in run.model_wrapped.optimizer.averaged_gradients.values() for part in group or ())
+            whole = [weight.grad for weight in run.model.parameters() if weight.grad is not None]
+            sizes["gradients"] = max(sizes.get("gradients", 0), sum(tensor.nbytes for tensor in whole or parts))
+            return step(*args, **kwargs)
+
+        return counting
+
+    def watch_zero(**_):
+        if engine in ("zero1", "zero2"):
+            optimizer = run.model_wrapped.optimizer
+            optimizer.step = count_transient(optimizer.step)
+            optimizer.reduce_gradients = count_transient(optimizer.reduce_gradients)
+
+    watchers = (tiny.on("train_begin", watch_zero), tiny.on("pre_optimizer_step", count))
+    run = two_ranks.trainer(engine, load_base, FreezeTopN(2), *watchers, bf16=bf16, max_steps=2)
+    run.train()
+    two_ranks.assert_engine(run, engine)
+    return sizes
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3", "fsdp2"])
+def test_model_states_are_what_real_engines_hold(engine, bf16):
+    tiny.model(hidden_size=128, intermediate_size=256).bfloat16().float().save_pretrained("base")
+    held = two_ranks.launch(bytes_held, engine, bf16)[0]
+    stage = two_ranks.ENGINES[engine].get("stage")
+    shape = dict(seq_len=10, gpus=2, gpu_memory="80GB", dtype="float32", n=2)
+    parts = plan_memory("base", **shape, zero_stage=stage, fsdp=not stage, bf16=bf16).parts
+    assert parts["frozen_weights"] + parts["trainable_weights"] == pytest.approx(held["weights"], rel=0.02)
+    assert parts["optimizer_state"] == pytest.approx(held["adam"] + held.get("masters", 0), rel=0.02)
+    assert parts["gradients"] == pytest.approx(held["gradients"], rel=0.02)
+
+
+def test_reported_run_1_fits_at_full_size():
+    qwen = plan_memory(reported("qwen-72b"), gpus=8, zero_stage=3, **ONE)
+    assert qwen.traced and qwen.total_parameters == 72_287_920_128 and not qwen.fits
+    assert 40 <= qwen.smallest_n <= 60 and list(qwen.by_n.values()) == sorted(qwen.by_n.values(), reverse=True)
+    mixtral = plan_memory(reported("wizardlm-8x22b"), gpus=24, zero_stage=3, n=-1, **ONE)
+    assert mixtral.traced and mixtral.total_parameters == 140_620_634_112 and mixtral.fits
+
+
+def test_reported_run_2_needs_checkpointing_and_no_offload():
+    config = {**BOTH_OFFLOADS, "fp16": {"enabled": True}, "activation_checkpointing": {"cpu_checkpointing": True}}
+    settings = dict(gpus=4, gpu_memory="24GB", host_memory="256GB", seq_len=2048, per_device_train_batch_size=1)
+    settings |= dict(config=config, dtype="float16", lora_rank=8, lora_targets="query_key_value")
+    plan = plan_memory(reported("chatglm-6b"), **settings)
+    assert {"inert-checkpointing", "offload"} <= tiny.codes(plan.findings) and plan.trainable_parameters == 3_670_016
+    mended = plan_memory("chatglm-6b", **settings, gradient_checkpointing=True)
+    assert mended.fits and "fits without offload" in finding(mended, "offload").fix
+
+
+def test_reported_run_3_is_told_what_its_offload_is_worth():
+    settings = {**ONE, "gpus": 8, "gradient_checkpointing": False, "gpu_memory": "79.35GiB"}
+    bare = plan_memory(reported("deepseek-33b"), zero_stage=3, **settings)
+    assert not bare.fits and bare.alternatives[0].flags == "--gradient_checkpointing"
+    offloaded = plan_memory("deepseek-33b", config=BOTH_OFFLOADS, host_memory="1.2TB", **settings)
+    assert offloaded.fits and f"if you freeze {bare.smallest_n} layers" in finding(offloaded, "offload").fix
+    small = plan_memory(
+        "deepseek-33b", config=BOTH_OFFLOADS, host_memory="256GB", **{**ONE, "gpus": 1, "gpu_memory": "48GB"}
+    )
+    assert finding(small, "offload").severity == "note" and "host-memory" in tiny.codes(small.findings)
+
+
+def test_reported_run_4_shards_nothing_and_is_given_its_n():
+    settings = {**ONE, "gpus": 1, "fsdp": "full_shard auto_wrap", "dtype": "float32", "seq_len": 512}
+    plan = plan_memory(reported("llama-7b"), **settings)
+    assert not plan.fits and "single-process" in tiny.codes(plan.findings)
+    assert plan.parts["optimizer_state"] == 8 * 6_738_415_616
+    assert plan_memory("llama-7b", n=plan.smallest_n, **settings).fits
+    assert not plan_memory("llama-7b", n=plan.smallest_n - 1, **settings).fits
+
+
+def test_the_ways_to_fit_come_least_harmful_first():
+    plan = plan_memory(reported("llama-7b"), gpus=2, gpu_memory="24GB", seq_len=1024, bf16=True)
+    assert [way.change.split()[-1] for way in plan.alternatives] == [
+        "checkpointing",
+        "accumulated",
+        "2",
+        "3",
+        "optimizer",
+        "CPU",
+    ]
+    assert plan.alternatives[-1].fits
+
+
+def test_a_model_that_cannot_be_traced_gets_the_rougher_formula():
+    AutoConfig.for_model("whisper", architectures=["WhisperForConditionalGeneration"]).save_pretrained("m")
+    plan = plan_memory("m", seq_len=64, gpu_memory="80GB")
+    assert not plan.traced and plan.parts["activations"] > 0 and "rougher" in plan.assumptions[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "message"),
+    [
+        ({"model_type": "lama"}, {}, "does not know.*Did you mean 'llama'"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, {}, "--trust_remote_code"),
+        ([], {}, "not a model config"),
+        (None, {"gpu_memory": "big"}, "cannot be read as a size"),
+        (None, {"seq_len": 0}, "seq_len must be"),
+        (None, {"dtype": "int3"}, "dtype cannot be"),
+        (None, {"optim": "adamm"}, "does not know the optimizer"),
+        (None, {"bf61": True}, "no setting 'bf61'"),
+        (None, {"n": 9}, "Cannot freeze 9 layers"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(config, changes, message):
+    Path("config.json").write_text(json.dumps(tiny.config().to_dict() if config is None else config))
+    with pytest.raises(FreezeError, match=message):
+        plan_memory("config.json", **{"seq_len": 8, "gpu_memory": "80GB", **changes})
+
+
+def test_an_unknown_or_gated_model_gets_a_clear_error(monkeypatch):
+    import huggingface_hub
+
+    with pytest.raises(FreezeError, match="not a local path"):
+        plan_memory("./no/such/folder", seq_len=8, gpu_memory="80GB")
+
+    def gated(*_):
+        raise huggingface_hub.errors.GatedRepoError.__new__(huggingface_hub.errors.GatedRepoError)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", gated)
+    with pytest.raises(FreezeError, match="is gated"):
+        plan_memory("someone/model", seq_len=8, gpu_memory="80GB")
+
+
+def needs(n):
+    tiny.config().save_pretrained("config")
+    return plan_memory("config", seq_len=10, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2).by_n[n]
+
+
+def test_auto_freezes_the_fewest_that_fit_and_resume_keeps_the_choice():
+    saving = dict(max_steps=4, save_strategy="steps", save_steps=2)
+    expected = tiny.train(tiny.model(), FreezeTopN(2), folder="expected", **saving)
+    run = tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory=int(needs(2) * 1.07)), **saving)
+    tiny.assert_same_run(run, expected)
+    resumed = tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="80GB"), resume="out/checkpoint-2", **saving)
+    tiny.assert_same_weights(resumed.model, expected.model)
+
+
+def test_auto_asks_for_what_it_cannot_know():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(tiny.samples())
+
+    with pytest.raises(FreezeError, match="--freeze_seq_len"):
+        tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="1GB"), data=Stream())
+    assert tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="1GB", seq_len=10), data=Stream()).state.global_step
+    with pytest.raises(FreezeError, match="no number of frozen layers that fits"):
+        tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory=1000))
+    with pytest.raises(FreezeError, match="--freeze_gpu_memory"):
+        tiny.train(tiny.model(), FreezeTopN("auto"))
+
+
+def auto_on_unequal_cards(engine, smaller):
+    memory = smaller if torch.distributed.get_rank() else "80GB"
+    run = two_ranks.trainer(engine, load_base, FreezeTopN("auto", gpu_memory=memory), max_steps=1)
+    run.train()
+    two_ranks.assert_engine(run, engine)
+    return run.state.log_history[0]["frozen_parameters"], two_ranks.printed()
+
+
+def test_auto_is_the_same_on_every_rank():
+    shape = dict(seq_len=10, gpus=2, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2, n=2)
+    plan = plan_memory(tiny.saved_model(), config=two_ranks.zero_config(3), **shape)
+    (first, report), (second, _) = two_ranks.launch(auto_on_unequal_cards, "zero3", int(plan.by_n[2] * 1.06))
+    assert first == second == plan.total_parameters - plan.trainable_parameters and "auto: 2 frozen layers" in report
+
+
+def test_a_run_that_will_not_fit_is_warned_and_an_out_of_memory_error_gains_the_n():
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(), FreezeTopN(1, gpu_memory=int(needs(3) * 1.02)))
+    assert "[does-not-fit]" in warnings[0] and "FreezeTopN(3)" in warnings[0]
+
+    def run_out(**_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory.\n.*with 1 layers frozen.*FreezeTopN\(2\)"):
+        tiny.train(tiny.model(), FreezeTopN(1), tiny.on("step_end", run_out))

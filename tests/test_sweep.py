@@ -1,0 +1,132 @@
+"""Every causal-LM and image-text architecture that builds on the meta device."""
+
+import contextlib
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from hf_freeze import FreezeError
+from hf_freeze.freezing.experts import find_expert_blocks
+from hf_freeze.freezing.selection import Selector
+from hf_freeze.models.meta import quietly
+from hf_freeze.models.tree import is_within, text_config
+from hf_freeze.options import Request
+from hf_freeze.planning.shadow import Shadow
+
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+
+def architectures():
+    names = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES]
+    for kind, name in sorted({pair for mapping in names for pair in mapping.items()}):
+        for config_class in (transformers.CONFIG_MAPPING[kind], None):
+            with contextlib.suppress(Exception), quietly():
+                with torch.device("meta"):
+                    model_class = getattr(transformers, name)
+                    model = model_class((config_class or model_class.config_class)())
+                break
+        else:
+            continue
+        yield f"{kind} ({name})", model
+
+
+class Arrived(Exception):
+    pass
+
+
+def really_feeding(model, first_layer):
+    """The weights that autograd finds behind the first layer's inputs; None if the model does not run on tokens alone."""
+    shadow, stand_ins, names = Shadow(), {}, {}
+    inside = {id(module) for module in first_layer[0].modules()}
+    for path, module in model.named_modules():
+        if not is_within(path, first_layer[1]) or id(module) in inside:
+            for key, weight in module.named_parameters(recurse=False):
+                module._parameters[key] = stand_ins.setdefault(
+                    weight, shadow.like(weight).requires_grad_(weight.requires_grad)
+                )
+                names.setdefault(id(stand_ins[weight]), f"{path}.{key}".lstrip("."))
+            for key, buffer in module.named_buffers(recurse=False):
+                module._buffers[key] = (
+                    shadow.like(buffer) if buffer.is_floating_point() else torch.zeros_like(buffer, device="cpu")
+                )
+
+    def stop(_module, args, kwargs):
+        raise Arrived(
+            [tensor.grad_fn for tensor in torch.utils._pytree.tree_leaves((args, kwargs)) if torch.is_tensor(tensor)]
+        )
+
+    first_layer[0].register_forward_pre_hook(stop, with_kwargs=True)
+    try:
+        with quietly(), shadow:
+            model.eval()(input_ids=torch.full((1, 8), 5))
+    except Arrived as arrived:
+        pending, seen = arrived.args[0], set()
+    except Exception:
+        return None
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return {names[id(node.variable)] for node in seen if hasattr(node, "variable")}
+
+
+def faults(model):
+    selector = Selector(model, Request(1))
+    stack, selection, config = selector.stack, selector.select(1), text_config(model)
+    depths = [
+        getattr(config, key, None)
+        for key in ("decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers")
+    ]
+    if stack.depth not in depths:
+        yield f"{stack.path} has {stack.depth} layers, and the config {depths}"
+    if any(word in stack.path for word in ("vision", "visual", "audio")):
+        yield f"{stack.path} is a tower"
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Linear) and not selection.tied:
+        frozen = {id(selector.weights[name]) for name in selection.frozen}
+        if id(head.weight) in frozen:
+            yield "the head is frozen, and not reported as tied"
+    routed = [name for name in selector.weights if is_within(name, stack.path) and ".experts." in name]
+    if (
+        routed
+        and any((getattr(config, key, 0) or 0) not in (0, 1) for key in EXPERT_COUNTS)
+        or "dbrx" in config.model_type
+    ):
+        blocks = find_expert_blocks(model, stack)
+        if not all(any(is_within(name, block.path) for block in blocks) for name in routed):
+            yield "experts outside any expert block"
+    elif (blocks := find_expert_blocks(model, stack)) and not any(
+        "moe" in b.path.lower() + config.model_type for b in blocks
+    ):
+        yield f"{blocks[0].path} is taken for an expert block"
+
+    owner = stack.path.rpartition(".")[0]
+    truth = really_feeding(model, (model.get_submodule(stack.layers[0][0]), stack.path))
+    yield truth is not None
+    if truth is not None:
+        if missed := truth - set(selection.frozen):
+            yield f"feeds the layers but trains: {sorted(missed)[:3]}"
+        # Beside the layers, whatever is frozen and was not seen to feed them must be an input that tokens do not use.
+        norms = [name for name in selector.feeding - truth if name.rpartition(".")[0].rpartition(".")[0] == owner]
+        if wrong := [name for name in norms if "norm" in name or "ln_" in name]:
+            yield f"frozen though it feeds nothing: {wrong[:3]}"
+
+
+def test_every_architecture_works_or_lists_its_candidates():
+    wrong, refused, total, traced = {}, [], 0, 0
+    for name, model in architectures():
+        total += 1
+        try:
+            found = list(faults(model))
+        except FreezeError as error:
+            assert "layers_path" in str(error) and "layers)" in str(error)
+            refused.append(name)
+            continue
+        traced += True in found
+        if problems := [problem for problem in found if isinstance(problem, str)]:
+            wrong[name] = problems
+    print(f"{total} built, {traced} checked against autograd, refused: {refused}")
+    assert not wrong
+    assert total > 150 and len(refused) <= 0.02 * total and traced >= 0.8 * total

@@ -1,0 +1,192 @@
+"""Real engines on two CPU ranks over gloo. One process imports everything, and each case forks from it."""
+
+import datetime
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import tiny
+from hf_freeze.models.tree import plain_name
+
+ENGINES = {
+    "ddp": {},
+    "zero1": {"stage": 1},
+    "zero2": {"stage": 2},
+    "zero3": {"stage": 3},
+    "zero3-late": {"stage": 3, "late": True},  # loaded before zero.Init could act
+    "zero3-offload": {"stage": 3, "offload": True},
+    "zero2-own-adam": {"stage": 2, "own_adam": True},
+    "zero3-own-adam": {"stage": 3, "own_adam": True},
+    "fsdp2": {"fsdp": 2},
+    "fsdp1": {"fsdp": 1},
+}
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["preloaded"])
+
+
+def fork(target, *args):
+    # The fork server is a new interpreter, and finds `preloaded` through this.
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [tiny.ROOT / "tests", tiny.ROOT / "benchmarks"]))
+    process = _context.Process(target=target, args=args)
+    process.start()
+    del os.environ["PYTHONPATH"]
+    return process
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
+    """Run `case` on both ranks and return their results. A rank that raises or hangs fails the test."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = (free_port(), os.getcwd(), folder, collective_timeout, case, args, kwargs)
+        processes = [fork(_rank, rank, *shared) for rank in range(2)]
+        deadline = time.monotonic() + timeout
+        while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        statuses = [process.exitcode for process in processes]
+        for process in processes:
+            process.kill()
+            process.join()
+        logs = "\n".join(path.read_text()[-3000:] for path in sorted(Path(folder).glob("*.log")))
+        assert statuses == [0, 0], f"exit statuses {statuses} (None: still running)\n{logs}"
+        return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(2)]
+
+
+def _rank(rank, port, directory, folder, collective_timeout, case, args, kwargs):
+    os.chdir(directory)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", WORLD_SIZE="2")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2", LOG=f"{folder}/{rank}.log")
+    with open(os.environ["LOG"], "w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=collective_timeout))
+        torch.save(case(*args, **kwargs), f"{folder}/{rank}.pt")
+        dist.barrier()
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+    os._exit(0)
+
+
+def printed():
+    """What this rank has printed so far."""
+    sys.stderr.flush()
+    return Path(os.environ["LOG"]).read_text()
+
+
+def zero_config(stage, offload=False, own_adam=False, gather=True, **_):
+    zero = {"stage": stage, "reduce_bucket_size": 2000, "allgather_bucket_size": 2000}
+    if stage == 3:
+        zero |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}
+        zero |= {"stage3_max_reuse_distance": 0, "stage3_gather_16bit_weights_on_model_save": gather}
+    if offload:
+        zero |= {name: {"device": "cpu", "pin_memory": False} for name in ("offload_optimizer", "offload_param")}
+    automatic = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "zero_force_ds_cpu_optimizer": False}
+    if own_adam:
+        config["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}}
+    return config | dict.fromkeys(automatic, "auto")
+
+
+def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, kind=tiny.Trainer, **changes):
+    """A Trainer on the named engine. `load` makes the model, at the moment when a real script would."""
+    from accelerate import DistributedType
+    from accelerate.state import AcceleratorState
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    unset_hf_deepspeed_config()
+    settings = ENGINES[engine]
+    model = load() if settings.get("late") else None
+    if "stage" in settings:
+        changes["deepspeed"] = zero_config(**settings, gather=gather)
+    if "fsdp" in settings:
+        version = settings["fsdp"]
+        os.environ.update(FSDP_VERSION=str(version), ACCELERATE_TORCH_DEVICE="cpu")
+        options = {"version": version, "sync_module_states": False, **(fsdp_config or {})}
+        changes |= {"fsdp": True if tiny.V5 else "full_shard auto_wrap", "fsdp_config": options}
+    arguments = tiny.arguments(**changes)
+    if "stage" in settings:
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")
+    if "fsdp" in settings:
+        arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
+        if not tiny.V5:
+            os.environ["FSDP_RESHARD_AFTER_FORWARD"] = "true" if version == 2 else "FULL_SHARD"
+            os.environ["FSDP_STATE_DICT_TYPE"] = options.get("state_dict_type", "FULL_STATE_DICT")
+    data = tiny.samples(32) if data is None else data
+    return kind(model or load(), arguments, train_dataset=data, eval_dataset=data[:4], callbacks=list(callbacks))
+
+
+def assert_engine(run, engine):
+    """Each of these falls back on DDP, or on unrelated processes, without a word."""
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+    from torch.nn.parallel import DistributedDataParallel
+
+    settings = ENGINES[engine]
+    assert run.args.world_size == 2
+    if "stage" in settings:
+        assert run.model_wrapped.zero_optimization_stage() == settings["stage"]
+        assert bool(run.model_wrapped.zero_offload_param()) == settings.get("offload", False)
+    else:
+        kinds = {None: DistributedDataParallel, 1: FullyShardedDataParallel, 2: FSDPModule}
+        assert isinstance(run.model_wrapped, kinds[settings.get("fsdp")])
+
+
+def whole_weights(run):
+    import deepspeed
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def copies():
+        named = ((plain_name(name), w) for name, w in run.model.named_parameters())
+        return {name: (w.full_tensor() if hasattr(w, "full_tensor") else w).detach().clone() for name, w in named}
+
+    if isinstance(run.model, FullyShardedDataParallel):
+        with FullyShardedDataParallel.summon_full_params(run.model, writeback=False):
+            return copies()
+    for module in run.model.modules():
+        getattr(module, "reshard", lambda: None)()
+    with deepspeed.zero.GatheredParameters(list(run.model.parameters())):
+        return copies()
+
+
+def held(run):
+    """This rank's tensors by kind, read from the engine itself. Gradients are there only before the step."""
+
+    def local(tensors):
+        return [t.to_local() if hasattr(t, "to_local") else t for t in tensors if t is not None]
+
+    weights = list(run.model.parameters())
+    optimizer = run.model_wrapped.optimizer if run.is_deepspeed_enabled else run.optimizer
+    inner = optimizer.optimizer
+    kinds = {"adam": local(state[key] for state in inner.state.values() for key in state if key.startswith("exp_avg"))}
+    kinds["weights"] = local(getattr(weight, "ds_tensor", weight) for weight in weights)
+    if not run.is_deepspeed_enabled:
+        return kinds | {"gradients": local(weight.grad for weight in weights)}
+    if run.model_wrapped.zero_optimization_stage() < 3:
+        return kinds | {"masters": list(optimizer.single_partition_of_fp32_groups)}
+    gradients = optimizer.grad_partitions_flat_buffers
+    gradients = list(gradients.values()) if isinstance(gradients, dict) else list(gradients)
+    return kinds | {"masters": list(optimizer.fp32_partitioned_groups_flat), "gradients": gradients}
