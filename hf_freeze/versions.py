@@ -1,6 +1,7 @@
 """Versions of the libraries underneath, read without importing them."""
 
 import platform
+from functools import cache
 from importlib import metadata
 
 from .findings import FreezeError
@@ -8,6 +9,7 @@ from .findings import FreezeError
 _REPORTED = ("torch", "transformers", "accelerate", "safetensors", "deepspeed", "peft", "trl")
 
 
+@cache
 def installed(package: str) -> str | None:
     try:
         return metadata.version(package)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -19,6 +20,10 @@ def isolated(tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.clear()
     os.environ.update(environment)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every train() collects garbage; this keeps the imports out of it.
 
 
 def pytest_runtest_setup(item):

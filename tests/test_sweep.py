@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 from hf_freeze import FreezeError
 from hf_freeze.freezing.experts import find_expert_blocks
 from hf_freeze.freezing.selection import Selector
-from hf_freeze.models.meta import quietly
+from hf_freeze.models.meta import on_meta, quietly
 from hf_freeze.models.tree import is_within, text_config
 from hf_freeze.options import Request
 from hf_freeze.planning.shadow import Shadow
@@ -23,9 +23,10 @@ def architectures():
     for kind, name in sorted({pair for mapping in names for pair in mapping.items()}):
         for config_class in (transformers.CONFIG_MAPPING[kind], None):
             with contextlib.suppress(Exception), quietly():
-                with torch.device("meta"):
+                with on_meta():
                     model_class = getattr(transformers, name)
                     model = model_class((config_class or model_class.config_class)())
+                model.tie_weights()
                 break
         else:
             continue
@@ -79,6 +80,9 @@ def faults(model):
         getattr(config, key, None)
         for key in ("decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers")
     ]
+    depths.append(
+        getattr(getattr(model.get_submodule(stack.path.rpartition(".")[0]), "config", None), "num_hidden_layers", None)
+    )
     if stack.depth not in depths:
         yield f"{stack.path} has {stack.depth} layers, and the config {depths}"
     if any(word in stack.path for word in ("vision", "visual", "audio")):
@@ -128,5 +132,5 @@ def test_every_architecture_works_or_lists_its_candidates():
         if problems := [problem for problem in found if isinstance(problem, str)]:
             wrong[name] = problems
     print(f"{total} built, {traced} checked against autograd, refused: {refused}")
-    assert not wrong
+    assert not wrong, "\n".join(map(str, wrong.items()))
     assert total > 150 and len(refused) <= 0.02 * total and traced >= 0.8 * total

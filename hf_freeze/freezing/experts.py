@@ -12,6 +12,9 @@ from ..engines.tensors import full_shape
 from ..models.tree import is_within, join, lineage, modules_by_path, parameters_by_name
 from .stack import Stack
 
+# Some routers also score shared experts, or the choice of none.
+_EXTRA_ROUTES = 2
+
 
 @dataclass(frozen=True)
 class ExpertBlock:
@@ -26,12 +29,13 @@ def find_expert_blocks(model: nn.Module, stack: Stack) -> list[ExpertBlock]:
     for layer_path in (path for paths in stack.layers for path in paths):
         layer = modules[layer_path]
         shapes = {name: full_shape(weight) for name, weight in parameters_by_name(layer).items()}
+        last_bank = None
         for bank_path, bank in modules_by_path(layer).items():
-            full_path = join(layer_path, bank_path)
-            if not bank_path or any(is_within(full_path, block.experts_path) for block in blocks.values()):
+            if not bank_path or (last_bank and is_within(bank_path, last_bank)):
                 continue
             home = _routed_from(bank_path, bank, shapes)
             if home is not None:
+                last_bank, full_path = bank_path, join(layer_path, bank_path)
                 separate = isinstance(bank, (nn.ModuleList, nn.ModuleDict))
                 path = join(layer_path, home) if home or separate else full_path
                 blocks[full_path] = ExpertBlock(path, full_path, separate)
@@ -43,7 +47,8 @@ def _routed_from(bank_path: str, bank: nn.Module, shapes: dict[str, tuple[int, .
     counts = set(_expert_counts(bank))
     for home in lineage(bank_path)[::-1][:2] if counts else ():
         beside = [s for name, s in shapes.items() if is_within(name, home) and not is_within(name, bank_path)]
-        if any(len(shape) == 2 and min(shape) in counts for shape in beside):
+        outputs = (min(shape) for shape in beside if len(shape) == 2)
+        if any(0 <= output - count <= _EXTRA_ROUTES for output in outputs for count in counts):
             return home
     return None
 
@@ -56,7 +61,7 @@ def _expert_counts(bank: nn.Module) -> Iterator[int]:
         return
     own = [full_shape(weight) for weight in bank.parameters(recurse=False)]
     if not isinstance(bank, nn.Conv1d):
-        yield from (shape[0] for shape in own if len(shape) == 3 and shape[0] > 1 and min(shape[1:]) > 1)
+        yield from (shape[0] for shape in own if len(shape) == 3 and 1 < shape[0] <= max(shape[1:]) and min(shape) > 1)
     if len(own) > 1 and len(own[0]) == 2 and len(set(own)) == 1:
         # DBRX stacks its experts along the rows of plain matrices.
         rows, columns = own[0]

@@ -50,7 +50,7 @@ class Selector:
     def __init__(self, model: nn.Module, request: Request) -> None:
         self.request = request
         self.stack = stack = find_stack(model, request.layers_path)
-        self.weights = parameters_by_name(model)
+        self.modules, self.weights = modules_by_path(model), parameters_by_name(model)
         self.sizes = {name: full_numel(weight) for name, weight in self.weights.items()}
         self.already_frozen = {name for name, weight in self.weights.items() if not weight.requires_grad}
         first_names = {id(weight): name for name, weight in self.weights.items()}
@@ -66,7 +66,7 @@ class Selector:
         self.also = self.matched(request.also, "also")
         self.keep = self.matched(request.keep, "keep")
         # PEFT's modules_to_save and trainable tokens: the user has already said that these are to train.
-        wished = [path for path, module in modules_by_path(model).items() if "original_module" in dir(module)]
+        wished = [lineage(path)[-1] for path in self.modules if path.endswith(".original_module")]
         self.wished = self.under(wished) & self.feeding
 
     def under(self, paths: Iterable[str]) -> set[str]:
@@ -98,9 +98,8 @@ class Selector:
         )
 
     def tied_to(self, names: set[str]) -> tuple[str, ...]:
-        # A name registered before the layers, such as T5's `shared`, is the embedding under another name.
-        aliases = list(self.first_name)
-        start = next(index for index, alias in enumerate(aliases) if is_within(alias, self.stack.path))
+        owners = (lineage(alias)[-1] for alias, name in self.first_name.items() if name in names)
         inputs = (*self.stack.feeders, self.stack.path)
-        later = (alias for alias in aliases[start:] if self.first_name[alias] in names)
-        return tuple(lineage(alias)[-1] for alias in later if not any(is_within(alias, path) for path in inputs))
+        others = (path for path in dict.fromkeys(owners) if not any(is_within(path, home) for home in inputs))
+        # An embedding, such as T5's `shared`, is only the input under another name.
+        return tuple(path for path in others if not isinstance(self.modules[path], nn.Embedding))

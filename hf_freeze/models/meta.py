@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 
 from ..findings import FreezeError
 from ..text import cause, suggestion
+from ..versions import transformers_major
 from .patching import replaced
 
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -51,14 +53,14 @@ def build_on_meta(config: Any, trust_remote_code: bool = False, dtype: torch.dty
     named: Any = getattr(transformers, str((config.architectures or [""])[0]), None)
     autos = ["AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModel"]
     try:
-        with apart_from_the_run(), torch.device("meta"):
+        with on_meta():
             if hasattr(named, "_from_config"):
                 model = named._from_config(config, dtype=dtype)
             else:
                 remote = getattr(config, "auto_map", None) or {} if trust_remote_code else {}
                 auto = next(a for a in autos if a in remote or type(config) in getattr(transformers, a)._model_mapping)
                 model = getattr(transformers, auto).from_config(config, trust_remote_code=bool(remote), dtype=dtype)
-            model.tie_weights()
+        model.tie_weights()
     except Exception as error:
         raise FreezeError(f"Cannot build a {config.model_type} model from its config: {cause(error)}") from error
     return model
@@ -100,6 +102,13 @@ def from_hub(repository: str, file_name: str) -> str:
             f"{repository} is not a local path, and its {file_name} could not be had from the Hub ({cause(error)}). "
             "Check the spelling and the connection; a private model needs `hf auth login`."
         ) from error
+
+
+@contextmanager
+def on_meta() -> Iterator[None]:
+    home = "transformers.initialization" if transformers_major() >= 5 else "transformers.modeling_utils"
+    with apart_from_the_run(), torch.device("meta"), import_module(home).no_init_weights():
+        yield
 
 
 @contextmanager
