@@ -15,9 +15,9 @@ from dataclasses import dataclass
 import torch
 import transformers
 from accelerate.state import AcceleratorState
-from live_bytes import allocations
 
 from hf_freeze import FreezeTopN, plan_memory
+from live_bytes import allocations
 
 BASE = dict(hidden_size=192, intermediate_size=512, num_hidden_layers=8, num_attention_heads=6, vocab_size=2000)
 MODELS = {

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from live_bytes import allocations
 from torch.utils.flop_counter import FlopCounterMode
+
+from live_bytes import allocations
 
 GPU = torch.cuda.is_available()
 FLOPS = {torch.ops.aten._grouped_mm: lambda left, right, *_, **__: 2 * torch.Size(left).numel() * right[-1]}

@@ -3,10 +3,10 @@
 import sys
 
 import torch
-from sample_data import MODEL, documentation
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from hf_freeze import FreezeTopN
+from sample_data import MODEL, documentation
 
 name = sys.argv[1] if len(sys.argv) > 1 else MODEL
 args = TrainingArguments("out/callback", num_train_epochs=1, per_device_train_batch_size=4, report_to=[])

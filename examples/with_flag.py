@@ -6,10 +6,10 @@ torchrun --nproc-per-node 8 examples/with_flag.py --output_dir out/flag --freeze
 """
 
 import torch
-from sample_data import MODEL, documentation
 from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, Trainer
 
 from hf_freeze import FreezeTrainingArguments
+from sample_data import MODEL, documentation
 
 parser = HfArgumentParser(FreezeTrainingArguments)
 parser.add_argument("--model", default=MODEL)

@@ -4,10 +4,10 @@ import sys
 
 import torch
 from peft import LoraConfig, get_peft_model
-from sample_data import MODEL, documentation
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from hf_freeze import FreezeTopN
+from sample_data import MODEL, documentation
 
 name = sys.argv[1] if len(sys.argv) > 1 else MODEL
 args = TrainingArguments("out/lora", num_train_epochs=1, learning_rate=1e-3, report_to=[])

@@ -84,7 +84,8 @@ def test_launchers_start_run(launcher, script):
             "ZeRO-3",
         ),
         "accelerate": (
-            f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port} -m",
+            f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 "
+            f"--main_process_port {port} -m",
             "",
             "DDP",
         ),
@@ -147,7 +148,8 @@ def test_import_help_version_and_lint_do_not_import_torch():
 def test_json_is_one_object_with_findings(capsys):
     tiny.saved_model()
     Path("ds.json").write_text(RUN_5)
-    plan = f"plan {reported('llama-7b')} --gpus 8 --gpu-memory 80GB --seq_len 512 --bf16 --output_dir x --freeze_top_layers"
+    plan = f"plan {reported('llama-7b')} --gpus 8 --gpu-memory 80GB --seq_len 512 --bf16 --output_dir x"
+    plan += " --freeze_top_layers"
     for words, status, key in [
         ("verify base", 0, "verdict"),
         ("verify .", 1, "verdict"),

@@ -4,10 +4,10 @@ import gc
 
 import pytest
 import torch
-from planner_accuracy import SET_UPS, compare
 
 import tiny
 from hf_freeze import FreezeTopN
+from planner_accuracy import SET_UPS, compare
 
 pytestmark = pytest.mark.gpu
 SIZES = dict(hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16)

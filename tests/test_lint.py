@@ -189,7 +189,8 @@ def test_reported_run_2_as_pasted():
 def test_an_accelerate_file_is_followed_and_duplicates_are_found():
     Path("configs").mkdir()
     Path("configs/ds.json").write_text(RUN_5.replace('"stage": 2,', '"stage": 3, "stage": 2,'))
-    yaml = "distributed_type: DEEPSPEED\nnum_processes: 4\nnum_processes: 1\ndeepspeed_config:\n  deepspeed_config_file: {}\n"
+    yaml = "distributed_type: DEEPSPEED\nnum_processes: 4\nnum_processes: 1\n"
+    yaml += "deepspeed_config:\n  deepspeed_config_file: {}\n"
     Path("configs/a.yaml").write_text(yaml.format("ds.json"))
     found = [(f.code, f.file, f.line) for f in lint_config("configs/a.yaml", "configs/ds.json")]
     assert sorted(found) == [

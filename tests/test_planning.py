@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from planner_accuracy import SetUp, compare
 from transformers import AutoConfig
 
 import tiny
 import two_ranks
 from hf_freeze import FreezeError, FreezeTopN, plan_memory
+from planner_accuracy import SetUp, compare
 from test_engines import load_base
 
 # model_type, layers, hidden, FFN, heads, KV heads, vocabulary
@@ -143,6 +143,9 @@ def test_the_ways_to_fit_come_least_harmful_first():
         "optimizer",
         "CPU",
     ]
+    for way in plan.alternatives[-2:]:
+        pasted = plan_memory("llama-7b", gpus=2, gpu_memory="24GB", seq_len=1024, bf16=True, args=way.flags)
+        assert (pasted.fits, pasted.peak_tensor_bytes) == (way.fits, way.peak_tensor_bytes)
     assert plan.alternatives[-1].fits
 
 

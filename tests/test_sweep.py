@@ -38,7 +38,7 @@ class Arrived(Exception):
 
 
 def really_feeding(model, first_layer):
-    """The weights that autograd finds behind the first layer's inputs; None if the model does not run on tokens alone."""
+    """The weights that autograd finds behind the first layer's inputs; None if tokens alone will not do."""
     shadow, stand_ins, names = Shadow(), {}, {}
     inside = {id(module) for module in first_layer[0].modules()}
     for path, module in model.named_modules():

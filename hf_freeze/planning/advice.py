@@ -1,5 +1,7 @@
 """What follows from an estimate: findings about the run, and the other ways to make it fit."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,7 +55,11 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, limit: int
     """Least harmful first, each on top of those before it, until the run fits with nothing more frozen."""
     found: list[Alternative] = []
     flags: dict[str, str] = {}
+    optimizer = settings.argument("optim")
     for change, slot, propose in _REMEDIES:
+        if propose is _offload and flags.pop("optimizer", None):
+            # An 8-bit optimizer does not run on the CPU.
+            settings = replace(settings, arguments={**settings.arguments, "optim": optimizer})
         proposal = propose(settings)
         if proposal is None:
             continue
@@ -76,11 +82,12 @@ def _with_arguments(settings: RunSettings, **changes: Any) -> Proposal:
 
 
 def _with_zero(settings: RunSettings, **changes: Any) -> Proposal:
-    config = dict(settings.deepspeed or {})
+    config = dict(settings.deepspeed or zero_config(0))
     block = config.get("zero_optimization")
-    config["zero_optimization"] = {**(block if isinstance(block, dict) else ZERO_DEFAULTS), **changes}
-    written = ", ".join(f'"{key}": {value}'.replace("'", '"') for key, value in changes.items())
-    return replace(settings, deepspeed=config), f"--deepspeed ds.json  # with zero_optimization: {{{written}}}"
+    config["zero_optimization"] = {**(block if isinstance(block, dict) else {}), **changes}
+    # Trainer takes the config itself in place of a path.
+    written = shlex.quote(json.dumps(config, separators=(",", ":"), default=str))
+    return replace(settings, deepspeed=config), f"--deepspeed {written}"
 
 
 def _checkpointing(settings: RunSettings) -> Proposal:
@@ -121,12 +128,15 @@ def _offload(settings: RunSettings) -> Proposal:
     return _with_zero(replace(settings, fsdp=None), stage=3, offload_optimizer=cpu, offload_param=cpu)
 
 
-ZERO_DEFAULTS = {
-    "reduce_bucket_size": "auto",
-    "stage3_prefetch_bucket_size": "auto",
-    "stage3_param_persistence_threshold": "auto",
-    "stage3_gather_16bit_weights_on_model_save": True,
-}
+def zero_config(stage: int) -> dict[str, Any]:
+    """A config that leaves all it can to Trainer, as the examples do."""
+    sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+    zero = {"stage": stage, **dict.fromkeys(sizes, "auto"), "stage3_gather_16bit_weights_on_model_save": True}
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    precision = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
+    return {"zero_optimization": zero, **precision, **dict.fromkeys(automatic, "auto")}
+
+
 _REMEDIES: list[tuple[str, str, Callable[[RunSettings], Proposal]]] = [
     ("gradient checkpointing", "checkpointing", _checkpointing),
     ("a batch of 1, accumulated", "batch", _smaller_batch),

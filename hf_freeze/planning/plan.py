@@ -143,8 +143,7 @@ def _settings(
         if settings.deepspeed is not None and settings.zero_stage != stage:
             raise FreezeError(f"zero_stage is {stage} and the DeepSpeed config says {settings.zero_stage}. Drop one.")
         if settings.deepspeed is None and stage:
-            stand_in = {"gradient_clipping": "auto", "zero_optimization": {**advice.ZERO_DEFAULTS, "stage": stage}}
-            settings = replace(settings, deepspeed=stand_in)
+            settings = replace(settings, deepspeed=advice.zero_config(stage))
     positive_int(settings.argument("gradient_accumulation_steps"), "gradient_accumulation_steps")
     if positive_int(settings.argument("per_device_train_batch_size"), "The batch size") * seq_len > MAX_TOKENS:
         raise FreezeError(f"Batch size times seq_len is past the planner's limit of {MAX_TOKENS:,} tokens.")
@@ -193,6 +192,8 @@ def _assumptions(estimator: Estimator, settings: RunSettings, limit: int, host: 
         "the model's default attention, and its own loss over all the logits",
         f"host memory: {size(host) if host else 'not checked; give --host_memory'}",
     ]
+    if settings.deepspeed == advice.zero_config(settings.zero_stage):
+        lines.append('no offload, and DeepSpeed\'s bucket sizes left to Trainer ("auto")')
     if not settings.argument("use_cpu"):
         lines.append(f"overhead is assumed, not measured: {size(CONTEXT_BYTES)} of context and {ALLOCATOR_SHARE:.0%}")
     if settings.precision and estimator.narrowable and settings.deepspeed is None:
