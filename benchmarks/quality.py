@@ -2,8 +2,8 @@
 
     python benchmarks/quality.py --data train.jsonl --test test.jsonl --out out/quality
 
-Each line of a file is a JSON object; the loss is taken on --answer_key, given --prompt_key. Every method tries each of
-its learning rates on the first seed, and the best on a validation split is repeated on the other seeds. Finished runs
+Each line of a file is a JSON object; the loss is taken on --answer_key, given --prompt_key. Every method searches for
+its learning rate on the first seed, and the best on a validation split is repeated on the other seeds. Finished runs
 are kept in --out, so an interrupted benchmark carries on.
 """
 
@@ -17,6 +17,8 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+
+MORE_RATES = 3
 
 
 def read_samples(path, options, tokenizer):
@@ -111,7 +113,7 @@ def run(options, method, rate, seed):
         "seconds": seconds,
         "peak_bytes": peak,
         "trainable": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        "validation_loss": loss_per_token(model, validation),
+        "validation_loss": loss_per_token(model, validation) if seed == 0 else None,
         "test_loss": loss_per_token(model, test),
     }
 
@@ -127,11 +129,21 @@ def stored_run(options, method, rate, seed):
     return json.loads(path.read_text())
 
 
+def best_rate(options, method):
+    """The rate with the least validation loss. While that is the lowest or highest tried, one beyond it is tried."""
+    rates = sorted(options.lora_rates if method == "lora" else options.rates)
+    for _ in range(MORE_RATES + 1):
+        best = min(rates, key=lambda rate: stored_run(options, method, rate, 0)["validation_loss"])
+        if len(rates) == 1 or best not in (rates[0], rates[-1]):
+            break
+        rates = sorted([*rates, float(f"{best * (0.32 if best == rates[0] else 3.2):.0e}")])
+    return best
+
+
 def measure(options, method):
     if method == "untuned":
         return {"method": method, "rate": None, "runs": [{**stored_run(options, method, 0, 0), "trainable": 0}]}
-    rates = options.lora_rates if method == "lora" else options.rates
-    best = min(rates, key=lambda rate: stored_run(options, method, rate, 0)["validation_loss"])
+    best = best_rate(options, method)
     runs = [stored_run(options, method, best, seed) for seed in range(options.seeds)]
     return {"method": method, "rate": best, "runs": runs}
 
@@ -187,13 +199,13 @@ def main(argv=None):
     parser.add_argument("--prompt_key", default="question", help="'' for plain text")
     parser.add_argument("--answer_key", default="answer")
     parser.add_argument("--frozen", type=int, nargs="+", default=[15, 26])
-    parser.add_argument("--tokens", type=int, default=24_000, help="training tokens in each run")
+    parser.add_argument("--tokens", type=int, default=12_000, help="training tokens in each run")
     parser.add_argument("--batch_size", type=int, default=4)
     parser.add_argument("--max_length", type=int, default=320, help="longer samples are left out")
     parser.add_argument("--validation_samples", type=int, default=32)
-    parser.add_argument("--test_samples", type=int, default=100)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3])
-    parser.add_argument("--lora_rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3])
+    parser.add_argument("--test_samples", type=int, default=64)
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4])
+    parser.add_argument("--lora_rates", type=float, nargs="+", default=[1e-3, 3e-3])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("--threads", type=int, default=1, help="threads in each run")
