@@ -130,6 +130,36 @@ def test_a_cut_between_trainable_layers_stops_the_run():
         tiny.train(subject, FreezeTopN(1))
 
 
+def test_a_later_thaw_that_the_optimizer_does_not_know_of_is_a_warning():
+    thaw = tiny.on("step_end", lambda model, **_: model.model.layers[0].requires_grad_(True), step=1)
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(), FreezeTopN(2), thaw)
+    assert len(warnings) == 1 and "not in the optimizer" in warnings[0]
+
+
+def test_adapters_stay_frozen_when_peft_switches_them_off_and_on():
+    def switch(model, **_):
+        with model.disable_adapter():
+            pass
+
+    settings = dict(max_grad_norm=0.01, max_steps=4, save_strategy="steps", save_steps=2)
+    reference = tiny.train(tiny.by_hand(tiny.with_lora(tiny.model()), *tiny.llama_prefix()), folder="plain", **settings)
+    for resume in (None, "out/checkpoint-2"):
+        run = tiny.train(
+            tiny.with_lora(tiny.model()), FreezeTopN(2), tiny.on("step_end", switch), resume=resume, **settings
+        )
+        tiny.assert_same_weights(run.model, reference.model)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_pefts_trainable_tokens_learn(tied):
+    def build():
+        return tiny.with_lora(tiny.model(tie_word_embeddings=tied), trainable_token_indices=list(range(3, 40)))
+
+    reference = tiny.train(tiny.by_hand(build(), "layers.0", "layers.1"))
+    tiny.assert_same_run(tiny.train(build(), FreezeTopN(2), **tiny.checkpointing("default")), reference)
+
+
 def test_thawing_behind_our_back_stops_the_run():
     thaw = tiny.on("train_begin", lambda model, **_: model.model.layers[0].requires_grad_(True))
     with pytest.raises(FreezeError, match=r"Gradients reached 9 frozen tensors \(model.layers.0"):

@@ -222,8 +222,15 @@ def test_dpo_trainer_leaves_the_reference_model_alone(lora):
         run.train()
         return run
 
-    run = run_with(lambda policy: policy, FreezeTopN(2, cache_dir="cache"))
-    tiny.assert_same_run(run, run_with(lambda policy: tiny.by_hand(policy, *tiny.llama_prefix())), 1e-5)
+    def by_hand(policy):
+        # Again before each pass, since PEFT thaws the adapters after each of the reference model's.
+        policy.register_forward_pre_hook(lambda *_: tiny.by_hand(policy, *tiny.llama_prefix()) and None)
+        return tiny.by_hand(policy, *tiny.llama_prefix())
+
+    with tiny.warned() as warnings:
+        run = run_with(lambda policy: policy, FreezeTopN(2, cache_dir="cache"))
+    tiny.assert_same_run(run, run_with(by_hand), 1e-5)
+    assert not warnings
     if not lora:
         tiny.assert_same_weights(run.ref_model, AutoModelForCausalLM.from_pretrained(folder))
 

@@ -119,7 +119,8 @@ def test_the_prefix_is_gathered_once_and_never_in_backward(engine, mode):
     # Recomputing a trainable layer may gather it once more; one frozen layer on top would pass this bound.
     layer = sum(weight.numel() for weight in load_base().model.layers[0].parameters())
     assert counted["backward"] <= trainable + 64 + (layer if mode != "off" and engine == "zero3" else 0)
-    assert counted.get("start", 0) < 64
+    # DeepSpeed gathers each trainable weight once to hook it.
+    assert counted.get("start", 0) < 64 + (trainable if engine == "zero3" else 0)
 
 
 def broken_and_unbroken(engine, changes, **freezing):
@@ -227,6 +228,21 @@ def test_frozen_weights_in_the_partitions_stop_the_run():
     tiny.saved_model()
     for error in launch(with_everything_in_the_optimizer):
         assert "ZeRO-2 keeps gradients and optimizer state for 19 frozen tensors" in error
+
+
+def twice_with_model_init(engine):
+    run = two_ranks.trainer(engine, load_base, FreezeTopN(2), max_steps=1)
+    run.model_init = load_base
+    for _ in range(2):
+        run.train()
+    two_ranks.assert_engine(run, engine)
+    return two_ranks.printed()
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_each_model_of_a_search_is_frozen(engine):
+    tiny.saved_model()
+    assert launch(twice_with_model_init, engine)[0].count("backward stopped at layer 2") == 2
 
 
 def with_moved_internals():

@@ -102,6 +102,48 @@ def test_matrices_that_never_move_are_a_warning_and_norms_in_bf16_are_not():
     assert not warnings and (run.model.model.norm.weight == 1).all()
 
 
+def test_an_adapter_is_verified_though_an_earlier_model_lies_beside_it():
+    tiny.train(tiny.model(), FreezeTopN(2), **{**SAVING, "save_total_limit": None})
+    spoil = spoiling(4, lambda folder: os.truncate(folder / "adapter_model.safetensors", 99))
+    with tiny.warned() as warnings, pytest.raises(FreezeError, match="checkpoint-4 is corrupt"):
+        tiny.train(tiny.with_lora(tiny.model()), FreezeTopN(2), kind=spoil, **{**SAVING, "save_total_limit": None})
+    assert "side by side" in warnings[0] and verify_checkpoint("out/checkpoint-2").findings == []
+    assert verify_checkpoint("out/_corrupt-checkpoint-4").verdict == "corrupt"
+
+
+def test_a_subclass_with_an_older_releases_rotation_keeps_the_last_good_one():
+    class Older(spoiling(4)):
+        def _rotate_checkpoints(self, *args, **kwargs):
+            super()._rotate_checkpoints(*args, **kwargs)
+
+    with pytest.raises(FreezeError, match="checkpoint-2 is kept"):
+        tiny.train(tiny.model(), FreezeTopN(2), kind=Older, **SAVING)
+
+
+def test_a_format_of_the_users_own_and_a_narrower_dtype_both_resume():
+    class Own(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            torch.save(self.model.state_dict(), f"{output_dir}/own.pt")
+
+        def _load_from_checkpoint(self, folder, model=None):
+            self.model.load_state_dict(torch.load(f"{folder}/own.pt"))
+
+    for kind, dtype in ((Own, torch.float32), (Trainer, torch.bfloat16)):
+        tiny.train(tiny.model(), FreezeTopN(2), kind=kind, folder=kind.__name__, **{**SAVING, "max_steps": 2})
+        run = tiny.train(tiny.model().to(dtype), FreezeTopN(2), kind=kind, folder=kind.__name__, resume=True, **SAVING)
+        assert [entry["step"] for entry in run.state.log_history if "loss" in entry] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_stream_saved_by_epoch_gets_no_warning_about_the_disk():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(tiny.samples(4))
+
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(), FreezeTopN(2), data=Stream(), save_strategy="epoch")
+    assert not warnings and folders()
+
+
 def test_the_final_save_is_verified_and_recorded():
     run = tiny.train(tiny.model(), FreezeTopN(2))
     run.save_model("final")

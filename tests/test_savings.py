@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from transformers import AutoModelForCausalLM
 
 import lookalikes
 import tiny
 import two_ranks
-from hf_freeze import FreezeTopN, verify_checkpoint
+from hf_freeze import FreezeTopN, freeze, verify_checkpoint
 from test_architectures import llava, with_images
 from test_engines import broken_and_unbroken, load_base, observe
 from test_verify import flip_a_bit
@@ -47,6 +48,32 @@ def test_frozen_matrices_are_held_in_16_bits_with_the_same_result(kind, prefixes
     tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out/checkpoint-6", dtype="auto"), reference.model)
     resumed = tiny.train(from_bf16(kind), FreezeTopN(2), resume="out/checkpoint-2", bf16=True, **SAVING, folder="again")
     tiny.assert_same_weights(resumed.model, reference.model)
+
+
+def t5():
+    sizes = dict(d_model=32, d_ff=48, d_kv=8, num_layers=4, num_decoder_layers=4, num_heads=4, decoder_start_token_id=0)
+    return transformers.AutoModelForSeq2SeqLM.from_config(tiny.config("t5", **sizes))
+
+
+def deberta():
+    config = tiny.config("deberta-v2", relative_attention=True, pos_att_type=["p2c", "c2p"])
+    return transformers.AutoModelForMaskedLM.from_config(config)
+
+
+@pytest.mark.parametrize("build", [t5, deberta, lambda: tiny.model("mamba")])
+def test_a_model_that_reads_a_parts_weight_computes_the_same_with_or_without_autocast(build):
+    def run_with(*callbacks):
+        torch.manual_seed(0)
+        subject, outputs = build().bfloat16().float(), []
+        ids = tiny.samples(1)[0]["input_ids"][None]
+        if not callbacks:
+            freeze(subject, 2)
+        look = tiny.on("step_end", lambda model, **_: outputs.append(type(model).forward(model, ids, labels=ids).loss))
+        return tiny.train(subject, *callbacks, look, bf16=True), outputs
+
+    (run, outputs), (reference, expected) = run_with(FreezeTopN(2)), run_with()
+    tiny.assert_same_run(run, reference)
+    assert outputs == expected
 
 
 def test_weights_that_16_bits_would_change_are_left_alone(capsys):
@@ -122,6 +149,15 @@ def test_a_damaged_shared_shard_is_written_afresh_and_nothing_writes_through_a_l
     assert verify_checkpoint("out/checkpoint-4").findings == []
 
 
+def test_a_weight_that_the_user_froze_and_updates_is_saved_as_it_is():
+    subject = tiny.by_hand(tiny.model(), "model.norm")
+    average = tiny.on("step_end", lambda model, **_: model.model.norm.weight.data.add_(0.1), step=3)
+    with tiny.warned() as warnings:
+        tiny.train(subject, FreezeTopN(2, slim_checkpoints=True), average, **SAVING)
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out/checkpoint-6"), subject)
+    assert len(warnings) == 1 and "Check that this is meant" in warnings[0]
+
+
 def test_what_cannot_be_slimmed_is_saved_in_full_and_says_so():
     with tiny.warned() as warnings:
         tiny.train(tiny.with_lora(tiny.model()), FreezeTopN(2, slim_checkpoints=True), **SAVING)
@@ -182,7 +218,7 @@ def padding(side="right", score_padding=False):
     return collate
 
 
-EPOCHS = dict(max_steps=12, learning_rate=1e-3, data=ragged(), collator=padding())
+EPOCHS = dict(max_steps=12, learning_rate=1e-3, data=ragged(), collator=padding(), kv_cache=True)
 
 
 def counted(subject, *callbacks, **changes):
@@ -215,10 +251,43 @@ def test_later_epochs_and_evaluations_skip_the_prefix(kind, mode):
 
 @pytest.mark.parametrize("collator", [padding("left"), padding(score_padding=True)])
 def test_padding_that_the_loss_reads_is_part_of_the_key(collator):
-    reference, _ = counted(tiny.model(), FreezeTopN(2), collator=collator)
-    run, batches = counted(tiny.model(), cached(), collator=collator)
+    reference, _ = counted(tiny.model(), FreezeTopN(2), collator=collator, max_steps=32)
+    run, batches = counted(tiny.model(), cached(), collator=collator, max_steps=32)
     tiny.assert_same_run(run, reference, 1e-5)
-    assert batches < 12
+    assert batches < 32
+
+
+@pytest.mark.parametrize(
+    ("head", "targets"),
+    [("QuestionAnswering", dict(start_positions=1, end_positions=2)), ("SequenceClassification", dict(labels=1))],
+)
+def test_a_head_that_reads_padding_gets_the_real_values(head, targets):
+    def build():
+        torch.manual_seed(0)
+        return getattr(transformers, f"AutoModelFor{head}").from_config(tiny.config(pad_token_id=2))
+
+    masks = [(torch.arange(10) < 4 + index % 3).long() for index in range(8)]
+    data = [
+        dict(input_ids=s["input_ids"] * m, attention_mask=m, **targets)
+        for s, m in zip(tiny.samples(8), masks, strict=True)
+    ]
+    reference, _ = counted(build(), FreezeTopN(2), data=data, collator=None)
+    run, batches = counted(build(), cached(), data=data, collator=None)
+    tiny.assert_same_run(run, reference, 1e-5)
+    assert batches == 7
+
+
+def test_a_layer_that_is_thawed_in_mid_run_learns_in_fp32_and_uncached():
+    def thaw(model, optimizer, **_):
+        optimizer.param_groups[0]["params"] += model.model.layers[1].requires_grad_(True).parameters()
+
+    plain = tiny.by_hand(from_bf16(), *tiny.llama_prefix())
+    settings = dict(bf16=True, **PLAIN)
+    reference, _ = counted(plain, tiny.on("step_end", thaw, 9), **settings)
+    with tiny.warned() as warnings:
+        run, _ = counted(from_bf16(), cached(), tiny.on("step_end", thaw, 9), **settings)
+    tiny.assert_same_run(run, reference, 1e-5)
+    assert len(warnings) == 1 and "has been thawed" in warnings[0]
 
 
 def test_a_later_run_hits_and_a_changed_model_or_sample_misses():

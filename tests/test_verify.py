@@ -228,10 +228,27 @@ def test_one_flipped_bit_is_found_later():
     assert (finding.code, finding.severity) == ("changed", "error") and KEY in finding.message
 
 
-def test_a_model_that_was_saved_again_is_not_called_corrupt():
+def test_a_newer_config_does_not_excuse_damage():
     folder = trained()
     time.sleep(0.02)
-    tiny.model(seed=5).save_pretrained(folder)
+    edit_json(folder / "config.json", note="edited")
+    for key in (KEY, "lm_head.weight", "model.norm.weight"):
+        flip_a_bit(folder / "model.safetensors", key)
+        assert verify_checkpoint(folder).verdict == "corrupt"
+    size = (folder / "model.safetensors").stat().st_size
+    overwrite(folder / "model.safetensors", size // 8, bytes(size - size // 8))
+    assert verify_checkpoint(folder).verdict == "corrupt"
+
+
+@pytest.mark.parametrize("resharded", [False, True])
+def test_a_model_that_was_saved_again_is_not_called_corrupt(resharded):
+    folder = trained()
+    time.sleep(0.02)
+    subject = tiny.model(seed=5)
+    if resharded:
+        subject.load_state_dict(load_file(folder / "model.safetensors"))
+        (folder / "model.safetensors").unlink()
+    subject.save_pretrained(folder, max_shard_size="90KB" if resharded else "1GB")
     report = verify_checkpoint(folder)
     assert (report.verdict, tiny.codes(report.findings)) == ("ok", {"record-stale"})
 

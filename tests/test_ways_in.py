@@ -98,6 +98,27 @@ def test_an_optimizer_built_before_the_freeze_holds_no_frozen_state():
         assert (weight not in optimizer.state, torch.equal(weight, before[name])) == (frozen, frozen), name
 
 
+def test_an_optimizer_that_a_subclass_builds_over_every_weight_trains_and_resumes():
+    class Own(Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = self.optimizer or torch.optim.AdamW(self.model.parameters(), lr=1e-2)
+            return self.optimizer
+
+    saving = dict(kind=Own, save_strategy="steps", save_steps=2)
+    expected = reference(kind=Own)
+    tiny.assert_same_run(tiny.train(tiny.model(), FreezeTopN(2), **saving), expected)
+    resumed = tiny.train(tiny.model(), FreezeTopN(2), resume="out/checkpoint-2", **saving)
+    tiny.assert_same_weights(resumed.model, expected.model)
+
+
+def test_fewer_frozen_layers_on_the_same_trainer_are_refused():
+    run = tiny.train(tiny.model(), FreezeTopN(3))
+    run.remove_callback(FreezeTopN)
+    run.add_callback(FreezeTopN(1))
+    with pytest.raises(FreezeError, match="for an earlier request"):
+        run.train()
+
+
 def test_passing_the_companions_as_well_doubles_nothing(capsys):
     arguments = tiny.arguments(kind=FreezeTrainingArguments, freeze_top_layers=2, lr_scheduler_type="constant")
     callbacks = [LintConfig(), *arguments.callbacks(), VerifyCheckpoints()]

@@ -96,9 +96,17 @@ def checkpointing(mode):
     return {name: True, f"{name}_kwargs": None if mode == "default" else {"use_reentrant": mode == "reentrant"}}
 
 
-def trainer(subject, *callbacks, data=None, eval_data=None, collator=None, kind=Trainer, **changes):
+def without_kv_cache(subject, changes):
+    """Checkpointing and transformers 5 switch it off, and on some processors it changes attention's last bits."""
+    for module in () if V5 or changes.get("gradient_checkpointing") else subject.modules():
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            module.config.use_cache = False
+    return subject
+
+
+def trainer(subject, *callbacks, data=None, eval_data=None, collator=None, kind=Trainer, kv_cache=False, **changes):
     return kind(
-        subject,
+        subject if kv_cache else without_kv_cache(subject, changes),
         arguments(**changes),
         data_collator=collator,
         train_dataset=samples() if data is None else data,

@@ -137,7 +137,8 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = "true" if version == 2 else "FULL_SHARD"
             os.environ["FSDP_STATE_DICT_TYPE"] = options.get("state_dict_type", "FULL_STATE_DICT")
     data = tiny.samples(32) if data is None else data
-    return kind(model or load(), arguments, train_dataset=data, eval_dataset=data[:4], callbacks=list(callbacks))
+    model = tiny.without_kv_cache(model or load(), changes)
+    return kind(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=list(callbacks))
 
 
 def assert_engine(run, engine):

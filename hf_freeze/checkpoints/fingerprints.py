@@ -27,9 +27,12 @@ class _Part:
     peak: float = 0.0
 
 
-def take_fingerprints(model: nn.Module, blueprint: Blueprint, sharded: bool) -> dict[str, Fingerprint]:
+def take_fingerprints(
+    model: nn.Module, blueprint: Blueprint, sharded: bool, frozen_only: bool = False
+) -> dict[str, Fingerprint]:
     """All ranks call it. A weight whose parts do not add up to it (replicated, or on NVMe) is left out."""
     weights = {name: weight for name, weight in parameters_by_name(model).items() if weight.dtype in _STORED_AS}
+    weights = {name: weight for name, weight in weights.items() if not (frozen_only and weight.requires_grad)}
     local = {name: _summarize(local_part(weight)) for name, weight in weights.items() if not weight.is_meta}
     by_rank = ranks.gather(local) if sharded else [local]
     fingerprints = {}

@@ -77,8 +77,10 @@ def set_aside(checkpoint: Path) -> Path | None:
         return None  # Another machine that shares the disk was first.
 
 
-def loaded_first(folder: Path) -> Path | None:
-    paths = (folder / name for name in (*_MODEL_FILES, *_ADAPTER_FILES))
+def loaded_first(folder: Path, adapter: bool = False) -> Path | None:
+    """A folder may hold a model and an adapter. `adapter` says which of them is meant."""
+    names = (*_ADAPTER_FILES, *_MODEL_FILES) if adapter else (*_MODEL_FILES, *_ADAPTER_FILES)
+    paths = (folder / name for name in names)
     return next((path for path in paths if path.exists() or path.is_symlink()), None)
 
 
@@ -88,11 +90,11 @@ def adapter_folders(folder: Path) -> list[Path]:
     return [path for path in found if "checkpoint" not in path.name]
 
 
-def survey(folder: Path) -> Layout:
+def survey(folder: Path, adapter: bool = False) -> Layout:
     if folder.is_file():
         return Layout(folder.parent, [folder], standard_names=False)
     layout = Layout(folder)
-    _find_weights(layout)
+    _find_weights(layout, adapter)
     for pattern in _STATE_FILES:
         layout.state.update({path: partial(read_torch_file, path) for path in sorted(folder.glob(pattern))})
     rank_files = [*folder.glob("rng_state_*"), *folder.glob("global_step*/*"), *folder.glob("*/*.distcp")]
@@ -115,9 +117,9 @@ def survey(folder: Path) -> Layout:
     return layout
 
 
-def _find_weights(layout: Layout) -> None:
+def _find_weights(layout: Layout, adapter: bool) -> None:
     folder = layout.folder
-    first = loaded_first(folder)
+    first = loaded_first(folder, adapter)
     if first is None:
         layout.weights, layout.standard_names = sorted(folder.glob("*.safetensors")), False
         if any(re.search(r"-\d{5}-of-\d{5}", path.name) for path in [*layout.weights, *folder.glob("*.bin")]):

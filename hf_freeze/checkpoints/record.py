@@ -14,6 +14,7 @@ from .stored import Damaged, read_json
 
 FORMAT_VERSION = 1
 HEADER = ""  # in `digests`, the entry for all of a file that is not a tensor
+STATE = "its tensors"  # and the one for all tensors of a file of optimizer or engine state
 Digests = dict[str, dict[str, str]]
 
 
@@ -68,23 +69,38 @@ def check_record(folder: Path, record: Record, digests: Digests) -> Iterator[Fin
         if file in digests
     }
     gone = [file for file in record.digests if file not in digests and not os.path.lexists(folder / file)]
-    if sum(map(len, changed.values())) + len(gone) > 1 and _saved_again(folder):
-        message = "The model was saved here again after it was verified, so its digests no longer apply."
-        yield Finding("record-stale", "warning", message, f"Delete {RECORD_NAME}.", str(folder / RECORD_NAME))
-        return
     for file, names in changed.items():
         if names and file.endswith(".json"):
             message = f"{file} has changed since it was verified."
             yield Finding("changed", "warning", message, "If you did not edit it, restore it.", str(folder / file))
         elif names:
             message = f"Changed since it was verified: {some(names)}. Likely a failing disk or a bad copy."
-            yield Finding("changed", "error", message, "Restore the file from another copy.", str(folder / file))
+            fix = f"Restore the file from another copy. If you changed it on purpose, delete {RECORD_NAME}."
+            yield Finding("changed", "error", message, fix, str(folder / file))
     if gone:
         message = f"Gone since the folder was verified: {some(gone)}."
         yield Finding("missing-file", "error", message, GO_BACK, str(folder / gone[0]))
 
 
-def _saved_again(folder: Path) -> bool:
-    """save_pretrained rewrites the config along with the weights; damage does not."""
+def was_saved_over(folder: Path, record: Record, digests: Digests) -> bool:
+    """A new save rewrites the config, and either most trained tensors or only the sharding.
+
+    A newer config proves nothing by itself: any copy or edit makes one.
+    """
+    then, now = _weight_digests(record.digests), _weight_digests(digests)
+    trained = then.keys() - set(record.frozen_keys)
+    retrained = 2 * sum(now.get(key) != then[key] for key in trained) > len(trained)
+    resharded = now == then and digests.keys() - record.digests.keys()
     configs = (path for path in (folder / "config.json", folder / "adapter_config.json") if path.exists())
-    return any(path.stat().st_mtime_ns > (folder / RECORD_NAME).stat().st_mtime_ns for path in configs)
+    newer = any(path.stat().st_mtime_ns > (folder / RECORD_NAME).stat().st_mtime_ns for path in configs)
+    # An adapter and a model beside it have no tensor in common, and neither replaces the other.
+    side_by_side = all((folder / file).exists() and file not in digests for file in _weight_files(record.digests))
+    return bool(now and newer and (retrained or resharded) and not side_by_side)
+
+
+def _weight_files(digests: Digests) -> list[str]:
+    return [file for file, entries in digests.items() if entries.keys() - {HEADER, STATE}]
+
+
+def _weight_digests(digests: Digests) -> dict[str, str]:
+    return {key: digest for file in _weight_files(digests) for key, digest in digests[file].items() if key != HEADER}

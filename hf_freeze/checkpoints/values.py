@@ -84,12 +84,15 @@ def report_drift(
     yield from about("never-moved", unmoved, tensors, problem, "Freeze them if they are unused.", "warning")
 
 
-def matches(group: "Group", tensors: Tensors, fingerprints: dict[str, Fingerprint]) -> bool | None:
-    """Whether the saved values are those of the fingerprints; None if the two cannot be compared."""
+def matches(
+    group: "Group", tensors: Tensors, fingerprints: dict[str, Fingerprint], loaded: bool = False
+) -> bool | None:
+    """Whether the saved values are those of the fingerprints; None if saving (or loading) may have rounded them."""
     if any(name not in fingerprints for name in group.names):
         return None
     stored, live = [tensors[key] for key in group.keys], [fingerprints[name] for name in group.names]
-    rounded = any(scanned.tensor.dtype not in ("F32", live[0].dtype) for scanned in stored)
+    dtypes = {(live[0].dtype, scanned.tensor.dtype) for scanned in stored}
+    rounded = any(held != saved and (held if loaded else saved) != "F32" for held, saved in dtypes)
     if rounded or any(scanned.bit_sum is None for scanned in stored):
         return None
     return sum(scanned.bit_sum or 0 for scanned in stored) == sum(fingerprint.bit_sum for fingerprint in live)

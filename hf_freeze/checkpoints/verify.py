@@ -25,7 +25,7 @@ from .layout import (
     read_weight_file,
     survey,
 )
-from .record import HEADER, Digests, Record, check_record, read_record
+from .record import HEADER, STATE, Digests, Record, check_record, read_record, was_saved_over
 from .scan import Scanned, scan
 from .stored import Contents, Damaged, read_json
 
@@ -81,8 +81,8 @@ def _verdict(findings: list[Finding]) -> str:
 class Verification:
     """One folder. Creating it reads every byte once; `run` then judges what was read."""
 
-    def __init__(self, folder: Path, with_bit_sums: bool = False) -> None:
-        self.layout: Layout = survey(folder)
+    def __init__(self, folder: Path, with_bit_sums: bool = False, adapter: bool = False) -> None:
+        self.layout: Layout = survey(folder, adapter)
         self.folder = self.layout.folder
         self.whole_folder = folder.is_dir()
         self.findings, self.unchecked = self.layout.findings, self.layout.unchecked
@@ -131,9 +131,21 @@ class Verification:
             fix = f"Run: {self.layout.consolidation}"
             self.findings.append(Finding("needs-consolidation", "warning", message, fix, str(self.folder)))
             self.unchecked.append("keys and shapes: they can be checked after consolidation")
-        for folder in adapter_folders(self.folder) if self.whole_folder else ():
-            self.findings += Verification(folder).run(live=live).findings
+        if self.whole_folder:
+            self._check_other_adapters(live)
         return self
+
+    def _check_other_adapters(self, live: bool) -> None:
+        for folder in adapter_folders(self.folder):
+            self.findings += Verification(folder).run(live=live).findings
+        model, adapter = loaded_first(self.folder), loaded_first(self.folder, adapter=True)
+        if model and adapter and model != adapter and live:
+            message = f"{model.name} and {adapter.name} lie side by side, so one is from an earlier save."
+            fix = "Move that one away: from_pretrained would load both."
+            self.findings.append(Finding("stale-file", "warning", message, fix, str(self.folder)))
+        elif model != adapter and not self.layout.is_adapter:
+            found = Verification(self.folder, adapter=True).run().findings
+            self.findings += [finding for finding in found if finding not in self.findings]
 
     def _scan_file(
         self, path: Path, read: Callable[[], Contents], with_bit_sums: bool, advance: Callable[[int], Any]
@@ -170,9 +182,7 @@ class Verification:
         if result is None:
             return
         everything = "".join(item.digest for item in result[1])
-        self.digests[path.relative_to(self.folder).as_posix()]["its tensors"] = xxhash.xxh3_64_hexdigest(
-            everything.encode()
-        )
+        self.digests[path.relative_to(self.folder).as_posix()][STATE] = xxhash.xxh3_64_hexdigest(everything.encode())
         # A module's own state may hold a mask of infinities; NaN is never sound.
         bad = [i.tensor.name for i in result[1] if not i.finite and (i.peak != i.peak or "model" not in path.name)]
         if bad:
@@ -183,11 +193,17 @@ class Verification:
 
     def _record(self) -> Record | None:
         try:
-            return read_record(self.folder) if self.whole_folder else None
+            record = read_record(self.folder) if self.whole_folder else None
         except (Damaged, OSError) as problem:
             message = f"{RECORD_NAME} {problem}, so damage since the save could go unseen."
             self.findings.append(Finding("record", "warning", message, "", str(self.folder / RECORD_NAME)))
             return None
+        if record is not None and was_saved_over(self.folder, record, self.digests):
+            message = "Another model was saved here after the check, so the weights' digests no longer apply."
+            path = str(self.folder / RECORD_NAME)
+            self.findings.append(Finding("record-stale", "warning", message, f"Delete {RECORD_NAME}.", path))
+            return Record(digests={file: entries for file, entries in record.digests.items() if STATE in entries})
+        return record
 
     def _blueprint_from_config(self, trust_remote_code: bool) -> "Blueprint | None":
         if self.layout.is_adapter or not self.layout.standard_names or not (self.folder / "config.json").exists():

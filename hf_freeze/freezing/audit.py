@@ -29,7 +29,7 @@ def audit_engine(
             raise LookupError("none of its tensors is a parameter of the model")
     except Exception as error:
         return [could_not_audit(engine, error)]
-    frozen = [name for name in selection.frozen if name in inside]
+    frozen = [name for name in selection.asked if name in inside]
     if frozen:
         message = (
             f"{engine.name} keeps gradients and optimizer state for {len(frozen)} frozen tensors ({some(frozen)}), so "
@@ -107,7 +107,7 @@ class GradientAudit:
         return problems or [self._stopping_point(reached, layers)]
 
     def _leaks(self, reached: set[str]) -> list[Finding]:
-        leaks = [name for name in self.selection.frozen if name in reached]
+        leaks = [name for name in self.selection.asked if name in reached]
         message = (
             f"Gradients reached {len(leaks)} frozen tensors ({some(leaks)}): something thawed them after the freeze."
         )

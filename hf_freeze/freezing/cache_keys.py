@@ -58,10 +58,13 @@ def _is_cache(value: Any) -> bool:
     return hasattr(value, "get_seq_length") or hasattr(value, "conv_states")
 
 
+def prefix_paths(selection: Selection) -> list[str]:
+    return [*selection.stack.feeders, *(path for paths in selection.stack.layers[: selection.n] for path in paths)]
+
+
 def model_fingerprint(model: nn.Module, selection: Selection, sharded: bool) -> str:
     """All ranks call it. It covers the prefix's weights and buffers, the config, and the code's version."""
-    stack = selection.stack
-    prefix = [*stack.feeders, *(path for paths in stack.layers[: selection.n] for path in paths)]
+    stack, prefix = selection.stack, prefix_paths(selection)
     parent = stack.path.rpartition(".")[0]
     tensors = [(n, w) for n, w in parameters_by_name(model, aliases=True).items() if _under(n, prefix)]
     for name, buffer in model.named_buffers():
@@ -88,15 +91,20 @@ def _scaling(module: nn.Module) -> Any:
     return vars(module).get("scaling") if isinstance(vars(module).get("scaling"), dict) else None
 
 
-def sample_keys(context: str, inputs: dict[str, Any], labels: Any) -> list[tuple[str, int]]:
+def sample_keys(context: str, inputs: dict[str, Any], labels: Any, generates: bool) -> list[tuple[str, int]]:
     """Each sample's key, and its length without the trailing padding that nothing reads."""
     ids = inputs["input_ids"]
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    mask = torch.ones_like(ids) if mask is None else mask
+    if mask is None:
+        # Positions with no mask may be packed samples, which do not attend to each other.
+        mask = torch.full_like(ids, 1 if positions is None else 2)
     positions = torch.arange(ids.shape[1], device=ids.device) if positions is None else positions
-    read = mask != 0
-    if isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
-        read = read | (labels.to(ids.device) != -100)
+    if isinstance(labels, torch.Tensor) and labels.shape == ids.shape and not labels.is_floating_point():
+        read = (mask != 0) | (labels.to(ids.device) != -100)
+    elif labels is None and generates:
+        read = mask != 0
+    else:
+        read = torch.ones_like(ids)  # A head that pools, or picks a span, may look at padding.
     rows = torch.stack([ids.long(), mask.long().expand_as(ids), positions.long().expand_as(ids)], -1).cpu().numpy()
     lengths = (read * torch.arange(1, ids.shape[1] + 1, device=ids.device)).amax(1).clamp(min=1).tolist()
     return [

@@ -1,6 +1,11 @@
 """Holding frozen fp32 matrices in the autocast dtype, where that changes no value and no result."""
 
+import dis
+import inspect
+import re
 from collections.abc import Iterable
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,6 +27,10 @@ def candidates(model: nn.Module, frozen: Iterable[str]) -> dict[str, nn.Paramete
         for weight in module.parameters(recurse=False)
         if not _is_supported(module, weight)
     }
+    for parent in model.modules():
+        if names := _read_directly(type(parent)):
+            read = (module for path, module in parent.named_modules() if path.rpartition(".")[2] in names)
+            unsupported.update(id(weight) for module in read for weight in module.parameters(recurse=False))
     weights = parameters_by_name(model)
     plain = (name for name in frozen if type(weights[name]) is nn.Parameter and weights[name].dtype == torch.float32)
     return {name: weights[name] for name in plain if id(weights[name]) not in unsupported}
@@ -62,6 +71,19 @@ def _is_supported(module: nn.Module, weight: torch.Tensor) -> bool:
         return module.max_norm is None
     is_expert_bank = weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d)
     return is_expert_bank or (weight.ndim == 2 and _autocasts(module))
+
+
+@cache
+def _read_directly(kind: type) -> frozenset[str]:
+    """Each `part` of a `part.weight` in a class's code. Such a read goes around our hooks, as T5's and Mamba's do."""
+    names = set()
+    members = [item for owner in kind.__mro__ if owner is not nn.Module for item in vars(owner).items()]
+    for name, member in members:
+        if inspect.isfunction(member) and not re.search("init|tie|resize|embeddings|prune|adapter", name):
+            code = getattr(inspect.unwrap(member), "__code__", member.__code__)
+            loads = [step.argval if step.opname == "LOAD_ATTR" else None for step in dis.get_instructions(code)]
+            names |= {part for part, attribute in pairwise(loads) if part and attribute == "weight"}
+    return frozenset(names)
 
 
 def _widen_output(_module: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:

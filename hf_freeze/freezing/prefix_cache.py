@@ -13,8 +13,8 @@ from torch import nn
 from ..engines import ranks
 from ..findings import Finding, announce
 from ..models.torch_internals import around_call
-from ..models.tree import hidden_state, lineage, modules_by_path, tensors_in
-from .cache_keys import sample_keys, why_not_this_call
+from ..models.tree import hidden_state, lineage, modules_by_path, pretrained_models, tensors_in
+from .cache_keys import prefix_paths, sample_keys, why_not_this_call
 from .cache_store import CacheStore
 from .selection import Selection
 
@@ -49,6 +49,10 @@ class PrefixCache:
         self.signature = inspect.signature(self.decoder.forward)
         adapted = (m for layer in self.layers for m in layer.modules() if hasattr(type(m), "disable_adapters"))
         self.adapter = next(adapted, None)
+        self.weights = [
+            weight for path in prefix_paths(selection) if path in modules for weight in modules[path].parameters()
+        ]
+        self.generates = any(part.can_generate() for part in pretrained_models(model).values())
         self.hits = self.skipped = self.computed = 0
         self.off: set[bool] = set()  # the values of `training` for which the cache is off
         self.proved: set[bool] = set()
@@ -79,12 +83,15 @@ class PrefixCache:
         training = decoder.training
         if training in self.off:
             return
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights):
+            self.off = {True, False}
+            return self._tell("The prefix cache is off: a weight in the prefix has been thawed")
         inputs = {**dict(zip(self.signature.parameters, args, strict=False)), **kwargs}
         reason = why_not_this_call(inputs, getattr(decoder, "config", None))
         if self._on_any(reason is not None):
             return self._tell(f"The prefix cache is off for batches where {reason or 'another rank cannot use it'}")
         ids = inputs["input_ids"]
-        keys = sample_keys(self._context(ids.device.type), inputs, self.labels)
+        keys = sample_keys(self._context(ids.device.type), inputs, self.labels, self.generates)
         stored = [self.store.get(key) for key, _ in keys]
         complete = not self._on_any(any(entry is None for entry in stored) or training not in self.proved)
         skip = complete and self.hits >= CHECK_FIRST and self.hits % CHECK_EVERY != 0

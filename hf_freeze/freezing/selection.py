@@ -20,6 +20,7 @@ class Selection:
     request: Request
     n: int
     frozen: tuple[str, ...]  # every parameter that does not train, whoever froze it
+    asked: tuple[str, ...]  # those that the request freezes; the user may have plans for the others
     trainable: tuple[str, ...]
     frozen_parameters: int
     trainable_parameters: int
@@ -66,7 +67,7 @@ class Selector:
         self.also = self.matched(request.also, "also")
         self.keep = self.matched(request.keep, "keep")
         # PEFT's modules_to_save and trainable tokens: the user has already said that these are to train.
-        wished = [lineage(path)[-1] for path in self.modules if path.endswith(".original_module")]
+        wished = [lineage(path)[-1] for path in self.modules if path.endswith((".original_module", ".token_adapter"))]
         self.wished = self.under(wished) & self.feeding
 
     def under(self, paths: Iterable[str]) -> set[str]:
@@ -88,6 +89,7 @@ class Selector:
             request=self.request,
             n=n,
             frozen=tuple(name for name in self.weights if name in frozen),
+            asked=tuple(name for name in self.weights if name in chosen),
             trainable=tuple(name for name in self.weights if name not in frozen),
             frozen_parameters=frozen_size,
             trainable_parameters=sum(self.sizes.values()) - frozen_size,

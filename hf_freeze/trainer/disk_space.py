@@ -37,7 +37,9 @@ class DiskSpace:
             return []
         steps = state.max_steps - state.global_step
         by_steps = args.save_strategy == "steps" and state.save_steps
-        kept = math.ceil(steps / state.save_steps if by_steps else steps / state.max_steps * state.num_train_epochs)
+        # For a stream, Trainer puts a huge number in place of the epochs that it cannot count.
+        epochs = state.num_train_epochs if state.num_train_epochs <= state.max_steps else 1
+        kept = math.ceil(steps / state.save_steps if by_steps else steps / state.max_steps * epochs)
         if args.save_total_limit and args.save_total_limit > 0:
             # The new one is written before an old one goes, and those that are there now make room in their turn.
             kept = min(kept, max(1, args.save_total_limit + 1 - len(checkpoints_in(folder))))

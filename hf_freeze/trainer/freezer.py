@@ -16,7 +16,9 @@ from ..freezing.report import describe
 from ..freezing.selection import Selection, select
 from ..models.tree import modules_by_path, parameters_by_name
 from ..options import Request
+from ..text import some
 from .context import Context, report, show
+from .thaws import ThawWatch
 
 
 def freeze_model(context: Context, request: Request) -> Selection:
@@ -28,7 +30,12 @@ def freeze_model(context: Context, request: Request) -> Selection:
     else:
         selection = select(handle.model, request)
     newly_frozen = set(selection.frozen) - set(context.frozen_names())
-    if newly_frozen and wrapped and handle.state.global_step and handle.engine.name != "one process":
+    if no_longer := memory.frozen_by_us.difference(selection.asked):
+        raise FreezeError(
+            f"This Trainer has frozen {some(sorted(no_longer))} for an earlier request, and its optimizer leaves them "
+            "out. To train them, call model.requires_grad_(True) and make a new Trainer."
+        )
+    if newly_frozen - memory.frozen_by_us and wrapped and memory.engine_built and handle.engine.name != "one process":
         raise FreezeError(
             f"{handle.engine.name} was built for an earlier train() call, and cannot let go of more weights now. "
             "Save the model, and make a new Trainer with FreezeTopN."
@@ -53,12 +60,12 @@ class Freezer:
         if ranks.is_main():
             say(describe(model, selection, fp32_masters=engine.fp32_masters))
         show(frozen_new_tokens(model, selection, self.handle.tokenizer))
-        if not engine.fp32_masters:
-            self._prune_optimizer()
+        self._prune_optimizer()
         self.experts = find_expert_blocks(model, selection.stack)
         if not self.context.memory.engine_built:
             report(engine.prepare(self._parts()))
         self.undo.enter_context(self.handle.around("create_optimizer", self._create_optimizer))
+        self.undo.enter_context(self.handle.around("load_optimizer", self._load_optimizer))
         self.undo.enter_context(self.handle.around("log", self._log))
 
     def _parts(self) -> Parts:
@@ -67,10 +74,12 @@ class Freezer:
         return Parts(model, layers, expert_modules(model, self.selection))
 
     def _prune_optimizer(self) -> None:
-        """One that was built before the freeze. Emptied groups stay, as its scheduler counts on them."""
+        """One that was built before the freeze, or over every weight. Emptied groups stay, for its scheduler."""
         optimizer, weights = self.handle.optimizer, parameters_by_name(self.handle.model)
-        frozen = {weights[name] for name in self.selection.frozen}
-        for group in optimizer.param_groups if optimizer is not None else ():
+        if optimizer is None or self.handle.engine.fp32_masters:
+            return
+        frozen = {weights[n] for n in self.selection.asked if n in weights and not weights[n].requires_grad}
+        for group in optimizer.param_groups:
             kept = [index for index, weight in enumerate(group["params"]) if weight not in frozen]
             for weight in frozen.intersection(group["params"]):
                 optimizer.state.pop(weight, None)
@@ -79,8 +88,14 @@ class Freezer:
 
     def _create_optimizer(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         optimizer = create(*args, **kwargs)
+        self._prune_optimizer()
         self.handle.engine.adjust_optimizer(self.handle.optimizer)
         return optimizer
+
+    def _load_optimizer(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Trainer comes by here in every run, resumed or not, whichever method of a subclass made the optimizer."""
+        self._prune_optimizer()
+        load(*args, **kwargs)
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # In the first entry with a loss, because scripts expect every entry to have one.
@@ -102,6 +117,7 @@ class Freezer:
         if ranks.world_size() > 1 and engine.needs_every_gradient(handle.wrapped):
             for hook in give_every_expert_a_gradient(model, self.experts):
                 self.undo.callback(hook.remove)
+        ThawWatch(self.context, selection, self.undo)
         self.audit = GradientAudit(model, selection, self.experts)
         self.undo.callback(self.audit.remove)
 

@@ -14,6 +14,7 @@ from transformers.trainer_callback import TrainerCallback
 from ..engines import engine_of
 from ..findings import FreezeError
 from ..models.patching import around
+from ..models.tree import has_adapters, pretrained_models
 from ..versions import installed
 
 # Our name for each step of a run, and the method of Trainer that takes it.
@@ -127,6 +128,11 @@ class Handle:
     def saves_its_own_way(self) -> bool:
         return self.overrides("save_model", STEPS["write_model"])
 
+    @property
+    def saves_every_weight(self) -> bool:
+        """A subclass or a wrapper module may leave things out of a save on purpose."""
+        return not self.saves_its_own_way and ("" in pretrained_models(self.model) or has_adapters(self.model))
+
     def checkpoint_folder(self, trial: Any) -> Path:
         return Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
 
@@ -156,7 +162,7 @@ class Handle:
         with ExitStack() as undo:
             undo.enter_context(self.around("push_checkpoint", hold))
             undo.enter_context(self.around("push_model", hold))
-            if hasattr(self._trainer, "_rotate_checkpoints"):
+            if hasattr(Trainer, "_rotate_checkpoints"):
                 undo.enter_context(around(self._trainer, "_rotate_checkpoints", hold))
             else:
                 undo.enter_context(around(trainer_module, "rotate_checkpoints", hold))

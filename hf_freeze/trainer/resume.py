@@ -72,7 +72,8 @@ class Resume:
                 return []
             # Matching digests say that it is as it was when the live model vouched for it.
             record = usable_record(folder)
-            self.verified = Verification(folder, with_bit_sums=True).run(live=bool(record and record.digests))
+            self.verified = Verification(folder, with_bit_sums=True, adapter=has_adapters(self.handle.model))
+            self.verified.run(live=bool(record and record.digests), is_standard=self.handle.saves_every_weight)
             return [finding for finding in self.verified.findings if finding.severity == "error"]
 
         return [finding for of_rank in ranks.gather(ranks.patiently(verify)) for finding in of_rank]
@@ -139,7 +140,7 @@ class Resume:
         if self.verified is not None and start is not None and not self.handle.saves_its_own_way:
             tensors = self.verified.tensors
             groups = self.context.blueprint().groups(tensors)
-            wrong = [group.names[0] for group in groups if matches(group, tensors, start.fingerprints) is False]
+            wrong = [g.names[0] for g in groups if matches(g, tensors, start.fingerprints, loaded=True) is False]
             if wrong:
                 message = f"{len(wrong)} weights ({some(wrong)}) were not restored from {self.folder}."
                 fix = "Load the model with from_pretrained() from that checkpoint, and then resume."

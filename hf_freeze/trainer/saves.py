@@ -16,7 +16,7 @@ from ..engines import ranks
 from ..engines.deepspeed import DeepSpeed, gathering_without
 from ..findings import Finding, announce, say
 from ..models.patching import replaced
-from ..models.tree import has_adapters, pretrained_models
+from ..models.tree import has_adapters
 from .context import Context, show, stop_for
 from .disk_space import DiskSpace
 from .savings import saving_as_fp32
@@ -41,9 +41,10 @@ class CheckpointSaves:
         state, memory = self.handle.state, self.context.memory
         self.first_step = state.global_step
         self.sound_best = {name: getattr(state, name) for name in _BEST}
+        self.slimmer.begin()
         if self.context.verifying:
             frozen = set(self.context.frozen_names())
-            ours = frozen.intersection(memory.selection.frozen if memory.selection else ())
+            ours = frozen.intersection(memory.selection.asked if memory.selection else ())
             fingerprints = take_fingerprints(
                 self.handle.model, self.context.blueprint(), self.handle.engine.shards_weights
             )
@@ -156,11 +157,9 @@ def _verify(context: Context, folder: Path, start: Start | None, before: int | N
         message = f"save_model() wrote nothing to {folder}. Any weights there are from an earlier save."
         return [Finding("no-weights", "error", message, "Under FSDP, set the state dict type to FULL_STATE_DICT.")]
     (folder / RECORD_NAME).unlink(missing_ok=True)
-    # A subclass or a wrapper module may leave things out of a save on purpose.
-    is_standard = not handle.saves_its_own_way and ("" in pretrained_models(handle.model) or has_adapters(handle.model))
     for is_last_try in (ranks.on_this_machine() >= ranks.world_size(), True):
-        check = Verification(folder, with_bit_sums=True)
-        check.run(blueprint=context.blueprint(), start=start, live=True, is_standard=is_standard)
+        check = Verification(folder, with_bit_sums=True, adapter=has_adapters(handle.model))
+        check.run(blueprint=context.blueprint(), start=start, live=True, is_standard=handle.saves_every_weight)
         if check.verdict != "corrupt" or is_last_try:
             break
         time.sleep(_NETWORK_DISK_LAG_SECONDS)

@@ -55,9 +55,14 @@ def narrow_frozen(context: Context, undo: ExitStack) -> None:
     narrowing.convert(narrowed, dtype)
     memory.narrowed = bool(narrowed)
     undo.enter_context(saving_as_fp32(context))
+
     if handle.engine.shards_weights:
         return None  # FSDP2 computes in the narrow dtype however a weight is stored, during training and after.
     hooks = narrowing.keep_exact(handle.model, narrowed)
+
+    def widen_thawed(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        narrowing.convert((weight for weight in narrowed if weight.requires_grad), torch.float32)
+        return step(*args, **kwargs)
 
     def widen() -> None:
         try:
@@ -70,6 +75,7 @@ def narrow_frozen(context: Context, undo: ExitStack) -> None:
             hook.remove()
         return None
 
+    undo.enter_context(handle.around("training_step", widen_thawed))
     undo.callback(widen)
     return None
 

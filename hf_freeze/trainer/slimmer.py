@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.fingerprints import take_fingerprints
 from ..checkpoints.slim import SharedShards
 from ..engines import ranks
 from ..engines.deepspeed import DeepSpeed, checkpointing_without, disarm_consolidation, gathering_without
@@ -19,13 +20,22 @@ class Slimmer:
         self.context, self.handle = context, context.handle
         self.enabled = context.freezing is not None and context.freezing.slim_checkpoints
         self.shards = SharedShards()
-        self.frozen = set(context.frozen_names(aliases=True))
+        self.in_shards: object = None
         if self.enabled and (reason := self._obstacle()):
             self.enabled = False
             show([Finding("slim", "warning", f"Checkpoints are saved in full, not slim: {reason}.")])
         # Only shards that were just verified are trusted; others are written afresh.
         if self.enabled and resumed_from is not None and context.verifying:
             ranks.patiently(lambda: self.shards.adopt(resumed_from) if self.handle.args.should_save else None)
+
+    def begin(self) -> None:
+        self.in_shards = self._frozen_now() if self.enabled else None
+
+    def _frozen_now(self) -> object:
+        """A callback may thaw or freeze more, or write to a frozen weight, and the shards would then be stale."""
+        context, sharded = self.context, self.handle.engine.shards_weights
+        values = take_fingerprints(self.handle.model, context.blueprint(), sharded, frozen_only=True)
+        return context.frozen_names(), values
 
     def _obstacle(self) -> str | None:
         handle, engine = self.handle, self.handle.engine
@@ -48,9 +58,8 @@ class Slimmer:
             return
         handle, frozen = self.handle, set(self.context.frozen_names(aliases=True))
         can_link = ranks.patiently(lambda: not handle.args.should_save or self.shards.can_link_into(folder))
-        # A callback may have thawed or frozen more since the shards were written.
-        afresh = ranks.on_any(not can_link or frozen != self.frozen)
-        self.frozen = frozen
+        before, self.in_shards = self.in_shards, self._frozen_now()
+        afresh = ranks.on_any(not can_link or before != self.in_shards)
         with ExitStack() as undo:
             undo.enter_context(handle.around("write_model", partial(self._write, frozen, afresh)))
             if isinstance(handle.engine, DeepSpeed):
