@@ -71,7 +71,8 @@ def model_fingerprint(model: nn.Module, selection: Selection, sharded: bool) -> 
         if _under(plain_name(name), prefix) or (is_within(name, parent) and not is_within(name, stack.path)):
             tensors.append((name, buffer))
     config = getattr(modules_by_path(model)[stack.model_path], "config", None)
-    settings = sorted(item for item in getattr(config, "to_dict", dict)().items() if item[0] not in _BOOKKEEPING)
+    values: dict[str, Any] = getattr(config, "to_dict", dict)()
+    settings = sorted(item for item in values.items() if item[0] not in _BOOKKEEPING)
     attention = getattr(config, "_attn_implementation", None)
     scalings = [_scaling(module) for module in model.modules() if _scaling(module)]
     layout = [(plain_name(name), tensor.dtype) for name, tensor in tensors]

@@ -28,7 +28,8 @@ def candidates(model: nn.Module, frozen: Iterable[str]) -> dict[str, nn.Paramete
         if not _is_supported(module, weight)
     }
     for parent in model.modules():
-        if names := _read_directly(type(parent)):
+        kind: type = type(parent)
+        if names := _read_directly(kind):
             read = (module for path, module in parent.named_modules() if path.rpartition(".")[2] in names)
             unsupported.update(id(weight) for module in read for weight in module.parameters(recurse=False))
     weights = parameters_by_name(model)

@@ -21,7 +21,7 @@ from ..freezing.narrowing import keep_exact
 from ..freezing.selection import Selection
 from ..models.patching import around, replaced
 from ..models.torch_internals import own_parameters
-from ..models.tree import hidden_state, is_within, modules_by_path, parameters_by_name, text_config
+from ..models.tree import hidden_state, is_within, join, modules_by_path, parameters_by_name, text_config
 from .shadow import Event, Shadow
 
 _BEFORE, _HEAD, _AFTER = "before the layers", "head and loss", "after the layers' backward"
@@ -44,12 +44,11 @@ class Peak:
 
 
 def trace_roles(selection: Selection, shapes: list[Hashable]) -> list[Hashable]:
-    trainable = [
-        tuple(name[len(paths[0]) :] for name in selection.trainable if is_within(name, paths[0]))
-        if index not in selection.frozen_layers
-        else ()
-        for index, paths in enumerate(selection.stack.layers)
-    ]
+    by_layer: dict[str, list[str]] = {}
+    for name in (name for name in selection.trainable if is_within(name, selection.stack.path)):
+        child, _, inner = name.removeprefix(f"{selection.stack.path}.").partition(".")
+        by_layer.setdefault(join(selection.stack.path, child), []).append(inner)
+    trainable = [tuple(by_layer.get(paths[0], ())) for paths in selection.stack.layers]
     upstream = any(not is_within(name, selection.stack.path) for name in selection.trainable_upstream)
     upstream = upstream or (not selection.n and set(selection.frozen_feeders) != set(selection.stack.feeders))
     roles: list[Hashable] = []

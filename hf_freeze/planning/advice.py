@@ -57,7 +57,7 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, limit: int
     flags: dict[str, str] = {}
     optimizer = settings.argument("optim")
     for change, slot, propose in _REMEDIES:
-        if propose is _offload and flags.pop("optimizer", None):
+        if propose is _offload and flags.pop("optimizer", ""):
             # An 8-bit optimizer does not run on the CPU.
             settings = replace(settings, arguments={**settings.arguments, "optim": optimizer})
         proposal = propose(settings)

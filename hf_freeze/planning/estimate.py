@@ -44,7 +44,10 @@ class Estimator:
         for module in model.modules():
             module.training = True  # train() would also fetch kernels for the device
         self.select = cache(selector.select)
-        self.units = {name: index for index, names in enumerate(selector.layers) for name in names}
+        units = {name: index for index, names in enumerate(selector.layers) for name in names}
+        self._weight = cache(
+            lambda name, size, trains: Weight(full_shape(selector.weights[name]), size, trains, units.get(name))
+        )
         self.narrowable = set(narrowing.candidates(model, selector.weights))
         self.trace_failure: str | None = None
         self._tracers: dict[tuple[Step, bool, str | None], Tracer] = {}
@@ -60,10 +63,7 @@ class Estimator:
         selection = self.select(n)
         stored, computed = self._dtypes(settings, selection)
         trainable = set(selection.trainable)
-        weights = [
-            Weight(full_shape(weight), stored[name].itemsize, name in trainable, self.units.get(name))
-            for name, weight in self.selector.weights.items()
-        ]
+        weights = [self._weight(name, dtype.itemsize, name in trainable) for name, dtype in stored.items()]
         states = model_states(weights, settings, getattr(text_config(self.model), "hidden_size", 0))
         step = self._peak(settings, selection, computed, states.gradient_share)
         parts = {name: int(size) for name, size in vars(states).items() if name not in ("gradient_share", "on_host")}

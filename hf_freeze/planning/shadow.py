@@ -17,6 +17,9 @@ _LARGEST_REAL_BYTES = 2**25
 _aten = torch.ops.aten
 _CHOOSERS = (_aten.topk, _aten.sort, _aten.max, _aten.argmax)
 _FORMULAS_FOR_GROUPED_MATMUL = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+_CPU = torch.device("cpu")
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+_layouts: dict[tuple[Any, ...], _Layout] = {}
 
 
 @dataclass
@@ -72,15 +75,30 @@ class Shadow(TorchDispatchMode):
             return False if args[0].dtype == torch.bool else 0
         if func is _aten.index.Tensor:
             args = (args[0], [part for index in args[1] for part in _positions(index)])
-        with self.fake:
-            if str(func) in _FORMULAS_FOR_GROUPED_MATMUL:
+        if str(func) in _FORMULAS_FOR_GROUPED_MATMUL:
+            with self.fake:
                 return _grouped_matmul(*args[:3], **kwargs)
-            result = func(*args, **kwargs)
+        result = self._faked(func, args, kwargs)
         return (
             tree_map(lambda part: _even_choice(part, args, func), result)
             if func.overloadpacket in _CHOOSERS
             else result
         )
+
+    def _faked(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Layers and experts repeat the same calls, and a remembered layout costs far less than torch's own cache."""
+        leaves = tree_leaves((args, kwargs))
+        call = (func, *kwargs, *(_layout(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves))
+        if call in _layouts:
+            shape, strides, dtype = _layouts[call]
+            return FakeTensor(self.fake, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), _CPU)
+        with self.fake:
+            result = func(*args, **kwargs)
+        given = {id(leaf.untyped_storage()) for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        is_new = isinstance(result, FakeTensor) and not func.is_view and id(result.untyped_storage()) not in given
+        if is_new and result.device == _CPU and result.untyped_storage().nbytes() == result.nbytes:
+            _layouts[call] = _layout(result)
+        return result
 
     def _is_small(self, func: Any, args: Any, kwargs: Any) -> bool:
         def on_meta(leaf: Any) -> Any:
@@ -92,6 +110,10 @@ class Shadow(TorchDispatchMode):
         except (RuntimeError, NotImplementedError):
             return True  # Its result depends on the data.
         return all(t.nbytes <= _LARGEST_REAL_BYTES for t in tree_leaves(sketch) if isinstance(t, torch.Tensor))
+
+
+def _layout(tensor: torch.Tensor) -> _Layout:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def _positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..findings import FreezeError
 from ..settings import RunSettings, lookup, number, truth
@@ -31,7 +32,7 @@ class Weight:
     trainable: bool
     unit: int | None  # its layer, or None outside the layers
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
