@@ -68,13 +68,11 @@ def llamafactory_trainer(job, settings, depth, **parts):
     from llamafactory.train.sft.trainer import CustomSeq2SeqTrainer
 
     own = dict(model_name_or_path=job["model"], stage="sft", do_train=True, dataset="unused", finetuning_type="freeze")
-    # It leaves the final norm and the head frozen unless they are named.
-    own |= dict(
-        freeze_trainable_layers=depth - job["n"], freeze_extra_modules="norm" if job["tied"] else "norm,lm_head"
-    )
+    own |= dict(freeze_trainable_layers=depth - job["n"], freeze_extra_modules=None if job["tied"] else "lm_head")
     model_args, _, arguments, tuning, _ = get_train_args({**settings, **own, "report_to": "none"})
     tokenizer = load_tokenizer(model_args)["tokenizer"]
     model = load_model(tokenizer, model_args, tuning, is_trainable=True)
+    model.model.norm.requires_grad_(True)  # Naming "norm" to it would thaw every layer's norms too.
     parts["data_collator"] = transformers.default_data_collator
     return CustomSeq2SeqTrainer(
         model=model, args=arguments, finetuning_args=tuning, tokenizer=None, processor=None, **parts

@@ -105,6 +105,7 @@ def report(workers):
         "new bytes a checkpoint against Trainer's own": ours.values("save")[-1] / bare.values("save")[-1],
     }
     if PEER in workers:
+        assert workers[PEER].results[-1]["trainable"] == ours.results[-1]["trainable"]
         figures["step time against LLaMA-Factory"] = ratio(ours, workers[PEER])
         figures["memory against LLaMA-Factory"] = ours.values("memory")[-1] / workers[PEER].values("memory")[-1]
         figures["cached, times as fast as LLaMA-Factory"] = ratio(workers[PEER], cached, 1)
