@@ -111,6 +111,8 @@ def test_launchers_start_run(launcher, script):
         ("run plain.py --freeze_top_layers", "needs a value"),
         ("run plain.py --freeze_top_layers half", "cannot be 'half'"),
         ("run plain.py --freeze_top_layer 2", "Did you mean --freeze_top_layers"),
+        ("run torchrun --nproc-per-node 2 plain.py --freeze_top_layers 2", "torchrun ... -m hf_freeze run"),
+        ("plan m --seq_len 8 --use_peft", "give --lora_rank"),
         ("verify gone", "gone does not exist"),
         ("lint gone.json", "Cannot read gone.json"),
         ("lint plain.py --max_steps x", "--max_steps takes a whole number"),
@@ -155,6 +157,7 @@ def test_json_is_one_object_with_findings(capsys):
         ("verify .", 1, "verdict"),
         ("verify gone", 2, "findings"),
         ("lint ds.json --bf16 True --output_dir x", 1, "findings"),
+        ("lint ds.json --freeze_lint_ignore offload,constant-lr,unloadable-save", 0, "findings"),
         (f"{plan} 0", 1, "peak_tensor_bytes"),
         (f"{plan} 28 --zero_stage 3", 0, "fits"),
     ]:
@@ -165,6 +168,17 @@ def test_json_is_one_object_with_findings(capsys):
     assert all(
         part in text for part in ("no bearing on memory: --output_dir", "#|#", "<- fewest that fit", "Other ways")
     )
+
+
+def test_plan_owns_up_to_what_it_does_not_model_and_fails_a_run_that_is_ruined(capsys):
+    plan = f"plan {tiny.saved_model()} --gpu_memory 80GB --seq_len 8 --json".split()
+    for flags, status, code in [
+        ("--load_in_4bit", 0, "not-modelled"),
+        ("--gradient_checkpointng", 0, "unknown-key"),
+        ("--dtype float16", 1, "fp16-weights"),
+    ]:
+        assert main([*plan, *flags.split()]) == status
+        assert [finding["code"] for finding in json.loads(capsys.readouterr().out)["findings"]] == [code]
 
 
 def test_offline_the_demo_says_so_and_runs_tiny():

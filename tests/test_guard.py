@@ -194,6 +194,14 @@ def test_resume_takes_the_newest_sound_checkpoint():
     tiny.assert_same_weights(resumed.model, unbroken.model)
 
 
+def test_true_as_a_command_line_gives_it_resumes_too():
+    expected = tiny.train(tiny.model(), FreezeTopN(2), **SAVING)
+    started = []
+    note = tiny.on("train_begin", lambda state, **_: started.append(state.global_step))
+    tiny.train(tiny.model(), FreezeTopN(2), note, resume="True", **{**SAVING, "max_steps": 7})
+    assert started == [expected.state.global_step]
+
+
 def test_with_no_sound_checkpoint_nothing_is_moved():
     tiny.train(tiny.model(), FreezeTopN(2), **SAVING)
     os.truncate("out/checkpoint-6/model.safetensors", 100)

@@ -15,6 +15,7 @@ import two_ranks
 from hf_freeze import FreezeError, FreezeTopN, LintConfig, lint_config
 from hf_freeze.lint.check import CODES, RULES
 from hf_freeze.lint.files import MAX_BYTES
+from hf_freeze.settings import DEFAULTS
 from test_engines import load_base
 
 CPU = {"device": "cpu"}
@@ -184,6 +185,24 @@ def test_reported_run_2_as_pasted():
     )
     Path("ds.json").write_text(repr(config))
     assert tiny.codes(lint_config("ds.json")) == {"syntax", "offload", "inert-checkpointing"}
+
+
+def test_a_misspelt_flag_is_found_and_no_real_one_is_taken_for_one():
+    (finding,) = lint_config(args=["--lr_schedular_type", "constant"])
+    assert (finding.code, finding.fix) == ("unknown-key", "Write --lr_scheduler_type.")
+    real = [f"--{name}" for name in tiny.TrainingArguments.__dataclass_fields__ if name not in DEFAULTS]
+    assert lint_config(args=real) == []
+    assert tiny.codes(lint_config(args=["--bf16", "--fp16"])) == {"conflict"}
+
+
+@pytest.mark.parametrize(
+    ("line", "refused"),
+    [("mixed_precision: bf16", True), ("  zero_stage: 3", True), ("  zero3_init_flag: true", False)],
+)
+def test_what_accelerate_refuses_beside_a_deepspeed_file(line, refused):
+    named = f"deepspeed_config:\n  deepspeed_config_file: {tiny.ROOT}/examples/zero3.json"
+    Path("a.yaml").write_text(f"distributed_type: DEEPSPEED\n{named}\n{line}\n")
+    assert [(finding.code, finding.line) for finding in lint_config("a.yaml")] == [("conflict", 4)] * refused
 
 
 def test_an_accelerate_file_is_followed_and_duplicates_are_found():

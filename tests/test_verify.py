@@ -126,6 +126,12 @@ def test_damage_is_found(name):
     assert all(finding.fix for finding in report.findings)
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"])
+def test_a_cut_tokenizer_or_generation_config_is_found(name):
+    os.truncate(tiny.saved_model() / name, 40)
+    assert tiny.codes(verify_checkpoint("base").findings) == {"bad-json"}
+
+
 def test_a_finding_names_the_file_and_the_tensor():
     tiny.model().save_pretrained("m")
     set_one(torch.nan)()

@@ -56,10 +56,12 @@ def check_against_base(tensors: Tensors, base: Tensors, frozen_keys: set[str] | 
 def _local_copy(source: str | Path) -> Path:
     if Path(source).exists():
         return Path(source)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     try:
         return Path(snapshot_download(str(source), allow_patterns=["config.json", "model*.safetensors*"]))
+    except errors.HFValidationError as error:
+        raise FreezeError(f"The base model {source} does not exist. Give a folder or a Hub id.") from error
     except Exception as error:
         raise FreezeError(
             f"The base model {source} is no folder, and the Hub did not give it: {cause(error)}"

@@ -22,6 +22,10 @@ SAFETENSORS_INDEX = "model.safetensors.index.json"
 _MODEL_FILES = ("model.safetensors", SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _STATE_FILES = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth", "*model_fsdp*.bin")
+_JSON_FILES = (
+    *(f"{kind}config.json" for kind in ("", "adapter_", "generation_", "tokenizer_", "preprocessor_")),
+    *("trainer_state.json", "tokenizer.json", "special_tokens_map.json", "vocab.json"),
+)
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _RANK = re.compile(r"(?:rng_state_|zero_pp_rank_|^__)([0-9]{1,6})")
 
@@ -106,13 +110,14 @@ def survey(folder: Path, adapter: bool = False) -> Layout:
         layout.unchecked.append("the weights: this is a later node's share of a multi-node save")
         return layout
     _check_resume_state(layout, ranks)
+    _check_json_files(layout)
     if not layout.weights and not layout.consolidation and not layout.findings and not adapter_folders(folder):
         layout.error(
             "no-weights",
             folder,
             "The folder holds no weights. save_model() writes none under FSDP's SHARDED_STATE_DICT, and an "
             "interrupted save may not have got that far.",
-            "Save with FULL_STATE_DICT, or use a checkpoint-N folder.",
+            "Check that this is the model's folder. Save with FULL_STATE_DICT, or use a checkpoint-N folder.",
         )
     return layout
 
@@ -211,12 +216,14 @@ def _check_resume_state(layout: Layout, ranks: set[int]) -> None:
     if (folder / "scheduler.pt").exists() and not any(folder.glob("*optimizer*")) and not any(folder.glob("global_*")):
         needed.append(folder / "optimizer.pt")
     _require(layout, needed, "Training cannot resume from here.")
-    for path in (folder / name for name in ("config.json", "adapter_config.json", "trainer_state.json")):
-        content = layout.attempt(path, partial(read_json, path)) if path.exists() and not _is_long_log(path) else None
+
+
+def _check_json_files(layout: Layout) -> None:
+    for path in (layout.folder / name for name in _JSON_FILES if (layout.folder / name).exists()):
+        # A long run's history, or a large vocabulary, can outgrow the limit and be sound.
+        if "config" not in path.name and path.stat().st_size > MAX_HEADER_BYTES:
+            layout.unchecked.append(f"{path.name}: it is past the limit on JSON")
+            continue
+        content = layout.attempt(path, partial(read_json, path))
         if content is not None and path.name == "trainer_state.json" and "global_step" not in content:
             layout.error("bad-json", path, "trainer_state.json has no global_step, so training cannot resume from it.")
-
-
-def _is_long_log(path: Path) -> bool:
-    """A long run's history can outgrow the limit on JSON and be sound."""
-    return path.name == "trainer_state.json" and path.stat().st_size > MAX_HEADER_BYTES

@@ -207,7 +207,8 @@ class Verification:
 
     def _blueprint_from_config(self, trust_remote_code: bool) -> "Blueprint | None":
         if self.layout.is_adapter or not self.layout.standard_names or not (self.folder / "config.json").exists():
-            self.unchecked.append("keys and shapes against a model: no config.json describes these weights")
+            reason = "no config.json describes these weights" if self.whole_folder else "give the folder for that"
+            self.unchecked.append(f"keys and shapes against a model: {reason}")
             return None
         from ..models.meta import build_on_meta, load_config
         from .blueprint import Blueprint

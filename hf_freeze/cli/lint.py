@@ -14,7 +14,7 @@ def main(words: list[str], stdout: TextIO) -> int:
         description=f"{__doc__}\nTrainer's flags go after the files; those that bear on no rule are ignored.",
     )
     parser.flag("gpus", "num_processes", "nproc_per_node", metavar="N", help="processes in the run")
-    parser.flag("ignore", action="append", default=[], metavar="CODES", help="codes to silence, joined by commas")
+    parser.flag("ignore", "freeze_lint_ignore", action="append", default=[], metavar="A,B", help="codes to silence")
     parser.json_flag()
     options, rest = parser.parse_known_args(words)
     first_flag = next((index for index, word in enumerate(rest) if word.startswith("--")), len(rest))

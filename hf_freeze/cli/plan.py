@@ -1,8 +1,9 @@
 """Will it fit, and how many layers must be frozen?"""
 
+import re
 from typing import TYPE_CHECKING, TextIO
 
-from ..findings import FreezeError
+from ..findings import Finding, FreezeError
 from ..text import count, printable, size, some, suggestion
 from .output import FINE, FOUND, Parser, print_findings, print_json
 
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
     from ..planning.plan import Plan
 
 _CHART_ROWS, _CHART_WIDTH = 12, 44
+_NOT_MODELLED = re.compile(r"load_in_|bnb_|quantiz|^bits$|liger|unsloth|attn_impl|flash_attn|galore|parallel")
+_ASK_FOR_LORA = ("use_peft", "use_lora", "lora_alpha")
 
 
 def _parser() -> Parser:
@@ -37,7 +40,7 @@ def _parser() -> Parser:
     parser.flag("lora_rank", "lora_r", metavar="R", help="plan a LoRA run")
     parser.flag("lora_target_modules", "lora_targets", nargs="+", default=(), metavar="NAME")
     parser.flag(
-        "trust_remote_code", nargs="?", const="true", default="false", metavar="", help="run the model's own code"
+        "trust_remote_code", nargs="?", const="true", default="false", metavar="true", help="run the model's own code"
     )
     parser.json_flag()
     return parser
@@ -60,8 +63,8 @@ def main(words: list[str], stdout: TextIO) -> int:
     for name in (name for name in ignored if name.startswith("freeze")):
         if hint := suggestion(name, (item.name for item in fields(FreezeFlags))):
             raise FreezeError(f"--{name} is not a flag.{hint}")
-    if options.lora_target_modules and options.lora_rank is None:
-        parser.error("--lora_target_modules needs --lora_rank")
+    if (options.lora_target_modules or set(ignored).intersection(_ASK_FOR_LORA)) and options.lora_rank is None:
+        parser.error("To plan a LoRA run, give --lora_rank")
 
     from ..planning.plan import plan_memory
 
@@ -83,21 +86,25 @@ def main(words: list[str], stdout: TextIO) -> int:
         lora_targets=options.lora_target_modules,
         trust_remote_code=switch(options.trust_remote_code, "--trust_remote_code"),
     )
-    if ignored:
+    if unmodelled := [f"--{name}" for name in ignored if _NOT_MODELLED.search(name)]:
+        message = f"The plan is for a run without {some(unmodelled, 9)}, whose effect on memory is not modelled."
+        plan.findings.append(Finding("not-modelled", "warning", message))
+    if ignored := [name for name in ignored if f"--{name}" not in unmodelled and name not in _ASK_FOR_LORA]:
         plan.assumptions.append(f"taken to have no bearing on memory: {some((f'--{name}' for name in ignored), 30)}")
     if options.json:
         print_json(plan.to_dict(), stdout)
     else:
         print(printable("\n".join(_describe(plan)), keep="\n"), file=stdout)
         print_findings(plan.findings, stdout)
-    return FINE if plan.fits else FOUND
+    return FINE if plan.fits and all(finding.severity != "error" for finding in plan.findings) else FOUND
 
 
 def _describe(plan: "Plan") -> list[str]:
     total = plan.peak_tensor_bytes + plan.overhead_bytes
     rows = {name.replace("_", " "): n_bytes for name, n_bytes in plan.parts.items()}
     rows |= {"peak of the tensors": plan.peak_tensor_bytes, "overhead": plan.overhead_bytes, "in all": total}
-    fewest = "none is enough" if plan.smallest_n is None else plan.smallest_n
+    fewest = f"Fewest frozen layers that fit: {plan.smallest_n}."
+    fewest = "No number of frozen layers is enough by itself." if plan.smallest_n is None else fewest
     lines = [
         "Assumed:",
         *(f"  {line}" for line in plan.assumptions),
@@ -109,8 +116,7 @@ def _describe(plan: "Plan") -> list[str]:
         "",
         *_chart(plan),
         "",
-        f"{'It fits' if plan.fits else 'It does not fit'}: {size(total)} of {size(plan.gpu_memory_bytes)}. "
-        f"Fewest frozen layers that fit: {fewest}.",
+        f"{'It fits' if plan.fits else 'It does not fit'}: {size(total)} of {size(plan.gpu_memory_bytes)}. {fewest}",
     ]
     if plan.alternatives:
         lines += ["", "Other ways to fit, least harmful first, each on top of those before it:"]

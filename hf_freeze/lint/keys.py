@@ -54,6 +54,10 @@ FSDP = """activation_checkpointing activation_checkpointing_offload auto_wrap_po
     use_orig_params version xla xla_fsdp_grad_ckpt xla_fsdp_settings xla_fsdp_v2""".split()
 
 # accelerate's name for a setting, and DeepSpeed's.
+REFUSED_BESIDE_A_FILE = (
+    *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
+    *(f"offload_{what}_{where}" for what in ("optimizer", "param") for where in ("device", "nvme_path")),
+)
 ACCELERATE_TO_DEEPSPEED = {
     "zero_stage": "zero_optimization.stage",
     "offload_optimizer_device": "zero_optimization.offload_optimizer.device",

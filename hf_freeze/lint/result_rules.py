@@ -28,7 +28,8 @@ def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
             "error" if certain else "warning",
             None,
             f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}.",
-            "Remove model.half() and load in fp32 with --bf16 or --fp16; freeze layers if that does not fit.",
+            "Load in fp32 (dtype=torch.float32 and no model.half(); --dtype float32 in a plan), with --bf16 or --fp16. "
+            "Freeze layers if that does not fit.",
         )
 
 
@@ -78,6 +79,8 @@ def conflict(settings: RunSettings) -> Iterator[Finding]:
             name = settings.spelling(key)
             message = f"{name} is {written}, but {flag} gives {wanted}. Trainer refuses to start."
             yield settings.finding("conflict", "error", key, message, f'Set {name} to "auto".')
+    if settings.argument("fp16") and settings.argument("bf16"):
+        yield settings.finding("conflict", "error", None, "Both fp16 and bf16 are asked for.", "Keep one.")
     if truth(settings.ds("fp16.enabled")) and truth(settings.ds("bf16.enabled")):
         message = "fp16 and bf16 are both enabled. DeepSpeed refuses to start."
         yield settings.finding("conflict", "error", "fp16.enabled", message, 'Set both to "auto".')

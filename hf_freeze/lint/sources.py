@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..findings import Finding, FreezeError
-from ..settings import RunSettings, known_arguments, lookup, number, truth
+from ..settings import DEFAULTS, RunSettings, known_arguments, lookup, number, split_flags, truth
+from ..text import nearest
 from . import keys
 from .files import ConfigFile, read_config
 
@@ -27,18 +28,30 @@ def from_arguments(source: Any, world_size: int | None = None) -> Described:
         world_size=world_size,
         total_steps=steps if steps > 0 else None,
     )
-    findings: list[Finding] = []
+    findings = misspelt_flags(source)
     options = str(arguments.get("fsdp") or "false").lower()
     if options != "false":
         strategy = next((name for name in ("no_shard", "shard_grad_op") if name in options), None)
         flags = {"cpu_offload": "offload" in options or None, "sharding_strategy": strategy}
         settings = replace(settings, fsdp={key: value for key, value in flags.items() if value})
         if arguments.get("fsdp_config"):
-            settings, findings = _with_fsdp(settings, _load(arguments["fsdp_config"]))
+            settings, more = _with_fsdp(settings, _load(arguments["fsdp_config"]))
+            findings += more
     if arguments.get("deepspeed"):
         settings, more = with_config(settings, arguments["deepspeed"])
         findings += more
     return settings, findings
+
+
+def misspelt_flags(source: Any) -> list[Finding]:
+    """Only the nearest of misses, since a script has flags of its own."""
+    words = source if isinstance(source, (list, tuple)) else []
+    names = (name for name, _ in split_flags(words) if name.removeprefix("no_") not in DEFAULTS)
+    return [
+        Finding("unknown-key", "warning", f"--{name} is not a Trainer flag, and was ignored.", f"Write --{near[0]}.")
+        for name in names
+        if (near := nearest(name, DEFAULTS, limit=1, cutoff=0.93))
+    ]
 
 
 def with_config(settings: RunSettings, config: Config) -> Described:
@@ -116,9 +129,10 @@ def _with_accelerate(settings: RunSettings, file: ConfigFile) -> Described:
     findings = file.findings + _misspellings(file, keys.ACCELERATE)
     processes = number(file.data.get("num_processes"))
     precision = str(file.data.get("mixed_precision")).lower()
+    applies = precision in ("bf16", "fp16") and not (settings.argument("bf16") or settings.argument("fp16"))
     settings = replace(
         settings,
-        arguments={**({precision: True} if precision in ("bf16", "fp16") else {}), **settings.arguments},
+        arguments={**({precision: True} if applies else {}), **settings.arguments},
         world_size=settings.world_size or (int(processes) if processes and processes > 0 else None),
         places={**settings.places, **_places(file, {"num_processes": "num_processes"})},
     )
@@ -143,7 +157,8 @@ def _with_accelerate_deepspeed(settings: RunSettings, file: ConfigFile) -> Descr
         if path is None:
             line = file.lines.get("deepspeed_config.deepspeed_config_file")
             raise FreezeError(f"{file.name}:{line}: deepspeed_config_file names {named}, which does not exist.")
-        return _with_deepspeed(settings, read_config(path))
+        settings, findings = _with_deepspeed(settings, read_config(path))
+        return settings, findings + _refused_beside_a_file(file, block)
     config: dict[str, Any] = {"gradient_clipping": "auto", "zero_optimization": {"stage": 2}}
     for theirs, ours in keys.ACCELERATE_TO_DEEPSPEED.items():
         if theirs in block:
@@ -156,3 +171,14 @@ def _with_accelerate_deepspeed(settings: RunSettings, file: ConfigFile) -> Descr
     written = {ours: f"deepspeed_config.{theirs}" for ours, theirs in spellings.items()}
     places_found = _places(file, {"zero_optimization": "deepspeed_config", **written})
     return replace(settings, deepspeed=config, spellings=spellings, places={**settings.places, **places_found}), []
+
+
+def _refused_beside_a_file(file: ConfigFile, block: Mapping[str, Any]) -> list[Finding]:
+    refused = [f"deepspeed_config.{key}" for key in block if key in keys.REFUSED_BESIDE_A_FILE]
+    refused += ["mixed_precision"] if file.data.get("mixed_precision") is not None else []
+    fix = "Delete it here, and set it in the DeepSpeed file."
+    return [
+        Finding("conflict", "error", f"accelerate refuses {key} beside deepspeed_config_file.", fix, *place)
+        for key in refused
+        for place in [(file.name or None, file.lines.get(key))]
+    ]

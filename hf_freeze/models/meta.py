@@ -93,6 +93,8 @@ def from_hub(repository: str, file_name: str) -> str:
 
     try:
         return str(hf_hub_download(repository, file_name))
+    except errors.HFValidationError as error:
+        raise FreezeError(f"{repository} is not a local path, nor a Hub id. Check the spelling.") from error
     except errors.GatedRepoError as error:
         raise FreezeError(
             f"{repository} is gated. Accept its terms on the Hub and run `hf auth login`, or give a local folder."

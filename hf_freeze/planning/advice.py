@@ -31,7 +31,7 @@ def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: 
 
 def how_to_fit(smallest_n: int | None) -> str:
     if smallest_n is None:
-        return "No number of frozen layers is enough by itself; `hf-freeze plan` lists the other ways to fit."
+        return "Freezing alone is not enough. Try the other ways to fit in the output of `hf-freeze plan`."
     return f"Freeze {smallest_n} layers: FreezeTopN({smallest_n}) or --freeze_top_layers {smallest_n}."
 
 

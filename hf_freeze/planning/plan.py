@@ -13,7 +13,7 @@ from ..findings import Finding, FreezeError
 from ..freezing.selection import Selector
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
-from ..lint.sources import Config, from_arguments, with_config
+from ..lint.sources import Config, from_arguments, misspelt_flags, with_config
 from ..models.meta import build_on_meta, load_config, quietly
 from ..options import AUTO, Amount, Patterns, Request, layer_count, parse_size, positive_int, split_names
 from ..settings import DEFAULTS, RunSettings, known_arguments
@@ -131,8 +131,10 @@ def _settings(
 ) -> tuple[RunSettings, list[Finding]]:
     for name in keywords.keys() - DEFAULTS.keys():
         raise FreezeError(f"plan_memory has no setting {name!r}.{suggestion(name, DEFAULTS)}")
-    given = known_arguments(shlex.split(args) if isinstance(args, str) else args or {})
+    args = shlex.split(args) if isinstance(args, str) else args or {}
+    given = known_arguments(args)
     settings, findings = from_arguments({**given, **keywords}, None if gpus is None else positive_int(gpus, "gpus"))
+    findings += misspelt_flags(args)
     if config is not None:
         settings, more = with_config(settings, config)
         findings += more

@@ -36,8 +36,9 @@ class Resume:
         undo.enter_context(self.handle.around("load_best", self._load_best))
         undo.enter_context(self.handle.around("load_optimizer", self._load_optimizer))
         undo.enter_context(self.handle.around_deepspeed_load(_load_deepspeed))
-        if given is True:
-            self.folder = self._newest_sound()
+        # From a command line it arrives as a word.
+        if given is True or (given in ("True", "true") and not os.path.isdir(given)):
+            given, self.folder = True, self._newest_sound()
         elif isinstance(given, (str, os.PathLike)) and ranks.on_any(os.path.isdir(given)):
             self.folder = Path(given)
             errors = self._errors_in(self.folder)

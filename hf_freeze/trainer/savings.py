@@ -119,13 +119,8 @@ def cache_prefix(context: Context, undo: ExitStack) -> None:
             return original(model, inputs, *args, **kwargs)
 
     def summarize() -> None:
-        show(
-            [
-                Finding(
-                    "cache", "note", f"the prefix was skipped in {cache.skipped} batches, and run in {cache.computed}"
-                )
-            ]
-        )
+        message = f"the prefix was skipped in {cache.skipped} batches, and run in {cache.computed}"
+        show([Finding("cache", "note", f"{message} (to fill the cache, or to check it)")])
 
     undo.enter_context(handle.around("compute_loss", compute_loss))
     undo.callback(summarize)
