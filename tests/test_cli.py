@@ -152,6 +152,7 @@ def test_json_is_one_object_with_findings(capsys):
     Path("ds.json").write_text(RUN_5)
     plan = f"plan {reported('llama-7b')} --gpus 8 --gpu-memory 80GB --seq_len 512 --bf16 --output_dir x"
     plan += " --freeze_top_layers"
+    capsys.readouterr()
     for words, status, key in [
         ("verify base", 0, "verdict"),
         ("verify .", 1, "verdict"),
@@ -172,6 +173,7 @@ def test_json_is_one_object_with_findings(capsys):
 
 def test_plan_owns_up_to_what_it_does_not_model_and_fails_a_run_that_is_ruined(capsys):
     plan = f"plan {tiny.saved_model()} --gpu_memory 80GB --seq_len 8 --json".split()
+    capsys.readouterr()
     for flags, status, code in [
         ("--load_in_4bit", 0, "not-modelled"),
         ("--gradient_checkpointng", 0, "unknown-key"),

@@ -49,8 +49,8 @@ class Planner:
         if n is None:
             least = estimator.estimate(settings, max(estimator.choices(), default=0)).total
             raise FreezeError(
-                f"'auto' found no number of frozen layers that fits {size(self.limit)} with {AUTO_MARGIN:.0%} to spare: with "
-                f"all but one frozen, the run needs {size(least)}. `hf-freeze plan` lists other ways to fit."
+                f"'auto' found no number of frozen layers that fits {size(self.limit)} with {AUTO_MARGIN:.0%} to "
+                f"spare: all but one frozen needs {size(least)}. `hf-freeze plan` lists the other ways to fit."
             )
         needed = estimator.estimate(settings, n).total
         say(
