@@ -29,20 +29,23 @@ def step_seconds(with_callback):
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
+            ends.append(time.thread_time())
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         arguments = transformers.TrainingArguments(
-            folder, max_steps=60, save_strategy="no", report_to=[], disable_tqdm=True
+            folder, max_steps=40, save_strategy="no", report_to=[], disable_tqdm=True
         )
         data = [{"input_ids": [3, 4], "labels": [3, 4]}] * 512
         transformers.Trainer(
             model, arguments, train_dataset=data, callbacks=[Clock(), *[FreezeTopN(26)] * with_callback]
         ).train()
-    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
+    # The fastest step, since a busy machine only ever adds time, and adds more than we do.
+    return min(later - earlier for earlier, later in itertools.pairwise(ends))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    added = statistics.median(step_seconds(True) - step_seconds(False) for _ in range(5))
-    print(f"FreezeTopN adds {added * 1000:.2f} ms to a step of a 30-layer model")
+    pairs = [(step_seconds(True) * 1000, step_seconds(False) * 1000) for _ in range(7)]
+    least, *_, most = added = sorted(ours - plain for ours, plain in pairs)
+    step = statistics.median(plain for _, plain in pairs)
+    print(f"FreezeTopN adds {statistics.median(added):.2f} ms ({least:.2f} to {most:.2f}) to a step of {step:.1f} ms")

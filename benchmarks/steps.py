@@ -73,7 +73,7 @@ def take_turns(variants, options, **job):
         for index, task in enumerate([*epoch, *epoch, "save", "save"]):
             shift = index % len(variants)
             for variant in variants[shift:] + variants[:shift]:
-                if variant not in SLOW or 2 <= index < 9 or task == "save":
+                if variant not in SLOW or 2 <= index < 5 + options.slow_steps or task == "save":
                     workers[variant].step(task, index // len(epoch))
         for worker in workers.values():
             worker.stop()
@@ -127,6 +127,7 @@ def main():
     parser.add_argument("--shares", nargs="+", type=float, default=[7 / 8, 1 / 2])
     parser.add_argument("--seq_len", type=int, default=256)
     parser.add_argument("--samples", type=int, default=14)
+    parser.add_argument("--slow_steps", type=int, default=4, help="timed steps of the variants that are far behind")
     parser.add_argument("--scaling", action="store_true", help="only the cache, at one and ten times the samples")
     options = parser.parse_args()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"

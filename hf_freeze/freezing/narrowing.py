@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from ..models import torch_internals
 from ..models.tree import parameters_by_name
 
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CHUNK = 2**22
 _NARROW_ORIGINALS = "_hf_freeze_narrow"
 

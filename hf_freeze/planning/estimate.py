@@ -19,7 +19,6 @@ from .states import States, Weight, checkpoint_bytes, engine_name, model_states
 # Assumed, not measured: the CUDA context with its libraries, and what the caching allocator loses to fragmentation.
 CONTEXT_BYTES = 2**30
 ALLOCATOR_SHARE = 0.05
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Estimator:
     def _dtypes(self, settings: RunSettings, selection: Selection) -> tuple[dict[str, torch.dtype], ...]:
         """The dtype that each weight is stored in, and the one that it is computed with."""
         loaded = {name: weight.dtype for name, weight in self.selector.weights.items()}
-        narrow, engine = _AUTOCAST.get(settings.precision or ""), engine_name(settings)
+        narrow, engine = narrowing.AUTOCAST.get(settings.precision or ""), engine_name(settings)
         if narrow is None:
             return loaded, loaded
         cast = {name: narrow if dtype.is_floating_point else dtype for name, dtype in loaded.items()}
@@ -100,7 +99,7 @@ class Estimator:
 
     def _peak(self, settings: RunSettings, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
         engine = engine_name(settings)
-        autocast = None if engine.startswith("ZeRO") else _AUTOCAST.get(settings.precision or "")
+        autocast = None if engine.startswith("ZeRO") else narrowing.AUTOCAST.get(settings.precision or "")
         batch_size = settings.argument("per_device_train_batch_size")
         step = Step(
             batch_size, self.seq_len, autocast, engine in ("one process", "DDP"), not settings.argument("use_cpu")

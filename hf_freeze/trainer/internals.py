@@ -118,6 +118,11 @@ class Handle:
         return bool(self.args.n_gpu > 1 or self._trainer.is_model_parallel)
 
     @property
+    def is_compiled(self) -> bool:
+        by_accelerate = self.accelerator.state.dynamo_plugin.backend.value != "NO"
+        return by_accelerate or any(name.endswith("_orig_mod") for name, _ in self.model.named_modules())
+
+    @property
     def is_first_on_machine(self) -> bool:
         return bool(self.args.local_process_index == 0)
 

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 import torch
 from transformers import TrainerCallback
 
+from .cacher import cache_prefix
 from .context import Context
 from .divergence import DivergenceWatch
 from .freezer import Freezer
 from .linter import Linter
+from .narrower import narrow_frozen
 from .planner import Planner
 from .resume import Resume
 from .saves import CheckpointSaves
-from .savings import cache_prefix, narrow_frozen
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from ..models.patching import replaced
 from ..models.tree import has_adapters
 from .context import Context, show, stop_for
 from .disk_space import DiskSpace
-from .savings import saving_as_fp32
+from .narrower import saving_as_fp32
 from .slimmer import Slimmer
 
 # LoRA's A matrices get no gradient until B has moved, and a warm-up starts at a rate of zero.

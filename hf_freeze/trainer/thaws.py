@@ -19,9 +19,10 @@ class ThawWatch:
     def __init__(self, context: Context, selection: Selection, undo: ExitStack) -> None:
         self.handle = handle = context.handle
         weights = parameters_by_name(handle.model)
-        self.watched = {name: weights[name] for name in selection.asked if name in weights}
         # PEFT thaws every adapter when it switches them back on, as DPO does in each step.
         self.freezes_again = has_adapters(handle.model)
+        names = context.memory.frozen_by_us if self.freezes_again else selection.asked
+        self.watched = {name: weights[name] for name in names if name in weights}
         if not self.freezes_again:
             undo.enter_context(handle.around("training_step", self._checking))
             return
@@ -30,7 +31,6 @@ class ThawWatch:
             undo.callback(modules[path].register_forward_pre_hook(self.check).remove)
         undo.enter_context(handle.around("save_checkpoint", self._checking))
         undo.callback(self.check)
-        self.watched = {name: weight for name, weight in self.watched.items() if name in context.memory.frozen_by_us}
 
     def _checking(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.check()
