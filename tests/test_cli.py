@@ -73,7 +73,8 @@ def test_run_freezes_a_script_and_passes_its_status_through(script):
     assert_only_the_last_layers_moved("out")
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "deepspeed"])
+# How a launcher passes its flags does not depend on transformers, and each start is slow.
+@pytest.mark.parametrize("launcher", ["torchrun", *["accelerate", "deepspeed"] * tiny.V5])
 def test_launchers_start_run(launcher, script):
     port = two_ranks.free_port()
     zero2, zero3 = (f"--deepspeed {tiny.ROOT}/examples/zero{stage}.json" for stage in (2, 3))
