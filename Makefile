@@ -3,8 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 TRANSFORMERS_v4 = transformers==4.57.*
 TRANSFORMERS_v5 = transformers>=5,<6
+pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
+	--basetemp=.venv-$(1)/scratch
 
-.PHONY: demo test test-v4 test-v5 lint wheel clean
+.PHONY: demo test test-all test-gpu lint wheel clean
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: setup.cfg
@@ -16,12 +18,19 @@ TRANSFORMERS_v5 = transformers>=5,<6
 demo: .venv-demo/ready
 	.venv-demo/bin/hf-freeze demo
 
-# The environments are made one after the other, since both write the same egg-info. The suites then run side by side.
-test: .venv-v4/ready .venv-v5/ready
-	$(MAKE) -j2 --output-sync=target test-v4 test-v5
+# The everyday suite.
+test: .venv-v5/ready
+	$(call pytest,v5) -m "not slow" $(ARGS)
 
-test-v4 test-v5: test-%: .venv-%/ready
-	.venv-$*/bin/python -m pytest -q -p no:cacheprovider --basetemp=.venv-$*/scratch $(ARGS)
+# The rest: the engines, the launchers and the sweep, and then everything on transformers 4.57.
+test-all: test .venv-v4/ready
+	$(call pytest,v5) -m slow $(ARGS)
+	$(call pytest,v4) $(ARGS)
+
+# Everything on CUDA, with the libraries that $(PYTHON) has. It installs nothing.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PYTHON) -m pytest -q -p no:cacheprovider $(ARGS)
 
 lint: .venv-v5/ready
 	.venv-v5/bin/ruff check .

@@ -1,12 +1,25 @@
+"""The tests run on a GPU where one is visible, and from a checkout with the package not installed."""
+
 import gc
 import os
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for results that repeat bit for bit
+# One card, or Trainer would use DataParallel.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+# For the processes that tests start.
+_ROOT = Path(__file__).resolve().parent.parent
+_PATHS = [_ROOT, _ROOT / "tests", _ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, _PATHS)))
 
-import pytest
+import pytest  # noqa: E402
+
+OPTIONAL = ("datasets", "deepspeed", "peft", "trl")
+pytest.register_assert_rewrite("helpers")
 
 
 @pytest.fixture(autouse=True)
@@ -20,10 +33,9 @@ def isolated(tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.clear()
     os.environ.update(environment)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Every train() collects garbage; this keeps the imports out of it.
+    # Every train() collects garbage. This keeps what the tests so far have imported out of it.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -31,3 +43,14 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test that needs an optional library skips without it, but not in CI."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name not in OPTIONAL or os.environ.get("CI"):
+            raise
+        pytest.skip(f"needs {error.name}")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import Trainer, TrainingArguments
 
-import tiny
+from helpers import tiny
 from hf_freeze.lint import keys
 from hf_freeze.settings import DEFAULTS
 from hf_freeze.trainer.internals import STEPS
@@ -84,7 +84,7 @@ def test_the_toy_freeze_still_fails_in_the_ways_that_we_mend():
     assert any(crossed) if tiny.V5 else subject.model.layers[3].mlp.up_proj.weight.grad is None
 
 
-def test_no_key_that_deepspeed_or_accelerate_reads_is_taken_for_a_slip():
+def test_every_key_that_deepspeed_or_accelerate_reads_is_in_our_lists():
     from accelerate.commands.config.config_args import ClusterConfig
     from deepspeed.runtime import precision_config
     from deepspeed.runtime.zero import config, offload_config
@@ -97,8 +97,10 @@ def test_no_key_that_deepspeed_or_accelerate_reads_is_taken_for_a_slip():
         ("bf16", precision_config.DeepSpeedBF16Config),
     ]:
         real = {name for key, field in model.model_fields.items() for name in (key, field.alias) if name}
+        assert real and real - set(keys.DEEPSPEED[block]) == set(), block
         assert list(keys.misspelt(dict.fromkeys(real), keys.DEEPSPEED[block])) == []
     real = dict.fromkeys(field.name for field in dataclasses.fields(ClusterConfig))
+    assert real and real.keys() - set(keys.ACCELERATE[""]) == set()
     assert list(keys.misspelt(real, keys.ACCELERATE[""])) == []
 
 

@@ -41,7 +41,8 @@ DEEPSPEED: dict[str, list[str]] = {
     ],
     "fp16": """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
         min_loss_scale fp16_master_weights_and_grads""".split(),
-    "bf16": "enabled immediate_grad_update check_grad_overflow".split(),
+    "bf16": """enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads
+        bf16_optimizer_states""".split(),
     "optimizer": ["type", "params", "legacy_fusion"],
     "scheduler": ["type", "params"],
     "scheduler.params": """warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps warmup_min_ratio
@@ -71,7 +72,7 @@ ACCELERATE: dict[str, list[str]] = {
         fp8_config fsdp_config gpu_ids ipex_config machine_rank main_process_ip main_process_port
         main_training_function megatron_lm_config mixed_precision mpirun_config num_machines num_processes
         parallelism_config rdzv_backend same_network tpu_config tpu_env tpu_name tpu_use_cluster tpu_use_sudo tpu_vm
-        tpu_zone use_cpu""".split(),
+        tpu_zone use_cpu command_file commands""".split(),
     "deepspeed_config": [
         *ACCELERATE_TO_DEEPSPEED,
         *"""deepspeed_config_file deepspeed_exclusion_filter deepspeed_hostfile deepspeed_inclusion_filter

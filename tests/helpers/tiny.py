@@ -14,8 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallb
 
 from hf_freeze import FreezeWarning
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 V5 = not transformers.__version__.startswith("4.")
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
 VOCAB = 96
 SIZES = dict(
     vocab_size=VOCAB,
@@ -43,6 +45,9 @@ EXTRAS = {
     "jamba": dict(num_experts=4, attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False, mamba_d_state=4),
 }
 
+if GPU:
+    torch.use_deterministic_algorithms(True)  # runs are compared bit for bit
+
 
 def config(kind="llama", **changes):
     return AutoConfig.for_model(kind, **{**SIZES, **EXTRAS.get(kind, {}), **changes})
@@ -69,7 +74,8 @@ def samples(count=16, length=10, seed=0):
 def arguments(folder="out", kind=TrainingArguments, **changes):
     if "RANK" not in os.environ:
         AcceleratorState._reset_state(reset_partial_state=True)
-        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+        for name in ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_USE_CPU"):
+            os.environ.pop(name, None)
     settings = dict(
         max_steps=3,
         per_device_train_batch_size=2,
@@ -79,7 +85,7 @@ def arguments(folder="out", kind=TrainingArguments, **changes):
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
-        use_cpu=True,
+        use_cpu=not GPU,
         dataloader_pin_memory=False,
     )
     return kind(output_dir=str(folder), **{**settings, **changes})
@@ -140,7 +146,7 @@ def losses(run, key="loss"):
 
 
 def weights(subject):
-    return {name.replace("_orig_mod.", ""): weight.detach().clone() for name, weight in subject.named_parameters()}
+    return {name.replace("_orig_mod.", ""): w.detach().to("cpu", copy=True) for name, w in subject.named_parameters()}
 
 
 def assert_same_weights(actual, expected, tolerance=0.0):

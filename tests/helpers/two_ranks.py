@@ -1,6 +1,7 @@
-"""Real engines on two CPU ranks over gloo. One process imports everything, and each case forks from it."""
+"""Real engines on two ranks: over gloo on a CPU, or over NCCL on one card."""
 
 import datetime
+import importlib.util
 import multiprocessing
 import os
 import socket
@@ -12,8 +13,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
-import tiny
+from helpers import tiny
+from hf_freeze import FreezeTopN
 from hf_freeze.models.tree import plain_name
 
 ENGINES = {
@@ -28,16 +31,15 @@ ENGINES = {
     "fsdp2": {"fsdp": 2},
     "fsdp1": {"fsdp": 1},
 }
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["preloaded"])
+BACKEND = "nccl" if tiny.GPU else "gloo"
+# CUDA does not survive a fork, and importing DeepSpeed starts it.
+_context = multiprocessing.get_context("spawn" if tiny.GPU else "forkserver")
+multiprocessing.set_forkserver_preload(["helpers.preloaded"])
 
 
 def fork(target, *args):
-    # The fork server is a new interpreter, and finds `preloaded` through this.
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [tiny.ROOT / "tests", tiny.ROOT / "benchmarks"]))
     process = _context.Process(target=target, args=args)
     process.start()
-    del os.environ["PYTHONPATH"]
     return process
 
 
@@ -49,6 +51,8 @@ def free_port():
 
 def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
     """Run `case` on both ranks and return their results. A rank that raises or hangs fails the test."""
+    if not importlib.util.find_spec("deepspeed"):
+        raise ModuleNotFoundError(name="deepspeed")
     with tempfile.TemporaryDirectory() as folder:
         shared = (free_port(), os.getcwd(), folder, collective_timeout, case, args, kwargs)
         processes = [fork(_rank, rank, *shared) for rank in range(2)]
@@ -70,11 +74,16 @@ def _rank(rank, port, directory, folder, collective_timeout, case, args, kwargs)
     os.chdir(directory)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", WORLD_SIZE="2")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2", LOG=f"{folder}/{rank}.log")
+    if tiny.GPU:
+        # NCCL lets two ranks share a card only if it takes them for two machines.
+        os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
     with open(os.environ["LOG"], "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
-        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=collective_timeout))
+        importlib.import_module("helpers.preloaded")
+        dist.init_process_group(BACKEND, timeout=datetime.timedelta(seconds=collective_timeout))
         torch.save(case(*args, **kwargs), f"{folder}/{rank}.pt")
         dist.barrier()
     except BaseException:
@@ -123,14 +132,14 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
         changes["deepspeed"] = zero_config(**settings, gather=gather)
     if "fsdp" in settings:
         version = settings["fsdp"]
-        os.environ.update(FSDP_VERSION=str(version), ACCELERATE_TORCH_DEVICE="cpu")
+        os.environ.update(FSDP_VERSION=str(version), ACCELERATE_TORCH_DEVICE="cuda:0" if tiny.GPU else "cpu")
         options = {"version": version, "sync_module_states": False, **(fsdp_config or {})}
         changes |= {"fsdp": True if tiny.V5 else "full_shard auto_wrap", "fsdp_config": options}
     arguments = tiny.arguments(**changes)
     if "stage" in settings:
         import deepspeed
 
-        deepspeed.init_distributed("gloo")
+        deepspeed.init_distributed(BACKEND)
     if "fsdp" in settings:
         arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
         if not tiny.V5:
@@ -162,7 +171,8 @@ def whole_weights(run):
 
     def copies():
         named = ((plain_name(name), w) for name, w in run.model.named_parameters())
-        return {name: (w.full_tensor() if hasattr(w, "full_tensor") else w).detach().clone() for name, w in named}
+        whole = ((name, w.full_tensor() if hasattr(w, "full_tensor") else w) for name, w in named)
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in whole}
 
     if isinstance(run.model, FullyShardedDataParallel):
         with FullyShardedDataParallel.summon_full_params(run.model, writeback=False):
@@ -191,3 +201,33 @@ def held(run):
     gradients = optimizer.grad_partitions_flat_buffers
     gradients = list(gradients.values()) if isinstance(gradients, dict) else list(gradients)
     return kinds | {"masters": list(optimizer.fp32_partitioned_groups_flat), "gradients": gradients}
+
+
+SHARDED = {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
+
+
+def load_base():
+    return AutoModelForCausalLM.from_pretrained("base")
+
+
+def observe(engine, load, *callbacks, resume=None, **changes):
+    sizes = {}
+
+    def count(**_):
+        for kind, tensors in held(run).items():
+            sizes[kind] = max(sizes.get(kind, 0), sum(tensor.numel() for tensor in tensors))
+
+    watchers = (tiny.on("pre_optimizer_step", count), tiny.on("optimizer_step", count))
+    run = trainer(engine, load, *callbacks, *watchers, **changes)
+    run.train(resume_from_checkpoint=resume)
+    assert_engine(run, engine)
+    losses = tiny.losses(run) + tiny.losses(run, "eval_loss")
+    return {"weights": whole_weights(run), "losses": losses, "sizes": sizes, "printed": printed()}
+
+
+def broken_and_unbroken(engine, changes, **freezing):
+    settings = dict(max_steps=4, save_strategy="steps", save_steps=2, **tiny.checkpointing("default"), **changes)
+    unbroken = observe(engine, load_base, FreezeTopN(2, **freezing), folder="unbroken", **settings)
+    stop = tiny.on("save", lambda control, **_: setattr(control, "should_training_stop", True))
+    observe(engine, load_base, FreezeTopN(2, **freezing), stop, **settings)
+    return unbroken, observe(engine, load_base, FreezeTopN(2, **freezing), resume=True, **settings)

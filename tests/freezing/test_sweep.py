@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -15,6 +16,7 @@ from hf_freeze.models.tree import is_within, text_config
 from hf_freeze.options import Request
 from hf_freeze.planning.shadow import Shadow
 
+pytestmark = pytest.mark.slow
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 

@@ -7,12 +7,10 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import tiny
+from helpers import tiny
+from helpers.models import llava
 from hf_freeze import FreezeError, FreezeTopN, FreezeWarning, freeze
 from hf_freeze.freezing.patterns import matching
-from hf_freeze.options import layer_count, parse_amount, parse_size
-from hf_freeze.text import spans
-from test_architectures import llava
 
 
 def frozen_names(subject):
@@ -173,20 +171,3 @@ def test_patterns_agree_with_a_plain_search():
         else:
             with pytest.raises(FreezeError):
                 matching(f"{head}.{low}-{high}", names, "stack", "also")
-
-
-def test_amounts_and_sizes_parse_or_are_refused():
-    chance = random.Random(0)
-    for _ in range(2000):
-        depth = chance.randint(1, 200)
-        n = chance.randint(0, depth)
-        assert layer_count(parse_amount(str(n / depth)), depth, "") == n
-        text = "".join(chance.choices("0123456789.-e GiB_n", k=chance.randint(0, 6)))
-        for parse in (parse_amount, lambda text: parse_size(text, "size")):
-            try:
-                assert isinstance(parse(text), (int, float))
-            except FreezeError as error:
-                assert repr(text) in str(error)
-    assert 79 < parse_size("80GB", "size", card=True) / 2**30 < 79.4
-    assert parse_size("79.5 GiB", "size", card=True) == 79.5 * 2**30
-    assert spans([5, 0, 1, 2]) == "0-2, 5"

@@ -12,36 +12,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import tiny
+from helpers import tiny
+from helpers.damage import edit_json, flip_a_bit, overwrite, rewrite
+from helpers.models import llava
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.checkpoints.safetensors_file import read_safetensors
 from hf_freeze.checkpoints.scan import CHUNK_BYTES, scan
 from hf_freeze.checkpoints.stored import MAX_HEADER_BYTES
-from test_architectures import llava
 
 WEIGHTS = Path("m/model.safetensors")
 INDEX = Path("m/model.safetensors.index.json")
 KEY = "model.layers.1.mlp.up_proj.weight"
-
-
-def rewrite(change, path=WEIGHTS):
-    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-    save_file(change(tensors) or tensors, path, metadata={"format": "pt"})
-
-
-def edit_json(path, **changes):
-    Path(path).write_text(json.dumps({**json.loads(Path(path).read_text()), **changes}))
-
-
-def overwrite(path, offset, data):
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        file.write(data)
-
-
-def flip_a_bit(path, key):
-    offset = next(tensor.offset for tensor in read_safetensors(Path(path)).tensors if tensor.name == key)
-    overwrite(path, offset, bytes([Path(path).read_bytes()[offset] ^ 1]))
 
 
 def set_one(value):

@@ -5,27 +5,9 @@ import torch
 import transformers
 from torch import nn
 
-import lookalikes
-import tiny
+from helpers import lookalikes, tiny
+from helpers.models import llava, with_images
 from hf_freeze import FreezeTopN
-
-
-def llava():
-    torch.manual_seed(0)
-    vision = dict(
-        hidden_size=16, intermediate_size=16, num_hidden_layers=4, num_attention_heads=2, image_size=8, patch_size=4
-    )
-    parts = dict(vision_config=transformers.CLIPVisionConfig(**vision), text_config=tiny.config())
-    config = transformers.LlavaConfig(**parts, image_token_index=tiny.VOCAB - 1)
-    return transformers.LlavaForConditionalGeneration(config)
-
-
-def with_images():
-    data = tiny.samples()
-    for sample in data:
-        sample["input_ids"][:4] = tiny.VOCAB - 1
-        sample["pixel_values"] = torch.ones(3, 8, 8) * sample["input_ids"][5] / 50
-    return data
 
 
 def t5():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import HfArgumentParser, Trainer, TrainingArguments
 
-import tiny
+from helpers import tiny
 from hf_freeze import (
     FreezeArguments,
     FreezeError,
@@ -85,9 +85,9 @@ def test_a_second_train_call():
 
 
 def test_an_optimizer_built_before_the_freeze_holds_no_frozen_state():
-    subject = tiny.model()
+    subject = tiny.model().to(tiny.DEVICE)
     optimizer = torch.optim.AdamW(subject.named_parameters(), lr=1e-2, weight_decay=0.5)
-    ids = tiny.samples(1)[0]["input_ids"][None]
+    ids = tiny.samples(1)[0]["input_ids"][None].to(tiny.DEVICE)
     subject(ids, labels=ids).loss.backward()
     optimizer.step()
     before = tiny.weights(subject)
@@ -95,7 +95,7 @@ def test_an_optimizer_built_before_the_freeze_holds_no_frozen_state():
     Trainer(subject, tiny.arguments(), **settings).train()
     for name, weight in subject.named_parameters():
         frozen = any(prefix in name for prefix in tiny.llama_prefix())
-        assert (weight not in optimizer.state, torch.equal(weight, before[name])) == (frozen, frozen), name
+        assert (weight not in optimizer.state, torch.equal(weight.cpu(), before[name])) == (frozen, frozen), name
 
 
 def test_an_optimizer_that_a_subclass_builds_over_every_weight_trains_and_resumes():

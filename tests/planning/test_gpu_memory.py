@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-import tiny
+from helpers import tiny
 from hf_freeze import FreezeTopN
 from planner_accuracy import SET_UPS, compare
 

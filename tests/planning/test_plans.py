@@ -7,30 +7,12 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-import tiny
-import two_ranks
+from helpers import tiny, two_ranks
+from helpers.models import ONE, reported
 from hf_freeze import FreezeError, FreezeTopN, plan_memory
 from planner_accuracy import SetUp, compare
-from test_engines import load_base
 
-# model_type, layers, hidden, FFN, heads, KV heads, vocabulary
-REPORTED = {
-    "qwen-72b": ("qwen2", 80, 8192, 24576, 64, 64, 152064),
-    "wizardlm-8x22b": ("mixtral", 56, 6144, 16384, 48, 8, 32000),
-    "deepseek-33b": ("llama", 62, 7168, 19200, 56, 8, 32256),
-    "llama-7b": ("llama", 32, 4096, 11008, 32, 32, 32000),
-    "chatglm-6b": ("gpt_neox", 28, 4096, 16384, 32, 32, 130528),
-}
-ONE = dict(per_device_train_batch_size=1, bf16=True, gradient_checkpointing=True, seq_len=2048, gpu_memory="80GB")
 BOTH_OFFLOADS = two_ranks.zero_config(3, offload=True)
-
-
-def reported(name):
-    kind, *sizes = REPORTED[name]
-    fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
-    settings = dict(zip(fields.split(), sizes, strict=True), tie_word_embeddings=name == "chatglm-6b")
-    AutoConfig.for_model(kind, **settings).save_pretrained(name)
-    return name
 
 
 def finding(plan, code):
@@ -50,48 +32,6 @@ def finding(plan, code):
 def test_the_peak_is_that_of_a_real_run(setup):
     measured, plan = compare(setup)
     assert plan.traced and plan.peak_tensor_bytes == pytest.approx(measured, rel=0.1)
-
-
-def bytes_held(engine, bf16):
-    sizes = {}
-
-    def count(**_):
-        for kind, tensors in two_ranks.held(run).items():
-            sizes[kind] = max(sizes.get(kind, 0), sum(tensor.nbytes for tensor in tensors))
-
-    def count_transient(step):
-        def counting(*args, **kwargs):
-            parts = (part for group in run.model_wrapped.optimizer.averaged_gradients.values() for part in group or ())
-            whole = [weight.grad for weight in run.model.parameters() if weight.grad is not None]
-            sizes["gradients"] = max(sizes.get("gradients", 0), sum(tensor.nbytes for tensor in whole or parts))
-            return step(*args, **kwargs)
-
-        return counting
-
-    def watch_zero(**_):
-        if engine in ("zero1", "zero2"):
-            optimizer = run.model_wrapped.optimizer
-            optimizer.step = count_transient(optimizer.step)
-            optimizer.reduce_gradients = count_transient(optimizer.reduce_gradients)
-
-    watchers = (tiny.on("train_begin", watch_zero), tiny.on("pre_optimizer_step", count))
-    run = two_ranks.trainer(engine, load_base, FreezeTopN(2), *watchers, bf16=bf16, max_steps=2)
-    run.train()
-    two_ranks.assert_engine(run, engine)
-    return sizes
-
-
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3", "fsdp2"])
-def test_model_states_are_what_real_engines_hold(engine, bf16):
-    tiny.model(hidden_size=128, intermediate_size=256).bfloat16().float().save_pretrained("base")
-    held = two_ranks.launch(bytes_held, engine, bf16)[0]
-    stage = two_ranks.ENGINES[engine].get("stage")
-    shape = dict(seq_len=10, gpus=2, gpu_memory="80GB", dtype="float32", n=2)
-    parts = plan_memory("base", **shape, zero_stage=stage, fsdp=not stage, bf16=bf16).parts
-    assert parts["frozen_weights"] + parts["trainable_weights"] == pytest.approx(held["weights"], rel=0.02)
-    assert parts["optimizer_state"] == pytest.approx(held["adam"] + held.get("masters", 0), rel=0.02)
-    assert parts["gradients"] == pytest.approx(held["gradients"], rel=0.02)
 
 
 def test_reported_run_1_fits_at_full_size():
@@ -189,6 +129,11 @@ def test_an_unknown_or_gated_model_gets_a_clear_error(monkeypatch):
         plan_memory("someone/model", seq_len=8, gpu_memory="80GB")
 
 
+def on_cpu(*callbacks, **changes):
+    """A GPU's overhead would dwarf the differences between these tiny runs."""
+    return tiny.train(tiny.model(), *callbacks, use_cpu=True, **changes)
+
+
 def needs(n):
     tiny.config().save_pretrained("config")
     return plan_memory("config", seq_len=10, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2).by_n[n]
@@ -196,10 +141,10 @@ def needs(n):
 
 def test_auto_freezes_the_fewest_that_fit_and_resume_keeps_the_choice():
     saving = dict(max_steps=4, save_strategy="steps", save_steps=2)
-    expected = tiny.train(tiny.model(), FreezeTopN(2), folder="expected", **saving)
-    run = tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory=int(needs(2) * 1.07)), **saving)
+    expected = on_cpu(FreezeTopN(2), folder="expected", **saving)
+    run = on_cpu(FreezeTopN("auto", gpu_memory=int(needs(2) * 1.07)), **saving)
     tiny.assert_same_run(run, expected)
-    resumed = tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="80GB"), resume="out/checkpoint-2", **saving)
+    resumed = on_cpu(FreezeTopN("auto", gpu_memory="80GB"), resume="out/checkpoint-2", **saving)
     tiny.assert_same_weights(resumed.model, expected.model)
 
 
@@ -209,36 +154,21 @@ def test_auto_asks_for_what_it_cannot_know():
             return iter(tiny.samples())
 
     with pytest.raises(FreezeError, match="--freeze_seq_len"):
-        tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="1GB"), data=Stream())
-    assert tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="1GB", seq_len=10), data=Stream()).state.global_step
+        on_cpu(FreezeTopN("auto", gpu_memory="1GB"), data=Stream())
+    assert on_cpu(FreezeTopN("auto", gpu_memory="1GB", seq_len=10), data=Stream()).state.global_step
     with pytest.raises(FreezeError, match="no number of frozen layers that fits"):
-        tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory=1000))
+        on_cpu(FreezeTopN("auto", gpu_memory=1000))
     with pytest.raises(FreezeError, match="--freeze_gpu_memory"):
-        tiny.train(tiny.model(), FreezeTopN("auto"))
-
-
-def auto_on_unequal_cards(engine, smaller):
-    memory = smaller if torch.distributed.get_rank() else "80GB"
-    run = two_ranks.trainer(engine, load_base, FreezeTopN("auto", gpu_memory=memory), max_steps=1)
-    run.train()
-    two_ranks.assert_engine(run, engine)
-    return run.state.log_history[0]["frozen_parameters"], two_ranks.printed()
-
-
-def test_auto_is_the_same_on_every_rank():
-    shape = dict(seq_len=10, gpus=2, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2, n=2)
-    plan = plan_memory(tiny.saved_model(), config=two_ranks.zero_config(3), **shape)
-    (first, report), (second, _) = two_ranks.launch(auto_on_unequal_cards, "zero3", int(plan.by_n[2] * 1.06))
-    assert first == second == plan.total_parameters - plan.trainable_parameters and "auto: 2 frozen layers" in report
+        on_cpu(FreezeTopN("auto"))
 
 
 def test_a_run_that_will_not_fit_is_warned_and_an_out_of_memory_error_gains_the_n():
     with tiny.warned() as warnings:
-        tiny.train(tiny.model(), FreezeTopN(1, gpu_memory=int(needs(3) * 1.02)))
+        on_cpu(FreezeTopN(1, gpu_memory=int(needs(3) * 1.02)))
     assert "[does-not-fit]" in warnings[0] and "FreezeTopN(3)" in warnings[0]
 
     def run_out(**_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory.\n.*with 1 layers frozen.*FreezeTopN\(2\)"):
-        tiny.train(tiny.model(), FreezeTopN(1), tiny.on("step_end", run_out))
+        on_cpu(FreezeTopN(1), tiny.on("step_end", run_out))

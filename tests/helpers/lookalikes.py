@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from tiny import VOCAB
+from helpers.tiny import VOCAB
 
 WIDTH = 32
 

@@ -7,35 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
-import lookalikes
-import tiny
-import two_ranks
+from helpers import lookalikes, tiny, two_ranks
+from helpers.two_ranks import ENGINES, SHARDED, broken_and_unbroken, launch, load_base, observe
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.models.tree import tensors_in
-from two_ranks import ENGINES, launch
 
+pytestmark = pytest.mark.slow
 ACCUMULATING = dict(gradient_accumulation_steps=2, max_steps=2, eval_strategy="steps", eval_steps=1)
-
-
-def load_base():
-    return AutoModelForCausalLM.from_pretrained("base")
-
-
-def observe(engine, load, *callbacks, resume=None, **changes):
-    sizes = {}
-
-    def count(**_):
-        for kind, tensors in two_ranks.held(run).items():
-            sizes[kind] = max(sizes.get(kind, 0), sum(tensor.numel() for tensor in tensors))
-
-    watchers = (tiny.on("pre_optimizer_step", count), tiny.on("optimizer_step", count))
-    run = two_ranks.trainer(engine, load, *callbacks, *watchers, **changes)
-    run.train(resume_from_checkpoint=resume)
-    two_ranks.assert_engine(run, engine)
-    losses = tiny.losses(run) + tiny.losses(run, "eval_loss")
-    return {"weights": two_ranks.whole_weights(run), "losses": losses, "sizes": sizes, "printed": two_ranks.printed()}
 
 
 def by_hand_and_ours(engine):
@@ -121,17 +100,6 @@ def test_the_prefix_is_gathered_once_and_never_in_backward(engine, mode):
     assert counted["backward"] <= trainable + 64 + (layer if mode != "off" and engine == "zero3" else 0)
     # DeepSpeed gathers each trainable weight once to hook it.
     assert counted.get("start", 0) < 64 + (trainable if engine == "zero3" else 0)
-
-
-def broken_and_unbroken(engine, changes, **freezing):
-    settings = dict(max_steps=4, save_strategy="steps", save_steps=2, **tiny.checkpointing("default"), **changes)
-    unbroken = observe(engine, load_base, FreezeTopN(2, **freezing), folder="unbroken", **settings)
-    stop = tiny.on("save", lambda control, **_: setattr(control, "should_training_stop", True))
-    observe(engine, load_base, FreezeTopN(2, **freezing), stop, **settings)
-    return unbroken, observe(engine, load_base, FreezeTopN(2, **freezing), resume=True, **settings)
-
-
-SHARDED = {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
 
 
 @pytest.mark.parametrize(
@@ -284,7 +252,7 @@ def routed_apart(engine, mode):
     original = torch.topk
 
     def topk(scores, k, *args, **kwargs):
-        allowed = torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]][dist.get_rank()], dtype=torch.bool)
+        allowed = torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]][dist.get_rank()], device=scores.device).bool()
         indices = original(scores.masked_fill(~allowed, -torch.inf), k, *args, **kwargs)[1]
         return scores.gather(-1, indices), indices
 

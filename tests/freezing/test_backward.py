@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import lookalikes
-import tiny
+from helpers import lookalikes, tiny
+from helpers.models import from_bf16, narrow_share
 from hf_freeze import FreezeError, FreezeTopN, freeze
 
 MODES = ["off", "reentrant", "non-reentrant"]
@@ -174,11 +174,16 @@ def hooks_in(subject):
 
 
 def test_nothing_of_ours_is_left_in_the_model_after_training():
-    run = tiny.train(tiny.model(), FreezeTopN(2, cache_dir="cache"), bf16=True, **tiny.checkpointing("default"))
-    assert not hooks_in(run.model)
+    shares = []
+    watch = tiny.on("step_end", lambda model, **_: shares.append(narrow_share(model)))
+    run = tiny.train(from_bf16(), FreezeTopN(2, cache_dir="cache"), watch, bf16=True, **tiny.checkpointing("default"))
+    assert min(shares) > 0.9 and not hooks_in(run.model) and "save_pretrained" not in vars(run.model)
     plain = tiny.train(tiny.model(), FreezeTopN(2)).model
     assert b"hf_freeze" not in pickle.dumps(plain)
-    assert plain.generate(torch.tensor([[5, 6]]), max_new_tokens=3, min_new_tokens=3).shape == (1, 5)
+    assert plain.generate(torch.tensor([[5, 6]], device=tiny.DEVICE), max_new_tokens=3, min_new_tokens=3).shape == (
+        1,
+        5,
+    )
 
 
 def test_freeze_leaves_a_model_that_copies_and_its_hooks_come_out():

@@ -1,0 +1,84 @@
+"""The commands, as a user meets them."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from helpers import tiny
+from helpers.configs import RUN_5
+from helpers.models import reported
+from hf_freeze.cli import main
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run plain.py --freeze_top_layers 2", "ended without a Trainer having been frozen"),
+        ("run plain.py", "Say how many layers"),
+        ("run gone.py --freeze_top_layers 2", "gone.py does not exist"),
+        ("run plain.py --freeze_top_layers", "needs a value"),
+        ("run plain.py --freeze_top_layers half", "cannot be 'half'"),
+        ("run plain.py --freeze_top_layer 2", "Did you mean --freeze_top_layers"),
+        ("run torchrun --nproc-per-node 2 plain.py --freeze_top_layers 2", "torchrun ... -m hf_freeze run"),
+        ("plan m --seq_len 8 --use_peft", "give --lora_rank"),
+        ("verify gone", "gone does not exist"),
+        ("lint gone.json", "Cannot read gone.json"),
+        ("lint plain.py --max_steps x", "--max_steps takes a whole number"),
+        ("plan m --gpu_memory 80GB", "give --seq_len"),
+        ("freeze", "invalid choice"),
+    ],
+)
+def test_what_cannot_be_done_is_status_2_with_no_traceback(words, message):
+    Path("plain.py").write_text("print('no Trainer here')")
+    result = tiny.command(*words.split())
+    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+
+
+def test_import_help_version_and_lint_do_not_import_torch():
+    Path("ds.json").write_text(RUN_5)
+    for words, status, expected in [
+        ("--help", 0, "verify"),
+        ("--version", 0, "transformers "),
+        ("lint ds.json", 1, "ds.json:6:"),
+    ]:
+        result = tiny.command(*words.split(), program=["-X", "importtime", "-m", "hf_freeze"])
+        assert result.returncode == status and expected in result.stdout and "\x1b" not in result.stdout
+        assert not re.search(r"\| +(torch|transformers|deepspeed|numpy)$", result.stderr, re.MULTILINE)
+
+
+def test_json_is_one_object_with_findings(capsys):
+    tiny.saved_model()
+    Path("ds.json").write_text(RUN_5)
+    plan = f"plan {reported('llama-7b')} --gpus 8 --gpu-memory 80GB --seq_len 512 --bf16 --output_dir x"
+    plan += " --freeze_top_layers"
+    capsys.readouterr()
+    for words, status, key in [
+        ("verify base", 0, "verdict"),
+        ("verify .", 1, "verdict"),
+        ("verify gone", 2, "findings"),
+        ("lint ds.json --bf16 True --output_dir x", 1, "findings"),
+        ("lint ds.json --freeze_lint_ignore offload,constant-lr,unloadable-save", 0, "findings"),
+        (f"{plan} 0", 1, "peak_tensor_bytes"),
+        (f"{plan} 28 --zero_stage 3", 0, "fits"),
+    ]:
+        assert main([*words.split(), "--json"]) == status, words
+        assert {key, "findings"} <= json.loads(capsys.readouterr().out).keys()
+    main([*plan.split(), "0"])
+    text = capsys.readouterr().out
+    assert all(
+        part in text for part in ("no bearing on memory: --output_dir", "#|#", "<- fewest that fit", "Other ways")
+    )
+
+
+def test_plan_owns_up_to_what_it_does_not_model_and_fails_a_run_that_is_ruined(capsys):
+    plan = f"plan {tiny.saved_model()} --gpu_memory 80GB --seq_len 8 --json".split()
+    capsys.readouterr()
+    for flags, status, code in [
+        ("--load_in_4bit", 0, "not-modelled"),
+        ("--gradient_checkpointng", 0, "unknown-key"),
+        ("--dtype float16", 1, "fp16-weights"),
+    ]:
+        assert main([*plan, *flags.split()]) == status
+        assert [finding["code"] for finding in json.loads(capsys.readouterr().out)["findings"]] == [code]

@@ -1,0 +1,68 @@
+"""TRL's trainers give the results of a hand-frozen run."""
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import hf_freeze
+from helpers import tiny
+from hf_freeze import FreezeTopN
+
+
+def texts():
+    from datasets import Dataset
+
+    return Dataset.from_list([{"text": f"sample number {index}"} for index in range(8)])
+
+
+def test_sft_trainer_with_the_flags_mixed_in():
+    from dataclasses import dataclass
+
+    from trl import SFTConfig, SFTTrainer
+
+    @dataclass
+    class Config(hf_freeze.FreezeArguments, SFTConfig):
+        pass
+
+    folder = tiny.saved_model()
+    run = SFTTrainer(str(folder), tiny.arguments(kind=Config, freeze_top_layers=2, bf16=False), train_dataset=texts())
+    run.train()
+    plain = tiny.by_hand(AutoModelForCausalLM.from_pretrained(folder), *tiny.llama_prefix())
+    arguments = tiny.arguments(kind=SFTConfig, bf16=False, gradient_checkpointing=False)
+    reference = SFTTrainer(plain, arguments, train_dataset=texts())
+    reference.train()
+    tiny.assert_same_run(run, reference)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_dpo_trainer_leaves_the_reference_model_alone(lora):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    folder = tiny.saved_model()
+    pairs = Dataset.from_list([{"prompt": f"say {index}", "chosen": " yes", "rejected": " no"} for index in range(4)])
+
+    def run_with(prepare, *callbacks):
+        policy = AutoModelForCausalLM.from_pretrained(folder)
+        arguments = tiny.arguments(
+            kind=DPOConfig, bf16=False, max_steps=6, learning_rate=1e-3, gradient_checkpointing=bool(callbacks)
+        )
+        run = DPOTrainer(
+            prepare(tiny.with_lora(policy) if lora else policy),
+            args=arguments,
+            train_dataset=pairs,
+            callbacks=list(callbacks),
+        )
+        run.train()
+        return run
+
+    def by_hand(policy):
+        # Again before each pass, since PEFT thaws the adapters after each of the reference model's.
+        policy.register_forward_pre_hook(lambda *_: tiny.by_hand(policy, *tiny.llama_prefix()) and None)
+        return tiny.by_hand(policy, *tiny.llama_prefix())
+
+    with tiny.warned() as warnings:
+        run = run_with(lambda policy: policy, FreezeTopN(2, cache_dir="cache"))
+    tiny.assert_same_run(run, run_with(by_hand), 1e-5)
+    assert not warnings
+    if not lora:
+        tiny.assert_same_weights(run.ref_model, AutoModelForCausalLM.from_pretrained(folder))
