@@ -9,8 +9,8 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from helpers import tiny
-from hf_freeze.lint import keys
-from hf_freeze.settings import DEFAULTS
+from hf_freeze.config import keys
+from hf_freeze.config.settings import DEFAULTS
 from hf_freeze.trainer.internals import STEPS
 
 NAMES = [

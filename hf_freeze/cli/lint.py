@@ -2,8 +2,8 @@
 
 from typing import TextIO
 
+from ..config.parsing import positive_int
 from ..findings import FreezeError, has_problems
-from ..options import positive_int
 from .output import FINE, FOUND, Parser, print_findings, print_json
 
 

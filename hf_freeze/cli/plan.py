@@ -3,6 +3,10 @@
 import re
 from typing import TYPE_CHECKING, TextIO
 
+from ..config.flags import FLAGS, take_flags, values_for
+from ..config.options import FreezeOptions
+from ..config.parsing import switch
+from ..config.settings import DEFAULTS, split_flags
 from ..findings import Finding, FreezeError
 from ..text import count, printable, size, some, suggestion
 from .output import FINE, FOUND, Parser, print_findings, print_json
@@ -47,21 +51,16 @@ def _parser() -> Parser:
 
 
 def main(words: list[str], stdout: TextIO) -> int:
-    from dataclasses import fields
-
-    from ..options import switch
-    from ..settings import DEFAULTS, split_flags
-    from ..trainer.flags import FreezeFlags, take_flags
-
     parser = _parser()
     freezing, words = take_flags(words)
     options, rest = parser.parse_known_args(words)
-    seq_len = options.seq_len or freezing.freeze_seq_len
-    if not rest or rest[0].startswith("-") or seq_len is None:
+    given = {"seq_len": options.seq_len, "gpu_memory": options.gpu_memory}
+    ours = values_for(FreezeOptions, freezing) | {name: value for name, value in given.items() if value}
+    if not rest or rest[0].startswith("-") or "seq_len" not in ours:
         parser.error("Name the model first, and give --seq_len")
     ignored = [name for name, _ in split_flags(rest) if name not in DEFAULTS]
     for name in (name for name in ignored if name.startswith("freeze")):
-        if hint := suggestion(name, (item.name for item in fields(FreezeFlags))):
+        if hint := suggestion(name, FLAGS):
             raise FreezeError(f"--{name} is not a flag.{hint}")
     if (options.lora_target_modules or set(ignored).intersection(_ASK_FOR_LORA)) and options.lora_rank is None:
         parser.error("To plan a LoRA run, give --lora_rank")
@@ -70,21 +69,16 @@ def main(words: list[str], stdout: TextIO) -> int:
 
     plan = plan_memory(
         rest[0],
-        seq_len=seq_len,
         gpus=options.gpus,
-        gpu_memory=options.gpu_memory or freezing.freeze_gpu_memory,
         host_memory=options.host_memory,
         dtype=options.dtype,
         zero_stage=options.zero_stage,
         config=options.config_file,
         args=rest[1:],
-        n=freezing.freeze_top_layers or 0,
-        also=freezing.freeze_also,
-        keep=freezing.freeze_keep,
-        layers_path=freezing.freeze_layers_path,
         lora_rank=options.lora_rank,
         lora_targets=options.lora_target_modules,
         trust_remote_code=switch(options.trust_remote_code, "--trust_remote_code"),
+        **ours,
     )
     if unmodelled := [f"--{name}" for name in ignored if _NOT_MODELLED.search(name)]:
         message = f"The plan is for a run without {some(unmodelled, 9)}, whose effect on memory is not modelled."

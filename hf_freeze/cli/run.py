@@ -1,13 +1,14 @@
 """Run an unmodified training script with the --freeze flags added."""
 
-from dataclasses import fields
 from pathlib import Path
 from typing import TextIO
 
+from ..config.flags import FLAGS, flag_parser, options_from, take_flags
 from ..findings import FreezeError
 from ..text import nearest
 from ..versions import require_extra
 from .output import Parser
+from .script import run_script
 
 _LAUNCHERS = {
     "torchrun": "torchrun ... -m",
@@ -17,18 +18,10 @@ _LAUNCHERS = {
 
 
 def main(words: list[str], stdout: TextIO) -> int | str:
-    from ..trainer.flags import FreezeFlags, options_from, take_flags
-    from ..trainer.runner import run_script
-
-    known = {item.name: item for item in fields(FreezeFlags)}
     flags, rest = take_flags(words)
-    parser = Parser(
-        prog="hf-freeze run", usage="hf-freeze run SCRIPT --freeze_top_layers N [flags]", description=__doc__
-    )
+    usage = "hf-freeze run SCRIPT --freeze_top_layers N [flags]"
+    parser = Parser(prog="hf-freeze run", usage=usage, description=__doc__, parents=[flag_parser()])
     parser.add_argument("script", metavar="SCRIPT", help="a Python file; flags that are not ours go to it")
-    for name, item in known.items():
-        shape = {"nargs": "?", "metavar": "true|false"} if item.type is bool else {"metavar": "VALUE"}
-        parser.flag(name, help=item.metadata["help"], **shape)
     script = Path(parser.parse_args(rest[:1]).script)
     if script.name in _LAUNCHERS:
         raise FreezeError(f"The launcher goes first: {_LAUNCHERS[script.name]} hf_freeze run SCRIPT [flags]")
@@ -37,7 +30,7 @@ def main(words: list[str], stdout: TextIO) -> int | str:
     # Some scripts pass over a flag that they do not know, so a slip of ours would be lost without a word.
     source = script.read_text(errors="replace")
     for name in (word[2:].partition("=")[0].replace("-", "_") for word in rest if word.startswith("--freeze")):
-        if name not in source and (near := nearest(name, known, limit=1, cutoff=0.9)):
+        if name not in source and (near := nearest(name, FLAGS, limit=1, cutoff=0.9)):
             raise FreezeError(f"--{name} is not a flag. Did you mean --{near[0]}?")
     if any(word.partition("=")[0] == "--deepspeed" for word in rest):
         require_extra("deepspeed", "--deepspeed")

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..config.settings import RunSettings
 from ..findings import Finding, FreezeError
 from ..models.patching import around, replaced
-from ..settings import RunSettings
 from . import ranks
 from .plain import Engine, Parts
 from .tensors import whole

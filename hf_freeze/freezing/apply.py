@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ..config.options import FreezeOptions
+from ..config.parsing import Amount, Patterns
 from ..engines import ranks
 from ..engines.deepspeed import mark_leaves
 from ..findings import announce, say
 from ..models.tree import modules_by_path, parameters_by_name
-from ..options import Amount, Patterns, Request
 from .backward import BackwardStop
 from .experts import find_expert_blocks
 from .new_tokens import frozen_new_tokens
@@ -39,7 +40,7 @@ def freeze(
     model: nn.Module, n: Amount, *, also: Patterns = (), keep: Patterns = (), layers_path: str | None = None
 ) -> Frozen:
     """Freeze the first `n` layers and all that feeds them. Call it before the optimizer or any wrapper is built."""
-    selection = select(model, Request.of(n, also, keep, layers_path))
+    selection = select(model, FreezeOptions(n, also=also, keep=keep, layers_path=layers_path))  # type: ignore[arg-type]
     freeze_weights(model, selection)
     if "deepspeed" in sys.modules:
         mark_leaves(expert_modules(model, selection))

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from ..config.options import FreezeOptions
+from ..config.parsing import Amount, layer_count
 from ..engines.tensors import full_numel
 from ..findings import FreezeError
 from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name
-from ..options import Amount, Request, layer_count
 from ..text import some
 from .patterns import matching
 from .stack import Stack, find_stack
@@ -17,7 +18,7 @@ from .stack import Stack, find_stack
 @dataclass(frozen=True)
 class Selection:
     stack: Stack
-    request: Request
+    request: FreezeOptions
     n: int
     frozen: tuple[str, ...]  # every parameter that does not train, whoever froze it
     asked: tuple[str, ...]  # those that the request freezes; the user may have plans for the others
@@ -34,7 +35,7 @@ class Selection:
         return self.frozen_parameters + self.trainable_parameters
 
 
-def select(model: nn.Module, request: Request) -> Selection:
+def select(model: nn.Module, request: FreezeOptions) -> Selection:
     selection = Selector(model, request).select(request.n)
     if not selection.trainable:
         raise FreezeError(
@@ -48,7 +49,7 @@ def select(model: nn.Module, request: Request) -> Selection:
 class Selector:
     """Reads the structure once, and then answers for any n."""
 
-    def __init__(self, model: nn.Module, request: Request) -> None:
+    def __init__(self, model: nn.Module, request: FreezeOptions) -> None:
         self.request = request
         self.stack = stack = find_stack(model, request.layers_path)
         self.modules, self.weights = modules_by_path(model), parameters_by_name(model)

@@ -5,31 +5,29 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..findings import Finding, FreezeError
-from ..options import Patterns, split_names
-from ..settings import RunSettings
-from ..text import suggestion
+from ..config.options import LintOptions
+from ..config.parsing import Patterns
+from ..config.settings import RunSettings
+from ..config.sources import Config, from_arguments, with_config
+from ..findings import Finding
 from . import memory_rules, result_rules, schedule_rules
-from .sources import Config, from_arguments, with_config
 
-RULES: dict[str, Callable[[RunSettings], Iterator[Finding]]] = {
-    "fp16-weights": result_rules.fp16_weights,
-    "conflict": result_rules.conflict,
-    "bad-value": result_rules.bad_value,
-    "offload": memory_rules.offload,
-    "constant-lr": schedule_rules.constant_lr,
-    "scheduler-override": schedule_rules.scheduler_override,
-    "decay-length": schedule_rules.decay_length,
-    "inert-checkpointing": memory_rules.inert_checkpointing,
-    "inert-offload": memory_rules.inert_offload,
-    "single-process": memory_rules.single_process,
-    "zero-init": memory_rules.zero_init,
-    "bf16-rounding": result_rules.bf16_rounding,
-    "unloadable-save": result_rules.unloadable_save,
-    "clipping-ignored": result_rules.clipping_ignored,
-}
-# The first three come from reading a file, the last two from the planner.
-CODES = (*RULES, "syntax", "duplicate-key", "unknown-key", "does-not-fit", "host-memory")
+RULES: tuple[Callable[[RunSettings], Iterator[Finding]], ...] = (
+    result_rules.fp16_weights,
+    result_rules.conflict,
+    result_rules.bad_value,
+    memory_rules.offload,
+    schedule_rules.constant_lr,
+    schedule_rules.scheduler_override,
+    schedule_rules.decay_length,
+    memory_rules.inert_checkpointing,
+    memory_rules.inert_offload,
+    memory_rules.single_process,
+    memory_rules.zero_init,
+    result_rules.bf16_rounding,
+    result_rules.unloadable_save,
+    result_rules.clipping_ignored,
+)
 
 
 def lint_config(
@@ -39,7 +37,7 @@ def lint_config(
 
     `args` is a TrainingArguments (which may also come first), a dict of its fields, or a list of flags.
     """
-    ignored = checked_codes(ignore)
+    ignored = LintOptions(ignore).ignore  # type: ignore[arg-type]
     if args is None and configs and not isinstance(configs[0], (str, os.PathLike, Mapping)):
         args, configs = configs[0], configs[1:]
     base, findings = from_arguments(args, world_size or getattr(args, "world_size", None))
@@ -56,13 +54,4 @@ def lint_config(
 
 
 def run_rules(settings: RunSettings) -> list[Finding]:
-    return [finding for rule in RULES.values() for finding in rule(settings)]
-
-
-def checked_codes(ignore: Patterns) -> tuple[str, ...]:
-    codes = split_names(ignore, "ignore")
-    for code in codes:
-        if code not in CODES:
-            hint = suggestion(code, CODES) or f" The codes are: {', '.join(CODES)}."
-            raise FreezeError(f"Cannot ignore {code!r}: no rule has that code.{hint}")
-    return codes
+    return [finding for rule in RULES for finding in rule(settings)]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ..config.settings import RunSettings, lookup
 from ..findings import Finding, Severity
-from ..settings import RunSettings, lookup
 from ..text import size
 
 # Below this, loading the whole model in every process does no harm.

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from ..config.settings import ModelFacts
 from ..engines.tensors import full_numel, full_shape, is_zero3, local_part
-from ..settings import ModelFacts
 
 _SAMPLES = 100
 _MAX_SIMULATED_STEPS = 50_000

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from ..config.settings import RunSettings, lookup, number, truth
 from ..findings import Finding
-from ..settings import RunSettings, lookup, number, truth
 
 # These keep a correction term, so that small updates add up.
 _COMPENSATING_OPTIMIZERS = ("adamw_anyprecision", "stable_adamw")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ..config.settings import RunSettings, number
 from ..findings import Finding
-from ..settings import RunSettings, number
 
 _EQUIVALENT = {
     "WarmupLR": ("constant", "constant_with_warmup"),

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..config.settings import OffloadVerdict, RunSettings
 from ..findings import Finding
-from ..settings import OffloadVerdict, RunSettings
 from ..text import size
 from .estimate import Estimate, Estimator, without_offload
 

@@ -6,12 +6,12 @@ from functools import cache
 import torch
 from torch import nn
 
+from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
 from ..freezing import narrowing
 from ..freezing.selection import Selection, Selector
 from ..models.meta import quietly
 from ..models.tree import has_adapters, text_config
-from ..settings import RunSettings
 from ..text import cause
 from .activations import Peak, Step, Tracer, rough_peak
 from .states import States, Weight, checkpoint_bytes, engine_name, model_states

@@ -1,7 +1,6 @@
 """The memory of this machine."""
 
-import os
-
+import psutil
 import torch
 
 
@@ -13,8 +12,5 @@ def gpu_memory() -> int | None:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory if gpu_count() else None
 
 
-def host_memory() -> int | None:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, OSError, ValueError):
-        return None
+def host_memory() -> int:
+    return int(psutil.virtual_memory().total)

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..config.options import FreezeOptions
 from ..engines.tensors import full_shape
 from ..freezing.selection import Selector
 from ..models.torch_internals import clear_forward_hooks
-from ..options import Request
 from .estimate import Estimator
 
 
-def estimator_for(model: nn.Module, request: Request, seq_len: int, thawed: set[int]) -> Estimator:
+def estimator_for(model: nn.Module, request: FreezeOptions, seq_len: int, thawed: set[int]) -> Estimator:
     """`thawed` holds the ids of weights that we froze already, which must count as trainable."""
     stand_ins: dict[int, Any] = {}
     for buffer in model.buffers():

@@ -3,20 +3,21 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..config.options import FreezeOptions
+from ..config.parsing import AUTO, Amount, Patterns, layer_count, parse_size, positive_int, split_names
+from ..config.settings import DEFAULTS, RunSettings, known_arguments
+from ..config.sources import Config, from_arguments, misspelt_flags, with_config
 from ..findings import Finding, FreezeError
 from ..freezing.selection import Selector
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
-from ..lint.sources import Config, from_arguments, misspelt_flags, with_config
 from ..models.meta import build_on_meta, load_config, quietly
-from ..options import AUTO, Amount, Patterns, Request, layer_count, parse_size, positive_int, split_names
-from ..settings import DEFAULTS, RunSettings, known_arguments
 from ..text import cause, size, suggestion
 from ..versions import require_extra, transformers_major
 from . import advice, hardware
@@ -61,33 +62,30 @@ def plan_memory(
     *,
     seq_len: int,
     gpus: int | None = None,
-    gpu_memory: str | int | None = None,
     host_memory: str | int | None = None,
     dtype: str | torch.dtype | None = None,
     zero_stage: int | None = None,
     config: Config | None = None,
     args: Any = None,
     n: Amount = 0,
-    also: Patterns = (),
-    keep: Patterns = (),
-    layers_path: str | None = None,
     lora_rank: int | None = None,
     lora_targets: Patterns = (),
     trust_remote_code: bool = False,
-    **arguments: Any,
+    **keywords: Any,
 ) -> Plan:
     """Plan a run of `model` (a Hub id, a folder or a config.json) without reading its weights.
 
-    Trainer's settings come as keywords (`bf16=True`), or in `args`: a TrainingArguments, a dict or a list of flags.
+    The other keywords are FreezeTopN's arguments (`gpu_memory="80GB"`) and Trainer's settings (`bf16=True`). Those may
+    also come in `args`: a TrainingArguments, a dict or a list of flags.
     """
-    request = Request.of(n, also, keep, layers_path)
-    seq_len = positive_int(seq_len, "seq_len")
-    limit = hardware.gpu_memory() if gpu_memory is None else parse_size(gpu_memory, "gpu_memory", card=True)
+    ours = {item.name: keywords.pop(item.name) for item in fields(FreezeOptions) if item.name in keywords}
+    request, seq_len = FreezeOptions(n, **ours), positive_int(seq_len, "seq_len")
+    limit = request.gpu_memory or hardware.gpu_memory()
     if limit is None:
         raise FreezeError("There is no GPU here to measure. Say what the run will have, such as --gpu_memory 80GB.")
     host = None if host_memory is None else parse_size(host_memory, "host_memory")
-    host = hardware.host_memory() if host is None and gpu_memory is None else host
-    settings, findings = _settings(args, arguments, config, gpus, zero_stage, seq_len)
+    host = hardware.host_memory() if host is None and request.gpu_memory is None else host
+    settings, findings = _settings(args, keywords, config, gpus, zero_stage, seq_len)
     built, assumptions = _build(model, dtype, trust_remote_code)
     if lora_rank is not None:
         built = _with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ..config.settings import RunSettings, lookup, number, truth
 from ..findings import FreezeError
-from ..settings import RunSettings, lookup, number, truth
 from ..text import suggestion
 
 # Tensors of state for each weight, and their bytes an element; None means the weight's own dtype.

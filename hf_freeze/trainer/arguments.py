@@ -1,14 +1,14 @@
-"""The flags as dataclasses for HfArgumentParser."""
+"""The flags as dataclasses for HfArgumentParser. training_args.bin names them by this module, so they stay here."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments
 
-from ..options import parse_amount
+from ..config.flags import FreezeFlags, options_from
+from ..config.parsing import parse_amount
 from . import session
 from .callbacks import callback_for
-from .flags import FreezeFlags, options_from
 
 
 @dataclass
@@ -22,10 +22,10 @@ class FreezeArguments(FreezeFlags):
 
     def __post_init__(self) -> None:
         options_from(self)
-        if self.freeze_top_layers is not None:
-            self.freeze_top_layers = parse_amount(self.freeze_top_layers)
+        if (n := vars(self)["freeze_top_layers"]) is not None:
+            self.freeze_top_layers = parse_amount(n)
         if hasattr(super(), "__post_init__"):
-            super().__post_init__()  # type: ignore[misc]
+            super().__post_init__()
 
     def callbacks(self) -> list[TrainerCallback]:
         return [callback_for(options) for options in options_from(self)]

@@ -7,11 +7,11 @@ from torch import nn
 
 from ..checkpoints.blueprint import Blueprint
 from ..checkpoints.values import Start
+from ..config.options import FreezeOptions, LintOptions, VerifyOptions
 from ..engines import ranks
 from ..findings import Finding, FreezeError, announce
 from ..freezing.selection import Selection
 from ..models.tree import parameters_by_name, unwrapped
-from ..options import FreezeOptions, LintOptions, VerifyOptions
 from .internals import Handle
 
 

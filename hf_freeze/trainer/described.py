@@ -5,11 +5,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from ..config.settings import RunSettings, known_arguments, truth
+from ..config.sources import Described, with_config
 from ..engines.deepspeed import DeepSpeed
 from ..engines.fsdp import Fsdp2
 from ..findings import FreezeError
-from ..lint.sources import Described, with_config
-from ..settings import RunSettings, known_arguments, truth
 from .internals import Handle
 
 

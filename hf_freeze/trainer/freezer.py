@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from ..config.options import FreezeOptions
 from ..engines import ranks
 from ..engines.plain import Parts
 from ..findings import Finding, FreezeError, say
@@ -15,13 +16,12 @@ from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.report import describe
 from ..freezing.selection import Selection, select
 from ..models.tree import modules_by_path, parameters_by_name
-from ..options import Request
 from ..text import some
 from .context import Context, report, show
 from .thaws import ThawWatch
 
 
-def freeze_model(context: Context, request: Request) -> Selection:
+def freeze_model(context: Context, request: FreezeOptions) -> Selection:
     context.follow_model()
     memory, handle = context.memory, context.handle
     wrapped = handle.wrapped is not handle.model or handle.engine.shards_weights
@@ -52,7 +52,7 @@ class Freezer:
         self.audit: GradientAudit | None = None
         self.counts_logged = False
 
-    def freeze(self, request: Request) -> None:
+    def freeze(self, request: FreezeOptions) -> None:
         self.selection = ranks.together(lambda: freeze_model(self.context, request))
 
     def before_engine(self) -> None:

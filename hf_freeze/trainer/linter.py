@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, has_problems, say
 from ..lint import schedule_rules
 from ..lint.check import run_rules
 from ..lint.observed import model_facts, rate_curve
-from ..settings import RunSettings
 from .context import Context, show, stop_for
 from .described import describe_run
 from .planner import Planner

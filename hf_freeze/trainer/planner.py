@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from ..checkpoints.record import Record
+from ..config.options import FreezeOptions
+from ..config.parsing import AUTO
+from ..config.settings import OffloadVerdict, RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, say
 from ..models.tree import parameters_by_name
-from ..options import AUTO, Request
 from ..planning import advice, hardware
 from ..planning.estimate import Estimator
 from ..planning.live import estimator_for, sequence_lengths
 from ..planning.plan import AUTO_MARGIN
-from ..settings import OffloadVerdict, RunSettings
 from ..text import cause, size
 from .context import Context
 from .described import describe_run
@@ -23,13 +24,13 @@ _STEP_BELOW_FAILURE = 0.85
 class Planner:
     def __init__(self, context: Context) -> None:
         self.context, self.handle, self.options = context, context.handle, context.freezing
-        self.request = self.options.request if self.options else Request(0)
+        self.request = self.options or FreezeOptions(0)
         self.limit = self.options.gpu_memory if self.options else None
         if self.limit is None and self.handle.args.device.type == "cuda":
             self.limit = hardware.gpu_memory()
         self._estimator: Estimator | None = None
 
-    def resolve(self, resumed: Record | None) -> Request:
+    def resolve(self, resumed: Record | None) -> FreezeOptions:
         """The request with a number in place of "auto". All ranks call it, and get rank 0's answer."""
         if self.request.n != AUTO:
             return self.request
@@ -81,8 +82,7 @@ class Planner:
         try:
             estimator, n = self._made(), self._n()
             # What the ranks of other machines offload is not in this one's memory.
-            host = hardware.host_memory()
-            host = host and host * ranks.world_size() // min(ranks.world_size(), ranks.on_this_machine())
+            host = hardware.host_memory() * ranks.world_size() // min(ranks.world_size(), ranks.on_this_machine())
             findings = list(advice.fit_findings(estimator, settings, estimator.estimate(settings, n), self.limit, host))
             return advice.offload_verdict(estimator, settings, n, self.limit), findings
         except Exception as error:

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from ..config.flags import FreezeFlags, options_from
+from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
+from ..config.parsing import AUTO
 from ..findings import FreezeError
-from ..options import AUTO, FreezeOptions, LintOptions, VerifyOptions
 from .context import Context, Memory
-from .flags import FreezeFlags, Options, options_from
 from .freezer import freeze_model
 from .internals import Handle, callbacks_of, install_entry_points
 from .run import Run
@@ -62,8 +63,8 @@ def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
     original(*args, **kwargs)
     context = _context(trainer)
     # Already now, so that an evaluate() or a create_optimizer() before train() meets a frozen model.
-    if context and context.freezing and context.freezing.request.n != AUTO and not context.handle.rebuilds_model:
-        freeze_model(context, context.freezing.request)
+    if context and context.freezing and context.freezing.n != AUTO and not context.handle.rebuilds_model:
+        freeze_model(context, context.freezing)
         _count_freeze(context)
 
 

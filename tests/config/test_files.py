@@ -11,7 +11,7 @@ import pytest
 from helpers import tiny
 from helpers.configs import RUN_5
 from hf_freeze import FreezeError, lint_config
-from hf_freeze.lint.files import MAX_BYTES
+from hf_freeze.config.files import MAX_BYTES
 
 SAVED_AS = {
     "plain": (RUN_5.encode(), False),
@@ -22,6 +22,10 @@ SAVED_AS = {
     "comments": (RUN_5.replace("2,", '2, // it\'s "two" {').replace("1e9,", "1e9, # True").encode(), True),
     "trailing commas": (RUN_5.replace('"cpu"}', '"cpu",},').encode(), True),
     "python": (("ds_config = " + RUN_5.replace("true", "True").replace('"', "'")).encode(), True),
+    "utf-32": (RUN_5.encode("utf-32"), True),
+    "old mac": (RUN_5.replace("\n", "\r").encode(), False),
+    "windows-1252": (RUN_5.replace('"auto"', '"résumé, déjà"').replace("  ", "\xa0 ").encode("cp1252"), True),
+    "smart quotes in windows-1252": (re.sub(r'"([^"]*)"', "“\\1”", RUN_5).encode("cp1252"), True),
     "smart quotes": (re.sub(r'"([^"]*)"', "“\\1”", RUN_5).encode(), True),
 }
 

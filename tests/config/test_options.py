@@ -1,11 +1,13 @@
 """Options and flags are read, or refused with the reason."""
 
+import inspect
 import random
 
-from hf_freeze import FreezeError
-from hf_freeze.options import layer_count, parse_amount, parse_size
+from helpers import tiny
+from hf_freeze import FreezeArguments, FreezeError, FreezeTopN, plan_memory
+from hf_freeze.config.flags import take_flags
+from hf_freeze.config.parsing import layer_count, parse_amount, parse_size
 from hf_freeze.text import spans
-from hf_freeze.trainer.flags import take_flags
 
 
 def test_our_flags_are_taken_and_the_rest_left_in_order():
@@ -32,3 +34,24 @@ def test_amounts_and_sizes_parse_or_are_refused():
     assert 79 < parse_size("80GB", "size", card=True) / 2**30 < 79.4
     assert parse_size("79.5 GiB", "size", card=True) == 79.5 * 2**30
     assert spans([5, 0, 1, 2]) == "0-2, 5"
+
+
+def test_flags_are_found_wherever_they_stand_among_a_scripts_own():
+    chance = random.Random(0)
+    theirs = ["--lr", "-f", "-5", "--", "--freeze", "--freeze_vision", "--a=b c", "--no_freeze_keep", "-h", "--x_y-z"]
+    ours = [["--freeze_top-layers", "-8"], ["--freeze-keep", "a"], ["--freeze_keep=b"], ["--freeze_lint", "off"]]
+    for _ in range(200):
+        groups = [[word] for word in chance.choices(theirs, k=5) if word != "-5"] + [["--seed", "-5"]] + ours
+        chance.shuffle(groups)
+        flags, rest = take_flags([word for group in groups for word in group])
+        assert rest == [word for group in groups if group not in ours for word in group]
+        assert (flags.freeze_top_layers, sorted(flags.freeze_keep), flags.freeze_lint) == ("-8", ["a", "b"], False)
+
+
+def test_every_argument_is_a_flag_a_keyword_of_the_planner_and_in_the_manual():
+    manual = (tiny.ROOT / "docs/api.md").read_text()
+    arguments = list(inspect.signature(FreezeTopN).parameters.values())[1:]
+    for argument in arguments:
+        assert hasattr(FreezeArguments(), f"freeze_{argument.name}") and f"`--freeze_{argument.name}`" in manual
+    defaults = {argument.name: argument.default for argument in arguments}
+    assert plan_memory(tiny.saved_model(), **defaults | {"seq_len": 8, "gpu_memory": "80GB"}).fits

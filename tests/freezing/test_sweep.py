@@ -9,11 +9,11 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from hf_freeze import FreezeError
+from hf_freeze.config.options import FreezeOptions
 from hf_freeze.freezing.experts import find_expert_blocks
 from hf_freeze.freezing.selection import Selector
 from hf_freeze.models.meta import on_meta, quietly
 from hf_freeze.models.tree import is_within, text_config
-from hf_freeze.options import Request
 from hf_freeze.planning.shadow import Shadow
 
 pytestmark = pytest.mark.slow
@@ -76,7 +76,7 @@ def really_feeding(model, first_layer):
 
 
 def faults(model):
-    selector = Selector(model, Request(1))
+    selector = Selector(model, FreezeOptions(1))
     stack, selection, config = selector.stack, selector.select(1), text_config(model)
     depths = [
         getattr(config, key, None)

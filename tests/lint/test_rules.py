@@ -9,8 +9,9 @@ from transformers import Trainer, get_cosine_schedule_with_warmup
 
 from helpers import tiny
 from hf_freeze import FreezeError, FreezeTopN, LintConfig, lint_config
-from hf_freeze.lint.check import CODES, RULES
-from hf_freeze.settings import DEFAULTS
+from hf_freeze.config.options import LINT_CODES
+from hf_freeze.config.settings import DEFAULTS
+from hf_freeze.lint.check import RULES
 
 CPU = {"device": "cpu"}
 
@@ -129,8 +130,13 @@ def test_the_rules_that_need_the_model():
 
 
 def test_every_code_is_tested_and_documented():
-    assert set(RULES) <= {case[0] for case in RULE_CASES} | {"fp16-weights", "bf16-rounding", "zero-init"}
-    assert set(re.findall(r"(?m)^\| `([a-z0-9-]+)` \|", (tiny.ROOT / "docs/lint.md").read_text())) == set(CODES)
+    codes = {rule.__name__.replace("_", "-") for rule in RULES}
+    assert codes <= set(LINT_CODES) and codes <= {case[0] for case in RULE_CASES} | {
+        "fp16-weights",
+        "bf16-rounding",
+        "zero-init",
+    }
+    assert set(re.findall(r"(?m)^\| `([a-z0-9-]+)` \|", (tiny.ROOT / "docs/lint.md").read_text())) == set(LINT_CODES)
 
 
 def test_the_example_configs_are_clean():

@@ -1,6 +1,5 @@
 """Reading a config as people save and paste it, with the line of every key."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass, field
@@ -17,14 +16,9 @@ MAX_YAML_ITEMS = 20_000
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
 _TOKEN = re.compile(rf"{_STRING}|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[{{}}\[\]:]|[^\s{{}}\[\]:,\"']+|[\"'][^\n]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "TRUE": "true", "FALSE": "false"}
-_TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "\xa0": " ", "\u200b": "", "\ufeff": ""})
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_TYPOGRAPHY = str.maketrans("“”‘’\xa0\ufffd", "\"\"''  ", "\u200b\ufeff")
+# A word processor's quotes, saved in its own code page.
+_LOST_QUOTES = re.compile(r"(?<![\w\"'])\ufffd([\w./~-]+)\ufffd")
 
 
 @dataclass
@@ -47,13 +41,14 @@ class ConfigFile:
 
 def read_config(path: Path) -> ConfigFile:
     config = ConfigFile(str(path))
-    text, encoding = _decode(_read_bytes(path))
+    raw = _read_bytes(path)
+    encoding = json.detect_encoding(raw)
+    text = re.sub(r"\r\n?", "\n", raw.decode(encoding, "replace"))
     # A fence comes along when a config is copied from a web page.
-    body = re.sub(r"(?m)^```\w*[ \t]*$", "", text.translate(_TYPOGRAPHY))
+    body = re.sub(r"(?m)^```\w*[ \t]*$", "", _LOST_QUOTES.sub(r'"\1"', text).translate(_TYPOGRAPHY))
     is_yaml = path.suffix.lower() in (".yaml", ".yml") or (path.suffix.lower() != ".json" and not _opens_a_brace(body))
-    if encoding != "utf-8" and not (is_yaml and encoding == "utf-8-sig"):
-        saved_as = "UTF-8 with a byte-order mark" if encoding == "utf-8-sig" else encoding.upper()
-        config.refused(f"it is saved as {saved_as}", "Save it as plain UTF-8.")
+    if "\ufffd" in text or encoding not in ("utf-8", "utf-8-sig" if is_yaml else ""):
+        config.refused("it has a byte-order mark, or is not saved as UTF-8", "Save it as plain UTF-8.")
     data = _parse_yaml(body, config) if is_yaml else _parse_json(text, body, config)
     if not isinstance(data, dict) or not data:
         raise FreezeError(f"{path} is not a config: it holds no settings. Give a DeepSpeed JSON or an accelerate YAML.")
@@ -74,17 +69,6 @@ def _read_bytes(path: Path) -> bytes:
             f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config. Is it the right file?"
         )
     return data
-
-
-def _decode(data: bytes) -> tuple[str, str]:
-    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text, encoding = data.decode("cp1252", "replace"), "cp1252"
-    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
 def _opens_a_brace(text: str) -> bool:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..findings import Finding, FreezeError
-from ..settings import DEFAULTS, RunSettings, known_arguments, lookup, number, split_flags, truth
 from ..text import nearest
 from . import keys
 from .files import ConfigFile, read_config
+from .settings import DEFAULTS, RunSettings, known_arguments, lookup, number, split_flags, truth
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 Described = tuple[RunSettings, list[Finding]]

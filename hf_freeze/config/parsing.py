@@ -1,18 +1,16 @@
-"""What the user asked to freeze, checked before any model is looked at."""
+"""Counts, sizes, names and switches, as arguments or as text. A parser accepts its own result."""
 
 import math
 import numbers
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .findings import FreezeError
+from ..findings import FreezeError
 
 AUTO = "auto"
-DEFAULT_CACHE_SIZE = "100GB"
 TRUE_WORDS, FALSE_WORDS = ("true", "1", "yes", "y", "t", "on"), ("false", "0", "no", "n", "f", "off")
 Amount = int | float | str
 Patterns = str | Iterable[str] | None
@@ -22,21 +20,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE
 _USABLE_SHARE_OF_CARD = 0.99
 
 
-@dataclass(frozen=True)
-class Request:
-    n: Amount
-    also: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
-    layers_path: str | None = None
-
-    @classmethod
-    def of(cls, n: Amount, also: Patterns = (), keep: Patterns = (), layers_path: str | None = None) -> "Request":
-        if layers_path is not None and not isinstance(layers_path, str):
-            raise FreezeError(f"layers_path takes a dotted path such as 'model.layers', not {layers_path!r}.")
-        return cls(parse_amount(n), split_names(also, "also"), split_names(keep, "keep"), layers_path)
-
-
-def parse_amount(given: Any) -> Amount:
+def parse_amount(given: Any, _option: str = "") -> Amount:
     value = given
     if isinstance(given, str):
         if given.strip().lower() == AUTO:
@@ -102,60 +86,26 @@ def parse_size(given: Any, option: str, *, card: bool = False) -> int:
     return int(n_bytes * _USABLE_SHARE_OF_CARD if nominal else n_bytes)
 
 
-@dataclass(frozen=True)
-class FreezeOptions:
-    request: Request
-    verify: bool
-    lint: bool
-    slim_checkpoints: bool
-    cache_dir: Path | None
-    cache_size: int
-    seq_len: int | None
-    gpu_memory: int | None
-
-    @classmethod
-    def of(
-        cls,
-        request: Request,
-        verify: Any,
-        lint: Any,
-        slim: Any,
-        cache_dir: Any,
-        cache_size: Any,
-        seq_len: Any,
-        card: Any,
-    ) -> "FreezeOptions":
-        if not isinstance(cache_dir, str | os.PathLike | None) or cache_dir == "":
-            raise FreezeError(f"cache_dir takes the path of a folder, not {cache_dir!r}.")
-        return cls(
-            request,
-            switch(verify, "verify"),
-            switch(lint, "lint"),
-            switch(slim, "slim_checkpoints"),
-            None if cache_dir is None else Path(cache_dir).expanduser(),
-            parse_size(cache_size, "cache_size"),
-            None if seq_len is None else positive_int(seq_len, "seq_len"),
-            None if card is None else parse_size(card, "gpu_memory", card=True),
-        )
-
-
-@dataclass(frozen=True)
-class VerifyOptions:
-    on_corrupt: str = "stop"
-
-    def __post_init__(self) -> None:
-        if self.on_corrupt not in ("stop", "warn"):
-            raise FreezeError(f"on_corrupt is 'stop' or 'warn', not {self.on_corrupt!r}.")
-
-
-@dataclass(frozen=True)
-class LintOptions:
-    ignore: tuple[str, ...] = ()
-    strict: bool = False
-
-
 def switch(given: Any, option: str) -> bool:
     word = str(given).strip().lower()
     if word not in TRUE_WORDS + FALSE_WORDS:
         raise FreezeError(f"{option} takes true or false, not {given!r}.")
     return word in TRUE_WORDS
+
+
+def one_of(given: Any, option: str, *, words: tuple[str, ...]) -> str:
+    if given not in words:
+        raise FreezeError(f"{option} is {' or '.join(map(repr, words))}, not {given!r}.")
+    return str(given)
+
+
+def module_path(given: Any, option: str) -> str:
+    if not isinstance(given, str):
+        raise FreezeError(f"{option} takes a dotted path such as 'model.layers', not {given!r}.")
+    return given
+
+
+def folder_path(given: Any, option: str) -> Path:
+    if not isinstance(given, str | os.PathLike) or given == "":
+        raise FreezeError(f"{option} takes the path of a folder, not {given!r}.")
+    return Path(given).expanduser()

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .findings import Finding, FreezeError, Severity
-from .options import TRUE_WORDS, switch, to_number
+from ..findings import Finding, FreezeError, Severity
+from .parsing import TRUE_WORDS, switch, to_number
 
 # The arguments that bear on a rule or on memory, with Trainer's defaults. A default's type is the flag's type.
 DEFAULTS: dict[str, Any] = {

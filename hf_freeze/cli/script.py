@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config.options import Options
 from ..findings import FreezeError
-from .flags import Options
 
 _TRAINER_MODULE = "transformers.trainer"
 
@@ -38,7 +38,7 @@ def run_script(script: Path, arguments: Sequence[str], options: list[Options]) -
     sessions = []
 
     def attach() -> None:
-        from . import session
+        from ..trainer import session
 
         session.activate()
         session.for_every_trainer[:] = options
