@@ -75,7 +75,7 @@ SET_UPS = [
 def compare(setup):
     """The measured peak, and the plan."""
     kind, changes = MODELS[setup.model]
-    config = transformers.AutoConfig.for_model(kind, **{**BASE, **changes})
+    config = transformers.AutoConfig.for_model(kind, **{**BASE, **changes}, dtype="bfloat16")
     dtype = torch.bfloat16 if setup.precision == "bf16" else torch.float32
     settings = dict(
         per_device_train_batch_size=setup.batch_size,

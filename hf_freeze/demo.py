@@ -11,7 +11,7 @@ from itertools import pairwise
 from pydoc_data.topics import topics
 from typing import Any
 
-from .findings import say
+from .findings import tell
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 _STEPS, _BATCH_SIZE, _SEQ_LEN, _HELD_OUT = 24, 2, 128, 12
@@ -22,7 +22,7 @@ def compare(tiny: bool) -> dict[str, Any]:
     source = None if tiny else _download()
     runs = {}
     for name, share in (("full", 0.0), ("frozen", 0.5)):
-        say(f"demo: the {name} fine-tune")
+        tell(f"demo: the {name} fine-tune")
         with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
             runs[name] = process.submit(_fine_tune, source, share).result()
     device = runs["full"]["device"]
@@ -43,7 +43,7 @@ def _download() -> str | None:
         folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
         hf_hub_download(MODEL, "model.safetensors", local_files_only=True)
     except Exception as error:
-        say(f"demo: offline, or {MODEL} cannot be had ({type(error).__name__}); running --tiny instead")
+        tell(f"demo: offline, or {MODEL} cannot be had ({type(error).__name__}); running --tiny instead")
         return None
     return str(folder)
 

@@ -1,5 +1,6 @@
 """What every job reports: findings, the warning that carries one, and the error that stops a run."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -43,15 +44,28 @@ def has_problems(findings: Iterable[Finding]) -> bool:
     return any(finding.severity != "note" for finding in findings)
 
 
-def say(message: str) -> None:
-    """Status goes to standard error, which leaves standard output to the user's script."""
-    print(f"hf_freeze: {printable(message, keep=chr(10))}", file=sys.stderr, flush=True)
+def tell(*messages: Finding | str, heading: str = "", stop: bool = True) -> None:
+    """The one way to tell the user anything during a run.
 
-
-def announce(findings: Iterable[Finding]) -> None:
-    for finding in findings:
-        if finding.severity == "note":
-            say(str(finding))
+    Text and notes go to standard error, and a warning is a FreezeWarning, both on the main process only. Errors are
+    raised together under the heading, on every rank that has them; without `stop` they are shown as warnings are.
+    """
+    errors = [item for item in messages if stop and isinstance(item, Finding) and item.severity == "error"]
+    for item in (item for item in messages if item not in errors and _is_main_process()):
+        if isinstance(item, str) or item.severity == "note":
+            print(f"hf_freeze: {printable(str(item), keep=chr(10))}", file=sys.stderr, flush=True)
         else:
             # Without a registry the same text is shown again for the next run in this process.
-            warnings.warn_explicit(str(finding), FreezeWarning, "hf_freeze", 0, module="hf_freeze")
+            warnings.warn_explicit(str(item), FreezeWarning, "hf_freeze", 0, module="hf_freeze")
+    if errors:
+        raise FreezeError("\n".join([heading, *map(str, errors)]).strip())
+
+
+def _is_main_process() -> bool:
+    # A hand-written loop may freeze before it joins the process group.
+    dist = sys.modules.get("torch.distributed")
+    return (
+        dist.get_rank() == 0
+        if dist and dist.is_available() and dist.is_initialized()
+        else os.environ.get("RANK", "0") == "0"
+    )

@@ -4,6 +4,8 @@ import platform
 from functools import cache
 from importlib import metadata
 
+from packaging.version import Version
+
 from .findings import FreezeError
 
 _REPORTED = ("torch", "transformers", "accelerate", "safetensors", "deepspeed", "peft", "trl")
@@ -24,6 +26,10 @@ def major(version: object) -> int:
 
 def transformers_major() -> int:
     return major(installed("transformers"))
+
+
+def older_than(package: str, release: str) -> bool:
+    return Version(installed(package) or release).release < Version(release).release
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..findings import Finding, FreezeError
-from ..text import cause
+from ..models.hub import explaining_hub_errors
 from .layout import read_weight_file, survey
 from .scan import Scanned, chunks, scan
 from .stored import ITEM_SIZES, StoredTensor
@@ -13,7 +13,7 @@ from .structure import Tensors
 from .values import blew_up, report_drift
 
 if TYPE_CHECKING:
-    from .blueprint import Blueprint
+    from .expected_weights import ExpectedWeights
 
 _ELEMENTS_AT_A_TIME = 2**20
 _TORCH_NAMES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
@@ -29,12 +29,12 @@ class BaseModel:
         self.stored = {tensor.name: tensor for part in contents if part for tensor in part.tensors}
         self.scanned: dict[str, Scanned] = {}
 
-    def counterparts(self, tensors: Tensors, blueprint: "Blueprint | None") -> Tensors:
+    def counterparts(self, tensors: Tensors, expected: "ExpectedWeights | None") -> Tensors:
         """The base's tensor for each saved key that has one, under whichever name."""
         names = {key: key for key in tensors if key in self.stored}
-        if blueprint is not None:
-            theirs = {group.names: group.keys[0] for group in blueprint.groups(self.stored) if not group.reshaped}
-            ours = (group for group in blueprint.groups(tensors) if not group.reshaped and group.names in theirs)
+        if expected is not None:
+            theirs = {group.names: group.keys[0] for group in expected.groups(self.stored) if not group.reshaped}
+            ours = (group for group in expected.groups(tensors) if not group.reshaped and group.names in theirs)
             names.update({group.keys[0]: theirs[group.names] for group in ours})
         for name in set(names.values()) - self.scanned.keys():
             self.scanned[name] = scan(self.stored[name])
@@ -56,16 +56,10 @@ def check_against_base(tensors: Tensors, base: Tensors, frozen_keys: set[str] | 
 def _local_copy(source: str | Path) -> Path:
     if Path(source).exists():
         return Path(source)
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    try:
+    with explaining_hub_errors(str(source)):
         return Path(snapshot_download(str(source), allow_patterns=["config.json", "model*.safetensors*"]))
-    except errors.HFValidationError as error:
-        raise FreezeError(f"The base model {source} does not exist. Give a folder or a Hub id.") from error
-    except Exception as error:
-        raise FreezeError(
-            f"The base model {source} is no folder, and the Hub did not give it: {cause(error)}"
-        ) from error
 
 
 def _same_values(saved: Scanned, base: Scanned) -> bool | None:

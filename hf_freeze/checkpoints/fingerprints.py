@@ -13,7 +13,7 @@ from torch import nn
 from ..engines import ranks
 from ..engines.tensors import local_part
 from ..models.tree import parameters_by_name
-from .blueprint import Blueprint
+from .expected_weights import ExpectedWeights
 from .values import Fingerprint
 
 _CHUNK = 2**22
@@ -28,7 +28,7 @@ class _Part:
 
 
 def take_fingerprints(
-    model: nn.Module, blueprint: Blueprint, sharded: bool, frozen_only: bool = False
+    model: nn.Module, expected: ExpectedWeights, sharded: bool, frozen_only: bool = False
 ) -> dict[str, Fingerprint]:
     """All ranks call it. A weight whose parts do not add up to it (replicated, or on NVMe) is left out."""
     weights = {name: weight for name, weight in parameters_by_name(model).items() if weight.dtype in _STORED_AS}
@@ -36,9 +36,9 @@ def take_fingerprints(
     local = {name: _summarize(local_part(weight)) for name, weight in weights.items() if not weight.is_meta}
     by_rank = ranks.gather(local) if sharded else [local]
     fingerprints = {}
-    for name in local.keys() & blueprint.shapes.keys():
+    for name in local.keys() & expected.shapes.keys():
         parts = [summary[name] for summary in by_rank if name in summary]
-        if sum(part.numel for part in parts) == torch.Size(blueprint.shapes[name]).numel():
+        if sum(part.numel for part in parts) == torch.Size(expected.shapes[name]).numel():
             bit_sum, peak = sum(part.bit_sum for part in parts), max(part.peak for part in parts)
             fingerprints[name] = Fingerprint(bit_sum, peak, _STORED_AS[weights[name].dtype])
     return fingerprints

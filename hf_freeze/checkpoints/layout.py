@@ -10,9 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from ..findings import Finding
+from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES
 from ..text import cause, some
 from .safetensors_file import read_safetensors
-from .stored import MAX_HEADER_BYTES, Contents, Damaged, read_json
+from .stored import MAX_HEADER_BYTES, Contents, Damaged, StoredTensor, read_json
 from .torch_file import distributed_items, read_distributed_file, read_torch_file
 
 T = TypeVar("T")
@@ -20,11 +21,10 @@ RECORD_NAME = "hf_freeze.json"
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 # In the order in which from_pretrained looks for them.
 _MODEL_FILES = ("model.safetensors", SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _STATE_FILES = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth", "*model_fsdp*.bin")
 _JSON_FILES = (
-    *(f"{kind}config.json" for kind in ("", "adapter_", "generation_", "tokenizer_", "preprocessor_")),
-    *("trainer_state.json", "tokenizer.json", "special_tokens_map.json", "vocab.json"),
+    *(f"{kind}config.json" for kind in ("", "generation_", "tokenizer_", "preprocessor_")),
+    *(ADAPTER_CONFIG, "trainer_state.json", "tokenizer.json", "special_tokens_map.json", "vocab.json"),
 )
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 _RANK = re.compile(r"(?:rng_state_|zero_pp_rank_|^__)([0-9]{1,6})")
@@ -46,7 +46,7 @@ class Layout:
 
     @property
     def is_adapter(self) -> bool:
-        return any(path.name in _ADAPTER_FILES for path in self.weights)
+        return any(path.name in ADAPTER_FILES for path in self.weights)
 
     def error(self, code: str, path: Path, message: str, fix: str = GO_BACK) -> None:
         self.findings.append(Finding(code, "error", message, fix, str(path)))
@@ -66,6 +66,14 @@ def read_weight_file(path: Path) -> Contents:
     return read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path)
 
 
+def safetensors_in(folder: Path) -> list[StoredTensor]:
+    """Those that from_pretrained would load, and that can be read."""
+    layout = survey(folder)
+    files = (path for path in layout.weights if path.suffix == ".safetensors")
+    contents = (layout.attempt(path, partial(read_safetensors, path)) for path in files)
+    return [tensor for part in contents if part for tensor in part.tensors]
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""
     numbered = ((_CHECKPOINT.fullmatch(path.name), path) for path in folder.glob("checkpoint-*") if path.is_dir())
@@ -83,14 +91,14 @@ def set_aside(checkpoint: Path) -> Path | None:
 
 def loaded_first(folder: Path, adapter: bool = False) -> Path | None:
     """A folder may hold a model and an adapter. `adapter` says which of them is meant."""
-    names = (*_ADAPTER_FILES, *_MODEL_FILES) if adapter else (*_MODEL_FILES, *_ADAPTER_FILES)
+    names = (*ADAPTER_FILES, *_MODEL_FILES) if adapter else (*_MODEL_FILES, *ADAPTER_FILES)
     paths = (folder / name for name in names)
     return next((path for path in paths if path.exists() or path.is_symlink()), None)
 
 
 def adapter_folders(folder: Path) -> list[Path]:
     """PEFT saves each adapter but the default one in a folder of its own."""
-    found = sorted(path.parent for path in folder.glob("*/adapter_config.json"))
+    found = sorted(path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}"))
     return [path for path in found if "checkpoint" not in path.name]
 
 

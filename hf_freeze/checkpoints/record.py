@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..findings import Finding
+from ..models.adapters import ADAPTER_CONFIG
 from ..text import some
 from .layout import GO_BACK, RECORD_NAME
 from .stored import Damaged, read_json
@@ -91,7 +92,7 @@ def was_saved_over(folder: Path, record: Record, digests: Digests) -> bool:
     trained = then.keys() - set(record.frozen_keys)
     retrained = 2 * sum(now.get(key) != then[key] for key in trained) > len(trained)
     resharded = now == then and digests.keys() - record.digests.keys()
-    configs = (path for path in (folder / "config.json", folder / "adapter_config.json") if path.exists())
+    configs = (path for path in (folder / "config.json", folder / ADAPTER_CONFIG) if path.exists())
     newer = any(path.stat().st_mtime_ns > (folder / RECORD_NAME).stat().st_mtime_ns for path in configs)
     # An adapter and a model beside it have no tensor in common, and neither replaces the other.
     side_by_side = all((folder / file).exists() and file not in digests for file in _weight_files(record.digests))

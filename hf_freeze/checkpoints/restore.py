@@ -2,31 +2,32 @@
 
 import copy
 from collections.abc import Callable, Collection
+from functools import reduce
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import nn
 
-from ..engines.tensors import is_zero3, whole
+from ..engines.tensors import gathered, is_zero3
 from ..models.meta import apart_from_the_run
 from ..models.tree import parameters_by_name, unwrapped
-from .blueprint import Blueprint, Group
-from .layout import survey
-from .safetensors_file import read_safetensors
+from .expected_weights import ExpectedWeights, KeyGroup
+from .layout import safetensors_in
 
 
-def restore_weights(model: nn.Module, blueprint: Blueprint, folder: Path, wanted: Callable[[Group], bool]) -> int:
+def restore_weights(
+    model: nn.Module, expected: ExpectedWeights, folder: Path, wanted: Callable[[KeyGroup], bool]
+) -> int:
     """Copy the wanted groups from the folder into the model, and count them. Under ZeRO-3 all ranks call it."""
-    files = (path for path in survey(folder).weights if path.suffix == ".safetensors")
-    homes = {tensor.name: path for path in files for tensor in read_safetensors(path).tensors}
-    groups = [group for group in blueprint.groups(homes) if wanted(group)]
+    homes = {tensor.name: tensor.path for tensor in safetensors_in(folder)}
+    groups = [group for group in expected.groups(homes) if wanted(group)]
     weights = parameters_by_name(model, aliases=True)
     with torch.no_grad():
         for group in (group for group in groups if not group.reshaped):
             weight = weights[group.names[0]]
-            with whole(weight, writable=True), safe_open(homes[group.keys[0]], "pt") as file:
-                weight.copy_(file.get_tensor(group.keys[0]))
+            with gathered(weight, writable=True), safe_open(homes[group.keys[0]], "pt") as file:
+                _load(model, group.names[0], file.get_tensor(group.keys[0]))
         reshaped = [name for group in groups if group.reshaped for name in group.names if not is_zero3(weights[name])]
         if reshaped:
             _restore_through_loader(model, folder, reshaped)
@@ -40,4 +41,11 @@ def _restore_through_loader(model: nn.Module, folder: Path, names: Collection[st
     with apart_from_the_run():
         loaded = type(inner).from_pretrained(folder, config=copy.deepcopy(inner.config), dtype=dtype)
     for name in names:
-        weights[name].copy_(loaded.get_parameter(name))
+        _load(model, name, loaded.get_parameter(name))
+
+
+def _load(model: nn.Module, name: str, value: torch.Tensor) -> None:
+    """Not by a plain copy, which would round the value if the weight is held in 16 bits."""
+    path, _, attribute = name.rpartition(".")
+    owner = reduce(getattr, filter(None, path.split(".")), unwrapped(model))
+    owner.load_state_dict({attribute: value}, strict=False)

@@ -11,7 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from torch import nn
 
+from ..config.settings import RunSettings
+from ..engines import engine_for
+from ..models.adapters import has_adapters
+from ..models.tree import is_quantized, plain_name, pretrained_models
 from .layout import SAFETENSORS_INDEX
 from .safetensors_file import read_safetensors
 from .scan import chunks
@@ -23,6 +28,17 @@ State = dict[str, Any]
 
 def is_slim(folder: Path) -> bool:
     return any(folder.glob(_FROZEN))
+
+
+def why_not_slim(model: nn.Module, settings: RunSettings) -> str | None:
+    obstacles = {
+        "an adapter checkpoint holds no base weights to begin with": has_adapters(model),
+        "the model is not a transformers model": "" not in pretrained_models(model),
+        "the model is quantized": is_quantized(model),
+    }
+    return next(
+        (reason for reason, applies in obstacles.items() if applies), engine_for(settings).why_not_slim(settings)
+    )
 
 
 class SharedShards:
@@ -44,16 +60,18 @@ class SharedShards:
         except OSError:
             return False
 
-    def save(self, folder: Path, write: Callable[[State], None], trainable: State, frozen: State | None) -> None:
-        """`write` saves a state dict into `folder` as usual. Without `frozen`, the known shards are linked in."""
+    def save(self, folder: Path, write: Callable[[State], None], state: State, frozen: set[str], afresh: bool) -> None:
+        """`write` saves a state dict into `folder` as usual. Unless `afresh`, the known shards are linked in."""
+        trainable = {key: tensor for key, tensor in state.items() if plain_name(key) not in frozen}
+        shared = {key: tensor for key, tensor in state.items() if key not in trainable}
         for old in [*folder.glob("model*.safetensors"), *folder.glob(SAFETENSORS_INDEX)]:
             old.unlink()
         # Parked under names that the second write does not clean away.
-        parked = _write_as(folder, write, frozen, "parked") if frozen is not None else []
+        parked = _write_as(folder, write, shared, "parked") if afresh else []
         _write_as(folder, write, trainable, "model-trainable")
         for path in parked:
             path.rename(path.with_name(path.name.replace("parked", "model-frozen")))
-        if frozen is None and self._home is not None:
+        if not afresh and self._home is not None:
             for name in self._digests:
                 _link_or_copy(self._home / name, folder / name)
             self._home = folder

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..findings import Finding, Severity
+from ..models.adapters import other_lora_half
 from ..text import some
 from .layout import GO_BACK, Layout
 from .scan import Scanned
 from .stored import Damaged, read_json
 
 if TYPE_CHECKING:
-    from .blueprint import Blueprint, Group
+    from .expected_weights import ExpectedWeights, KeyGroup
 
 Tensors = dict[str, Scanned]
 
@@ -22,7 +23,7 @@ _UNGATHERED = "Likely saved from one rank's shard, as save_pretrained() does und
 _GATHER_FIRST = "Save with trainer.save_model() on every rank; under ZeRO-3, stage3_gather_16bit_weights_on_model_save."
 
 
-def about(
+def tensor_finding(
     code: str, keys: Iterable[str], tensors: Tensors, problem: str, fix: str = GO_BACK, severity: Severity = "error"
 ) -> Iterator[Finding]:
     """One finding for all the tensors with one problem, or none if there are none."""
@@ -43,49 +44,48 @@ def check_keys(layout: Layout, tensors: Tensors) -> Iterator[Finding]:
             for key, file in layout.weight_map.items()
             if key not in tensors or tensors[key].tensor.path != layout.folder / file
         ]
-        yield from about(
+        yield from tensor_finding(
             "bad-index", astray, tensors, "are not in the shard that the index names. Likely two saves mixed."
         )
         unlisted = [key for key in tensors if key not in layout.weight_map]
-        yield from about("bad-index", unlisted, tensors, "are missing from the index. Likely two saves mixed.")
+        yield from tensor_finding("bad-index", unlisted, tensors, "are missing from the index. Likely two saves mixed.")
     if layout.is_adapter or (layout.folder / "config.json").exists():
         yield from _wrapped((key for key in tensors if _WRAPPER.search(key)), tensors)
     if layout.is_adapter:
         yield from _check_lora(tensors)
 
 
-def check_empty(tensors: Tensors, blueprint: "Blueprint | None") -> Iterator[Finding]:
+def check_empty(tensors: Tensors, expected: "ExpectedWeights | None") -> Iterator[Finding]:
     empty = [key for key, scanned in tensors.items() if scanned.tensor.shape == (0,)]
-    if blueprint is not None and not blueprint.is_adapter:
-        filling = (group for group in blueprint.groups(empty) if all(blueprint.shapes[group.names[0]]))
+    if expected is not None and not expected.is_adapter:
+        filling = (group for group in expected.groups(empty) if all(expected.shapes[group.names[0]]))
         empty = [key for group in filling for key in group.keys]
-    yield from about("empty-tensor", empty, tensors, f"have shape [0]. {_UNGATHERED}", _GATHER_FIRST)
+    yield from tensor_finding("empty-tensor", empty, tensors, f"have shape [0]. {_UNGATHERED}", _GATHER_FIRST)
 
 
 def _wrapped(keys: Iterable[str], tensors: Tensors) -> Iterator[Finding]:
     problem = "carry a wrapper's prefix, so loading would skip them and leave random weights."
-    return about("wrapper-prefix", keys, tensors, problem, "Strip the prefix, or save the unwrapped model.")
+    return tensor_finding("wrapper-prefix", keys, tensors, problem, "Strip the prefix, or save the unwrapped model.")
 
 
 def _check_lora(tensors: Tensors) -> Iterator[Finding]:
-    other = {"A": "B", "B": "A"}
-    halves = {key: match for key in tensors if (match := re.search(r"\.lora_([AB])\.weight$", key))}
-    alone = [key for key, m in halves.items() if f"{key[: m.start()]}.lora_{other[m[1]]}.weight" not in tensors]
-    yield from about("missing-keys", alone, tensors, "lack the other half of their LoRA pair.")
+    halves = {key: other for key in tensors if (other := other_lora_half(key))}
+    alone = [key for key, other in halves.items() if other not in tensors]
+    yield from tensor_finding("missing-keys", alone, tensors, "lack the other half of their LoRA pair.")
     flat = [key for key in halves if len(tensors[key].tensor.shape) < 2 and tensors[key].tensor.numel]
-    yield from about("wrong-shape", flat, tensors, f"are flattened. {_UNGATHERED}", _GATHER_FIRST)
+    yield from tensor_finding("wrong-shape", flat, tensors, f"are flattened. {_UNGATHERED}", _GATHER_FIRST)
 
 
-def check_against(blueprint: "Blueprint", groups: list["Group"], tensors: Tensors) -> Iterator[Finding]:
-    misfits = [group for group in groups if not _fits(group, blueprint, tensors)]
-    for code, problem, fix, members in _sort_misfits(misfits, blueprint, tensors):
+def check_against(expected: "ExpectedWeights", groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
+    misfits = [group for group in groups if not _fits(group, expected, tensors)]
+    for code, problem, fix, members in _sort_misfits(misfits, expected, tensors):
         key, name = members[0].keys[0], members[0].names[0]
-        example = f"{key} is {list(tensors[key].tensor.shape)}, and {name} is to be {list(blueprint.shapes[name])}"
-        yield from about(code, (group.keys[0] for group in members), tensors, f"{problem}: {example}.", fix)
+        example = f"{key} is {list(tensors[key].tensor.shape)}, and {name} is to be {list(expected.shapes[name])}"
+        yield from tensor_finding(code, (group.keys[0] for group in members), tensors, f"{problem}: {example}.", fix)
 
-    filled = {blueprint.first_name[name] for group in groups for name in group.names}
-    wanted = (name for name in dict.fromkeys(blueprint.first_name.values()) if name not in filled)
-    missing = [name for name in wanted if not any(re.search(pattern, name) for pattern in blueprint.optional)]
+    filled = {expected.first_name[name] for group in groups for name in group.names}
+    wanted = (name for name in dict.fromkeys(expected.first_name.values()) if name not in filled)
+    missing = [name for name in wanted if not any(re.search(pattern, name) for pattern in expected.optional)]
     used = {key for group in groups for key in group.keys}
     unused = [key for key in tensors if key not in used]
     prefixed = [key for key in unused if key.partition(".")[2] in missing and not _WRAPPER.search(key)]
@@ -93,34 +93,36 @@ def check_against(blueprint: "Blueprint", groups: list["Group"], tensors: Tensor
     if not prefixed and not any(_WRAPPER.search(key) for key in unused):
         likely = f"The save has other keys, such as {unused[0]}." if unused else "Likely a save without frozen weights."
         fix = "Save the whole model again, or copy these tensors from the base model."
-        yield from about("missing-keys", missing, tensors, f"are missing, and would load as random. {likely}", fix)
+        yield from tensor_finding(
+            "missing-keys", missing, tensors, f"are missing, and would load as random. {likely}", fix
+        )
 
-    outline = {re.sub(r"\d+", "#", name) for name in blueprint.shapes}
+    outline = {re.sub(r"\d+", "#", name) for name in expected.shapes}
     surplus = [key for key in unused if re.sub(r"\d+", "#", key) in outline]
-    surplus = [key for key in surplus if not any(re.search(pattern, key) for pattern in blueprint.harmless)]
+    surplus = [key for key in surplus if not any(re.search(pattern, key) for pattern in expected.harmless)]
     problem = "belong to layers that config.json does not have, and would be dropped."
-    yield from about("extra-keys", surplus, tensors, problem, "Check the depth in config.json.", "warning")
-    yield from _check_ties(blueprint, groups, tensors)
+    yield from tensor_finding("extra-keys", surplus, tensors, problem, "Check the depth in config.json.", "warning")
+    yield from _check_ties(expected, groups, tensors)
 
 
-def _fits(group: "Group", blueprint: "Blueprint", tensors: Tensors) -> bool:
+def _fits(group: "KeyGroup", expected: "ExpectedWeights", tensors: Tensors) -> bool:
     stored = [tensors[key].tensor for key in group.keys]
     if any(tensor.shape == (0,) for tensor in stored):
         return True  # check_empty reports it
     if not group.reshaped:
-        return all(tensor.shape == blueprint.shapes[group.names[0]] for tensor in stored)
-    flattened = len(blueprint.shapes[group.names[0]]) > 2 and any(len(tensor.shape) == 1 for tensor in stored)
-    wanted = sum(math.prod(blueprint.shapes[name]) for name in group.names)
+        return all(tensor.shape == expected.shapes[group.names[0]] for tensor in stored)
+    flattened = len(expected.shapes[group.names[0]]) > 2 and any(len(tensor.shape) == 1 for tensor in stored)
+    wanted = sum(math.prod(expected.shapes[name]) for name in group.names)
     return not flattened and sum(tensor.numel for tensor in stored) == wanted
 
 
 def _sort_misfits(
-    misfits: list["Group"], blueprint: "Blueprint", tensors: Tensors
-) -> Iterator[tuple[str, str, str, list["Group"]]]:
-    vocabulary_sizes = {blueprint.shapes[name][0] for name in blueprint.embeddings if name in blueprint.shapes}
+    misfits: list["KeyGroup"], expected: "ExpectedWeights", tensors: Tensors
+) -> Iterator[tuple[str, str, str, list["KeyGroup"]]]:
+    vocabulary_sizes = {expected.shapes[name][0] for name in expected.embeddings if name in expected.shapes}
     flat, vocabulary, other = [], [], []
     for group in misfits:
-        shape, wanted = tensors[group.keys[0]].tensor.shape, blueprint.shapes[group.names[0]]
+        shape, wanted = tensors[group.keys[0]].tensor.shape, expected.shapes[group.names[0]]
         if len(shape) == 1 and len(wanted) > 1:
             flat.append(group)
         elif wanted and wanted[0] in vocabulary_sizes and shape[1:] == wanted[1:]:
@@ -135,22 +137,22 @@ def _sort_misfits(
     return (kind for kind in kinds if kind[3])
 
 
-def _check_ties(blueprint: "Blueprint", groups: list["Group"], tensors: Tensors) -> Iterator[Finding]:
+def _check_ties(expected: "ExpectedWeights", groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
     first: dict[str, Scanned] = {}
     differing = []
     for group in (group for group in groups if not group.reshaped):
         this = tensors[group.keys[0]]
-        that = first.setdefault(blueprint.first_name[group.names[0]], this)
+        that = first.setdefault(expected.first_name[group.names[0]], this)
         comparable = this.tensor.dtype == that.tensor.dtype and this.tensor.in_order and that.tensor.in_order
         if comparable and this.digest != that.digest:
             differing.append(group.keys[0])
     problem = "differ from the weight that config.json ties them to, so loading may discard one of the two."
     fix = 'If they were trained apart, set "tie_word_embeddings": false in config.json.'
-    yield from about("tied-differs", differing, tensors, problem, fix)
+    yield from tensor_finding("tied-differs", differing, tensors, problem, fix)
 
 
-def check_tokenizer(folder: Path, blueprint: "Blueprint") -> Iterator[Finding]:
-    rows = max((blueprint.shapes[name][0] for name in blueprint.embeddings if name in blueprint.shapes), default=0)
+def check_tokenizer(folder: Path, expected: "ExpectedWeights") -> Iterator[Finding]:
+    rows = max((expected.shapes[name][0] for name in expected.embeddings if name in expected.shapes), default=0)
     try:
         tokenizer = read_json(folder / "tokenizer.json")
         tokens = max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in tokenizer["added_tokens"])])

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..findings import Finding
+from ..models.adapters import may_start_at_zero, other_lora_half
 from .scan import Scanned
-from .structure import Tensors, about
+from .structure import Tensors, tensor_finding
 
 if TYPE_CHECKING:
-    from .blueprint import Group
+    from .expected_weights import KeyGroup
 
 # Fine-tuning hardly changes a matrix's largest weight; fp16 Adam was seen to multiply it by 240.
 BLOW_UP_FACTOR = 50
@@ -29,12 +30,12 @@ class Fingerprint:
 
 
 @dataclass
-class Start:
+class StartingWeights:
     """What a run knows about where it began."""
 
     fingerprints: dict[str, Fingerprint]
-    frozen: set[str]  # by this package: nothing may change them
-    otherwise_frozen: set[str]  # by the user, who may update them on purpose
+    frozen: set[str]  # then and ever since
+    requested: set[str]  # of those, what nothing may change; the user may update the others on purpose
     should_have_moved: set[str] = field(default_factory=set)
     peaks: dict[str, float] = field(default_factory=dict)  # at the last sound save, so that steady growth passes
 
@@ -51,19 +52,21 @@ def check_values(tensors: Tensors, weights: Collection[str] | None, may_be_zero:
         if not scanned.finite and (weights is None or key in weights or math.isnan(scanned.peak or 0))
     ]
     problem = "hold NaN or inf. Likely fp16 weights trained without an fp32 copy, or a run that diverged."
-    yield from about("non-finite", bad, tensors, problem, _FP16_FIX)
+    yield from tensor_finding("non-finite", bad, tensors, problem, _FP16_FIX)
     zero = [key for key, scanned in tensors.items() if scanned.peak == 0 and key not in may_be_zero]
     matrices = [key for key in zero if is_matrix(tensors[key]) and _never_zero(key, tensors[key])]
-    yield from about(
+    yield from tensor_finding(
         "zero-matrix", matrices, tensors, "are all zeros. Likely space that was reserved and never written."
     )
 
 
 def _never_zero(key: str, scanned: Scanned) -> bool:
-    if re.search(r"lora_|adapter|^base_model\.", key):
-        return ".lora_A." in key  # adapters start as no change at all, which takes zeros
     is_weight = key.endswith("weight") or (len(scanned.tensor.shape) == 3 and "bias" not in key)
-    return is_weight and scanned.tensor.numel >= _SMALLEST_MATRIX
+    return (
+        is_weight
+        and not may_start_at_zero(key)
+        and (scanned.tensor.numel >= _SMALLEST_MATRIX or bool(other_lora_half(key)))
+    )
 
 
 def blew_up(scanned: Scanned, before: float) -> bool:
@@ -75,17 +78,17 @@ def report_drift(
 ) -> Iterator[Finding]:
     largest = max((tensors[key].peak or 0 for key in blown), default=0)
     problem = f"grew to over {BLOW_UP_FACTOR} times their size in {origin} (up to {largest:.3g}). The run diverged."
-    yield from about("blown-up", blown, tensors, problem, f"{_FP16_FIX} Otherwise lower the learning rate.")
+    yield from tensor_finding("blown-up", blown, tensors, problem, f"{_FP16_FIX} Otherwise lower the learning rate.")
     problem = f"are frozen but differ from {origin}. Something wrote to them, or the save is damaged."
-    yield from about("frozen-changed", changed, tensors, problem)
+    yield from tensor_finding("frozen-changed", changed, tensors, problem)
     # Two indices mean an expert inside a layer, and no token may have chosen it.
     unmoved = [key for key in unmoved if is_matrix(tensors[key]) and len(re.findall(r"\.\d+(?=\.)", key)) < 2]
     problem = f"are trainable but identical to {origin}. No gradient reached them, or their updates rounded away."
-    yield from about("never-moved", unmoved, tensors, problem, "Freeze them if they are unused.", "warning")
+    yield from tensor_finding("never-moved", unmoved, tensors, problem, "Freeze them if they are unused.", "warning")
 
 
 def matches(
-    group: "Group", tensors: Tensors, fingerprints: dict[str, Fingerprint], loaded: bool = False
+    group: "KeyGroup", tensors: Tensors, fingerprints: dict[str, Fingerprint], loaded: bool = False
 ) -> bool | None:
     """Whether the saved values are those of the fingerprints; None if saving (or loading) may have rounded them."""
     if any(name not in fingerprints for name in group.names):
@@ -98,7 +101,7 @@ def matches(
     return sum(scanned.bit_sum or 0 for scanned in stored) == sum(fingerprint.bit_sum for fingerprint in live)
 
 
-def check_against_start(start: Start, groups: list["Group"], tensors: Tensors) -> Iterator[Finding]:
+def check_against_start(start: StartingWeights, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
     blown, changed, changed_by_user, unmoved = [], [], [], []
     typical = sorted(fingerprint.peak for fingerprint in start.fingerprints.values())
     for group in (group for group in groups if all(name in start.fingerprints for name in group.names)):
@@ -106,12 +109,14 @@ def check_against_start(start: Start, groups: list["Group"], tensors: Tensors) -
         before = max(max(start.fingerprints[name].peak, start.peaks.get(name, 0)) for name in names)
         blown += [key for key in group.keys if blew_up(tensors[key], before or typical[len(typical) // 2])]
         same = matches(group, tensors, start.fingerprints)
-        if same is False and names <= start.frozen:
+        if same is False and names <= start.frozen and names <= start.requested:
             changed += group.keys
-        elif same is False and names <= start.otherwise_frozen:
+        elif same is False and names <= start.frozen:
             changed_by_user += group.keys
         elif same and names <= start.should_have_moved:
             unmoved += group.keys
     yield from report_drift(tensors, "the start of training", blown, changed, unmoved)
     problem = "take no gradient but differ from the start of training."
-    yield from about("frozen-changed", changed_by_user, tensors, problem, "Check that this is meant.", "warning")
+    yield from tensor_finding(
+        "frozen-changed", changed_by_user, tensors, problem, "Check that this is meant.", "warning"
+    )

@@ -30,7 +30,7 @@ from .scan import Scanned, scan
 from .stored import Contents, Damaged, read_json
 
 if TYPE_CHECKING:
-    from .blueprint import Blueprint, Group
+    from .expected_weights import ExpectedWeights, KeyGroup
 
 _PROGRESS_AFTER_SECONDS = 2
 
@@ -87,7 +87,7 @@ class Verification:
         self.whole_folder = folder.is_dir()
         self.findings, self.unchecked = self.layout.findings, self.layout.unchecked
         self.tensors: dict[str, Scanned] = {}
-        self.groups: list[Group] = []
+        self.groups: list[KeyGroup] = []
         self.digests: Digests = {}
         self.readable = bool(self.layout.weights)
         paths = [*self.layout.weights, *self.layout.state]
@@ -110,18 +110,18 @@ class Verification:
         self,
         *,
         base: BaseModel | None = None,
-        blueprint: "Blueprint | None" = None,
-        start: values.Start | None = None,
+        expected: "ExpectedWeights | None" = None,
+        start: values.StartingWeights | None = None,
         trust_remote_code: bool = False,
         live: bool = False,
         is_standard: bool = True,
     ) -> "Verification":
-        """During a run (`live`) the blueprint is the model in memory. Only a standard save must have all its keys."""
+        """During a run (`live`) the expected is the model in memory. Only a standard save must have all its keys."""
         record = self._record()
         if self.readable:
-            blueprint = blueprint if live else self._blueprint_from_config(trust_remote_code)
-            self._check_structure(blueprint, is_standard)
-            self._check_values(blueprint, record, base, start)
+            expected = expected if live else self._expected_from_config(trust_remote_code)
+            self._check_structure(expected, is_standard)
+            self._check_values(expected, record, base, start)
         if not is_standard:
             self.findings[:] = [finding for finding in self.findings if finding.code != "no-weights"]
         if record is not None:
@@ -205,13 +205,13 @@ class Verification:
             return Record(digests={file: entries for file, entries in record.digests.items() if STATE in entries})
         return record
 
-    def _blueprint_from_config(self, trust_remote_code: bool) -> "Blueprint | None":
+    def _expected_from_config(self, trust_remote_code: bool) -> "ExpectedWeights | None":
         if self.layout.is_adapter or not self.layout.standard_names or not (self.folder / "config.json").exists():
             reason = "no config.json describes these weights" if self.whole_folder else "give the folder for that"
             self.unchecked.append(f"keys and shapes against a model: {reason}")
             return None
         from ..models.meta import build_on_meta, load_config
-        from .blueprint import Blueprint
+        from .expected_weights import ExpectedWeights
 
         try:
             config = load_config(self.folder, trust_remote_code)
@@ -219,26 +219,26 @@ class Verification:
             model = build_on_meta(config, trust_remote_code)
             if type(model).__name__ not in named:
                 raise FreezeError(f"config.json names {some(named) or 'no architecture'}, not a transformers class.")
-            return Blueprint(model)
+            return ExpectedWeights(model)
         except FreezeError as error:
             self.unchecked.append(f"keys and shapes against a model: {error}")
             return None
 
-    def _check_structure(self, blueprint: "Blueprint | None", is_standard: bool) -> None:
+    def _check_structure(self, expected: "ExpectedWeights | None", is_standard: bool) -> None:
         self.findings += structure.check_keys(self.layout, self.tensors)
-        self.findings += structure.check_empty(self.tensors, blueprint)
-        if blueprint is None or not self.tensors:
+        self.findings += structure.check_empty(self.tensors, expected)
+        if expected is None or not self.tensors:
             return
-        self.groups = blueprint.groups(self.tensors)
-        if blueprint.is_quantized and not self.layout.is_adapter:
+        self.groups = expected.groups(self.tensors)
+        if expected.is_quantized and not self.layout.is_adapter:
             self.unchecked.append("keys and shapes against a model: the weights are quantized")
-        elif is_standard and not blueprint.is_adapter:
-            found = list(structure.check_against(blueprint, self.groups, self.tensors))
+        elif is_standard and not expected.is_adapter:
+            found = list(structure.check_against(expected, self.groups, self.tensors))
             if any(finding.code == "missing-keys" for finding in found) and self._from_a_newer_transformers():
                 self.unchecked.append("keys and shapes against a model: they follow a newer transformers than this one")
             else:
                 self.findings += found
-            self.findings += structure.check_tokenizer(self.folder, blueprint)
+            self.findings += structure.check_tokenizer(self.folder, expected)
 
     def _from_a_newer_transformers(self) -> bool:
         try:
@@ -247,9 +247,13 @@ class Verification:
             return False
 
     def _check_values(
-        self, blueprint: "Blueprint | None", record: Record | None, base: BaseModel | None, start: values.Start | None
+        self,
+        expected: "ExpectedWeights | None",
+        record: Record | None,
+        base: BaseModel | None,
+        start: values.StartingWeights | None,
     ) -> None:
-        before = base.counterparts(self.tensors, blueprint) if base else {}
+        before = base.counterparts(self.tensors, expected) if base else {}
         # Zeros that were there at the start, or that passed an earlier verification, are meant.
         may_be_zero = {key for key, scanned in before.items() if scanned.peak == 0}
         may_be_zero.update(key for entries in (record.digests.values() if record else ()) for key in entries)

@@ -35,14 +35,14 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 def run_script(script: Path, arguments: Sequence[str], options: list[Options]) -> int | str:
     """Returns the script's exit status, as `sys.exit` takes it."""
-    sessions = []
+    attached = []
 
     def attach() -> None:
-        from ..trainer import session
+        from ..trainer import entry_points
 
-        session.activate()
-        session.for_every_trainer[:] = options
-        sessions.append(session)
+        entry_points.activate()
+        entry_points.for_every_trainer[:] = options
+        attached.append(entry_points)
 
     if _TRAINER_MODULE in sys.modules:
         attach()
@@ -56,7 +56,7 @@ def run_script(script: Path, arguments: Sequence[str], options: list[Options]) -
     except SystemExit as stop:
         if stop.code:
             return stop.code
-    if not any(session.models_frozen for session in sessions) and not {"-h", "--help"} & set(arguments):
+    if not any(module.has_frozen_a_model for module in attached) and not {"-h", "--help"} & set(arguments):
         raise FreezeError(
             f"{script} ended without a Trainer having been frozen, so the --freeze flags did nothing. If it has its "
             "own training loop, call hf_freeze.freeze(model, n) in it; if it starts other processes, launch those."

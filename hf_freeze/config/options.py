@@ -83,3 +83,4 @@ class FreezeOptions(Options):
     cache_size: int = _option("100GB", parse_size, "The cap on that folder.")
     seq_len: int | None = _option(None, positive_int, "The longest sequence, if the data hides it.", type=int | None)
     gpu_memory: int | None = _option(None, partial(parse_size, card=True), "Of each GPU, instead of what is detected.")
+    store_16bit: bool = _option(True, switch, "Under mixed precision, hold frozen fp32 matrices in 16 bits, if exact.")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..findings import Finding, FreezeError, Severity
@@ -32,6 +32,8 @@ DEFAULTS: dict[str, Any] = {
     "save_only_model": False,
     "use_cpu": False,
     "torch_compile": False,
+    "torch_compile_backend": "",
+    "torch_compile_mode": "",
     "deepspeed": "",
     "fsdp": "",
     "fsdp_config": "",
@@ -111,6 +113,7 @@ class RunSettings:
     deepspeed: Mapping[str, Any] | None = None
     fsdp: Mapping[str, Any] | None = None  # keys without their "fsdp_" prefix
     world_size: int | None = None
+    data_parallel: bool = False  # one process drives several GPUs through nn.DataParallel
     total_steps: int | None = None
     rate_curve: Sequence[float] | None = None  # the user's own scheduler, sampled evenly over the run
     model: ModelFacts | None = None
@@ -120,6 +123,9 @@ class RunSettings:
 
     def argument(self, name: str) -> Any:
         return self.arguments.get(name, DEFAULTS[name])
+
+    def with_arguments(self, **changes: Any) -> "RunSettings":
+        return replace(self, arguments={**self.arguments, **changes})
 
     def ds(self, key: str) -> Any:
         return lookup(self.deepspeed, key)
@@ -152,6 +158,10 @@ class RunSettings:
     def checkpointing(self) -> bool:
         by_trainer = self.argument("gradient_checkpointing") or self.argument("activation_checkpointing")
         return bool(by_trainer or truth(lookup(self.fsdp, "activation_checkpointing")))
+
+    @property
+    def compiles(self) -> bool:
+        return any(self.argument(f"torch_compile{suffix}") for suffix in ("", "_backend", "_mode"))
 
     def offloads(self, what: str) -> dict[str, str]:
         """The keys that ask to offload "optimizer" or "param", each with its device."""

@@ -15,10 +15,10 @@ from .files import ConfigFile, read_config
 from .settings import DEFAULTS, RunSettings, known_arguments, lookup, number, split_flags, truth
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
-Described = tuple[RunSettings, list[Finding]]
+SettingsAndFindings = tuple[RunSettings, list[Finding]]
 
 
-def from_arguments(source: Any, world_size: int | None = None) -> Described:
+def from_arguments(source: Any, world_size: int | None = None) -> SettingsAndFindings:
     """The run that a TrainingArguments, a mapping or a list of flags describes, with the configs that it names."""
     arguments = known_arguments(source if source is not None else {})
     steps = arguments.get("max_steps", -1)
@@ -54,7 +54,7 @@ def misspelt_flags(source: Any) -> list[Finding]:
     ]
 
 
-def with_config(settings: RunSettings, config: Config) -> Described:
+def with_config(settings: RunSettings, config: Config) -> SettingsAndFindings:
     file = _load(config)
     names = list(file.data)[:200]
     scores = [
@@ -110,12 +110,12 @@ def _misspellings(file: ConfigFile, blocks: Mapping[str, list[str]]) -> list[Fin
     ]
 
 
-def _with_deepspeed(settings: RunSettings, file: ConfigFile) -> Described:
+def _with_deepspeed(settings: RunSettings, file: ConfigFile) -> SettingsAndFindings:
     places = {**settings.places, **_places(file, {key: key for key in file.lines})}
     return replace(settings, deepspeed=file.data, places=places), file.findings + _misspellings(file, keys.DEEPSPEED)
 
 
-def _with_fsdp(settings: RunSettings, file: ConfigFile, block: str = "") -> Described:
+def _with_fsdp(settings: RunSettings, file: ConfigFile, block: str = "") -> SettingsAndFindings:
     given = lookup(file.data, block) if block else file.data
     given = given if isinstance(given, dict) else {}
     written = {str(key).removeprefix("fsdp_"): str(key) for key in given}
@@ -125,27 +125,32 @@ def _with_fsdp(settings: RunSettings, file: ConfigFile, block: str = "") -> Desc
     return replace(settings, fsdp=fsdp, places=places, spellings=written), findings
 
 
-def _with_accelerate(settings: RunSettings, file: ConfigFile) -> Described:
+def _with_accelerate(settings: RunSettings, file: ConfigFile) -> SettingsAndFindings:
     findings = file.findings + _misspellings(file, keys.ACCELERATE)
     processes = number(file.data.get("num_processes"))
     precision = str(file.data.get("mixed_precision")).lower()
     applies = precision in ("bf16", "fp16") and not (settings.argument("bf16") or settings.argument("fp16"))
+    implied = {precision: True} if applies else {}
+    if str(lookup(file.data, "dynamo_config.dynamo_backend")).lower() not in ("none", "no", "false"):
+        implied["torch_compile"] = True
     settings = replace(
         settings,
-        arguments={**({precision: True} if applies else {}), **settings.arguments},
+        arguments={**implied, **settings.arguments},
         world_size=settings.world_size or (int(processes) if processes and processes > 0 else None),
         places={**settings.places, **_places(file, {"num_processes": "num_processes"})},
     )
     kind = str(file.data.get("distributed_type", "")).upper()
     if kind == "FSDP" or (not kind and "fsdp_config" in file.data):
-        return _with_fsdp(settings, file, "fsdp_config")[0], findings
+        return _with_fsdp(replace(settings, fsdp={"version": 1, **(settings.fsdp or {})}), file, "fsdp_config")[
+            0
+        ], findings
     if kind == "DEEPSPEED" or (not kind and "deepspeed_config" in file.data):
         settings, more = _with_accelerate_deepspeed(settings, file)
         findings += more
     return settings, findings
 
 
-def _with_accelerate_deepspeed(settings: RunSettings, file: ConfigFile) -> Described:
+def _with_accelerate_deepspeed(settings: RunSettings, file: ConfigFile) -> SettingsAndFindings:
     block = file.data.get("deepspeed_config")
     block = block if isinstance(block, dict) else {}
     named = block.get("deepspeed_config_file")

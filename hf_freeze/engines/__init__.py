@@ -1,20 +1,24 @@
-"""The training engines behind one small interface: see `Engine` in plain.py."""
+"""The training engines behind one interface, `Engine`. Nothing above this package asks which of them it has."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .plain import Engine
+from ..config.settings import RunSettings, number
+from ..versions import transformers_major
+from .base import Engine
+from .deepspeed import DeepSpeed
+from .fsdp import Fsdp1, Fsdp2
 
 
-def engine_of(accelerator: Any) -> "Engine":
+def engine_of(accelerator: Any) -> Engine:
     """The engine that accelerate will really build, which is not always the one that was asked for."""
-    from .deepspeed import DeepSpeed
-    from .fsdp import Fsdp1, Fsdp2
-    from .plain import Engine
-
     kind = accelerator.distributed_type.value
-    if kind == "DEEPSPEED":
-        return DeepSpeed(accelerator)
     if kind == "FSDP":
         return (Fsdp2 if accelerator.state.fsdp_plugin.fsdp_version == 2 else Fsdp1)(accelerator)
-    return Engine(accelerator)
+    return (DeepSpeed if kind == "DEEPSPEED" else Engine)(accelerator)
+
+
+def engine_for(settings: RunSettings) -> type[Engine]:
+    """The kind of engine that a run with these settings has."""
+    if settings.deepspeed is not None or settings.fsdp is None:
+        return Engine if settings.deepspeed is None else DeepSpeed
+    return Fsdp2 if (number(settings.fsdp.get("version")) or (2 if transformers_major() >= 5 else 1)) == 2 else Fsdp1

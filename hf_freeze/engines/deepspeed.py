@@ -1,7 +1,10 @@
 """DeepSpeed, ZeRO stages 0 to 3. Its private attributes are touched here and in tensors.py only."""
 
+import os
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +12,12 @@ import torch
 from torch import nn
 
 from ..config.settings import RunSettings
+from ..config.sources import SettingsAndFindings, with_config
 from ..findings import Finding, FreezeError
 from ..models.patching import around, replaced
 from . import ranks
-from .plain import Engine, Parts
-from .tensors import whole
+from .base import Engine, ModelParts
+from .tensors import gathered
 
 _NOTHING_TO_CONSOLIDATE = (
     "This is a slim checkpoint: DeepSpeed's shards lack the frozen weights. The whole model is already in this "
@@ -23,15 +27,12 @@ _NOTHING_TO_CONSOLIDATE = (
 
 def mark_leaves(blocks: Iterable[nn.Module]) -> None:
     """ZeRO-3 gathers a leaf whole, so ranks that route to different experts still issue the same collectives."""
-    from deepspeed.utils import set_z3_leaf_module
-
-    for block in blocks:
-        set_z3_leaf_module(block, True)
+    for block in blocks if "deepspeed" in sys.modules else ():
+        sys.modules["deepspeed"].utils.set_z3_leaf_module(block, True)
 
 
 class DeepSpeed(Engine):
-    fp32_masters = True
-    can_narrow_frozen = False
+    casts_weights = resumes_by_itself = True
 
     def __init__(self, accelerator: Any) -> None:
         super().__init__(accelerator)
@@ -44,11 +45,24 @@ class DeepSpeed(Engine):
     def name(self) -> str:
         return f"ZeRO-{self.stage}" if self.stage else "DeepSpeed"
 
-    @property
-    def saves_whole_weights(self) -> bool:
-        return RunSettings(deepspeed=self.config).saves_whole_weights
+    @staticmethod
+    def makes_masters(settings: RunSettings) -> bool:
+        return True
 
-    def prepare(self, parts: Parts) -> list[Finding]:
+    @staticmethod
+    def why_not_slim(settings: RunSettings) -> str | None:
+        return None if settings.saves_whole_weights else "ZeRO-3 has no 16-bit gather on save"
+
+    def describe(self, settings: RunSettings) -> SettingsAndFindings:
+        try:
+            # The file has the line numbers and the duplicate keys; the engine's dict has the values in effect.
+            path = str(settings.argument("deepspeed") or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"))
+            settings, findings = with_config(settings, path if os.path.isfile(path) else self.config)
+        except FreezeError:
+            findings = []
+        return replace(settings, deepspeed=self.config), findings
+
+    def prepare(self, parts: ModelParts) -> list[Finding]:
         if self.stage == 3:
             mark_leaves(parts.expert_blocks)
         return []
@@ -70,46 +84,41 @@ class DeepSpeed(Engine):
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         return self.stage < 3
 
+    def gathering_without(self, wrapped: Any, leave_out: Collection[str]) -> AbstractContextManager[None]:
+        # DeepSpeed's own exclusion gathers everything, and drops all that is frozen.
+        def gather(*_: Any, **__: Any) -> dict[str, torch.Tensor] | None:
+            copies: dict[int, torch.Tensor] = {}
+            state = {}
+            for name, tensor in wrapped.module.state_dict(keep_vars=True).items():
+                if name not in leave_out:
+                    if id(tensor) not in copies:
+                        with gathered(tensor):
+                            copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if ranks.rank() == 0 else tensor
+                    state[name] = copies[id(tensor)]
+            return state if ranks.rank() == 0 else None
 
-def gathering_without(wrapped: Any, leave_out: Collection[str]) -> AbstractContextManager[None]:
-    """Choose what a ZeRO-3 save gathers. DeepSpeed's own exclusion gathers everything, and drops all that is frozen."""
+        return replaced(wrapped, "_zero3_consolidated_16bit_state_dict", gather)
 
-    def gather(*_: Any, **__: Any) -> dict[str, torch.Tensor] | None:
-        copies: dict[int, torch.Tensor] = {}
-        state = {}
-        for name, tensor in wrapped.module.state_dict(keep_vars=True).items():
-            if name not in leave_out:
-                if id(tensor) not in copies:
-                    with whole(tensor):
-                        copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if ranks.rank() == 0 else tensor
-                state[name] = copies[id(tensor)]
-        return state if ranks.rank() == 0 else None
+    @contextmanager
+    def saving_slim(self, wrapped: Any, frozen: Collection[str], folder: Path) -> Iterator[None]:
+        # Its own exclusion misses the other names of a tied weight.
+        def without_frozen(state_dict: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+            return {name: value for name, value in state_dict(*args, **kwargs).items() if name not in frozen}
 
-    return replaced(wrapped, "_zero3_consolidated_16bit_state_dict", gather)
+        def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return original(*args, **{**kwargs, "exclude_frozen_parameters": True})
 
+        with around(wrapped, "module_state_dict", without_frozen), around(wrapped, "save_checkpoint", save):
+            yield
+        if self.accelerator.is_local_main_process:
+            # zero_to_fp32 would write a model without its frozen weights. It cannot start without `latest`.
+            (folder / "latest").unlink(missing_ok=True)
+            for script in folder.glob("zero_to_*.py"):
+                script.write_text(f"raise SystemExit({_NOTHING_TO_CONSOLIDATE!r})\n")
 
-@contextmanager
-def checkpointing_without(wrapped: Any, frozen: Collection[str]) -> Iterator[None]:
-    """Keep DeepSpeed's second copy of the frozen weights out of a checkpoint, under all of a tied weight's names."""
-
-    def without_frozen(state_dict: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {name: value for name, value in state_dict(*args, **kwargs).items() if name not in frozen}
-
-    def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "exclude_frozen_parameters": True})
-
-    with around(wrapped, "module_state_dict", without_frozen), around(wrapped, "save_checkpoint", save):
-        yield
-
-
-def disarm_consolidation(folder: Path) -> None:
-    """zero_to_fp32 would write a model without its frozen weights. It cannot start without the `latest` file."""
-    (folder / "latest").unlink(missing_ok=True)
-    for script in folder.glob("zero_to_*.py"):
-        script.write_text(f"raise SystemExit({_NOTHING_TO_CONSOLIDATE!r})\n")
-
-
-def load_without_frozen(wrapped: Any, folder: Path) -> None:
-    tag = max(folder.glob("global_step*"), key=lambda path: (len(path.name), path.name)).name
-    if wrapped.load_checkpoint(str(folder), tag=tag, load_module_strict=False)[0] is None:
-        raise FreezeError(f"DeepSpeed could not load {folder / tag}. Resume with as many processes as saved it.")
+    def load_slim(self, wrapped: Any, folder: Path, load_as_usual: Callable[[], None]) -> None:
+        tag = max(folder.glob("global_step*"), key=lambda path: (len(path.name), path.name), default=None)
+        if tag is None:
+            load_as_usual()
+        elif wrapped.load_checkpoint(str(folder), tag=tag.name, load_module_strict=False)[0] is None:
+            raise FreezeError(f"DeepSpeed could not load {tag}. Resume with as many processes as saved it.")

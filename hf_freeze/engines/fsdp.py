@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,18 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
+from ..config.settings import RunSettings
+from ..config.sources import SettingsAndFindings
 from ..findings import Finding
-from ..models.tree import has_adapters, unwrapped
+from ..models.adapters import has_adapters
+from ..models.tree import unwrapped
 from ..text import count, some
-from .plain import Engine, Parts
+from ..versions import older_than
+from .base import Engine, ModelParts
 
 
 class Fsdp2(Engine):
-    shards_weights = True
+    shards_weights = resumes_by_itself = may_save_nothing = True
     verb = "shards gradients and optimizer state for"
 
     def __init__(self, accelerator: Any) -> None:
@@ -27,17 +32,32 @@ class Fsdp2(Engine):
     def name(self) -> str:
         return f"FSDP{self.plugin.fsdp_version}"
 
-    def described(self) -> dict[str, Any]:
-        """The settings in effect, under the keys of an FSDP config."""
+    @staticmethod
+    def why_one_dtype(settings: RunSettings) -> str | None:
+        if older_than("torch", "2.8"):
+            return "FSDP2 before torch 2.8, which wants one dtype in a unit"
+        return "FSDP2 before accelerate 1.13, which widens them" if older_than("accelerate", "1.13") else None
+
+    @staticmethod
+    def makes_masters(settings: RunSettings) -> bool:
+        return settings.precision is not None
+
+    @staticmethod
+    def why_not_slim(settings: RunSettings) -> str | None:
+        return "FSDP resumes from a whole copy of its own"
+
+    def describe(self, settings: RunSettings) -> SettingsAndFindings:
         offload = self.plugin.cpu_offload
-        return {
+        in_effect = {
+            "version": self.plugin.fsdp_version,
             "cpu_offload": getattr(offload, "offload_params", type(offload).__name__ == "CPUOffloadPolicy"),
             "state_dict_type": str(self.plugin.state_dict_type).rpartition(".")[2],
             "activation_checkpointing": self.plugin.activation_checkpointing,
             "reshard_after_forward": self.plugin.reshard_after_forward,
         }
+        return super().describe(replace(settings, fsdp=in_effect))
 
-    def prepare(self, parts: Parts) -> list[Finding]:
+    def prepare(self, parts: ModelParts) -> list[Finding]:
         policy = self.plugin.auto_wrap_policy
         if policy is not None and policy is not transformer_auto_wrap_policy:
             return []
@@ -58,7 +78,7 @@ class Fsdp2(Engine):
         )
         return [Finding("fsdp-wrap", "note", message, _wrap_fix(parts))]
 
-    def inspect(self, wrapped: nn.Module, parts: Parts) -> list[Finding]:
+    def inspect(self, wrapped: nn.Module, parts: ModelParts) -> list[Finding]:
         if any(isinstance(module, FSDPModule) for layer in parts.layers for module in layer.modules()):
             return []
         message = "FSDP wrapped no decoder layer, so it gathers all of them at once and freezing saves little."
@@ -83,9 +103,11 @@ class Fsdp2(Engine):
 class Fsdp1(Fsdp2):
     """A unit is one flat tensor, and it gets a whole gradient if any part of it trains."""
 
-    can_narrow_frozen = False
+    @staticmethod
+    def why_one_dtype(settings: RunSettings) -> str | None:
+        return "FSDP1, which flattens each unit into one tensor"
 
-    def prepare(self, parts: Parts) -> list[Finding]:
+    def prepare(self, parts: ModelParts) -> list[Finding]:
         findings = super().prepare(parts)
         if has_adapters(parts.model):
             return findings  # Trainer installs PEFT's policy, which gives each adapter its own unit.
@@ -102,10 +124,10 @@ class Fsdp1(Fsdp2):
         # accelerate reads from a sharded checkpoint only the state that exists already, which in a new run is none.
         from torch.distributed.checkpoint.state_dict import _init_optim_state
 
-        if "SHARDED" in self.described()["state_dict_type"]:
+        if "SHARDED" in str(self.plugin.state_dict_type):
             _init_optim_state(optimizer.optimizer)
 
-    def inspect(self, wrapped: nn.Module, parts: Parts) -> list[Finding]:
+    def inspect(self, wrapped: nn.Module, parts: ModelParts) -> list[Finding]:
         flats = [unit._flat_param for unit in FullyShardedDataParallel.fsdp_modules(wrapped)]
         wasted = frozen = 0
         for flat in (flat for flat in flats if flat is not None and flat._params is not None):
@@ -126,11 +148,11 @@ class Fsdp1(Fsdp2):
         return False
 
 
-def _layer_classes(parts: Parts) -> list[str]:
+def _layer_classes(parts: ModelParts) -> list[str]:
     return sorted({type(unwrapped(layer)).__name__ for layer in parts.layers})
 
 
-def _wrap_fix(parts: Parts) -> str:
+def _wrap_fix(parts: ModelParts) -> str:
     names = _layer_classes(parts)
     return f"Set auto_wrap_policy to TRANSFORMER_BASED_WRAP and transformer_layer_cls_to_wrap to {names}."
 
@@ -139,7 +161,7 @@ def _policy_or(policy: Callable[..., bool], extra: set[nn.Module], module: nn.Mo
     return module in extra or policy(module=module, **state)
 
 
-def _own_units(parts: Parts) -> set[nn.Module]:
+def _own_units(parts: ModelParts) -> set[nn.Module]:
     """Modules to wrap apart, so that what is left of a layer or of the root is all frozen or all trainable."""
     uses: dict[int, int] = {}
     for _, weight in parts.model.named_parameters(remove_duplicate=False):

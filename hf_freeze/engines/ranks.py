@@ -1,9 +1,9 @@
-"""Agreement between ranks. Every function here must be called by all of them, except the first four."""
+"""Agreement between ranks. Every function here must be called by all of them, except the first three."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -27,17 +27,22 @@ def on_this_machine() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size())
 
 
-def is_main() -> bool:
-    # A hand-written loop may freeze before it joins the process group.
-    return rank() == 0 and (world_size() > 1 or os.environ.get("RANK", "0") == "0")
-
-
 def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def pooled(items: Iterable[T]) -> list[T]:
+    """The items of all ranks, each once."""
+    return list(dict.fromkeys(item for of_rank in gather(list(items)) for item in of_rank))
+
+
+def from_first_rank(job: Callable[[], T]) -> T:
+    """Rank 0 does a job of any length, and all get its result."""
+    return cast(T, gather(run_without_timeout(lambda: job() if rank() == 0 else None))[0])
 
 
 def on_any(condition: bool) -> bool:
@@ -49,7 +54,7 @@ def on_any(condition: bool) -> bool:
     return bool(flag.item())
 
 
-def together(job: Callable[[], T]) -> T:
+def run_or_fail_together(job: Callable[[], T]) -> T:
     """Run a job that does not communicate. If it fails on one rank it fails on all, so that none is left waiting."""
     try:
         result = job()
@@ -62,8 +67,8 @@ def together(job: Callable[[], T]) -> T:
     return result
 
 
-def patiently(job: Callable[[], T]) -> T:
-    """As `together`, for a job of any length: ranks keep meeting while it runs, so no collective times out."""
+def run_without_timeout(job: Callable[[], T]) -> T:
+    """Likewise, for a job of any length: ranks keep meeting while it runs, so no collective times out."""
     if world_size() == 1:
         return job()
     with ThreadPoolExecutor(max_workers=1) as pool:
@@ -71,4 +76,4 @@ def patiently(job: Callable[[], T]) -> T:
         while True:
             wait([future], timeout=_POLL_SECONDS)
             if not on_any(not future.done()):
-                return together(future.result)
+                return run_or_fail_together(future.result)

@@ -1,4 +1,4 @@
-"""The size and the local part of a weight, however it is sharded or quantized. Only `whole` communicates."""
+"""The size and the local part of a weight, however it is sharded or quantized. Only `gathered` communicates."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -34,7 +34,7 @@ def local_part(weight: torch.Tensor) -> torch.Tensor:
     return (weight.to_local() if is_dtensor(weight) else weight).detach().flatten()
 
 
-def whole(weight: torch.Tensor, writable: bool = False) -> AbstractContextManager[None]:
+def gathered(weight: torch.Tensor, writable: bool = False) -> AbstractContextManager[None]:
     """A ZeRO-3 weight in one piece for a while. What rank 0 writes to it is kept if `writable`."""
     if not is_zero3(weight):
         return nullcontext()

@@ -1,15 +1,15 @@
 """Acting on a selection: the freeze itself, for Trainer and for a hand-written loop."""
 
-import sys
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from ..config.options import FreezeOptions
 from ..config.parsing import Amount, Patterns
-from ..engines import ranks
+from ..engines.base import ModelParts
 from ..engines.deepspeed import mark_leaves
-from ..findings import announce, say
+from ..findings import tell
 from ..models.tree import modules_by_path, parameters_by_name
 from .backward import BackwardStop
 from .experts import find_expert_blocks
@@ -19,7 +19,7 @@ from .selection import Selection, select
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FreezeResult:
     """What `freeze` froze. The names and counts include weights that were frozen before."""
 
     layers: tuple[int, ...]
@@ -38,16 +38,13 @@ class Frozen:
 
 def freeze(
     model: nn.Module, n: Amount, *, also: Patterns = (), keep: Patterns = (), layers_path: str | None = None
-) -> Frozen:
+) -> FreezeResult:
     """Freeze the first `n` layers and all that feeds them. Call it before the optimizer or any wrapper is built."""
     selection = select(model, FreezeOptions(n, also=also, keep=keep, layers_path=layers_path))  # type: ignore[arg-type]
     freeze_weights(model, selection)
-    if "deepspeed" in sys.modules:
-        mark_leaves(expert_modules(model, selection))
-    if ranks.is_main():
-        say(describe(model, selection))
-        announce(frozen_new_tokens(model, selection))
-    return Frozen(
+    mark_leaves(_expert_modules(model, selection))
+    tell(describe(model, selection), *frozen_new_tokens(model, selection))
+    return FreezeResult(
         layers=selection.frozen_layers,
         layers_path=selection.stack.path,
         modules=selection.frozen_feeders + selection.tied,
@@ -65,7 +62,24 @@ def freeze_weights(model: nn.Module, selection: Selection) -> None:
         weights[name].grad = None
 
 
-def expert_modules(model: nn.Module, selection: Selection) -> list[nn.Module]:
+def prune_optimizer(optimizer: Any, model: nn.Module, selection: Selection) -> None:
+    """For one that was built before the freeze, or over every weight. Emptied groups stay, for its scheduler."""
+    weights = parameters_by_name(model)
+    frozen = {weights[name] for name in selection.requested if name in weights and not weights[name].requires_grad}
+    for group in optimizer.param_groups:
+        kept = [index for index, weight in enumerate(group["params"]) if weight not in frozen]
+        for weight in frozen.intersection(group["params"]):
+            optimizer.state.pop(weight, None)
+        for key in {"params", "param_names"} & group.keys():
+            group[key] = [group[key][index] for index in kept]
+
+
+def model_parts(model: nn.Module, selection: Selection) -> ModelParts:
+    layers = list(modules_by_path(model)[selection.stack.path].children())
+    return ModelParts(model, layers, _expert_modules(model, selection))
+
+
+def _expert_modules(model: nn.Module, selection: Selection) -> list[nn.Module]:
     """Never a whole layer: as a ZeRO-3 leaf it can stop training without a word."""
     modules = modules_by_path(model)
     layers = {path for paths in selection.stack.layers for path in paths}

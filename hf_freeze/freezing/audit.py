@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..engines import ranks
-from ..engines.plain import Engine
+from ..engines.base import Engine, ModelParts
 from ..engines.tensors import full_numel
 from ..findings import Finding
 from ..models.tree import hidden_state, is_within, modules_by_path, parameters_by_name
@@ -18,39 +18,38 @@ from .selection import Selection
 
 
 def audit_engine(
-    engine: Engine, wrapped: nn.Module, optimizer: Any, model: nn.Module, selection: Selection
+    engine: Engine, wrapped: nn.Module, optimizer: Any, parts: ModelParts, selection: Selection
 ) -> list[Finding]:
     """What the built engine really keeps state for."""
     try:
         held = {id(weight) for weight in engine.optimized(wrapped, optimizer)}
-        weights = parameters_by_name(model)
+        weights = parameters_by_name(parts.model)
         inside = {name for name, weight in weights.items() if id(weight) in held}
         if not inside:
             raise LookupError("none of its tensors is a parameter of the model")
+        findings = engine.inspect(wrapped, parts) if selection.frozen else []
     except Exception as error:
-        return [could_not_audit(engine, error)]
-    frozen = [name for name in selection.asked if name in inside]
+        message = f"The audit of {engine.name} could not run ({cause(error)}), so the saving is not confirmed."
+        return [
+            Finding("audit-skipped", "warning", message, "Please report it with the output of hf-freeze --version.")
+        ]
+    frozen = [name for name in selection.requested if name in inside]
     if frozen:
         message = (
             f"{engine.name} keeps gradients and optimizer state for {len(frozen)} frozen tensors ({some(frozen)}), so "
             "they save no memory and weight decay may change them. It was built before the freeze, or they were thawed."
         )
         fix = "Build the optimizer from parameters with requires_grad only, and let Trainer wrap the model."
-        return [Finding("frozen-in-engine", "error", message, fix)]
+        return [Finding("frozen-in-engine", "error", message, fix), *findings]
     left_out = [name for name in selection.trainable if name not in inside and name in weights]
     # FSDP1 shows each rank only its piece of a weight, so sizes come from the selection.
     n_held = selection.trainable_parameters - sum(full_numel(weights[name]) for name in left_out)
     message = f"{engine.name} {engine.verb} {count(n_held)} of {count(selection.total_parameters)} parameters"
-    findings = [Finding("engine", "note", message)]
+    findings.insert(0, Finding("engine", "note", message))
     if left_out:
         message = f"{len(left_out)} trainable tensors ({some(left_out)}) are not in the optimizer, and will not learn."
         findings.append(Finding("not-optimized", "warning", message, "Add them to it, or freeze them with also."))
     return findings
-
-
-def could_not_audit(engine: Engine, error: Exception) -> Finding:
-    message = f"The audit of {engine.name} could not run ({cause(error)}), so the saving is not confirmed."
-    return Finding("audit-skipped", "warning", message, "Please report it with the output of hf-freeze --version.")
 
 
 @dataclass
@@ -107,7 +106,7 @@ class GradientAudit:
         return problems or [self._stopping_point(reached, layers)]
 
     def _leaks(self, reached: set[str]) -> list[Finding]:
-        leaks = [name for name in self.selection.asked if name in reached]
+        leaks = [name for name in self.selection.requested if name in reached]
         message = (
             f"Gradients reached {len(leaks)} frozen tensors ({some(leaks)}): something thawed them after the freeze."
         )

@@ -52,15 +52,15 @@ class BackwardStop:
             torch_internals.run_hook_last(module, handle)
         for module in self.checkpointing:
             function = torch_internals.checkpoint_function(module)
-            if function is not None and not isinstance(function, _Gate):
-                torch_internals.set_checkpoint_function(module, _Gate(module, function))
+            if function is not None and not isinstance(function, _CheckpointGate):
+                torch_internals.set_checkpoint_function(module, _CheckpointGate(module, function))
 
     def remove(self) -> None:
         for handle in self.handles:
             handle.remove()
         for module in self.checkpointing:
             function = torch_internals.checkpoint_function(module)
-            if isinstance(function, _Gate):
+            if isinstance(function, _CheckpointGate):
                 torch_internals.set_checkpoint_function(module, function.checkpoint)
 
 
@@ -94,7 +94,7 @@ def _leads_nowhere(output: torch.Tensor) -> bool:
     return len(leaves) == 1 and not isinstance(leaves[0], nn.Parameter) and leaves[0].shape == output.shape
 
 
-class _Gate:
+class _CheckpointGate:
     """Stands in for a module's checkpoint function."""
 
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
@@ -158,4 +158,4 @@ def _checkpointed(layer: nn.Module, forward: Callable[..., Any], *args: Any, **k
         return forward(*args, **kwargs)
     # Reentrant like the code it replaces, unless a gradient has to pass where that kind does not look.
     reentrant = bool(args) and isinstance(args[0], torch.Tensor) and not needs_gradient((args[1:], kwargs))
-    return _Gate(layer, partial(checkpoint, use_reentrant=reentrant))(partial(forward, **kwargs), *args)
+    return _CheckpointGate(layer, partial(checkpoint, use_reentrant=reentrant))(partial(forward, **kwargs), *args)

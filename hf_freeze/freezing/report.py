@@ -1,5 +1,7 @@
 """The short account of a freeze that the user reads."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from ..engines.tensors import full_numel
@@ -8,7 +10,12 @@ from ..text import count, size, some, spans
 from .selection import Selection
 
 
-def describe(model: nn.Module, selection: Selection, *, fp32_masters: bool = False) -> str:
+def _plain_state(weight: nn.Parameter) -> int:
+    """A gradient and two moments."""
+    return 3 * int(weight.element_size())
+
+
+def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.Parameter], int] = _plain_state) -> str:
     stack = selection.stack
     share = selection.frozen_parameters / selection.total_parameters
     layers = f"layers {spans(range(selection.n))}" if selection.n else "no layers"
@@ -28,7 +35,7 @@ def describe(model: nn.Module, selection: Selection, *, fp32_masters: bool = Fal
     lines += [
         f"parameters: {count(selection.frozen_parameters)} frozen ({share:.1%}), "
         f"{count(selection.trainable_parameters)} trainable, {count(selection.total_parameters)} in all",
-        f"saved: {size(_saved_bytes(model, selection, fp32_masters))} of gradients and Adam state, "
+        f"saved: {size(_saved_bytes(model, selection, state_bytes))} of gradients and Adam state, "
         "against training every weight",
     ]
     if selection.trainable_upstream:
@@ -36,11 +43,10 @@ def describe(model: nn.Module, selection: Selection, *, fp32_masters: bool = Fal
     return "\n  ".join(lines)
 
 
-def _saved_bytes(model: nn.Module, selection: Selection, fp32_masters: bool) -> int:
+def _saved_bytes(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.Parameter], int]) -> int:
     weights = parameters_by_name(model)
     frozen = [weights[name] for name in selection.frozen if weights[name].is_floating_point()]
-    # A gradient and two moments in the weight's own dtype, or a 16-bit gradient beside three fp32 tensors.
-    return sum(full_numel(weight) * (14 if fp32_masters else 3 * weight.element_size()) for weight in frozen)
+    return sum(full_numel(weight) * state_bytes(weight) for weight in frozen)
 
 
 def _crossing(selection: Selection) -> str:

@@ -9,7 +9,8 @@ from ..config.options import FreezeOptions
 from ..config.parsing import Amount, layer_count
 from ..engines.tensors import full_numel
 from ..findings import FreezeError
-from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name
+from ..models.adapters import told_to_train
+from ..models.tree import frozen_names, is_within, lineage, modules_by_path, parameters_by_name
 from ..text import some
 from .patterns import matching
 from .stack import Stack, find_stack
@@ -21,7 +22,7 @@ class Selection:
     request: FreezeOptions
     n: int
     frozen: tuple[str, ...]  # every parameter that does not train, whoever froze it
-    asked: tuple[str, ...]  # those that the request freezes; the user may have plans for the others
+    requested: tuple[str, ...]  # those that the request freezes; the user may have plans for the others
     trainable: tuple[str, ...]
     frozen_parameters: int
     trainable_parameters: int
@@ -54,7 +55,7 @@ class Selector:
         self.stack = stack = find_stack(model, request.layers_path)
         self.modules, self.weights = modules_by_path(model), parameters_by_name(model)
         self.sizes = {name: full_numel(weight) for name, weight in self.weights.items()}
-        self.already_frozen = {name for name, weight in self.weights.items() if not weight.requires_grad}
+        self.already_frozen = set(frozen_names(model))
         first_names = {id(weight): name for name, weight in self.weights.items()}
         self.first_name = {
             alias: first_names[id(weight)] for alias, weight in parameters_by_name(model, aliases=True).items()
@@ -67,9 +68,7 @@ class Selector:
         self.feeding = self.under(stack.feeders)
         self.also = self.matched(request.also, "also")
         self.keep = self.matched(request.keep, "keep")
-        # PEFT's modules_to_save and trainable tokens: the user has already said that these are to train.
-        wished = [lineage(path)[-1] for path in self.modules if path.endswith((".original_module", ".token_adapter"))]
-        self.wished = self.under(wished) & self.feeding
+        self.wished = self.under(told_to_train(self.modules)) & self.feeding
 
     def under(self, paths: Iterable[str]) -> set[str]:
         return set().union(*(self.contents.get(path, ()) for path in paths))
@@ -90,7 +89,7 @@ class Selector:
             request=self.request,
             n=n,
             frozen=tuple(name for name in self.weights if name in frozen),
-            asked=tuple(name for name in self.weights if name in chosen),
+            requested=tuple(name for name in self.weights if name in chosen),
             trainable=tuple(name for name in self.weights if name not in frozen),
             frozen_parameters=frozen_size,
             trainable_parameters=sum(self.sizes.values()) - frozen_size,

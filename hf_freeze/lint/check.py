@@ -9,7 +9,7 @@ from ..config.options import LintOptions
 from ..config.parsing import Patterns
 from ..config.settings import RunSettings
 from ..config.sources import Config, from_arguments, with_config
-from ..findings import Finding
+from ..findings import Finding, tell
 from . import memory_rules, result_rules, schedule_rules
 
 RULES: tuple[Callable[[RunSettings], Iterator[Finding]], ...] = (
@@ -28,6 +28,8 @@ RULES: tuple[Callable[[RunSettings], Iterator[Finding]], ...] = (
     result_rules.unloadable_save,
     result_rules.clipping_ignored,
 )
+# Trainer and DeepSpeed stop for the other errors themselves, and theirs is the last word on what they accept.
+_RUINOUS = ("fp16-weights",)
 
 
 def lint_config(
@@ -51,6 +53,18 @@ def lint_config(
     for settings, from_reading in described:
         findings += from_reading + run_rules(settings)
     return [finding for finding in dict.fromkeys(findings) if finding.code not in ignored]
+
+
+def tell_findings(findings: list[Finding], options: LintOptions) -> bool:
+    """In a run: show them, or stop it. False if there was none."""
+    findings = [finding for finding in findings if finding.code not in options.ignore]
+    ruinous = [finding for finding in findings if finding.severity == "error" and finding.code in _RUINOUS]
+    stopping = [finding for finding in findings if finding.severity != "note"] if options.strict else ruinous
+    tell(*(finding for finding in findings if finding not in stopping), stop=False)
+    codes = sorted({finding.code for finding in stopping})
+    heading = f"Stopped before training. To go on, use LintConfig(ignore={codes}) or --freeze_lint_ignore."
+    tell(*(replace(finding, severity="error") for finding in stopping), heading=heading)
+    return bool(findings)
 
 
 def run_rules(settings: RunSettings) -> list[Finding]:

@@ -9,12 +9,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 from torch import nn
 
 from ..findings import FreezeError
 from ..text import cause, suggestion
 from ..versions import transformers_major
+from .hub import explaining_hub_errors
 from .patching import replaced
 
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -35,7 +37,7 @@ def load_config(source: str | Path, trust_remote_code: bool = False) -> Any:
             f"{suggestion(str(kind), CONFIG_MAPPING.keys())} A newer model needs a newer transformers."
         )
     try:
-        with quietly():
+        with without_upstream_logs():
             if remote and trust_remote_code:
                 home = Path(source).parent if Path(source).is_file() else source
                 return AutoConfig.from_pretrained(home, trust_remote_code=True)
@@ -71,7 +73,8 @@ def _read_config(source: str) -> dict[str, Any]:
     if path.is_dir():
         path = path / "config.json"
     elif not path.exists():
-        path = Path(from_hub(source, "config.json"))
+        with explaining_hub_errors(source):
+            path = Path(huggingface_hub.hf_hub_download(source, "config.json"))
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise ValueError("it is larger than the limit of 16 MiB")
@@ -88,24 +91,6 @@ def _special_float(entry: dict[str, Any]) -> Any:
     return float(str(entry["__float__"])) if set(entry) == {"__float__"} else entry
 
 
-def from_hub(repository: str, file_name: str) -> str:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return str(hf_hub_download(repository, file_name))
-    except errors.HFValidationError as error:
-        raise FreezeError(f"{repository} is not a local path, nor a Hub id. Check the spelling.") from error
-    except errors.GatedRepoError as error:
-        raise FreezeError(
-            f"{repository} is gated. Accept its terms on the Hub and run `hf auth login`, or give a local folder."
-        ) from error
-    except Exception as error:
-        raise FreezeError(
-            f"{repository} is not a local path, and its {file_name} could not be had from the Hub ({cause(error)}). "
-            "Check the spelling and the connection; a private model needs `hf auth login`."
-        ) from error
-
-
 @contextmanager
 def on_meta() -> Iterator[None]:
     home = "transformers.initialization" if transformers_major() >= 5 else "transformers.modeling_utils"
@@ -118,12 +103,16 @@ def apart_from_the_run() -> Iterator[None]:
     """For making a second model: it takes none of a run's random numbers, and ZeRO-3 does not partition it."""
     from transformers.integrations import deepspeed
 
-    with quietly(), torch.random.fork_rng(devices=[]), replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None):
+    with (
+        without_upstream_logs(),
+        torch.random.fork_rng(devices=[]),
+        replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None),
+    ):
         yield
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def without_upstream_logs() -> Iterator[None]:
     """Upstream's advice about a model that will never run is only noise."""
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)

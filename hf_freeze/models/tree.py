@@ -92,5 +92,10 @@ def text_config(model: nn.Module) -> Any:
         return config
 
 
-def has_adapters(model: nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
+def frozen_names(model: nn.Module, *, aliases: bool = False) -> list[str]:
+    """The weights that take no gradient now, whoever froze them."""
+    return [name for name, weight in parameters_by_name(model, aliases=aliases).items() if not weight.requires_grad]
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "quantization_config", None) is not None

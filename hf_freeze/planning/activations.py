@@ -17,12 +17,12 @@ from torch import nn
 
 from ..engines.tensors import full_shape
 from ..freezing.backward import BackwardStop
-from ..freezing.narrowing import keep_exact
 from ..freezing.selection import Selection
 from ..models.patching import around, replaced
 from ..models.torch_internals import own_parameters
 from ..models.tree import hidden_state, is_within, join, modules_by_path, parameters_by_name, text_config
-from .shadow import Event, Shadow
+from ..prefix.held_weights import HeldWeights
+from .allocations import AllocationLog, Event
 
 _BEFORE, _HEAD, _AFTER = "before the layers", "head and loss", "after the layers' backward"
 
@@ -32,7 +32,7 @@ class Step:
     batch_size: int
     seq_len: int
     autocast: torch.dtype | None
-    narrowed: bool  # a weight in another dtype than it was loaded in is one that we hold narrow
+    narrowed: bool  # a weight in a narrower dtype than it was loaded in is one that we hold so
     fused_attention: bool  # a GPU's attention kernel does its own dropout; the CPU's falls back on the full matrix
 
 
@@ -79,12 +79,12 @@ class Tracer:
         return _compose(self._traces[key], roles, gradient_share)
 
     def _trace(self, selection: Selection, roles: list[Hashable], dtypes: dict[str, torch.dtype]) -> list[Event]:
-        shadow = Shadow()
+        log = AllocationLog()
         stack = self.modules[selection.stack.path]
         traced = {roles.index(role): role for role in roles}
         skipped = {id(m) for i, layer in enumerate(stack.children()) if i not in traced for m in layer.modules()}
         with ExitStack() as undo:
-            self._stand_in_weights(undo, shadow, selection, dtypes, skipped)
+            self._stand_in_weights(undo, log, selection, dtypes, skipped)
             if self.checkpointing:
                 self.model.gradient_checkpointing_enable()
                 undo.callback(self.model.gradient_checkpointing_disable)
@@ -92,7 +92,7 @@ class Tracer:
                 undo.callback(BackwardStop(self.model, selection.stack).remove)
             last: list[Any] = [None]
             for index, (name, layer) in enumerate(list(stack.named_children())):
-                setattr(stack, name, _Probe(layer, shadow, traced.get(index), last))
+                setattr(stack, name, _Probe(layer, log, traced.get(index), last))
                 undo.callback(setattr, stack, name, layer)
             if self.step.fused_attention:
                 undo.enter_context(around(nn.functional, "scaled_dot_product_attention", _without_dropout))
@@ -101,11 +101,16 @@ class Tracer:
             gc.disable()
             undo.enter_context(torch.random.fork_rng(devices=[]))
             undo.enter_context(torch.enable_grad())
-            self._run_step(shadow)
-            return list(shadow.events)
+            self._run_step(log)
+            return list(log.events)
 
     def _stand_in_weights(
-        self, undo: ExitStack, shadow: Shadow, selection: Selection, dtypes: dict[str, torch.dtype], skipped: set[int]
+        self,
+        undo: ExitStack,
+        log: AllocationLog,
+        selection: Selection,
+        dtypes: dict[str, torch.dtype],
+        skipped: set[int],
     ) -> None:
         names = {id(weight): name for name, weight in parameters_by_name(self.model).items()}
         trainable = set(selection.trainable)
@@ -117,24 +122,25 @@ class Tracer:
             for attribute, weight in list(module.named_parameters(recurse=False)):
                 name = names[id(weight)]
                 if name not in stand_ins:
-                    stand_ins[name] = shadow.like(weight.to(dtypes[name])).requires_grad_(name in trainable)
+                    stand_ins[name] = log.like(weight.to(dtypes[name])).requires_grad_(name in trainable)
                     if name in trainable:
-                        stand_ins[name].register_post_accumulate_grad_hook(shadow.finish_gradient)
+                        stand_ins[name].register_post_accumulate_grad_hook(log.finish_gradient)
                 table[attribute] = stand_ins[name]
-                if self.step.narrowed and dtypes[name] != weight.dtype:
+                if self.step.narrowed and dtypes[name].itemsize < weight.dtype.itemsize:
                     narrowed.append(stand_ins[name])
             for attribute, buffer in list(module.named_buffers(recurse=False)):
                 if buffer.is_meta:
-                    stand_in = shadow.like(buffer) if buffer.is_floating_point() else _zeros(buffer)
+                    stand_in = log.like(buffer) if buffer.is_floating_point() else _zeros(buffer)
                     undo.enter_context(replaced(module, attribute, stand_in))
-        for handle in keep_exact(self.model, narrowed):
-            undo.callback(handle.remove)
+        held = HeldWeights()
+        held.keep_exact(self.model, narrowed)
+        undo.callback(held.detach)
 
-    def _run_step(self, shadow: Shadow) -> None:
+    def _run_step(self, log: AllocationLog) -> None:
         vocabulary = getattr(text_config(self.model), "vocab_size", 2)
         ids = torch.full((self.step.batch_size, self.step.seq_len), min(7, vocabulary - 1))
-        shadow.segment = _BEFORE
-        with shadow:
+        log.segment = _BEFORE
+        with log:
             with torch.autocast("cpu", self.step.autocast, enabled=self.step.autocast is not None):
                 outputs = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids.clone())
             # accelerate widens what a mixed-precision model returns.
@@ -155,9 +161,9 @@ def _without_dropout(attend: Any, *args: Any, **kwargs: Any) -> Any:
 class _Probe(nn.Module):
     """Marks a traced layer's segments, and passes the hidden state straight through the others."""
 
-    def __init__(self, layer: nn.Module, shadow: Shadow, role: Hashable | None, last_form: list[Any]) -> None:
+    def __init__(self, layer: nn.Module, log: AllocationLog, role: Hashable | None, last_form: list[Any]) -> None:
         super().__init__()
-        self.__dict__.update(layer=layer, shadow=shadow, role=role, last_form=last_form)
+        self.__dict__.update(layer=layer, log=log, role=role, last_form=last_form)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["layer"], name)
@@ -166,7 +172,7 @@ class _Probe(nn.Module):
         hidden = hidden_state((args, kwargs))
         if self.role is None:
             return hidden if self.last_form[0] is None else (hidden, *self.last_form[0])
-        if self.shadow.segment == _BEFORE and hidden is not None and hidden.grad_fn is not None:
+        if self.log.segment == _BEFORE and hidden is not None and hidden.grad_fn is not None:
             hidden.register_hook(partial(self._enter, _AFTER))
         self._enter(("forward", self.role))
         output = self.layer(*args, **kwargs)
@@ -179,7 +185,7 @@ class _Probe(nn.Module):
         return output
 
     def _enter(self, segment: Any, _gradient: Any = None) -> None:
-        self.shadow.segment = segment
+        self.log.segment = segment
 
 
 def _compose(events: list[Event], roles: list[Hashable], gradient_share: float) -> Peak:

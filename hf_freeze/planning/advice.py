@@ -59,7 +59,7 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, limit: int
     for change, slot, propose in _REMEDIES:
         if propose is _offload and flags.pop("optimizer", ""):
             # An 8-bit optimizer does not run on the CPU.
-            settings = replace(settings, arguments={**settings.arguments, "optim": optimizer})
+            settings = settings.with_arguments(optim=optimizer)
         proposal = propose(settings)
         if proposal is None:
             continue
@@ -78,7 +78,7 @@ Proposal = tuple[RunSettings, str] | None
 
 def _with_arguments(settings: RunSettings, **changes: Any) -> Proposal:
     flags = " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in changes.items())
-    return replace(settings, arguments={**settings.arguments, **changes}), flags
+    return settings.with_arguments(**changes), flags
 
 
 def _with_zero(settings: RunSettings, **changes: Any) -> Proposal:

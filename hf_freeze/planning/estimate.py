@@ -6,19 +6,25 @@ from functools import cache
 import torch
 from torch import nn
 
+from ..checkpoints.slim import why_not_slim
+from ..config.options import FreezeOptions
 from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
-from ..freezing import narrowing
 from ..freezing.selection import Selection, Selector
-from ..models.meta import quietly
-from ..models.tree import has_adapters, text_config
+from ..models.adapters import has_adapters
+from ..models.meta import without_upstream_logs
+from ..models.tree import text_config
+from ..prefix.narrowing import AUTOCAST
+from ..prefix.storage_plan import LoadedWeights, plan_storage
 from ..text import cause
 from .activations import Peak, Step, Tracer, rough_peak
-from .states import States, Weight, checkpoint_bytes, engine_name, model_states
+from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states
 
 # Assumed, not measured: the CUDA context with its libraries, and what the caching allocator loses to fragmentation.
 CONTEXT_BYTES = 2**30
 ALLOCATOR_SHARE = 0.05
+# "auto" leaves this share of the card free, for what the estimate does not know.
+AUTO_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,10 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, model: nn.Module, selector: Selector, seq_len: int) -> None:
+    def __init__(self, model: nn.Module, loaded: LoadedWeights, options: FreezeOptions, seq_len: int) -> None:
         """`model` is on the meta device in the dtype that it is loaded in, and is ours to change."""
-        self.model, self.selector, self.seq_len = model, selector, seq_len
+        self.model, self.loaded, self.options, self.seq_len = model, loaded, options, seq_len
+        self.selector = selector = Selector(model, options)
         for module in model.modules():
             module.training = True  # train() would also fetch kernels for the device
         self.select = cache(selector.select)
@@ -47,7 +54,6 @@ class Estimator:
         self._weight = cache(
             lambda name, size, trains: Weight(full_shape(selector.weights[name]), size, trains, units.get(name))
         )
-        self.narrowable = set(narrowing.candidates(model, selector.weights))
         self.trace_failure: str | None = None
         self._tracers: dict[tuple[Step, bool, str | None], Tracer] = {}
 
@@ -70,36 +76,29 @@ class Estimator:
         in_backward = step.total + (0 if states.gradient_share and not self.trace_failure else states.gradients)
         peak = int(resident + max(in_backward, states.gradients + states.optimizer_step))
         on_gpu = not settings.argument("use_cpu")
+        slim = self.options.slim_checkpoints and not why_not_slim(self.model, settings)
         return Estimate(
             n=n,
             parts={**parts, "activations": step.activations, "logits": step.logits},
             peak_tensor_bytes=peak,
             overhead_bytes=int(CONTEXT_BYTES + ALLOCATOR_SHARE * peak) if on_gpu else 0,
             host_bytes=_host_bytes(states, settings),
-            checkpoint_bytes=checkpoint_bytes(weights, settings, has_adapters(self.model)),
+            checkpoint_bytes=checkpoint_bytes(weights, settings, slim or has_adapters(self.model)),
             trainable_parameters=selection.trainable_parameters,
         )
 
     def _dtypes(self, settings: RunSettings, selection: Selection) -> tuple[dict[str, torch.dtype], ...]:
         """The dtype that each weight is stored in, and the one that it is computed with."""
-        loaded = {name: weight.dtype for name, weight in self.selector.weights.items()}
-        narrow, engine = narrowing.AUTOCAST.get(settings.precision or ""), engine_name(settings)
-        if narrow is None:
-            return loaded, loaded
-        cast = {name: narrow if dtype.is_floating_point else dtype for name, dtype in loaded.items()}
-        if engine.startswith("ZeRO"):
-            return cast, cast
-        stored = {
-            **loaded,
-            **dict.fromkeys(self.narrowable.intersection(selection.frozen if selection.n else ()), narrow),
-        }
-        if engine == "FSDP":
-            return {**stored, **dict.fromkeys(selection.trainable, torch.float32)}, cast
-        return stored, stored
+        stored = self.loaded.dtypes | plan_storage(self.loaded, selection, self.options, settings).dtypes
+        narrow, engine = AUTOCAST.get(settings.precision or ""), engine_name(settings)
+        if narrow is None or engine in ("one process", "DDP"):
+            return stored, stored
+        cast = {name: narrow if dtype.is_floating_point else dtype for name, dtype in stored.items()}
+        return stored | dict.fromkeys(selection.trainable, torch.float32) if engine == "FSDP" else cast, cast
 
     def _peak(self, settings: RunSettings, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
         engine = engine_name(settings)
-        autocast = None if engine.startswith("ZeRO") else narrowing.AUTOCAST.get(settings.precision or "")
+        autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
         batch_size = settings.argument("per_device_train_batch_size")
         step = Step(
             batch_size, self.seq_len, autocast, engine in ("one process", "DDP"), not settings.argument("use_cpu")
@@ -107,7 +106,7 @@ class Estimator:
         if self.trace_failure is None:
             key = (step, settings.checkpointing, settings.precision)
             try:
-                with quietly():
+                with without_upstream_logs():
                     if key not in self._tracers:
                         self._tracers[key] = Tracer(self.model, step, settings.checkpointing)
                     return self._tracers[key].peak(selection, dtypes, share)
@@ -127,7 +126,7 @@ def without_offload(settings: RunSettings) -> RunSettings:
     return replace(settings, deepspeed={**config, "zero_optimization": cleaned(config.get("zero_optimization"))})
 
 
-def _host_bytes(states: States, settings: RunSettings) -> int:
+def _host_bytes(states: StateBytes, settings: RunSettings) -> int:
     on_nvme = {what for what in ("optimizer", "param") if "nvme" in settings.offloads(what).values()}
     kept = (
         size for name, size in states.on_host.items() if ("param" if "weights" in name else "optimizer") not in on_nvme

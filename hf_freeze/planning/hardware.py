@@ -1,5 +1,7 @@
 """The memory of this machine."""
 
+import math
+
 import psutil
 import torch
 
@@ -10,6 +12,16 @@ def gpu_count() -> int:
 
 def gpu_memory() -> int | None:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory if gpu_count() else None
+
+
+def memory_limit(given: int | None, device: torch.device) -> int | None:
+    return given or (gpu_memory() if device.type == "cuda" else None)
+
+
+def room_left(given: int | None, device: torch.device, in_use: int) -> float:
+    """What could stay on the device beside the largest need so far, which is at least `in_use`."""
+    peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
+    return (memory_limit(given, device) or math.inf) - max(peak, in_use)
 
 
 def host_memory() -> int:

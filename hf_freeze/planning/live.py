@@ -2,8 +2,9 @@
 
 import copy
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,94 @@ import torch
 from torch import nn
 
 from ..config.options import FreezeOptions
+from ..config.parsing import AUTO
+from ..config.settings import OffloadVerdict, RunSettings
+from ..engines import ranks
 from ..engines.tensors import full_shape
-from ..freezing.selection import Selector
+from ..findings import Finding, FreezeError, tell
 from ..models.torch_internals import clear_forward_hooks
-from .estimate import Estimator
+from ..models.tree import parameters_by_name
+from ..prefix.storage_plan import LoadedWeights
+from ..text import cause, size
+from . import advice, hardware
+from .estimate import AUTO_MARGIN, Estimator
+
+# After a real out-of-memory error, aim at least this far below what was predicted for the run that failed.
+_STEP_BELOW_FAILURE = 0.85
 
 
-def estimator_for(model: nn.Module, request: FreezeOptions, seq_len: int, thawed: set[int]) -> Estimator:
-    """`thawed` holds the ids of weights that we froze already, which must count as trainable."""
+class LivePlanner:
+    def __init__(
+        self,
+        model: nn.Module,
+        dataset: Any,
+        options: FreezeOptions,
+        were_trainable: Collection[str],
+        device: torch.device,
+    ) -> None:
+        """`were_trainable` names the weights that we have frozen already, and that train at a smaller N."""
+        self.model, self.dataset, self.options, self.were_trainable = model, dataset, options, were_trainable
+        self.device, self.limit = device, hardware.memory_limit(options.gpu_memory, device)
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        most = None if self.options.n == AUTO else 500
+        seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, most), default=0)
+        if not seq_len:
+            raise FreezeError(
+                "The longest sequence cannot be read from the data set, which is streamed or not tokenized yet. "
+                "Give it as seq_len= (--freeze_seq_len)."
+            )
+        loaded = LoadedWeights.in_memory(self.model, self.device)
+        return Estimator(_meta_twin(self.model, loaded, self.were_trainable), loaded, self.options, seq_len)
+
+    def choose_n(self, settings: RunSettings) -> int:
+        """For "auto". All ranks call it, and get the answer for the smallest card."""
+        self.limit = min(filter(None, ranks.gather(self.limit)), default=None)
+        return ranks.from_first_rank(lambda: self._fewest_that_fit(settings))
+
+    def _fewest_that_fit(self, settings: RunSettings) -> int:
+        if self.limit is None:
+            raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
+        estimator = self.estimator
+        n = estimator.smallest_fit(settings, self.limit * (1 - AUTO_MARGIN))
+        needed = size(estimator.estimate(settings, max(estimator.choices(), default=0) if n is None else n).total)
+        if n is None:
+            raise FreezeError(
+                f"'auto' found no number of frozen layers that fits {size(self.limit)} with {AUTO_MARGIN:.0%} to "
+                f"spare: all but one frozen needs {needed}. `hf-freeze plan` lists the other ways to fit."
+            )
+        tell(f"auto: {n} frozen layers need {needed} of {size(self.limit)}, at {estimator.seq_len} tokens a sample")
+        return n
+
+    def judge(self, settings: RunSettings, n: int) -> tuple[OffloadVerdict | None, list[Finding]]:
+        if self.limit is None:
+            return None, []
+        try:
+            estimator = self.estimator
+            # What the ranks of other machines offload is not in this one's memory.
+            host = hardware.host_memory() * ranks.world_size() // min(ranks.world_size(), ranks.on_this_machine())
+            findings = list(advice.fit_findings(estimator, settings, estimator.estimate(settings, n), self.limit, host))
+            return advice.offload_verdict(estimator, settings, n, self.limit), findings
+        except Exception as error:
+            return None, [Finding("does-not-fit", "note", f"Memory was not predicted. {cause(error)}")]
+
+    def after_running_out(self, settings: RunSettings, n: int) -> str:
+        try:
+            below = self.estimator.estimate(settings, n).total * _STEP_BELOW_FAILURE
+            hint = advice.how_to_fit(self.estimator.smallest_fit(settings, min(below, self.limit or below)))
+        except Exception:
+            hint = "`hf-freeze plan` says how many layers to freeze."
+        return f"out of memory with {n} layers frozen. {hint}"
+
+
+def _meta_twin(model: nn.Module, loaded: LoadedWeights, were_trainable: Collection[str]) -> nn.Module:
     stand_ins: dict[int, Any] = {}
     for buffer in model.buffers():
         stand_ins[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
-    for weight in model.parameters():
-        empty = torch.empty(full_shape(weight), dtype=weight.dtype, device="meta")
-        stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or id(weight) in thawed)
+    for name, weight in parameters_by_name(model).items():
+        empty = torch.empty(full_shape(weight), dtype=loaded.dtypes[name], device="meta")
+        stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or name in were_trainable)
     twin = copy.deepcopy(model, stand_ins)
     for module in twin.modules():
         # Hooks, and a forward that was set on the instance, may still act on the real model.
@@ -33,7 +108,7 @@ def estimator_for(model: nn.Module, request: FreezeOptions, seq_len: int, thawed
         # A flash kernel cannot be traced, and holds what SDPA does.
         if "flash" in str(getattr(getattr(module, "config", None), "_attn_implementation", "")):
             module.config._attn_implementation = "sdpa"
-    return Estimator(twin, Selector(twin, request), seq_len)
+    return twin
 
 
 def sequence_lengths(dataset: Any, most: int | None = None) -> list[int]:

@@ -1,31 +1,36 @@
 """Will it fit, and how many layers must be frozen?"""
 
+import math
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import nn
 
+from ..checkpoints.layout import safetensors_in
 from ..config.options import FreezeOptions
 from ..config.parsing import AUTO, Amount, Patterns, layer_count, parse_size, positive_int, split_names
 from ..config.settings import DEFAULTS, RunSettings, known_arguments
 from ..config.sources import Config, from_arguments, misspelt_flags, with_config
 from ..findings import Finding, FreezeError
-from ..freezing.selection import Selector
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
-from ..models.meta import build_on_meta, load_config, quietly
-from ..text import cause, size, suggestion
-from ..versions import require_extra, transformers_major
+from ..models.adapters import base_model_name, with_lora
+from ..models.meta import build_on_meta, load_config, without_upstream_logs
+from ..prefix.narrowing import is_lossless
+from ..prefix.storage_plan import ExactnessTest, LoadedWeights, plan_storage
+from ..text import size, suggestion
+from ..versions import transformers_major
 from . import advice, hardware
-from .estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimator
+from .estimate import ALLOCATOR_SHARE, AUTO_MARGIN, CONTEXT_BYTES, Estimator
 from .states import engine_name
 
-# "auto" leaves this share of the card free, for what the estimate does not know.
-AUTO_MARGIN = 0.05
+_SAMPLED_ELEMENTS = 2**16
 MAX_TOKENS = 2**24
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16}
@@ -79,23 +84,26 @@ def plan_memory(
     also come in `args`: a TrainingArguments, a dict or a list of flags.
     """
     ours = {item.name: keywords.pop(item.name) for item in fields(FreezeOptions) if item.name in keywords}
-    request, seq_len = FreezeOptions(n, **ours), positive_int(seq_len, "seq_len")
-    limit = request.gpu_memory or hardware.gpu_memory()
+    options, seq_len = FreezeOptions(n, **ours), positive_int(seq_len, "seq_len")
+    limit = options.gpu_memory or hardware.gpu_memory()
     if limit is None:
         raise FreezeError("There is no GPU here to measure. Say what the run will have, such as --gpu_memory 80GB.")
     host = None if host_memory is None else parse_size(host_memory, "host_memory")
-    host = hardware.host_memory() if host is None and request.gpu_memory is None else host
+    host = hardware.host_memory() if host is None and options.gpu_memory is None else host
     settings, findings = _settings(args, keywords, config, gpus, zero_stage, seq_len)
-    built, assumptions = _build(model, dtype, trust_remote_code)
+    model_config = load_config(os.fspath(model), trust_remote_code)
+    is_exact = _exactness_test(Path(model), model_config.dtype)
+    built, assumptions = _build(model_config, dtype, trust_remote_code)
     if lora_rank is not None:
-        built = _with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))
-    estimator = Estimator(built, Selector(built, request), seq_len)
+        with without_upstream_logs(), torch.device("meta"):
+            built = with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))
+    estimator = Estimator(built, LoadedWeights(built, is_exact), options, seq_len)
     stack = estimator.selector.stack
-    if request.n == AUTO:
+    if options.n == AUTO:
         chosen = estimator.smallest_fit(settings, limit * (1 - AUTO_MARGIN))
         frozen_layers = estimator.choices()[-1] if chosen is None else chosen
     else:
-        frozen_layers = layer_count(request.n, stack.depth, stack.path)
+        frozen_layers = layer_count(options.n, stack.depth, stack.path)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
     estimate = estimator.estimate(settings, frozen_layers)
     verdict = advice.offload_verdict(estimator, settings, frozen_layers, limit)
@@ -119,7 +127,7 @@ def plan_memory(
         traced=estimator.trace_failure is None,
         by_n=by_n,
         alternatives=[] if fits else advice.alternatives(estimator, settings, frozen_layers, limit),
-        assumptions=assumptions + _assumptions(estimator, settings, limit, host),
+        assumptions=assumptions + _assumptions(estimator, settings, frozen_layers, limit, host),
         findings=findings,
     )
 
@@ -150,11 +158,10 @@ def _settings(
     return settings, findings
 
 
-def _build(source: str | os.PathLike[str], dtype: str | torch.dtype | None, trust: bool) -> tuple[nn.Module, list[str]]:
+def _build(config: Any, dtype: str | torch.dtype | None, trust: bool) -> tuple[nn.Module, list[str]]:
     name = str(dtype).removeprefix("torch.").lower()
     if dtype is not None and name != "auto" and name not in _DTYPES:
         raise FreezeError(f"dtype cannot be {dtype!r}. Give float32, bfloat16, float16 or auto.")
-    config = load_config(os.fspath(source), trust)
     origin = "as asked"
     if name not in _DTYPES:
         follows_config = name == "auto" or transformers_major() >= 5
@@ -170,19 +177,21 @@ def _build(source: str | os.PathLike[str], dtype: str | torch.dtype | None, trus
     return model, assumptions
 
 
-def _with_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
-    require_extra("peft", "Planning a LoRA run")
-    from peft import LoraConfig, get_peft_model
+def _exactness_test(source: Path, stored_as: Any) -> ExactnessTest:
+    """By a matrix's first rows if they are on this disk, and else by the dtype that the config gives them."""
+    files = {tensor.name: tensor.path for tensor in safetensors_in(source)} if source.is_dir() else {}
 
-    modules = "all-linear" if list(targets) == ["all-linear"] else list(targets) or None
-    try:
-        with quietly(), torch.device("meta"):
-            return get_peft_model(model, LoraConfig(r=rank, target_modules=modules))
-    except ValueError as error:
-        raise FreezeError(f"Cannot place the LoRA adapters ({cause(error)}). See --lora_target_modules.") from error
+    def is_exact(name: str, dtype: torch.dtype) -> bool:
+        if (key := base_model_name(name)) not in files:
+            return dtype == (_DTYPES.get(str(stored_as).removeprefix("torch.")) if stored_as else torch.bfloat16)
+        with safe_open(files[key], "pt") as file:
+            matrix = file.get_slice(key)
+            return is_lossless(matrix[: 1 + _SAMPLED_ELEMENTS // math.prod(matrix.get_shape()[1:])], dtype)
+
+    return is_exact
 
 
-def _assumptions(estimator: Estimator, settings: RunSettings, limit: int, host: int | None) -> list[str]:
+def _assumptions(estimator: Estimator, settings: RunSettings, n: int, limit: int, host: int | None) -> list[str]:
     batch, steps = settings.argument("per_device_train_batch_size"), settings.argument("gradient_accumulation_steps")
     lines = [
         f"{settings.world_size} device(s) with {size(limit)} usable each; engine: {engine_name(settings)}",
@@ -196,8 +205,9 @@ def _assumptions(estimator: Estimator, settings: RunSettings, limit: int, host: 
         lines.append('no offload, and DeepSpeed\'s bucket sizes left to Trainer ("auto")')
     if not settings.argument("use_cpu"):
         lines.append(f"overhead is assumed, not measured: {size(CONTEXT_BYTES)} of context and {ALLOCATOR_SHARE:.0%}")
-    if settings.precision and estimator.narrowable and settings.deepspeed is None:
-        lines.append("frozen fp32 matrices lose nothing in 16 bits and are held so, as with most Hub models")
+    lines += [
+        note.message for note in plan_storage(estimator.loaded, estimator.select(n), estimator.options, settings).notes
+    ]
     if estimator.trace_failure:
         lines.append(f"activations come from a rougher formula, as tracing failed ({estimator.trace_failure})")
     return lines

@@ -38,7 +38,7 @@ class Weight:
 
 
 @dataclass
-class States:
+class StateBytes:
     frozen_weights: float
     trainable_weights: float
     gradients: float
@@ -74,10 +74,10 @@ def optimizer_bytes(name: str, weights: list[Weight], item_size: int | None = No
     return tensors * sum(weight.numel * (width or item_size or weight.item_size) for weight in weights)
 
 
-def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int) -> States:
+def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int) -> StateBytes:
     trainable = [weight for weight in weights if weight.trainable]
     trainable_bytes = _n_bytes(trainable)
-    whole = States(
+    whole = StateBytes(
         frozen_weights=_n_bytes(weights) - trainable_bytes,
         trainable_weights=trainable_bytes,
         gradients=trainable_bytes,
@@ -108,7 +108,7 @@ def _step_temporaries(settings: RunSettings, trainable: list[Weight]) -> float:
     return 2 * largest if name == "adafactor" else 0
 
 
-def _move_to_host(states: States, *names: str) -> None:
+def _move_to_host(states: StateBytes, *names: str) -> None:
     for name in names:
         states.on_host[name] = getattr(states, name)
         setattr(states, name, 0)
@@ -121,7 +121,7 @@ def _largest_unit(weights: list[Weight], in_layers: bool) -> int:
     return max(units.values(), default=0)
 
 
-def _shard_like_fsdp(states: States, weights: list[Weight], settings: RunSettings) -> None:
+def _shard_like_fsdp(states: StateBytes, weights: list[Weight], settings: RunSettings) -> None:
     ranks = settings.world_size or 1
     compute_size = 2 if settings.precision else max(weight.item_size for weight in weights)
     trainable = [weight for weight in weights if weight.trainable]
@@ -144,7 +144,7 @@ def _shard_like_fsdp(states: States, weights: list[Weight], settings: RunSetting
         states.gradient_share = 0
 
 
-def _partition_like_zero(states: States, weights: list[Weight], settings: RunSettings, hidden_size: int) -> None:
+def _partition_like_zero(states: StateBytes, weights: list[Weight], settings: RunSettings, hidden_size: int) -> None:
     def elements(key: str, default: float, auto: float) -> float:
         return auto if settings.zero(key) == "auto" else number(settings.zero(key)) or default
 

@@ -7,7 +7,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from ..config.flags import FreezeFlags, options_from
 from ..config.parsing import parse_amount
-from . import session
+from . import entry_points
 from .callbacks import callback_for
 
 
@@ -17,7 +17,7 @@ class FreezeArguments(FreezeFlags):
 
     def __new__(cls, *_: Any, **__: Any) -> "FreezeArguments":
         # Not in __post_init__, which never runs when this class comes after TrainingArguments among the bases.
-        session.activate()
+        entry_points.activate()
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The public callbacks. They only carry options: `session` finds them on the Trainer and does the work."""
+"""The public callbacks. They only carry options: `entry_points` finds them on the Trainer and does the work."""
 
 from functools import wraps
 from typing import Any
@@ -7,16 +7,16 @@ from transformers import TrainerCallback
 
 from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
 from ..findings import FreezeError
-from . import session
+from . import entry_points
 
 
 class _Callback(TrainerCallback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        session.activate()
+        entry_points.activate()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not session.is_running(args):
+        if not entry_points.running_call(args):
             raise FreezeError(
                 f"{type(self).__name__} could not act, because this Trainer's train() does not call Trainer.train(). "
                 "Call super().train() in it, or use hf_freeze.freeze(model, n) before making the Trainer."

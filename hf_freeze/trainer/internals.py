@@ -1,9 +1,9 @@
 """The one module that reaches into Trainer. A test fails by name when anything listed here moves."""
 
-import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from transformers.trainer_callback import TrainerCallback
 
 from ..engines import engine_of
 from ..findings import FreezeError
+from ..models.adapters import has_adapters
 from ..models.patching import around
-from ..models.tree import has_adapters, pretrained_models
+from ..models.tree import pretrained_models
 from ..versions import installed
 
 # Our name for each step of a run, and the method of Trainer that takes it.
 STEPS = {
+    "place_model": "_move_model_to_device",
     "loop": "_inner_training_loop",  # starts with the final model, before the optimizer and any wrapper
     "create_optimizer": "create_optimizer",
     "training_step": "training_step",
@@ -32,6 +34,8 @@ STEPS = {
     "push_checkpoint": "_push_from_checkpoint",
     "push_model": "push_to_hub",
 }
+# These are functions of Trainer's module, or in transformers 4 perhaps private methods.
+FUNCTION_STEPS = {"load_engine": "deepspeed_load_checkpoint", "rotate": "rotate_checkpoints"}
 trainer_module = sys.modules[Trainer.__module__]
 _MARK = "_hf_freeze_entry"
 
@@ -48,19 +52,45 @@ def install_entry_points(**wrappers: Callable[..., Any]) -> None:
 
 
 def _entry_point(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
+    @wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(functools.partial(original, self), self, *args, **kwargs)
+        return wrapper(partial(original, self), self, *args, **kwargs)
 
     setattr(method, _MARK, True)
     return method
+
+
+@contextmanager
+def placing_after(trainer: Any, prepare: Callable[[], None]) -> Iterator[None]:
+    """Around Trainer.__init__, which places the model before it has its callbacks and its data."""
+    pending = [prepare]
+
+    def finish(on_init_end: Callable[..., Any] = lambda: None, *args: Any, **kwargs: Any) -> Any:
+        while pending:
+            pending.pop(0)()
+        return on_init_end(*args, **kwargs)
+
+    def add_callback(add: Callable[[Any], None], callback: Any) -> None:
+        # Trainer adds its printer as soon as it has the handler. The user's on_init_end still finds the model placed.
+        undo.enter_context(around(trainer.callback_handler, "on_init_end", finish))
+        add(callback)
+
+    with ExitStack() as undo:
+        undo.enter_context(around(trainer, STEPS["place_model"], partial(_hold_back, pending)))
+        undo.enter_context(around(trainer, "add_callback", add_callback))
+        yield
+    finish()
+
+
+def _hold_back(held: list[Callable[[], Any]], original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    held.append(partial(original, *args, **kwargs))
 
 
 def callbacks_of(trainer: Any) -> list[Any]:
     return list(trainer.callback_handler.callbacks)
 
 
-class Handle:
+class TrainerAccess:
     """What the rest of the package may know of a Trainer, and do to it."""
 
     def __init__(self, trainer: Any) -> None:
@@ -98,7 +128,7 @@ class Handle:
     @property
     def own_scheduler(self) -> Any:
         """The scheduler, if the user made it."""
-        return None if self._trainer._created_lr_scheduler else self.scheduler
+        return None if getattr(self._trainer, "_created_lr_scheduler", False) else self.scheduler
 
     @property
     def tokenizer(self) -> Any:
@@ -107,10 +137,6 @@ class Handle:
     @property
     def dataset(self) -> Any:
         return self._trainer.train_dataset
-
-    @property
-    def rebuilds_model(self) -> bool:
-        return self._trainer.model_init is not None
 
     @property
     def spans_devices(self) -> bool:
@@ -130,6 +156,10 @@ class Handle:
         return any(getattr(type(self._trainer), name) is not getattr(Trainer, name) for name in methods)
 
     @property
+    def makes_own_scheduler(self) -> bool:
+        return self.overrides("create_scheduler", "create_optimizer_and_scheduler")
+
+    @property
     def saves_its_own_way(self) -> bool:
         return self.overrides("save_model", STEPS["write_model"])
 
@@ -141,11 +171,15 @@ class Handle:
     def checkpoint_folder(self, trial: Any) -> Path:
         return Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
 
-    def around(self, step: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-        return around(self._trainer, STEPS[step], wrapper)
-
-    def around_deepspeed_load(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-        return around(trainer_module, "deepspeed_load_checkpoint", wrapper)
+    @contextmanager
+    def around(self, **wrappers: Callable[..., Any]) -> Iterator[None]:
+        """Route each named step through `wrapper(original, *args, **kwargs)`."""
+        with ExitStack() as undo:
+            for step, wrapper in wrappers.items():
+                in_module = step in FUNCTION_STEPS and not hasattr(Trainer, f"_{FUNCTION_STEPS[step]}")
+                name = STEPS.get(step) or ("" if in_module else "_") + FUNCTION_STEPS[step]
+                undo.enter_context(around(trainer_module if in_module else self._trainer, name, wrapper))
+            yield
 
     @contextmanager
     def listening(self, callback: TrainerCallback) -> Iterator[None]:
@@ -160,15 +194,5 @@ class Handle:
     def holding_back(self) -> Iterator[list[Callable[[], Any]]]:
         """Collect Trainer's pushes and its deletion of old checkpoints, to be carried out later or not at all."""
         held: list[Callable[[], Any]] = []
-
-        def hold(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-            held.append(functools.partial(original, *args, **kwargs))
-
-        with ExitStack() as undo:
-            undo.enter_context(self.around("push_checkpoint", hold))
-            undo.enter_context(self.around("push_model", hold))
-            if hasattr(Trainer, "_rotate_checkpoints"):
-                undo.enter_context(around(self._trainer, "_rotate_checkpoints", hold))
-            else:
-                undo.enter_context(around(trainer_module, "rotate_checkpoints", hold))
+        with self.around(**dict.fromkeys(("push_checkpoint", "push_model", "rotate"), partial(_hold_back, held))):
             yield held

@@ -2,50 +2,46 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.blueprint import Group
-from ..checkpoints.layout import checkpoints_in, set_aside
+from ..checkpoints.expected_weights import KeyGroup
+from ..checkpoints.layout import checkpoints_in
 from ..checkpoints.record import Record, usable_record
 from ..checkpoints.restore import restore_weights
 from ..checkpoints.slim import is_slim
 from ..checkpoints.values import matches
 from ..checkpoints.verify import Verification
 from ..engines import ranks
-from ..engines.deepspeed import DeepSpeed, load_without_frozen
-from ..findings import Finding, FreezeError, say
-from ..models.tree import has_adapters
+from ..findings import Finding, FreezeError, tell
+from ..models.adapters import has_adapters
+from ..models.tree import frozen_names
 from ..text import some
-from .context import Context, report, show, stop_for
+from .managed import ManagedTrainer
+from .saves import set_aside_together
 
 
 class Resume:
-    def __init__(self, context: Context) -> None:
-        self.context, self.handle = context, context.handle
+    def __init__(self, trainer: ManagedTrainer) -> None:
+        self.trainer = trainer
         self.folder: Path | None = None
         self.record: Record | None = None
         self.verified: Verification | None = None
 
-    def choose(self, given: Any, undo: ExitStack) -> Any:
+    @property
+    def frozen_layers(self) -> int | None:
+        return self.record.frozen_layers if self.record else None
+
+    def choose(self, given: Any) -> Any:
         """What to pass to Trainer in place of the user's resume_from_checkpoint."""
-        if not (self.context.freezing or self.context.verifying):
-            return given
-        undo.enter_context(self.handle.around("load_checkpoint", self._load_checkpoint))
-        undo.enter_context(self.handle.around("load_best", self._load_best))
-        undo.enter_context(self.handle.around("load_optimizer", self._load_optimizer))
-        undo.enter_context(self.handle.around_deepspeed_load(_load_deepspeed))
         # From a command line it arrives as a word.
         if given is True or (given in ("True", "true") and not os.path.isdir(given)):
             given, self.folder = True, self._newest_sound()
         elif isinstance(given, (str, os.PathLike)) and ranks.on_any(os.path.isdir(given)):
             self.folder = Path(given)
-            errors = self._errors_in(self.folder)
-            if self.context.verifying and self.context.verifying.on_corrupt == "warn":
-                show(errors)
-            else:
-                stop_for(errors, f"Cannot resume from {given}. resume_from_checkpoint=True takes the newest sound one.")
+            heading = f"Cannot resume from {given}. resume_from_checkpoint=True takes the newest sound one."
+            tell(*self._errors_in(self.folder), heading=heading, stop=self.trainer.stops_on_damage)
         if self.folder is None:
             return given
         self.record = ranks.gather(usable_record(self.folder) if ranks.rank() == 0 else None)[0]
@@ -53,36 +49,39 @@ class Resume:
 
     def _newest_sound(self) -> Path | None:
         skipped: dict[Path, list[Finding]] = {}
-        for folder in ranks.gather(checkpoints_in(Path(self.handle.args.output_dir)))[0][::-1]:
+        for folder in ranks.gather(checkpoints_in(Path(self.trainer.args.output_dir)))[0][::-1]:
             if errors := self._errors_in(folder):
                 skipped[folder] = errors
                 continue
             for unsound, reasons in skipped.items():
                 # Out of the way, or rotation would keep it in place of a sound one and a later save would mix with it.
-                moved = ranks.together(lambda: set_aside(unsound) if self.handle.is_first_on_machine else None)  # noqa: B023
-                message = f"Skipped {unsound.name}, now {moved.name if moved else 'set aside'}: {reasons[0].message}"
-                show([Finding("skipped-checkpoint", "warning", f"{message} Resuming from {folder.name}.")])
+                moved = set_aside_together(self.trainer, unsound)
+                message = f"Skipped {unsound.name}, now {moved.name}: {reasons[0].message}"
+                tell(Finding("skipped-checkpoint", "warning", f"{message} Resuming from {folder.name}."))
             return folder
         reasons = [errors[0] for errors in skipped.values()]
-        stop_for(reasons, f"No checkpoint in {self.handle.args.output_dir} is sound, so there is none to resume from.")
+        tell(
+            *reasons,
+            heading=f"No checkpoint in {self.trainer.args.output_dir} is sound, so there is none to resume from.",
+        )
         return None
 
     def _errors_in(self, folder: Path) -> list[Finding]:
         def verify() -> list[Finding]:
-            if not self.context.verifying or not self.handle.args.should_save:
+            if not self.trainer.verifying or not self.trainer.args.should_save:
                 return []
             # Matching digests say that it is as it was when the live model vouched for it.
             record = usable_record(folder)
-            self.verified = Verification(folder, with_bit_sums=True, adapter=has_adapters(self.handle.model))
-            self.verified.run(live=bool(record and record.digests), is_standard=self.handle.saves_every_weight)
+            self.verified = Verification(folder, with_bit_sums=True, adapter=has_adapters(self.trainer.model))
+            self.verified.run(live=bool(record and record.digests), is_standard=self.trainer.saves_every_weight)
             return [finding for finding in self.verified.findings if finding.severity == "error"]
 
-        return [finding for of_rank in ranks.gather(ranks.patiently(verify)) for finding in of_rank]
+        return ranks.pooled(ranks.run_without_timeout(verify))
 
     def before_engine(self) -> None:
         if self.folder is None:
             return
-        frozen = set(self.context.frozen_names())
+        frozen = set(frozen_names(self.trainer.model))
         if self.record is not None and set(self.record.frozen) != frozen:
             then, layers = set(self.record.frozen), self.record.frozen_layers
             raise FreezeError(
@@ -93,36 +92,40 @@ class Resume:
                 "from_pretrained()."
             )
         # An engine's own files leave out frozen adapters, and in a slim checkpoint all frozen weights.
-        engine_resumes = self.handle.engine.shards_weights or isinstance(self.handle.engine, DeepSpeed)
-        left_out = is_slim(self.folder) or has_adapters(self.handle.model)
-        if engine_resumes and not self.context.memory.engine_built and not ranks.on_any(not left_out):
+        left_out = is_slim(self.folder) or has_adapters(self.trainer.model)
+        if (
+            self.trainer.engine.resumes_by_itself
+            and not self.trainer.history.engine_built
+            and not ranks.on_any(not left_out)
+        ):
             self._restore(self.folder, lambda group: group.names[0] in frozen)
 
-    def _restore(self, folder: Path, wanted: Callable[[Group], bool]) -> int:
-        self.context.follow_model()
-        return restore_weights(self.handle.model, self.context.blueprint(), folder, wanted)
+    def _restore(self, folder: Path, wanted: Callable[[KeyGroup], bool]) -> int:
+        return restore_weights(self.trainer.model, self.trainer.expected_weights(), folder, wanted)
 
-    def _restore_renamed(self, folder: Path) -> None:
+    def restore_renamed(self, folder: str) -> None:
         """Trainer loads by name and says nothing of keys that are stored under another, such as Mixtral's experts."""
-        engine, model = self.handle.engine, self.handle.model
-        if engine.shards_weights or isinstance(engine, DeepSpeed) or has_adapters(model):
+        engine, model = self.trainer.engine, self.trainer.model
+        if engine.resumes_by_itself or has_adapters(model):
             return
         names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-        restored = self._restore(folder, lambda group: not names.issuperset(group.keys))
-        if restored and ranks.is_main():
-            say(f"restored {restored} tensors of {folder.name} that Trainer missed: they are saved under other names")
+        restored = self._restore(Path(folder), lambda group: not names.issuperset(group.keys))
+        if restored:
+            tell(f"restored {restored} tensors of {Path(folder).name} that Trainer missed, being under other names")
 
-    def _load_checkpoint(self, load: Callable[..., None], folder: str, *args: Any, **kwargs: Any) -> None:
-        load(folder, *args, **kwargs)
-        self._restore_renamed(Path(folder))
-
-    def _load_best(self, load: Callable[[], None]) -> None:
+    def load_best(self, load: Callable[[], None]) -> None:
         load()
-        self._restore_renamed(Path(self.handle.state.best_model_checkpoint))
+        self.restore_renamed(self.trainer.state.best_model_checkpoint)
 
-    def _load_optimizer(self, load: Callable[..., None], folder: str | None) -> None:
+    def load_engine(self, load: Callable[..., None], wrapped: Any, folder: str, *args: Any, **kwargs: Any) -> None:
+        as_usual = partial(load, wrapped, folder, *args, **kwargs)
+        if ranks.on_any(is_slim(Path(folder))):
+            return self.trainer.engine.load_slim(wrapped, Path(folder), as_usual)
+        return as_usual()
+
+    def load_optimizer(self, load: Callable[..., None], folder: str | None) -> None:
         if folder is not None:
-            self.handle.engine.before_optimizer_load(self.handle.optimizer)
+            self.trainer.engine.before_optimizer_load(self.trainer.optimizer)
         try:
             load(folder)
         except ValueError as error:
@@ -135,22 +138,15 @@ class Resume:
 
     def confirm(self) -> None:
         """Once the engine has loaded: are the weights in memory those on disk?"""
-        if self.folder is None or not self.context.verifying:
+        if self.folder is None or not self.trainer.verifying:
             return
-        start, findings = self.context.memory.start, []
-        if self.verified is not None and start is not None and not self.handle.saves_its_own_way:
+        start, findings = self.trainer.history.start, []
+        if self.verified is not None and start is not None and not self.trainer.saves_its_own_way:
             tensors = self.verified.tensors
-            groups = self.context.blueprint().groups(tensors)
+            groups = self.trainer.expected_weights().groups(tensors)
             wrong = [g.names[0] for g in groups if matches(g, tensors, start.fingerprints, loaded=True) is False]
             if wrong:
                 message = f"{len(wrong)} weights ({some(wrong)}) were not restored from {self.folder}."
                 fix = "Load the model with from_pretrained() from that checkpoint, and then resume."
                 findings.append(Finding("not-restored", "error", message, fix))
-        report(findings)
-
-
-def _load_deepspeed(load: Callable[..., None], engine: Any, folder: str, *args: Any, **kwargs: Any) -> None:
-    if ranks.on_any(is_slim(Path(folder))) and any(Path(folder).glob("global_step*")):
-        load_without_frozen(engine, Path(folder))
-    else:
-        load(engine, folder, *args, **kwargs)
+        tell(*ranks.pooled(findings))

@@ -1,125 +1,157 @@
 """Every save under Trainer: recorded, verified, and only then pushed or allowed to displace an older one."""
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.fingerprints import take_fingerprints
-from ..checkpoints.layout import RECORD_NAME, checkpoints_in, loaded_first, set_aside
+from ..checkpoints.fresh_save import verify_and_record
+from ..checkpoints.layout import checkpoints_in, loaded_first, set_aside
 from ..checkpoints.record import Record
-from ..checkpoints.values import Start
-from ..checkpoints.verify import Verification
+from ..checkpoints.slim import SharedShards, why_not_slim
+from ..checkpoints.values import Fingerprint, StartingWeights
+from ..config.settings import RunSettings
 from ..engines import ranks
-from ..engines.deepspeed import DeepSpeed, gathering_without
-from ..findings import Finding, announce, say
-from ..models.patching import replaced
-from ..models.tree import has_adapters
-from .context import Context, show, stop_for
-from .disk_space import DiskSpace
-from .narrower import saving_as_fp32
-from .slimmer import Slimmer
+from ..findings import Finding, tell
+from ..models.adapters import has_adapters, is_read_by_save
+from ..models.tree import frozen_names, unwrapped
+from ..planning.disk_space import DiskSpace
+from .managed import ManagedTrainer
 
 # LoRA's A matrices get no gradient until B has moved, and a warm-up starts at a rate of zero.
 _STEPS_BEFORE_ALL_HAVE_MOVED = 3
-_NETWORK_DISK_LAG_SECONDS = 15
 _BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class CheckpointSaves:
-    def __init__(self, context: Context, undo: ExitStack, resumed_from: Path | None) -> None:
-        self.context, self.handle = context, context.handle
-        context.blueprint(refresh=True)
-        self.slimmer = Slimmer(context, resumed_from)
-        self.disk_space = DiskSpace(self.handle, self.slimmer.enabled)
+    def __init__(self, trainer: ManagedTrainer, settings: RunSettings, resumed_from: Path | None) -> None:
+        """Before the engine is built, while the shapes are still there to read."""
+        self.trainer, self.shards = trainer, _shared_shards(trainer, settings, resumed_from)
+        trainer.expected_weights(refresh=True)
+        self.disk_space = DiskSpace(trainer.model, settings, slim=self.shards is not None)
         self.shown: set[str] = set()
-        undo.enter_context(self.handle.around("save_checkpoint", self._save))
 
-    def begin(self) -> None:
-        state, memory = self.handle.state, self.context.memory
-        self.first_step = state.global_step
-        self.sound_best = {name: getattr(state, name) for name in _BEST}
-        self.slimmer.begin()
-        if self.context.verifying:
-            frozen = set(self.context.frozen_names())
-            ours = frozen.intersection(memory.selection.asked if memory.selection else ())
-            fingerprints = take_fingerprints(
-                self.handle.model, self.context.blueprint(), self.handle.engine.shards_weights
-            )
-            memory.start = Start(fingerprints, ours, frozen - ours)
-            show(self.disk_space.check())
+    def take_starting_weights(self) -> None:
+        trainer, history = self.trainer, self.trainer.history
+        self.first_step = trainer.state.global_step
+        self.sound_best = {name: getattr(trainer.state, name) for name in _BEST}
+        fingerprints = self._fingerprints(frozen_only=not trainer.verifying) if trainer.verifying or self.shards else {}
+        self.in_shards = {name: fingerprints.get(name) for name in frozen_names(trainer.model)}
+        if trainer.verifying:
+            requested = history.selection.requested if history.selection else ()
+            history.start = StartingWeights(fingerprints, set(self.in_shards), set(requested))
+            tell(*self.disk_space.check(trainer.args, trainer.state))
 
-    def _save(self, save: Callable[..., None], model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        context, handle = self.context, self.handle
-        folder = handle.checkpoint_folder(trial)
-        with handle.holding_back() as held, replaced(context.memory, "in_checkpoint", True):
+    def _fingerprints(self, frozen_only: bool) -> dict[str, Fingerprint]:
+        trainer = self.trainer
+        return take_fingerprints(trainer.model, trainer.expected_weights(), trainer.engine.shards_weights, frozen_only)
+
+    def save(self, folder: Path, save: Callable[[], None]) -> None:
+        trainer = self.trainer
+        with trainer.holding_back() as held:
             try:
                 # Ahead of the weights, so that even a run killed in mid-save leaves its frozen set on record.
-                if handle.args.should_save:
-                    _record(context).write(folder)
-                with _whole_adapters(context), self.slimmer.saving(folder):
-                    save(model, trial, *args, **kwargs)
+                if trainer.args.should_save:
+                    _record(trainer).write(folder)
+                with _with_frozen_adapters(trainer), self._slim(folder, self.shards) if self.shards else nullcontext():
+                    save()
             except Exception:
-                if handle.is_first_on_machine and (moved := set_aside(folder)):
-                    say(f"the save failed; what it wrote is in {moved}, and no older checkpoint was deleted")
+                if trainer.is_first_on_machine and (moved := set_aside(folder)):
+                    tell(f"the save failed; what it wrote is in {moved}, and no older checkpoint was deleted")
                 raise
-        if context.verifying and not self._is_sound(folder):
-            return
-        self.sound_best = {name: getattr(handle.state, name) for name in _BEST}
-        for action in held:
-            action()
+        if not trainer.verifying or self._is_sound(folder):
+            self.sound_best = {name: getattr(trainer.state, name) for name in _BEST}
+            for action in held:
+                action()
+
+    @contextmanager
+    def _slim(self, folder: Path, shards: SharedShards) -> Iterator[None]:
+        trainer, frozen = self.trainer, set(frozen_names(self.trainer.model, aliases=True))
+        can_link = ranks.run_without_timeout(lambda: not trainer.args.should_save or shards.can_link_into(folder))
+        # A callback may have thawed or frozen more, or written to a frozen weight.
+        before, now = self.in_shards, self._fingerprints(frozen_only=True)
+        self.in_shards = {name: now.get(name) for name in frozen_names(trainer.model)}
+        afresh = ranks.on_any(not can_link or before != self.in_shards)
+
+        def write_model(write: Callable[..., None], folder: str, state_dict: Any = None) -> None:
+            if trainer.args.should_save:
+                state = unwrapped(trainer.model).state_dict() if state_dict is None else state_dict
+                shards.save(Path(folder), lambda part: write(folder, state_dict=part), state, frozen, afresh)
+
+        with ExitStack() as undo:
+            undo.enter_context(trainer.around(write_model=write_model))
+            undo.enter_context(trainer.engine.saving_slim(trainer.wrapped, frozen, folder))
+            undo.enter_context(nullcontext() if afresh else trainer.engine.gathering_without(trainer.wrapped, frozen))
+            yield
 
     def _is_sound(self, folder: Path) -> bool:
-        handle, start = self.handle, self.context.memory.start
+        trainer, start = self.trainer, self.trainer.history.start
         assert start is not None
-        frozen = set(self.context.frozen_names())
+        frozen = set(frozen_names(trainer.model))
         start.frozen &= frozen
-        start.otherwise_frozen &= frozen
-        if handle.state.global_step - self.first_step >= _STEPS_BEFORE_ALL_HAVE_MOVED:
+        if trainer.state.global_step - self.first_step >= _STEPS_BEFORE_ALL_HAVE_MOVED:
             start.should_have_moved = start.fingerprints.keys() - frozen
-        findings = _verify_on_all_ranks(self.context, folder, start)
+        findings = _verify_on_all_ranks(trainer, folder, start)
         errors = [finding for finding in findings if finding.severity == "error"]
-        show(finding for finding in findings if finding not in errors and finding.code not in self.shown)
+        tell(*(finding for finding in findings if finding not in errors and finding.code not in self.shown))
         self.shown.update(finding.code for finding in findings)
         if not errors:
             return True
-        moved = ranks.gather(ranks.together(lambda: set_aside(folder) if handle.is_first_on_machine else None))
-        if handle.state.best_global_step == handle.state.global_step:
-            vars(handle.state).update(self.sound_best)
+        moved = set_aside_together(trainer, folder)
+        if trainer.state.best_global_step == trainer.state.global_step:
+            vars(trainer.state).update(self.sound_best)
         earlier = [path.name for path in checkpoints_in(folder.parent)][-1:]
         heading = (
-            f"{folder.name} is corrupt. It is now {next(filter(None, moved), folder).name}, where resume will not "
+            f"{folder.name} is corrupt. It is now {moved.name}, where resume will not "
             f"pick it. {f'{earlier[0]} is kept.' if earlier else 'There is no earlier checkpoint.'}"
         )
-        _stop_or_warn(self.context, errors, heading)
+        _tell_corrupt(trainer, errors, heading)
         return False
 
 
-def guarded_save_model(context: Context, folder: Path, save: Callable[[], None]) -> None:
-    handle = context.handle
-    context.follow_model()
+def _shared_shards(trainer: ManagedTrainer, settings: RunSettings, resumed_from: Path | None) -> SharedShards | None:
+    if not (trainer.freezing and trainer.freezing.slim_checkpoints):
+        return None
+    obstacles = {
+        "nothing is frozen": not frozen_names(trainer.model),
+        "this Trainer saves its own way": trainer.saves_its_own_way,
+        "save_safetensors is off": not getattr(trainer.args, "save_safetensors", True),
+    }
+    if reason := next(filter(obstacles.get, obstacles), why_not_slim(trainer.model, settings)):
+        tell(Finding("slim", "warning", f"Checkpoints are saved in full, not slim: {reason}."))
+        return None
+    shards = SharedShards()
+    # Only shards that were just verified are trusted; others are written afresh.
+    if resumed_from is not None and trainer.verifying:
+        ranks.run_without_timeout(lambda: shards.adopt(resumed_from) if trainer.args.should_save else None)
+    return shards
+
+
+def save_model(trainer: ManagedTrainer, folder: Path, save: Callable[[], None]) -> None:
     before = _stamp(folder)
-    with handle.holding_back() as held, _whole_adapters(context), saving_as_fp32(context):
+    with trainer.holding_back() as held, _with_frozen_adapters(trainer):
         save()
-    if context.verifying:
-        context.blueprint(refresh=True)
-        start = context.memory.start
-        if start is not None:
-            # Since training, the user may have merged or edited the frozen weights on purpose.
-            start = replace(start, frozen=set(), otherwise_frozen=start.frozen, should_have_moved=set())
+    if trainer.verifying:
+        trainer.expected_weights(refresh=True)
+        # Since training, the user may have merged or edited the frozen weights on purpose.
+        if start := trainer.history.start:
+            start = replace(start, frozen=start.frozen & start.requested, requested=set(), should_have_moved=set())
         # Where the save needs no other rank, scripts often call it on the first alone.
-        verify = _verify_on_all_ranks if handle.engine.shards_weights else _verify
-        findings = verify(context, folder, start, before)
+        findings = (_verify_on_all_ranks if trainer.engine.shards_weights else _verify)(trainer, folder, start, before)
         errors = [finding for finding in findings if finding.severity == "error"]
-        if handle.args.should_save:
-            announce(finding for finding in findings if finding not in errors)
+        tell(*(finding for finding in findings if finding not in errors))
         if errors:
-            return _stop_or_warn(context, errors, f"The model saved in {folder} is corrupt. No checkpoint was touched.")
+            return _tell_corrupt(trainer, errors, f"The model saved in {folder} is corrupt. No checkpoint was touched.")
     for action in held:
         action()
     return None
+
+
+def set_aside_together(trainer: ManagedTrainer, folder: Path) -> Path:
+    moved = ranks.gather(set_aside(folder) if trainer.is_first_on_machine else None)
+    return next(filter(None, moved), folder)
 
 
 def _stamp(folder: Path) -> int | None:
@@ -128,64 +160,39 @@ def _stamp(folder: Path) -> int | None:
     return first.stat().st_mtime_ns if first and first.exists() else None
 
 
-def _stop_or_warn(context: Context, errors: list[Finding], heading: str) -> None:
-    if context.verifying and context.verifying.on_corrupt == "warn":
-        show([Finding("corrupt-save", "warning", heading), *errors])
-    else:
-        stop_for(errors, heading)
+def _tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -> None:
+    stop = trainer.stops_on_damage
+    tell(*[Finding("corrupt-save", "warning", heading)] * (not stop), *errors, heading=heading, stop=stop)
 
 
-def _record(context: Context) -> Record:
-    selection = context.memory.selection
-    return Record(frozen=context.frozen_names(), frozen_layers=selection.n if selection else None)
+def _record(trainer: ManagedTrainer) -> Record:
+    selection = trainer.history.selection
+    return Record(frozen=frozen_names(trainer.model), frozen_layers=selection.n if selection else None)
 
 
 def _verify_on_all_ranks(
-    context: Context, folder: Path, start: Start | None, before: int | None = None
+    trainer: ManagedTrainer, folder: Path, start: StartingWeights | None, before: int | None = None
 ) -> list[Finding]:
     ranks.gather("every rank has finished writing")
-    by_rank = ranks.gather(ranks.patiently(lambda: _verify(context, folder, start, before)))
-    return list(dict.fromkeys(finding for findings in by_rank for finding in findings))
+    return ranks.pooled(ranks.run_without_timeout(lambda: _verify(trainer, folder, start, before)))
 
 
-def _verify(context: Context, folder: Path, start: Start | None, before: int | None) -> list[Finding]:
-    handle = context.handle
-    if not handle.args.should_save:
+def _verify(trainer: ManagedTrainer, folder: Path, start: StartingWeights | None, before: int | None) -> list[Finding]:
+    if not trainer.args.should_save:
         return []
-    wrote_weights = not handle.engine.shards_weights or isinstance(handle.engine, DeepSpeed) or _stamp(folder) != before
-    if not folder.is_dir() or (before is not None and not wrote_weights):
+    if not folder.is_dir() or (trainer.engine.may_save_nothing and before is not None and _stamp(folder) == before):
         message = f"save_model() wrote nothing to {folder}. Any weights there are from an earlier save."
         return [Finding("no-weights", "error", message, "Under FSDP, set the state dict type to FULL_STATE_DICT.")]
-    (folder / RECORD_NAME).unlink(missing_ok=True)
-    for is_last_try in (ranks.on_this_machine() >= ranks.world_size(), True):
-        check = Verification(folder, with_bit_sums=True, adapter=has_adapters(handle.model))
-        check.run(blueprint=context.blueprint(), start=start, live=True, is_standard=handle.saves_every_weight)
-        if check.verdict != "corrupt" or is_last_try:
-            break
-        time.sleep(_NETWORK_DISK_LAG_SECONDS)
-    if check.verdict != "corrupt":
-        record, frozen = _record(context), set(context.frozen_names(aliases=True))
-        record.frozen_keys = [key for group in check.groups if frozen.issuperset(group.names) for key in group.keys]
-        record.digests = check.digests
-        with suppress(OSError):  # A disk that is full by now must not cost a sound save.
-            record.write(folder)
-        if start is not None:
-            start.peaks.update({g.names[0]: max(check.tensors[key].peak or 0 for key in g.keys) for g in check.groups})
-    return check.findings
+    expected, is_standard = trainer.expected_weights(), trainer.saves_every_weight
+    return verify_and_record(folder, trainer.model, expected, start, _record(trainer), is_standard)
 
 
-@contextmanager
-def _whole_adapters(context: Context) -> Iterator[None]:
-    """Under ZeRO-3, Trainer gathers a PEFT model without its frozen weights, and so without the adapters we froze."""
-    handle, ours = context.handle, context.memory.frozen_by_us
-    with ExitStack() as undo:
-        is_zero3 = (
-            isinstance(handle.engine, DeepSpeed) and handle.engine.shards_weights and handle.wrapped is not handle.model
-        )
-        if is_zero3 and ours and has_adapters(handle.model):
-            saved = ("modules_to_save", "original_module", "token_adapter")
-            base = [name for name in context.frozen_names(aliases=True) if name not in ours]
-            undo.enter_context(
-                gathering_without(handle.wrapped, {n for n in base if not any(part in n for part in saved)})
-            )
-        yield
+def _with_frozen_adapters(trainer: ManagedTrainer) -> AbstractContextManager[None]:
+    """Trainer has an engine gather a PEFT model without its frozen weights, and so without the adapters we froze."""
+    ours = trainer.history.were_trainable
+    if not (ours and has_adapters(trainer.model) and trainer.wrapped is not trainer.model):
+        return nullcontext()
+    base = {
+        name for name in frozen_names(trainer.model, aliases=True) if name not in ours and not is_read_by_save(name)
+    }
+    return trainer.engine.gathering_without(trainer.wrapped, base)

@@ -46,7 +46,7 @@ def test_model_states_are_what_real_engines_hold(engine, bf16):
     held = two_ranks.launch(bytes_held, engine, bf16)[0]
     stage = two_ranks.ENGINES[engine].get("stage")
     shape = dict(seq_len=10, gpus=2, gpu_memory="80GB", dtype="float32", n=2)
-    parts = plan_memory("base", **shape, zero_stage=stage, fsdp=not stage, bf16=bf16).parts
+    parts = plan_memory("base", **shape, zero_stage=stage, config=None if stage else {"version": 2}, bf16=bf16).parts
     assert parts["frozen_weights"] + parts["trainable_weights"] == pytest.approx(held["weights"], rel=0.02)
     assert parts["optimizer_state"] == pytest.approx(held["adam"] + held.get("masters", 0), rel=0.02)
     assert parts["gradients"] == pytest.approx(held["gradients"], rel=0.02)

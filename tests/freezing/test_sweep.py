@@ -12,9 +12,9 @@ from hf_freeze import FreezeError
 from hf_freeze.config.options import FreezeOptions
 from hf_freeze.freezing.experts import find_expert_blocks
 from hf_freeze.freezing.selection import Selector
-from hf_freeze.models.meta import on_meta, quietly
+from hf_freeze.models.meta import on_meta, without_upstream_logs
 from hf_freeze.models.tree import is_within, text_config
-from hf_freeze.planning.shadow import Shadow
+from hf_freeze.planning.allocations import AllocationLog
 
 pytestmark = pytest.mark.slow
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -24,7 +24,7 @@ def architectures():
     names = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES]
     for kind, name in sorted({pair for mapping in names for pair in mapping.items()}):
         for config_class in (transformers.CONFIG_MAPPING[kind], None):
-            with contextlib.suppress(Exception), quietly():
+            with contextlib.suppress(Exception), without_upstream_logs():
                 with on_meta():
                     model_class = getattr(transformers, name)
                     model = model_class((config_class or model_class.config_class)())
@@ -41,18 +41,18 @@ class Arrived(Exception):
 
 def really_feeding(model, first_layer):
     """The weights that autograd finds behind the first layer's inputs; None if tokens alone will not do."""
-    shadow, stand_ins, names = Shadow(), {}, {}
+    log, stand_ins, names = AllocationLog(), {}, {}
     inside = {id(module) for module in first_layer[0].modules()}
     for path, module in model.named_modules():
         if not is_within(path, first_layer[1]) or id(module) in inside:
             for key, weight in module.named_parameters(recurse=False):
                 module._parameters[key] = stand_ins.setdefault(
-                    weight, shadow.like(weight).requires_grad_(weight.requires_grad)
+                    weight, log.like(weight).requires_grad_(weight.requires_grad)
                 )
                 names.setdefault(id(stand_ins[weight]), f"{path}.{key}".lstrip("."))
             for key, buffer in module.named_buffers(recurse=False):
                 module._buffers[key] = (
-                    shadow.like(buffer) if buffer.is_floating_point() else torch.zeros_like(buffer, device="cpu")
+                    log.like(buffer) if buffer.is_floating_point() else torch.zeros_like(buffer, device="cpu")
                 )
 
     def stop(_module, args, kwargs):
@@ -62,7 +62,7 @@ def really_feeding(model, first_layer):
 
     first_layer[0].register_forward_pre_hook(stop, with_kwargs=True)
     try:
-        with quietly(), shadow:
+        with without_upstream_logs(), log:
             model.eval()(input_ids=torch.full((1, 8), 5))
     except Arrived as arrived:
         pending, seen = arrived.args[0], set()

@@ -30,7 +30,7 @@ class Event:
     to_gradients: bool = False  # no release: a finished gradient moves to the other account
 
 
-class Shadow(TorchDispatchMode):
+class AllocationLog(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)

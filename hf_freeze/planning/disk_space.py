@@ -3,35 +3,34 @@
 import math
 import shutil
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from ..checkpoints.layout import checkpoints_in
+from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
 from ..findings import Finding, FreezeError
-from ..models.tree import has_adapters
-from ..planning.states import Weight, checkpoint_bytes
+from ..models.adapters import has_adapters
 from ..text import size
-from .described import describe_run
-from .internals import Handle
+from .states import Weight, checkpoint_bytes
 
 
 class DiskSpace:
-    def __init__(self, handle: Handle, slim: bool) -> None:
+    def __init__(self, model: nn.Module, settings: RunSettings, slim: bool) -> None:
         """Before the engine is built, while the shapes are still there to read."""
-        self.handle = handle
-        settings = describe_run(handle)[0]
         narrow = settings.deepspeed is not None and settings.precision
         weights = [
             Weight(full_shape(weight), 2 if narrow else weight.element_size(), weight.requires_grad, None)
-            for weight in handle.model.parameters()
+            for weight in model.parameters()
         ]
         self.once = sum(weight.numel * weight.item_size for weight in weights if slim and not weight.trainable)
         try:
-            self.each = checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(handle.model))
+            self.each = checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(model))
         except FreezeError:  # an optimizer of unknown size
             self.each = sum(weight.numel * weight.item_size for weight in weights if weight.trainable)
 
-    def check(self) -> list[Finding]:
-        args, state = self.handle.args, self.handle.state
+    def check(self, args: Any, state: Any) -> list[Finding]:
         folder = Path(args.output_dir)
         if args.save_strategy == "no" or not folder.is_dir():
             return []

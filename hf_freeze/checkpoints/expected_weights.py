@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..engines.tensors import full_shape
-from ..models.tree import has_adapters, modules_by_path, parameters_by_name, plain_name, token_embedding, unwrapped
+from ..models.adapters import has_adapters, names_by_saved_key
+from ..models.tree import is_quantized, modules_by_path, parameters_by_name, plain_name, token_embedding, unwrapped
 from ..versions import transformers_major
 
 # A key on disk gives the names that it fills, and whether it is reshaped on the way.
@@ -16,7 +17,7 @@ Translate = Callable[[str], tuple[tuple[str, ...], bool]]
 
 
 @dataclass
-class Group:
+class KeyGroup:
     """Keys on disk that together fill some weights in memory: nearly always one of each."""
 
     names: tuple[str, ...]
@@ -24,7 +25,7 @@ class Group:
     keys: list[str] = field(default_factory=list)
 
 
-class Blueprint:
+class ExpectedWeights:
     """Take it before an engine wraps the model: FSDP1 flattens the shapes."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -37,15 +38,15 @@ class Blueprint:
         embedding = token_embedding(model)
         self.embeddings = [f"{path}.weight" for path, module in modules_by_path(model).items() if module is embedding]
         self.is_adapter = has_adapters(model)
-        self.is_quantized = getattr(getattr(model, "config", None), "quantization_config", None) is not None
+        self.is_quantized = is_quantized(model)
         self.optional = _patterns(model, "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save")
         self.harmless = _patterns(model, "_keys_to_ignore_on_load_unexpected")
         self._prefix = getattr(model, "base_model_prefix", "")
-        self._translate = _adapter_names(model, weights) if self.is_adapter else _loader_names(model)
+        self._translate = _loader_names(model)
 
-    def groups(self, keys: Iterable[str]) -> list[Group]:
+    def groups(self, keys: Iterable[str]) -> list[KeyGroup]:
         """Keys that fill no weight are left out."""
-        groups: dict[tuple[str, ...], Group] = {}
+        groups: dict[tuple[str, ...], KeyGroup] = {}
         # Some of upstream's renamings depend on the order in which its loader meets the keys.
         for key in sorted(keys, key=lambda key: [part.zfill(9) for part in key.split(".")]):
             names, reshaped = self._translate(key)
@@ -53,7 +54,7 @@ class Blueprint:
             if not found:
                 found, reshaped = tuple(filter(None, [self._resolve(key)])), False
             if found:
-                groups.setdefault(found, Group(found, reshaped)).keys.append(key)
+                groups.setdefault(found, KeyGroup(found, reshaped)).keys.append(key)
         return list(groups.values())
 
     def _resolve(self, name: str) -> str | None:
@@ -65,19 +66,12 @@ def _patterns(model: nn.Module, *attributes: str) -> list[str]:
     return [pattern for attribute in attributes for pattern in getattr(model, attribute, None) or ()]
 
 
-def _adapter_names(model: nn.Module, weights: Iterable[str]) -> Translate:
-    """PEFT leaves the adapter's own name out of the keys that it saves."""
-    names = {}
-    for name in weights:
-        key = re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name)
-        if key != name:
-            names[key] = names["base_model.model." + key] = name
-    return lambda key: ((names.get(key, key),), False)
-
-
 def _loader_names(model: nn.Module) -> Translate:
     from transformers import PreTrainedModel
 
+    if has_adapters(model):
+        names = names_by_saved_key(parameters_by_name(model, aliases=True))
+        return lambda key: ((names.get(key, key),), False)
     if not isinstance(model, PreTrainedModel):
         return lambda key: ((plain_name(key),), False)
     return _v5_names(model) if transformers_major() >= 5 else _v4_names(model)

@@ -1,0 +1,105 @@
+"""One process and DDP, and with them the interface that the other engines fill in."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..config.settings import RunSettings
+from ..config.sources import SettingsAndFindings
+from ..findings import Finding
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """The pieces of a model that an engine treats specially."""
+
+    model: nn.Module
+    layers: list[nn.Module]  # with any wrappers around them
+    expert_blocks: list[nn.Module]
+
+
+class Engine:
+    shards_weights = False  # each rank holds a different part of every weight
+    casts_weights = False  # all to one dtype; its own optimizer keeps an fp32 copy of what trains
+    resumes_by_itself = False  # once it is built, from files of its own
+    may_save_nothing = False  # in some set-ups save_model() returns without having written
+    verb = "optimizes"
+
+    def __init__(self, accelerator: Any) -> None:
+        self.accelerator = accelerator
+
+    @property
+    def name(self) -> str:
+        return "DDP" if self.accelerator.num_processes > 1 else "one process"
+
+    @property
+    def fixes_what_trains(self) -> bool:
+        """Whether the trainable weights and their dtypes must stay as they were when it was built."""
+        return self.resumes_by_itself or bool(self.accelerator.num_processes > 1)
+
+    @staticmethod
+    def why_one_dtype(settings: RunSettings) -> str | None:
+        """What keeps frozen weights from having another dtype than trainable ones."""
+        return "DataParallel, which copies them to every GPU in each step" if settings.data_parallel else None
+
+    @staticmethod
+    def makes_masters(settings: RunSettings) -> bool:
+        """Whether it gives trainable 16-bit weights an fp32 master by itself."""
+        return False
+
+    @staticmethod
+    def why_not_slim(settings: RunSettings) -> str | None:
+        return None
+
+    def describe(self, settings: RunSettings) -> SettingsAndFindings:
+        """Add its own settings, as they are in effect."""
+        precision = self.accelerator.mixed_precision
+        return settings.with_arguments(**{precision: True} if precision in ("bf16", "fp16") else {}), []
+
+    def prepare(self, parts: ModelParts) -> list[Finding]:
+        """After the freeze and before the engine is built."""
+        return []
+
+    def adjust_optimizer(self, optimizer: Any) -> None:
+        """Once Trainer has made its optimizer, and before the engine takes it."""
+
+    def before_optimizer_load(self, optimizer: Any) -> None:
+        """On resume, before Trainer loads the optimizer's state."""
+
+    def optimized(self, wrapped: nn.Module, optimizer: Any) -> list[torch.Tensor]:
+        """The weights for which the built engine keeps gradients, masters or optimizer state."""
+        held = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if isinstance(wrapped, DistributedDataParallel):
+            buckets = wrapped.reducer._get_zeros_like_grad_buckets()
+            held += [weight for bucket in buckets for weight in bucket.parameters()]
+        return held
+
+    def inspect(self, wrapped: nn.Module, parts: ModelParts) -> list[Finding]:
+        """Other ways in which the built engine would waste the freeze."""
+        return []
+
+    def backward_ends_at(self, layer: nn.Module) -> AbstractContextManager[None]:
+        """For the length of the run, once the engine is built."""
+        return nullcontext()
+
+    def needs_every_gradient(self, wrapped: nn.Module) -> bool:
+        """Whether ranks fall out of step when a trainable weight gets no gradient on one of them."""
+        return isinstance(wrapped, DistributedDataParallel) and not wrapped.find_unused_parameters
+
+    def gathering_without(self, wrapped: Any, leave_out: Collection[str]) -> AbstractContextManager[None]:
+        """Around a save that does not need these weights."""
+        return nullcontext()
+
+    def saving_slim(self, wrapped: Any, frozen: Collection[str], folder: Path) -> AbstractContextManager[None]:
+        """Around a checkpoint: keep the frozen weights out of its own files."""
+        return nullcontext()
+
+    def load_slim(self, wrapped: Any, folder: Path, load_as_usual: Callable[[], None]) -> None:
+        """Load its own files from such a checkpoint."""
+        load_as_usual()

@@ -1,0 +1,70 @@
+"""All that this package knows of PEFT: its names, its files and its switches."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..findings import FreezeError
+from ..text import cause
+from ..versions import require_extra
+
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def has_adapters(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def told_to_train(paths: Iterable[str]) -> list[str]:
+    """The modules that the user named in modules_to_save, or gave trainable tokens."""
+    return [path.rpartition(".")[0] for path in paths if path.endswith((".original_module", ".token_adapter"))]
+
+
+def is_read_by_save(name: str) -> bool:
+    """Whether PEFT needs this weight to save an adapter, even if it is frozen."""
+    return any(part in name for part in ("modules_to_save", "original_module", "token_adapter"))
+
+
+def names_by_saved_key(names: Iterable[str]) -> dict[str, str]:
+    """PEFT leaves the adapter's own name out of the keys that it saves."""
+    keys = ((re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name), name) for name in names)
+    return {prefix + key: name for key, name in keys if key != name for prefix in ("", "base_model.model.")}
+
+
+def base_model_name(name: str) -> str:
+    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+
+
+def other_lora_half(key: str) -> str | None:
+    match = re.fullmatch(r"(.*\.lora_)([AB])\.weight", key)
+    return match and f"{match[1]}{'B' if match[2] == 'A' else 'A'}.weight"
+
+
+def may_start_at_zero(key: str) -> bool:
+    """An adapter starts as no change at all, which takes zeros."""
+    return bool(re.search(r"lora_|adapter|^base_model\.", key)) and ".lora_A." not in key
+
+
+def lora_scalings(model: Any) -> list[dict[str, float]]:
+    """LoRA keeps its alpha outside the weights."""
+    return [scaling for m in model.modules() if isinstance(scaling := vars(m).get("scaling"), dict) and scaling]
+
+
+def adapter_switches(layers: Iterable[Any]) -> Any:
+    """Which adapters act in these layers now. DPO runs a model a second time with them off or swapped."""
+    layer = next(
+        (part for block in layers for part in block.modules() if hasattr(type(part), "disable_adapters")), None
+    )
+    return layer and (layer.disable_adapters, getattr(layer, "active_adapters", None))
+
+
+def with_lora(model: Any, rank: int, targets: Sequence[str]) -> Any:
+    require_extra("peft", "Planning a LoRA run")
+    from peft import LoraConfig, get_peft_model
+
+    modules = "all-linear" if list(targets) == ["all-linear"] else list(targets) or None
+    try:
+        return get_peft_model(model, LoraConfig(r=rank, target_modules=modules))
+    except ValueError as error:
+        raise FreezeError(f"Cannot place the LoRA adapters ({cause(error)}). See --lora_target_modules.") from error

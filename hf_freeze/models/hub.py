@@ -1,0 +1,26 @@
+"""Files of a model that is not on this machine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..findings import FreezeError
+from ..text import cause
+
+
+@contextmanager
+def explaining_hub_errors(repository: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise FreezeError(f"{repository} is not a local path, nor a Hub id. Check the spelling.") from error
+    except errors.GatedRepoError as error:
+        raise FreezeError(
+            f"{repository} is gated. Accept its terms on the Hub and run `hf auth login`, or give a local folder."
+        ) from error
+    except Exception as error:
+        raise FreezeError(
+            f"{repository} is not a local path, and could not be had from the Hub ({cause(error)}). "
+            "Check the spelling and the connection; a private model needs `hf auth login`."
+        ) from error

@@ -1,0 +1,161 @@
+"""Weights that are held in another dtype than they were loaded in, while the model computes and saves as before."""
+
+from collections.abc import Callable, Iterable
+from functools import partial, update_wrapper
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ..models.patching import replaced
+from ..models.torch_internals import own_parameters
+from ..models.tree import parameters_by_name, pretrained_models, unwrapped
+from .narrowing import autocasts, is_lossless
+
+if TYPE_CHECKING:
+    from .storage_plan import StoragePlan
+
+_ATTRIBUTE = "_hf_freeze_held_weights"
+
+
+class HeldWeights:
+    """It lives on the model while any weight is recast, so a copy of the model, or its next Trainer, has it too."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[torch.Tensor, torch.dtype] = {}  # the recast weights, each with its dtype before
+        self._witness: tuple[torch.Tensor, torch.dtype] | None = None  # shows whether the user has cast the model
+        self._hooks: list[RemovableHandle] = []
+        self._attributes: list[tuple[nn.Module, str, Any]] = []  # those that we set, each with its value before
+        self._on_loan: dict[nn.Module, dict[str, torch.Tensor]] = {}
+        self._is_sharded = False
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "HeldWeights":
+        held = next((vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)), cls())
+        if held._was_cast():
+            held.detach()
+            return cls()
+        return held
+
+    def loaded_dtype(self, weight: torch.Tensor) -> torch.dtype:
+        return self._loaded.get(weight, weight.dtype)
+
+    @property
+    def narrowed(self) -> list[torch.Tensor]:
+        return [weight for weight, loaded in self._loaded.items() if weight.dtype.itemsize < loaded.itemsize]
+
+    def apply(self, model: nn.Module, plan: "StoragePlan", will_be_sharded: bool = False) -> None:
+        """Hold the weights as the plan says, and all others as they were loaded."""
+        if self._is_sharded:
+            return
+        weights, model = parameters_by_name(model), unwrapped(model)
+        self._recast(self._loaded | {weights[name]: dtype for name, dtype in plan.dtypes.items()})
+        self.detach()
+        if not self._loaded:
+            return
+        for part in pretrained_models(model).values():
+            dtype = next(self.loaded_dtype(weight) for weight in part.parameters() if weight.is_floating_point())
+            self._wrap(part, "save_pretrained", partial(self._save, part, dtype))
+        self._set(next(iter(pretrained_models(model).values()), model), _ATTRIBUTE, self)
+        if will_be_sharded:
+            # The engine takes the weights over for good, and computes in 16 bits however they are held.
+            self._is_sharded, self._loaded = True, {}
+        else:
+            others = (
+                weight for weight in weights.values() if weight.is_floating_point() and weight not in self._loaded
+            )
+            self._witness = next(((weight, weight.dtype) for weight in others), None)
+            self.keep_exact(model, self.narrowed)
+
+    def release(self, room: float) -> bool:
+        """Return to the loaded dtypes, if that takes no more than `room` bytes. False if some stay narrow."""
+        narrowed = {weight: weight.dtype for weight in self.narrowed}
+        if sum(weight.nbytes for weight in narrowed) > room:
+            return False
+        try:
+            self._recast(dict(self._loaded))
+        except torch.OutOfMemoryError:
+            self._recast(narrowed)
+            return False
+        if not self._is_sharded:
+            self.detach()
+        return True
+
+    def widen_trainable(self) -> None:
+        self._recast({weight: torch.float32 for weight in self.narrowed if weight.requires_grad})
+
+    def _recast(self, dtypes: dict[torch.Tensor, torch.dtype]) -> None:
+        # What shrinks goes first, and makes room for what grows.
+        for weight, dtype in sorted(dtypes.items(), key=lambda item: item[1].itemsize):
+            loaded = self._loaded.setdefault(weight, weight.dtype)
+            if weight.dtype != dtype:
+                weight.data, weight.grad = weight.data.to(dtype), None
+            if dtype == loaded:
+                del self._loaded[weight]
+
+    def _was_cast(self) -> bool:
+        return self._witness is not None and self._witness[0].dtype != self._witness[1]
+
+    def _set(self, module: nn.Module, name: str, value: Any) -> None:
+        self._attributes.append((module, name, vars(module).get(name)))
+        vars(module)[name] = value
+
+    def _wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+        self._set(module, name, update_wrapper(partial(wrapper, getattr(module, name)), getattr(module, name)))
+
+    def detach(self) -> None:
+        """Take all that is ours out of the model."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        while self._attributes:
+            module, name, before = self._attributes.pop()
+            vars(module).pop(name, None)
+            vars(module).update({} if before is None else {name: before})
+
+    def keep_exact(self, model: nn.Module, narrowed: Iterable[torch.Tensor]) -> None:
+        """Make the users of these weights compute what they did with the fp32 ones."""
+        weights = set(narrowed)
+        self._loaded |= dict.fromkeys(weights, torch.float32)
+        for module in (module for module in model.modules() if weights.intersection(module.parameters(recurse=False))):
+            self._hooks += [
+                module.register_forward_pre_hook(self._before_call),
+                module.register_forward_hook(self._after_call, prepend=True, always_call=True),
+                module.register_load_state_dict_pre_hook(self._before_load),
+            ]
+
+    def _narrow_in(self, module: nn.Module) -> dict[str, torch.Tensor]:
+        own = () if self._was_cast() else own_parameters(module).items()
+        return {name: weight for name, weight in own if weight in self._loaded and weight.element_size() == 2}
+
+    def _before_call(self, module: nn.Module, _args: Any) -> None:
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self._narrow_in(module).values()):
+            self.widen_trainable()  # it was thawed
+        # Autocast would make the very tensor that we hold, and a lookup is widened after. Other code is lent a copy.
+        if not _looks_up(module) and not (autocasts(module) and torch.is_autocast_enabled(module.weight.device.type)):
+            self._on_loan[module] = self._narrow_in(module)
+            own_parameters(module).update({name: weight.float() for name, weight in self._on_loan[module].items()})
+
+    def _after_call(self, module: nn.Module, _args: Any, output: Any) -> Any:
+        own_parameters(module).update(self._on_loan.pop(module, {}))
+        return output.float() if _looks_up(module) and output is not None and self._narrow_in(module) else None
+
+    def _before_load(self, module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+        for name, weight in self._narrow_in(module).items():
+            if prefix + name in state and not is_lossless(state[prefix + name], weight.dtype):
+                self._recast({weight: torch.float32})
+
+    def _save(self, part: Any, dtype: torch.dtype, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """transformers puts its first weight's dtype in the config, and loading would round all others to it."""
+
+        def save_config(*config_args: Any, **config_kwargs: Any) -> None:
+            del vars(part.config)["save_pretrained"]
+            part.config.dtype = part.config.dtype if self._was_cast() else dtype
+            part.config.save_pretrained(*config_args, **config_kwargs)
+
+        with replaced(part.config, "save_pretrained", save_config):
+            return save(*args, **kwargs)
+
+
+def _looks_up(module: nn.Module) -> bool:
+    return type(module).forward is nn.Embedding.forward

@@ -1,0 +1,89 @@
+"""Where a Trainer that was asked to freeze, verify or lint is picked up. Any other passes straight through."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..config.flags import FreezeFlags, options_from
+from ..config.options import Options
+from ..prefix.held_weights import HeldWeights
+from .internals import callbacks_of, install_entry_points, placing_after
+from .managed import ManagedTrainer
+from .saves import save_model
+from .setup import ModelSetup
+from .train import TrainCall
+
+T = TypeVar("T")
+_MOST_CALLBACKS = 100  # a longer list is a data set
+
+for_every_trainer: list[Options] = []  # filled by `hf-freeze run`
+has_frozen_a_model = False
+_running: list[TrainCall] = []
+
+
+def activate() -> None:
+    install_entry_points(__init__=_init, train=_train, save_model=_save_model)
+
+
+def running_call(args: Any) -> TrainCall | None:
+    return next((call for call in _running if call.trainer.args is args), None)
+
+
+def _asked_by(sources: Iterable[Any]) -> list[Options]:
+    asked = list(for_every_trainer)
+    for source in sources:
+        if isinstance(source, FreezeFlags):
+            asked += options_from(source)
+        elif isinstance(source, list):
+            asked += [
+                item._hf_freeze_options for item in source[:_MOST_CALLBACKS] if hasattr(item, "_hf_freeze_options")
+            ]
+    return asked
+
+
+def _managed(trainer: Any) -> ManagedTrainer | None:
+    asked = _asked_by([trainer.args, callbacks_of(trainer)])
+    return ManagedTrainer(trainer, asked) if asked else None
+
+
+def _note_freeze(managed: ManagedTrainer) -> None:
+    global has_frozen_a_model
+    has_frozen_a_model |= managed.history.selection is not None
+
+
+def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def prepare() -> None:
+        # Already now, so that an evaluate() or a create_optimizer() before train() meets a frozen model.
+        if managed := _managed(trainer):
+            ModelSetup(managed).before_placement()
+            _note_freeze(managed)
+
+    if not _asked_by([*args, *kwargs.values()]):
+        return original(*args, **kwargs)
+    with placing_after(trainer, prepare):
+        return original(*args, **kwargs)
+
+
+def _train(
+    original: Callable[..., T], trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+) -> T:
+    # An earlier Trainer may have left weights in 16 bits that have been thawed since.
+    managed = _managed(trainer)
+    if managed is None or managed.freezing is None:
+        HeldWeights.of(trainer.model).widen_trainable()
+    if managed is None:
+        return original(resume_from_checkpoint, *args, **kwargs)
+    _running.append(TrainCall(managed))
+    try:
+        return _running[-1].run(lambda resume: original(resume, *args, **kwargs), resume_from_checkpoint)
+    finally:
+        _running.pop()
+        _note_freeze(managed)
+
+
+def _save_model(original: Callable[..., None], trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+    managed, call = _managed(trainer), running_call(trainer.args)
+    if managed is None or (call and call.is_saving_checkpoint):
+        return original(output_dir, *args, **kwargs)
+    folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
+    return save_model(managed, folder, lambda: original(output_dir, *args, **kwargs))

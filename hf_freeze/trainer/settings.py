@@ -1,0 +1,54 @@
+"""The effective settings of a live Trainer."""
+
+import math
+import os
+from typing import Any
+
+from ..config.settings import RunSettings, known_arguments, truth
+from ..config.sources import SettingsAndFindings
+from .internals import TrainerAccess
+
+
+def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
+    args = trainer.args
+    # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
+    wants_fsdp = args.world_size == 1 and (args.fsdp or truth(os.environ.get("ACCELERATE_USE_FSDP")))
+    settings = RunSettings(
+        _arguments(trainer),
+        fsdp={} if wants_fsdp else None,
+        world_size=args.world_size,
+        data_parallel=args.n_gpu > 1,
+        total_steps=_total_steps(trainer),
+    )
+    return trainer.engine.describe(settings)
+
+
+def _arguments(trainer: TrainerAccess) -> dict[str, Any]:
+    arguments = known_arguments(trainer.args)
+    if any(getattr(module, "gradient_checkpointing", False) is True for module in trainer.model.modules()):
+        arguments["gradient_checkpointing"] = True
+    arguments["use_cpu"] = trainer.args.device.type == "cpu"
+    arguments["torch_compile"] = trainer.is_compiled
+    if trainer.own_scheduler is not None or trainer.makes_own_scheduler:
+        del arguments["lr_scheduler_type"]
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    if optimizer is not None and not trainer.engine.casts_weights:
+        group = optimizer.param_groups[0]
+        kind = type(optimizer).__name__.lower()
+        is_torch_adam = kind in ("adam", "adamw") and type(optimizer).__module__.startswith("torch.")
+        arguments["optim"] = "adamw_torch" + "_fused" * bool(group.get("fused")) if is_torch_adam else kind
+        arguments["learning_rate"] = float(group.get("initial_lr") or group.get("lr") or 0)
+        if is_torch_adam:
+            arguments["adam_epsilon"] = group["eps"]
+    return arguments
+
+
+def _total_steps(trainer: TrainerAccess) -> int | None:
+    args = trainer.args
+    if args.max_steps > 0:
+        return int(args.max_steps)
+    try:
+        batches = math.ceil(len(trainer.dataset) / (args.train_batch_size * args.world_size))
+    except TypeError:
+        return None
+    return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))

@@ -1,0 +1,151 @@
+"""The steps before the first batch: choosing N, freezing, storage, lint, and readying the engine."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from ..config.options import FreezeOptions
+from ..config.parsing import AUTO
+from ..config.settings import RunSettings
+from ..engines import ranks
+from ..findings import Finding, FreezeError, tell
+from ..freezing.apply import freeze_weights, model_parts, prune_optimizer
+from ..freezing.new_tokens import frozen_new_tokens
+from ..freezing.report import describe
+from ..freezing.selection import Selection, select
+from ..lint import schedule_rules
+from ..lint.check import run_rules, tell_findings
+from ..lint.observed import model_facts, rate_curve
+from ..models.tree import frozen_names
+from ..planning import hardware
+from ..planning.live import LivePlanner
+from ..prefix.held_weights import HeldWeights
+from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
+from ..text import some
+from .managed import ManagedTrainer
+from .settings import describe_run
+
+
+class ModelSetup:
+    def __init__(self, trainer: ManagedTrainer) -> None:
+        self.trainer, self.options = trainer, trainer.freezing or FreezeOptions(0)
+        self.storage = StoragePlan()
+
+    @property
+    def settings(self) -> RunSettings:
+        return describe_run(self.trainer)[0]
+
+    @property
+    def n(self) -> int:
+        return selection.n if (selection := self.trainer.history.selection) else 0
+
+    @cached_property
+    def planner(self) -> LivePlanner:
+        trainer = self.trainer
+        return LivePlanner(
+            trainer.model, trainer.dataset, self.options, trainer.history.were_trainable, trainer.args.device
+        )
+
+    def before_placement(self) -> None:
+        """What each rank can do by itself, and with no N yet under "auto". An engine that shards places it later."""
+        if self.trainer.freezing:
+            selection = None if self.options.n == AUTO else self._freeze(self.options)
+            if not self.trainer.engine.shards_weights:
+                HeldWeights.of(self.trainer.model).apply(self.trainer.model, self._plan_storage(selection))
+
+    def freeze_and_hold(self, resumed_n: int | None) -> None:
+        """All ranks call it. It may be called again, and changes only what has drifted since."""
+        trainer, options = self.trainer, self.options
+        if not trainer.freezing:
+            return
+        if options.n == AUTO:
+            n = ranks.gather(self.n if resumed_n is None and trainer.history.selection else resumed_n)[0]
+            options = replace(options, n=self.planner.choose_n(self.settings) if n is None else n)
+        selection = ranks.run_or_fail_together(lambda: self._freeze(options))
+        if not trainer.is_sharded:
+            # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
+            self.storage = ranks.from_first_rank(lambda: self._plan_storage(selection))
+            HeldWeights.of(trainer.model).apply(trainer.model, self.storage, trainer.engine.shards_weights)
+
+    def _freeze(self, options: FreezeOptions) -> Selection:
+        trainer, history = self.trainer, self.trainer.history
+        earlier = history.selection if trainer.is_sharded else None  # FSDP1 no longer shows the shapes to select from
+        selection = earlier if earlier and earlier.request == options else select(trainer.model, options)
+        newly_frozen = set(selection.frozen).difference(frozen_names(trainer.model), history.were_trainable)
+        if no_longer := history.were_trainable.difference(selection.requested):
+            raise FreezeError(
+                f"This Trainer has frozen {some(sorted(no_longer))} for an earlier request, and its optimizer leaves "
+                "them out. To train them, call model.requires_grad_(True) and make a new Trainer."
+            )
+        if newly_frozen and history.engine_built and trainer.engine.fixes_what_trains:
+            raise FreezeError(
+                f"{trainer.engine.name} was built for an earlier train() call, and cannot let go of more weights now. "
+                "Save the model, and make a new Trainer with FreezeTopN."
+            )
+        freeze_weights(trainer.model, selection)
+        history.selection, history.were_trainable = selection, history.were_trainable | newly_frozen
+        return selection
+
+    def _plan_storage(self, selection: Selection | None) -> StoragePlan:
+        loaded = LoadedWeights.in_memory(self.trainer.model, self.trainer.args.device)
+        return plan_storage(loaded, selection, self.options, self.settings)
+
+    def lint(self) -> None:
+        if self.trainer.linting and not tell_findings(ranks.from_first_rank(self._lint), self.trainer.linting):
+            tell("config: no problems found")
+
+    def _lint(self) -> list[Finding]:
+        trainer = self.trainer
+        settings, findings = describe_run(trainer)
+        can_predict = not (trainer.spans_devices or trainer.history.engine_built)
+        verdict, from_planner = self.planner.judge(settings, self.n) if can_predict else (None, [])
+        curve = rate_curve(trainer.own_scheduler, settings.total_steps or 0)
+        settings = replace(settings, model=model_facts(trainer.model), rate_curve=curve, offload_verdict=verdict)
+        return findings + run_rules(settings) + from_planner
+
+    def lint_late_scheduler(self) -> None:
+        """One that a Trainer subclass makes exists only once the engine does."""
+        trainer, steps = self.trainer, self.trainer.state.max_steps
+        if trainer.linting and trainer.makes_own_scheduler and not trainer.engine.casts_weights:
+            settings = RunSettings(total_steps=steps, rate_curve=rate_curve(trainer.scheduler, steps))
+            tell_findings(
+                [*schedule_rules.constant_lr(settings), *schedule_rules.decay_length(settings)], trainer.linting
+            )
+
+    def report(self, selection: Selection) -> None:
+        trainer, held = self.trainer, HeldWeights.of(self.trainer.model)
+
+        def state_bytes(weight: nn.Parameter) -> int:
+            # A 16-bit gradient beside three fp32 tensors, or a gradient and two moments.
+            return 14 if trainer.engine.casts_weights else 3 * held.loaded_dtype(weight).itemsize
+
+        tell(describe(trainer.model, selection, state_bytes), *self.storage.notes)
+        tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
+
+    def prepare_engine(self, selection: Selection) -> None:
+        self.prune_optimizer()
+        if not self.trainer.history.engine_built:
+            tell(*ranks.pooled(self.trainer.engine.prepare(model_parts(self.trainer.model, selection))))
+
+    def prune_optimizer(self) -> None:
+        trainer, selection = self.trainer, self.trainer.history.selection
+        if selection and trainer.optimizer is not None and not trainer.engine.casts_weights:
+            prune_optimizer(trainer.optimizer, trainer.model, selection)
+
+    def explain(self, error: RuntimeError) -> None:
+        """Add to the message, and leave the type: callers catch it by that."""
+        if isinstance(error, torch.OutOfMemoryError):
+            error.args = (f"{error}\nhf_freeze: {self.planner.after_running_out(self.settings, self.n)}",)
+        elif self.storage.dtypes and re.search(r"dtype|scalar type|BFloat16|Half", str(error)):
+            hint = "If that is the cause, pass store_16bit=False (--freeze_store_16bit false)."
+            error.args = (f"{error}\nhf_freeze: frozen weights are held in 16 bits. {hint}",)
+
+    def release_weights(self) -> None:
+        model = self.trainer.model
+        held = HeldWeights.of(model)
+        in_use = sum(weight.nbytes for weight in model.parameters()) if held.narrowed else 0
+        if not held.release(hardware.room_left(self.options.gpu_memory, self.trainer.args.device, in_use)):
+            tell("no room to widen the frozen weights again; they stay in 16 bits, and compute and save as fp32")

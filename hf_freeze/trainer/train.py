@@ -1,0 +1,142 @@
+"""One call of train(), from top to bottom. Every step of Trainer's that a run wraps is listed here."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any, TypeVar
+
+from transformers import TrainerCallback
+
+from ..checkpoints.divergence import DivergenceWatch
+from ..findings import tell
+from ..models.patching import replaced
+from ..prefix.runner import PrefixRunner
+from .managed import ManagedTrainer
+from .resume import Resume
+from .saves import CheckpointSaves
+from .setup import ModelSetup
+from .steps import FrozenSteps, labels_of
+
+T = TypeVar("T")
+Step = Callable[..., Any]
+
+
+class TrainCall(TrainerCallback):
+    """A method with an `original` wraps the step of that name (see `internals.STEPS`); the others are events."""
+
+    def __init__(self, trainer: ManagedTrainer) -> None:
+        self.trainer, self.setup, self.resume = trainer, ModelSetup(trainer), Resume(trainer)
+        self.is_linted = self.is_saving_checkpoint = False
+        self.steps: FrozenSteps | None = None
+        self.runner: PrefixRunner | None = None
+
+    def _wrapping(self, *steps: str) -> Any:
+        return self.trainer.around(**{step: getattr(self, step) for step in steps})
+
+    def run(self, train: Callable[[Any], T], resume_from: Any) -> T:
+        with ExitStack() as undo:
+            undo.enter_context(self._wrapping("place_model", "loop"))
+            if self.trainer.freezing or self.trainer.verifying:
+                resume_from = self.resume.choose(resume_from)
+                undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
+                undo.enter_context(
+                    self.trainer.around(load_engine=self.resume.load_engine, load_best=self.resume.load_best)
+                )
+                undo.enter_context(self._wrapping("training_step", "compute_loss", "log", "save_checkpoint"))
+            undo.callback(self.setup.release_weights)
+            try:
+                return train(resume_from)
+            except RuntimeError as error:
+                self.setup.explain(error)
+                raise
+
+    def place_model(self, original: Step, *args: Any, **kwargs: Any) -> None:
+        """Only for a model that model_init has just made, or that Trainer kept on the host until now."""
+        self.setup.before_placement()
+        original(*args, **kwargs)
+
+    def load_checkpoint(self, original: Step, folder: str, *args: Any, **kwargs: Any) -> None:
+        # The weights take their final shapes and dtypes first, or loading would round them.
+        if not self.trainer.engine.resumes_by_itself:
+            self.setup.freeze_and_hold(self.resume.frozen_layers)
+        original(folder, *args, **kwargs)
+        self.resume.restore_renamed(folder)
+
+    def loop(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Trainer enters it again for each smaller batch under auto_find_batch_size, so all is undone on leaving."""
+        trainer = self.trainer
+        with ExitStack() as undo, trainer.listening(self):
+            # First the freeze, since what is resumed, linted and saved depends on what trains.
+            self.setup.freeze_and_hold(self.resume.frozen_layers)
+            self.resume.before_engine()
+            # The linter sees the settings as the user left them, before an engine's are mended.
+            if not self.is_linted:
+                self.is_linted, self.has_late_scheduler = True, trainer.own_scheduler is None
+                self.setup.lint()
+            if trainer.freezing and (selection := trainer.history.selection):
+                self.setup.report(selection)
+                self.setup.prepare_engine(selection)
+                self.steps = FrozenSteps(trainer, selection, undo)
+            if trainer.freezing or trainer.verifying:
+                self.saves = CheckpointSaves(trainer, self.setup.settings, self.resume.folder)
+            self.divergence = DivergenceWatch()
+            return original(*args, **kwargs)
+
+    def create_optimizer(self, original: Step, *args: Any, **kwargs: Any) -> Any:
+        optimizer = original(*args, **kwargs)
+        if self.steps:
+            self.setup.prune_optimizer()
+            self.trainer.engine.adjust_optimizer(self.trainer.optimizer)
+        return optimizer
+
+    def load_optimizer(self, original: Step, folder: str | None) -> None:
+        """Trainer comes by here whichever method of a subclass made the optimizer."""
+        self.setup.prune_optimizer()
+        self.resume.load_optimizer(original, folder)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self.steps:
+            self.steps.audit_engine()
+            self.steps.install_hooks()
+            self.runner = self.steps.start_cache()
+        if self.trainer.freezing or self.trainer.verifying:
+            self.saves.take_starting_weights()
+            self.resume.confirm()
+        if self.has_late_scheduler:
+            self.has_late_scheduler = False
+            self.setup.lint_late_scheduler()
+        self.trainer.history.engine_built = True
+
+    def training_step(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        labels = labels_of(inputs)  # before the loss takes them out
+        if self.steps:
+            self.steps.thaws.check()
+        loss = original(model, inputs, *args, **kwargs)
+        if self.trainer.verifying:
+            self.divergence.batches.append((loss, labels))
+        return loss
+
+    def compute_loss(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.runner.active(labels_of(inputs)) if self.runner else nullcontext():
+            return original(model, inputs, *args, **kwargs)
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self.steps:
+            self.steps.audit_first_gradients()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if (trainer := self.trainer).verifying:
+            tell(
+                *self.divergence.after_step(trainer.state.global_step, trainer.accelerator),
+                stop=trainer.stops_on_damage,
+            )
+
+    def log(self, original: Step, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if self.steps:
+            self.steps.add_counts(logs)
+        original(logs, *args, **kwargs)
+
+    def save_checkpoint(self, original: Step, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        if self.steps:
+            self.steps.thaws.check()
+        with replaced(self, "is_saving_checkpoint", True):
+            self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
