@@ -35,7 +35,7 @@ class SetUp:
     model: str
     n: int
     checkpointing: bool = False
-    precision: str = "fp32"  # or "bf16" for the weights themselves, or "mixed"
+    precision: str = "fp32"  # or "bf16" for the weights themselves, "mixed", or "masters" (bf16 with trainable_dtype)
     lora: int | None = None
     accumulation: int = 1
     optim: str = "adamw_torch_fused"
@@ -76,12 +76,13 @@ def compare(setup):
     """The measured peak, and the plan."""
     kind, changes = MODELS[setup.model]
     config = transformers.AutoConfig.for_model(kind, **{**BASE, **changes}, dtype="bfloat16")
-    dtype = torch.bfloat16 if setup.precision == "bf16" else torch.float32
+    dtype = torch.bfloat16 if setup.precision in ("bf16", "masters") else torch.float32
+    options = dict(n=setup.n, trainable_dtype="float32" if setup.precision == "masters" else None)
     settings = dict(
         per_device_train_batch_size=setup.batch_size,
         gradient_accumulation_steps=setup.accumulation,
         gradient_checkpointing=setup.checkpointing,
-        bf16=setup.precision == "mixed",
+        bf16=setup.precision in ("mixed", "masters"),
         optim=setup.optim,
         use_cpu=not torch.cuda.is_available(),
     )
@@ -101,11 +102,13 @@ def compare(setup):
         arguments = transformers.TrainingArguments(
             folder, max_steps=2, save_strategy="no", report_to=[], disable_tqdm=True, **settings
         )
-        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[FreezeTopN(setup.n, lint=False)]).train()
+        transformers.Trainer(
+            model, arguments, train_dataset=data, callbacks=[FreezeTopN(**options, lint=False)]
+        ).train()
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         config.save_pretrained(folder)
-        shape = dict(seq_len=setup.seq_len, gpus=1, gpu_memory="80GB", dtype=dtype, n=setup.n)
+        shape = dict(seq_len=setup.seq_len, gpus=1, gpu_memory="80GB", dtype=dtype, **options)
         plan = plan_memory(folder, **shape, lora_rank=setup.lora, lora_targets="all-linear", **settings)
         gc.collect()
         with allocations() as measured:

@@ -16,6 +16,7 @@ from hf_freeze.trainer.internals import STEPS
 NAMES = [
     *(f"transformers.trainer:Trainer.{method}" for method in (*STEPS.values(), "_get_output_dir")),
     "transformers.trainer:" + ("rotate_checkpoints" if tiny.V5 else "Trainer._rotate_checkpoints"),
+    "transformers.trainer:Trainer.add_callback",
     "transformers.trainer:deepspeed_load_checkpoint",
     "transformers.integrations.deepspeed:_hf_deepspeed_config_weak_ref",
     "transformers:PreTrainedModel._from_config",

@@ -38,6 +38,11 @@ def _lint_codes(given: Any, option: str) -> tuple[str, ...]:
     return codes
 
 
+def _float32(given: Any, option: str) -> str:
+    name = str(given).lower().removeprefix("torch.")
+    return one_of("float32" if name in ("fp32", "float32") else given, option, words=("float32",))
+
+
 @dataclass(frozen=True)
 class Options:
     """Each value is parsed on the way in, so a bad one is refused before any model is looked at."""
@@ -84,3 +89,5 @@ class FreezeOptions(Options):
     seq_len: int | None = _option(None, positive_int, "The longest sequence, if the data hides it.", type=int | None)
     gpu_memory: int | None = _option(None, partial(parse_size, card=True), "Of each GPU, instead of what is detected.")
     store_16bit: bool = _option(True, switch, "Under mixed precision, hold frozen fp32 matrices in 16 bits, if exact.")
+    trainable_dtype: str | None = _option(None, _float32, "float32: fp32 masters for what trains, in a 16-bit model.")
+    untie_head: bool = _option(False, switch, "Give a tied head its own trainable copy; the embeddings stay frozen.")

@@ -49,11 +49,6 @@ class Engine:
         return "DataParallel, which copies them to every GPU in each step" if settings.data_parallel else None
 
     @staticmethod
-    def makes_masters(settings: RunSettings) -> bool:
-        """Whether it gives trainable 16-bit weights an fp32 master by itself."""
-        return False
-
-    @staticmethod
     def why_not_slim(settings: RunSettings) -> str | None:
         return None
 

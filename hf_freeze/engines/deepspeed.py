@@ -46,10 +46,6 @@ class DeepSpeed(Engine):
         return f"ZeRO-{self.stage}" if self.stage else "DeepSpeed"
 
     @staticmethod
-    def makes_masters(settings: RunSettings) -> bool:
-        return True
-
-    @staticmethod
     def why_not_slim(settings: RunSettings) -> str | None:
         return None if settings.saves_whole_weights else "ZeRO-3 has no 16-bit gather on save"
 

@@ -39,10 +39,6 @@ class Fsdp2(Engine):
         return "FSDP2 before accelerate 1.13, which widens them" if older_than("accelerate", "1.13") else None
 
     @staticmethod
-    def makes_masters(settings: RunSettings) -> bool:
-        return settings.precision is not None
-
-    @staticmethod
     def why_not_slim(settings: RunSettings) -> str | None:
         return "FSDP resumes from a whole copy of its own"
 

@@ -26,9 +26,7 @@ def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.P
     if selection.frozen_feeders:
         lines.append(f"frozen, as they feed the layers: {some(selection.frozen_feeders, 6)}")
     if selection.tied:
-        lines.append(
-            f"frozen, as it is tied to the embeddings: {some(selection.tied)} (to train both, name it in keep)"
-        )
+        lines.append(f"frozen, as it is tied to the embeddings: {some(selection.tied)} (untie_head=True lets it train)")
     for option, patterns in (("also", selection.request.also), ("keep", selection.request.keep)):
         if patterns:
             lines.append(f"{option}: {some(patterns, 6)}")

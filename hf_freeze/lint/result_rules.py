@@ -29,7 +29,7 @@ def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
             None,
             f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}.",
             "Load in fp32 (dtype=torch.float32 and no model.half(); --dtype float32 in a plan), with --bf16 or --fp16. "
-            "Freeze layers if that does not fit.",
+            'If that does not fit, freeze layers, and pass --fp16 with trainable_dtype="float32".',
         )
 
 
@@ -44,7 +44,8 @@ def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
             "warning",
             None,
             f"Trainable weights are bf16 with no fp32 master copy. At a rate of {rate:g}, most updates round away.",
-            f"Load the model in fp32 and pass --bf16, or use DeepSpeed or FSDP, or a rate well above {smallest:.1g}.",
+            'Keep fp32 masters for what trains: FreezeTopN(n, trainable_dtype="float32") or --freeze_trainable_dtype '
+            f"float32. Or use a rate well above {smallest:.1g}.",
         )
 
 

@@ -89,7 +89,8 @@ class Estimator:
 
     def _dtypes(self, settings: RunSettings, selection: Selection) -> tuple[dict[str, torch.dtype], ...]:
         """The dtype that each weight is stored in, and the one that it is computed with."""
-        stored = self.loaded.dtypes | plan_storage(self.loaded, selection, self.options, settings).dtypes
+        storage = plan_storage(self.loaded, selection, self.options, settings)
+        stored = self.loaded.dtypes | storage.dtypes | dict.fromkeys(storage.masters, torch.float32)
         narrow, engine = AUTOCAST.get(settings.precision or ""), engine_name(settings)
         if narrow is None or engine in ("one process", "DDP"):
             return stored, stored
@@ -98,7 +99,12 @@ class Estimator:
 
     def _peak(self, settings: RunSettings, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
         engine = engine_name(settings)
-        autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
+        own = (
+            plan_storage(self.loaded, selection, self.options, settings).autocast
+            if self.options.trainable_dtype
+            else None
+        )
+        autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "", own)
         batch_size = settings.argument("per_device_train_batch_size")
         step = Step(
             batch_size, self.seq_len, autocast, engine in ("one process", "DDP"), not settings.argument("use_cpu")

@@ -18,6 +18,7 @@ from ..config.parsing import AUTO, Amount, Patterns, layer_count, parse_size, po
 from ..config.settings import DEFAULTS, RunSettings, known_arguments
 from ..config.sources import Config, from_arguments, misspelt_flags, with_config
 from ..findings import Finding, FreezeError
+from ..freezing.head import is_head_tied, untie_head
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
 from ..models.adapters import base_model_name, with_lora
@@ -97,6 +98,8 @@ def plan_memory(
     if lora_rank is not None:
         with without_upstream_logs(), torch.device("meta"):
             built = with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))
+    if options.untie_head and is_head_tied(built):
+        untie_head(built)
     estimator = Estimator(built, LoadedWeights(built, is_exact), options, seq_len)
     stack = estimator.selector.stack
     if options.n == AUTO:
@@ -108,6 +111,7 @@ def plan_memory(
     estimate = estimator.estimate(settings, frozen_layers)
     verdict = advice.offload_verdict(estimator, settings, frozen_layers, limit)
     facts = replace(model_facts(built), partitioned_at_load=None)
+    facts = replace(facts, trainable_dtypes=frozenset({"float32"})) if options.trainable_dtype else facts
     findings += advice.fit_findings(estimator, settings, estimate, limit, host)
     findings += run_rules(replace(settings, offload_verdict=verdict, model=facts))
     fits = estimate.total <= limit

@@ -1,6 +1,7 @@
 """Weights that are held in another dtype than they were loaded in, while the model computes and saves as before."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..models.patching import replaced
 from ..models.torch_internals import own_parameters
-from ..models.tree import parameters_by_name, pretrained_models, unwrapped
+from ..models.tree import join, parameters_by_name, plain_name, pretrained_models, unwrapped
 from .narrowing import autocasts, is_lossless
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class HeldWeights:
         self._hooks: list[RemovableHandle] = []
         self._attributes: list[tuple[nn.Module, str, Any]] = []  # those that we set, each with its value before
         self._on_loan: dict[nn.Module, dict[str, torch.Tensor]] = {}
+        self._rounded: dict[str, torch.dtype] = {}  # masters, by the names that a save gives them
         self._is_sharded = False
 
     @classmethod
@@ -52,11 +54,18 @@ class HeldWeights:
         weights, model = parameters_by_name(model), unwrapped(model)
         self._recast(self._loaded | {weights[name]: dtype for name, dtype in plan.dtypes.items()})
         self.detach()
-        if not self._loaded:
+        masters = {weights[name]: dtype for name, dtype in plan.masters.items()}
+        self._rounded = {
+            name: masters[w] for name, w in parameters_by_name(model, aliases=True).items() if w in masters
+        }
+        if not (self._loaded or masters):
             return
-        for part in pretrained_models(model).values():
+        for path, part in ({"": model} | pretrained_models(model)).items():
             dtype = next(self.loaded_dtype(weight) for weight in part.parameters() if weight.is_floating_point())
-            self._wrap(part, "save_pretrained", partial(self._save, part, dtype))
+            if hasattr(part, "save_pretrained"):
+                self._wrap(part, "save_pretrained", partial(self._save, part, path, dtype))
+            if plan.autocast:
+                self._wrap(part, "forward", partial(_autocast, next(iter(masters)), plan.autocast))
         self._set(next(iter(pretrained_models(model).values()), model), _ATTRIBUTE, self)
         if will_be_sharded:
             # The engine takes the weights over for good, and computes in 16 bits however they are held.
@@ -68,19 +77,23 @@ class HeldWeights:
             self._witness = next(((weight, weight.dtype) for weight in others), None)
             self.keep_exact(model, self.narrowed)
 
-    def release(self, room: float) -> bool:
+    def release(self, room: float, keep_masters: bool) -> bool:
         """Return to the loaded dtypes, if that takes no more than `room` bytes. False if some stay narrow."""
         narrowed = {weight: weight.dtype for weight in self.narrowed}
-        if sum(weight.nbytes for weight in narrowed) > room:
+        if narrowed and sum(weight.nbytes for weight in narrowed) > room:
             return False
         try:
-            self._recast(dict(self._loaded))
+            self._recast(dict.fromkeys(narrowed, torch.float32) if keep_masters else dict(self._loaded))
         except torch.OutOfMemoryError:
             self._recast(narrowed)
             return False
-        if not self._is_sharded:
+        if not (self._is_sharded or self._loaded):
             self.detach()
         return True
+
+    def saving_masters(self) -> AbstractContextManager[None]:
+        """Around a checkpoint, which a run must resume from exactly."""
+        return replaced(self, "_rounded", {})
 
     def widen_trainable(self) -> None:
         self._recast({weight: torch.float32 for weight in self.narrowed if weight.requires_grad})
@@ -145,16 +158,33 @@ class HeldWeights:
             if prefix + name in state and not is_lossless(state[prefix + name], weight.dtype):
                 self._recast({weight: torch.float32})
 
-    def _save(self, part: Any, dtype: torch.dtype, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """transformers puts its first weight's dtype in the config, and loading would round all others to it."""
+    def _save(
+        self, part: Any, path: str, dtype: torch.dtype, save: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """A save has the dtype that the model was loaded in."""
+        if self._was_cast():
+            return save(*args, **kwargs)
+        if self._rounded:
+            state = dict(part.state_dict() if kwargs.get("state_dict") is None else kwargs["state_dict"])
+            copies: dict[int, torch.Tensor] = {}  # so that tied weights stay one tensor
+            for key, tensor in state.items():
+                if narrow := self._rounded.get(join(path, plain_name(key))):
+                    state[key] = copies.setdefault(tensor.data_ptr(), tensor.to("cpu", narrow))
+            kwargs["state_dict"] = state
 
+        # transformers puts its first weight's dtype in the config, and loading would round all others to it.
         def save_config(*config_args: Any, **config_kwargs: Any) -> None:
             del vars(part.config)["save_pretrained"]
-            part.config.dtype = part.config.dtype if self._was_cast() else dtype
+            part.config.dtype = dtype
             part.config.save_pretrained(*config_args, **config_kwargs)
 
         with replaced(part.config, "save_pretrained", save_config):
             return save(*args, **kwargs)
+
+
+def _autocast(weight: torch.Tensor, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(weight.device.type, dtype):
+        return forward(*args, **kwargs)
 
 
 def _looks_up(module: nn.Module) -> bool:

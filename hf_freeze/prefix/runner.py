@@ -17,6 +17,7 @@ from ..models.tree import pretrained_models, text_config
 from ..text import cause, size
 from .cache_keys import model_fingerprint, sample_keys
 from .cache_store import CacheStore
+from .held_weights import HeldWeights
 from .prefix import Observed, Prefix, why_impure, why_not_this_call
 
 # The first few batches that hit are recomputed and compared, and then one in so many.
@@ -38,7 +39,7 @@ def start_runner(
         tell(Finding("cache", "warning", f"The prefix cache is off: {reason}. The result is not affected."))
         return None
     runner = PrefixRunner(model, selection, store, sharded)
-    item_size = next(weight for weight in model.parameters() if weight.requires_grad).element_size()
+    item_size = HeldWeights.of(model).loaded_dtype(next(w for w in model.parameters() if w.requires_grad)).itemsize
     per_token = getattr(text_config(runner.prefix.decoder), "hidden_size", 0) * item_size
     total = f", about {size(per_token * tokens)} in all" if tokens else ""
     cap = size(options.cache_size)

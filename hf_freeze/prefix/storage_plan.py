@@ -11,7 +11,7 @@ from ..config.options import FreezeOptions
 from ..config.settings import RunSettings
 from ..engines import engine_for
 from ..engines.tensors import full_numel
-from ..findings import Finding
+from ..findings import Finding, FreezeError
 from ..freezing.selection import Selection
 from ..models.tree import parameters_by_name
 from ..text import size
@@ -48,6 +48,8 @@ class LoadedWeights:
 class StoragePlan:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # where a weight is not held as it was loaded
     notes: tuple[Finding, ...] = ()
+    masters: dict[str, torch.dtype] = field(default_factory=dict)  # ours or the engine's; each with its loaded dtype
+    autocast: torch.dtype | None = None  # what masters compute in, if the run has no mixed precision of its own
 
 
 def plan_storage(
@@ -56,7 +58,26 @@ def plan_storage(
     """With no selection yet, every matrix counts as frozen. That loses nothing, and is the least that any N needs."""
     frozen = loaded.dtypes if selection is None else selection.frozen if selection.requested else ()
     narrowed, notes = _narrowed(loaded, frozen, options, settings)
-    return StoragePlan(narrowed, tuple(Finding("narrowed", "note", note) for note in notes))
+    plan = StoragePlan(narrowed, tuple(Finding("narrowed", "note", note) for note in notes))
+    trainable = selection.trainable if selection and options.trainable_dtype else ()
+    masters = {name: loaded.dtypes[name] for name in trainable if loaded.dtypes[name].itemsize == 2}
+    return _with_masters(plan, masters, settings) if masters and not engine_for(settings).casts_weights else plan
+
+
+def _with_masters(plan: StoragePlan, masters: dict[str, torch.dtype], settings: RunSettings) -> StoragePlan:
+    engine, dtype = engine_for(settings), next(iter(masters.values()))
+    if settings.data_parallel:
+        raise FreezeError(
+            "trainable_dtype does not work under DataParallel, which Trainer uses when it sees several GPUs. Start the "
+            "script with torchrun, or set CUDA_VISIBLE_DEVICES to one card."
+        )
+    # fp16 gradients underflow without a loss scaler, and an engine that shards makes its own masters.
+    if settings.precision is None and (dtype == torch.float16 or engine.shards_weights):
+        flag = "--fp16" if dtype == torch.float16 else "--bf16"
+        raise FreezeError(f"trainable_dtype needs mixed precision in this run. Pass {flag}.")
+    note = Finding("masters", "note", f"{len(masters)} trainable tensors have fp32 masters; the final save has none")
+    ours = {} if engine.shards_weights else dict.fromkeys(masters, torch.float32)
+    return StoragePlan(plan.dtypes | ours, (*plan.notes, note), masters, None if settings.precision else dtype)
 
 
 def _narrowed(

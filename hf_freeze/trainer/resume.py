@@ -129,7 +129,7 @@ class Resume:
         try:
             load(folder)
         except ValueError as error:
-            if self.record is not None or "parameter group" not in str(error):
+            if "parameter group" not in str(error):
                 raise
             raise FreezeError(
                 f"The optimizer state in {folder} is for another frozen set. Resume with the options that it was saved "

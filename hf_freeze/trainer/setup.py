@@ -13,6 +13,7 @@ from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..freezing.apply import freeze_weights, model_parts, prune_optimizer
+from ..freezing.head import is_head_tied, untie_head
 from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.report import describe
 from ..freezing.selection import Selection, select
@@ -52,23 +53,36 @@ class ModelSetup:
     def before_placement(self) -> None:
         """What each rank can do by itself, and with no N yet under "auto". An engine that shards places it later."""
         if self.trainer.freezing:
+            self._untie()
             selection = None if self.options.n == AUTO else self._freeze(self.options)
             if not self.trainer.engine.shards_weights:
-                HeldWeights.of(self.trainer.model).apply(self.trainer.model, self._plan_storage(selection))
+                # Masters wait for train(), so that until then the model is the one that was loaded.
+                plan = self._plan_storage(selection, replace(self.options, trainable_dtype=None))
+                HeldWeights.of(self.trainer.model).apply(self.trainer.model, plan)
 
     def freeze_and_hold(self, resumed_n: int | None) -> None:
         """All ranks call it. It may be called again, and changes only what has drifted since."""
         trainer, options = self.trainer, self.options
         if not trainer.freezing:
             return
+        self._untie()
         if options.n == AUTO:
             n = ranks.gather(self.n if resumed_n is None and trainer.history.selection else resumed_n)[0]
             options = replace(options, n=self.planner.choose_n(self.settings) if n is None else n)
         selection = ranks.run_or_fail_together(lambda: self._freeze(options))
         if not trainer.is_sharded:
             # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
-            self.storage = ranks.from_first_rank(lambda: self._plan_storage(selection))
+            self.storage = ranks.from_first_rank(lambda: self._plan_storage(selection, options))
             HeldWeights.of(trainer.model).apply(trainer.model, self.storage, trainer.engine.shards_weights)
+
+    def _untie(self) -> None:
+        trainer = self.trainer
+        if not (self.options.untie_head and is_head_tied(trainer.model)):
+            return
+        if trainer.history.engine_built and trainer.engine.fixes_what_trains:
+            raise FreezeError(f"{trainer.engine.name} was built with the head tied. Untie it in a new Trainer.")
+        HeldWeights.of(trainer.model).apply(trainer.model, StoragePlan())  # the copy is of the weight as it was loaded
+        untie_head(trainer.model, trainer.optimizer)
 
     def _freeze(self, options: FreezeOptions) -> Selection:
         trainer, history = self.trainer, self.trainer.history
@@ -89,9 +103,9 @@ class ModelSetup:
         history.selection, history.were_trainable = selection, history.were_trainable | newly_frozen
         return selection
 
-    def _plan_storage(self, selection: Selection | None) -> StoragePlan:
+    def _plan_storage(self, selection: Selection | None, options: FreezeOptions) -> StoragePlan:
         loaded = LoadedWeights.in_memory(self.trainer.model, self.trainer.args.device)
-        return plan_storage(loaded, selection, self.options, self.settings)
+        return plan_storage(loaded, selection, options, self.settings)
 
     def lint(self) -> None:
         if self.trainer.linting and not tell_findings(ranks.from_first_rank(self._lint), self.trainer.linting):
@@ -120,7 +134,8 @@ class ModelSetup:
 
         def state_bytes(weight: nn.Parameter) -> int:
             # A 16-bit gradient beside three fp32 tensors, or a gradient and two moments.
-            return 14 if trainer.engine.casts_weights else 3 * held.loaded_dtype(weight).itemsize
+            item_size = 4 if self.options.trainable_dtype else held.loaded_dtype(weight).itemsize
+            return 14 if trainer.engine.casts_weights else 3 * item_size
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes)
         tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
@@ -139,7 +154,9 @@ class ModelSetup:
         """Add to the message, and leave the type: callers catch it by that."""
         if isinstance(error, torch.OutOfMemoryError):
             error.args = (f"{error}\nhf_freeze: {self.planner.after_running_out(self.settings, self.n)}",)
-        elif self.storage.dtypes and re.search(r"dtype|scalar type|BFloat16|Half", str(error)):
+        elif self.storage.dtypes.keys() - self.storage.masters.keys() and re.search(
+            r"dtype|scalar type|BFloat16|Half", str(error)
+        ):
             hint = "If that is the cause, pass store_16bit=False (--freeze_store_16bit false)."
             error.args = (f"{error}\nhf_freeze: frozen weights are held in 16 bits. {hint}",)
 
@@ -147,5 +164,8 @@ class ModelSetup:
         model = self.trainer.model
         held = HeldWeights.of(model)
         in_use = sum(weight.nbytes for weight in model.parameters()) if held.narrowed else 0
-        if not held.release(hardware.room_left(self.options.gpu_memory, self.trainer.args.device, in_use)):
+        if not held.release(
+            hardware.room_left(self.options.gpu_memory, self.trainer.args.device, in_use),
+            self.trainer.engine.fixes_what_trains,
+        ):
             tell("no room to widen the frozen weights again; they stay in 16 bits, and compute and save as fp32")

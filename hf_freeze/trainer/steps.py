@@ -10,6 +10,7 @@ from ..freezing.apply import model_parts
 from ..freezing.audit import GradientAudit, audit_engine
 from ..freezing.backward import BackwardStop
 from ..freezing.experts import find_expert_blocks, give_every_expert_a_gradient
+from ..freezing.head import TwinTokens
 from ..freezing.selection import Selection
 from ..freezing.thaws import ThawWatch
 from ..planning.live import sequence_lengths
@@ -26,6 +27,7 @@ class FrozenSteps:
         """Before the engine is built, while the shapes are still there to read."""
         self.trainer, self.selection, self.undo = trainer, selection, undo
         self.experts = find_expert_blocks(trainer.model, selection.stack)
+        self.twins = TwinTokens(trainer.model, trainer.tokenizer)
         self.audit: GradientAudit | None = None
         self.counts = {name: getattr(selection, name) for name in ("frozen_parameters", "trainable_parameters")}
 

@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 from ..checkpoints.divergence import DivergenceWatch
 from ..findings import tell
 from ..models.patching import replaced
+from ..prefix.held_weights import HeldWeights
 from ..prefix.runner import PrefixRunner
 from .managed import ManagedTrainer
 from .resume import Resume
@@ -110,6 +111,7 @@ class TrainCall(TrainerCallback):
         labels = labels_of(inputs)  # before the loss takes them out
         if self.steps:
             self.steps.thaws.check()
+            self.steps.twins.look_at(labels)
         loss = original(model, inputs, *args, **kwargs)
         if self.trainer.verifying:
             self.divergence.batches.append((loss, labels))
@@ -138,5 +140,5 @@ class TrainCall(TrainerCallback):
     def save_checkpoint(self, original: Step, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self.steps:
             self.steps.thaws.check()
-        with replaced(self, "is_saving_checkpoint", True):
+        with replaced(self, "is_saving_checkpoint", True), HeldWeights.of(self.trainer.model).saving_masters():
             self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))

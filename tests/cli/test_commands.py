@@ -82,3 +82,19 @@ def test_plan_owns_up_to_what_it_does_not_model_and_fails_a_run_that_is_ruined(c
     ]:
         assert main([*plan, *flags.split()]) == status
         assert [finding["code"] for finding in json.loads(capsys.readouterr().out)["findings"]] == [code]
+
+
+def test_plan_hears_every_freeze_flag(capsys):
+    def plan(*flags):
+        words = (
+            f"plan {tiny.saved_model(tie_word_embeddings=True)} --gpu_memory 80GB --seq_len 8 --dtype bfloat16 --json"
+        )
+        capsys.readouterr()
+        main([*words.split(), "--freeze_top_layers", "2", *flags])
+        return json.loads(capsys.readouterr().out)
+
+    plain = plan()
+    slim = plan("--freeze_slim_checkpoints")
+    assert plain["checkpoint_bytes"] - slim["checkpoint_bytes"] == plain["parts"]["frozen_weights"]
+    assert plan("--freeze_untie_head")["trainable_parameters"] > plain["trainable_parameters"]
+    assert plan("--freeze_trainable_dtype", "float32")["parts"]["gradients"] == 2 * plain["parts"]["gradients"]

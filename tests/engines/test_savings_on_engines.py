@@ -3,13 +3,15 @@
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from helpers import tiny, two_ranks
 from helpers.folders import new_bytes, trainable_bytes
-from helpers.models import from_bf16, narrow_share
-from helpers.two_ranks import broken_and_unbroken, load_base, observe
+from helpers.models import from_bf16, narrow_share, untied, with_masters
+from helpers.two_ranks import SHARDED, broken_and_unbroken, load_base, observe
 from hf_freeze import FreezeTopN, verify_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -88,3 +90,57 @@ def test_ranks_agree_on_skipping(engine):
     for run in runs:
         tiny.assert_same_weights(run["weights"], reference["weights"], 1e-5)
     assert int(runs[0]["printed"].partition("was skipped in ")[2].split()[0]) >= 6
+
+
+def with_masters_under(engine):
+    def load():
+        return AutoModelForCausalLM.from_pretrained("base", dtype=torch.bfloat16)
+
+    def trained_twice(load, *callbacks, resume=None, **changes):
+        run = two_ranks.trainer(engine, load, *callbacks, bf16=True, learning_rate=1e-5, **changes)
+        run.train(resume)
+        run.save_model()
+        if engine == "ddp":
+            run.train()
+        two_ranks.assert_engine(run, engine)
+        return two_ranks.whole_weights(run)
+
+    settings = dict(save_strategy="steps", save_steps=2)
+    callback = FreezeTopN(2, trainable_dtype="float32")
+    return [
+        trained_twice(lambda: with_masters(load()), folder="plain"),
+        trained_twice(load, callback, **settings),
+        trained_twice(load, callback, resume="out/checkpoint-2", folder="again", **settings),
+    ]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "fsdp2"])
+def test_masters_on_two_ranks(engine):
+    tiny.saved_model()
+    for reference, run, resumed in two_ranks.launch(with_masters_under, engine):
+        tiny.assert_same_weights(run, reference)
+        tiny.assert_same_weights(resumed, reference)
+    assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.bfloat16}
+    tiny.assert_same_weights(*(AutoModelForCausalLM.from_pretrained(out, dtype="auto") for out in ("out", "plain")))
+
+
+def untied_under(engine):
+    reference = observe(
+        engine, lambda: tiny.by_hand(AutoModelForCausalLM.from_pretrained("untied"), *tiny.llama_prefix())
+    )
+    changes = SHARDED if engine == "fsdp1" else {}
+    return (
+        reference,
+        *broken_and_unbroken(engine, changes, untie_head=True),
+        observe(engine, load_base, FreezeTopN(2, untie_head=True)),
+    )
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp2", "fsdp1"])
+def test_an_untied_head_on_two_ranks(engine):
+    untied(AutoModelForCausalLM.from_pretrained(tiny.saved_model(tie_word_embeddings=True))).save_pretrained("untied")
+    reference, unbroken, resumed, run = two_ranks.launch(untied_under, engine)[0]
+    tiny.assert_same_weights(run["weights"], reference["weights"], 1e-5)
+    tiny.assert_same_weights(resumed["weights"], unbroken["weights"])
+    if engine != "fsdp1":
+        tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out/checkpoint-4"), unbroken["weights"])

@@ -55,3 +55,17 @@ def reported(name):
     settings = dict(zip(fields.split(), sizes, strict=True), tie_word_embeddings=name == "chatglm-6b")
     AutoConfig.for_model(kind, **settings).save_pretrained(name)
     return name
+
+
+def with_masters(subject):
+    """What trainable_dtype does, by hand: a bf16 model, frozen, with the rest in fp32."""
+    for weight in tiny.by_hand(subject.bfloat16(), *tiny.llama_prefix()).parameters():
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    return subject
+
+
+def untied(subject):
+    """What untie_head does, by hand."""
+    subject.lm_head.weight = torch.nn.Parameter(subject.lm_head.weight.detach().clone())
+    subject.config.tie_word_embeddings = False
+    return subject

@@ -24,6 +24,7 @@ def finding(plan, code):
     [
         SetUp("dense", 0, seq_len=96),
         SetUp("dense", 4, True, "mixed", seq_len=96),
+        SetUp("dense", 4, True, "masters", seq_len=96),
         SetUp("MoE", 4, seq_len=96),
         SetUp("tied", 6, True, lora=8, accumulation=2, seq_len=96),
     ],

@@ -1,0 +1,140 @@
+"""A tied head can be given a copy of its own, and a frozen one says which tokens it cannot tell apart."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from helpers import tiny
+from helpers.folders import SAVING
+from helpers.models import from_bf16, llava, untied, with_images
+from hf_freeze import FreezeError, FreezeTopN, plan_memory, verify_checkpoint
+
+
+def tied(kind="llama"):
+    return from_bf16(kind, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "prefixes"), [("gemma2", tiny.llama_prefix()), ("gpt2", ("wte", "wpe", "h.0", "h.1"))]
+)
+@pytest.mark.parametrize("mode", ["off", "reentrant"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_head_learns_backward_stops_and_the_save_is_untied(kind, prefixes, mode, bf16, capsys):
+    reference = tiny.train(tiny.by_hand(untied(tied(kind)), *prefixes), bf16=bf16)
+    with tiny.warned() as warnings:
+        run = tiny.train(tied(kind), FreezeTopN(2, untie_head=True), bf16=bf16, **tiny.checkpointing(mode))
+        run.save_model()
+    tiny.assert_same_run(run, reference)
+    assert "backward stopped at layer 2" in capsys.readouterr().err and not warnings
+    assert json.loads(tiny.Path("out/config.json").read_text())["tie_word_embeddings"] is False
+    run.model.tie_weights()
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out"), run.model)
+    assert verify_checkpoint("out").findings == []
+
+
+def test_a_model_with_a_text_config_of_its_own():
+    subject = llava()
+    subject.config.tie_word_embeddings = subject.config.text_config.tie_word_embeddings = True
+    subject.tie_weights()
+    assert subject.lm_head.weight is subject.get_input_embeddings().weight
+    tiny.train(subject, FreezeTopN(2, untie_head=True), data=with_images()).save_model()
+    assert not torch.equal(subject.lm_head.weight, subject.get_input_embeddings().weight)
+    tiny.assert_same_weights(type(subject).from_pretrained("out"), subject)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_it_resumes_and_the_cache_still_hits(late, capsys):
+    settings = {**SAVING, "max_steps": 12, "data": tiny.samples(4), "learning_rate": 1e-3}
+    unbroken = tiny.train(tied(), FreezeTopN(2, untie_head=True), **settings)
+    callback = FreezeTopN(2, untie_head=True, cache_dir="cache", slim_checkpoints=True)
+    resumed = tiny.trainer(tied(), *[callback] * (not late), folder="again", **settings)
+    if late:
+        resumed.add_callback(callback)
+    resumed.train("out/checkpoint-2")
+    tiny.assert_same_weights(resumed.model, unbroken.model, 1e-5)
+    assert "skipped in 5 batches" in capsys.readouterr().err
+    with pytest.raises(FreezeError, match="Resume with the"):
+        tiny.train(tied(), FreezeTopN(2), resume="out/checkpoint-2", folder="tied", **settings)
+
+
+def test_an_optimizer_of_the_users_own_is_given_the_head():
+    def run_with(subject, *callbacks):
+        optimizer = torch.optim.AdamW(subject.named_parameters(), lr=1e-2)
+        settings = dict(train_dataset=tiny.samples(), optimizers=(optimizer, None), callbacks=list(callbacks))
+        run = tiny.Trainer(subject, tiny.arguments(), **settings)
+        run.train()
+        return run
+
+    reference = run_with(tiny.by_hand(untied(tied()), *tiny.llama_prefix()))
+    tiny.assert_same_run(run_with(tied(), FreezeTopN(2, untie_head=True)), reference)
+
+
+def test_a_head_that_is_not_tied_is_left_alone():
+    tiny.assert_same_run(*(tiny.train(tiny.model(), FreezeTopN(2, untie_head=on)) for on in (True, False)))
+
+
+def t5():
+    return transformers.AutoModelForSeq2SeqLM.from_config(tiny.config("t5", d_ff=48, tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize(
+    ("build", "fix"), [(lambda: tiny.with_lora(tied()), "modules_to_save"), (t5, "name it in keep")]
+)
+def test_where_the_save_would_lose_or_change_it_it_is_refused(build, fix):
+    subject = build()
+    with pytest.raises(FreezeError, match=fix):
+        tiny.trainer(subject, FreezeTopN(2, untie_head=True))
+    assert subject.get_output_embeddings().weight is subject.get_input_embeddings().weight
+
+
+def test_the_planner_counts_the_copy():
+    folder, settings = tiny.saved_model(tie_word_embeddings=True), dict(seq_len=10, gpu_memory="80GB", n=2)
+    plain, plan = (plan_memory(folder, untie_head=on, **settings) for on in (False, True))
+    assert plan.trainable_parameters - plain.trainable_parameters == tiny.VOCAB * 32
+    assert plan.parts["frozen_weights"] == plain.parts["frozen_weights"]
+
+
+def with_twins():
+    subject = tied()
+    rows = subject.lm_head.weight.data
+    rows[-2:] = rows[2] + 2e-4 * torch.randn(2, 32)
+    return subject
+
+
+def ending_in_2(scored=True):
+    rows = [torch.cat([sample["input_ids"], torch.tensor([2])]) for sample in tiny.samples()]
+    return [{"input_ids": row, "labels": row if scored else row.masked_fill(row == 2, -100)} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "scored", "fix"),
+    [
+        (with_twins, {}, True, "untie_head=True"),
+        (lambda: tiny.with_lora(with_twins()), {}, True, "modules_to_save"),
+        (with_twins, {}, False, None),
+        (with_twins, {"untie_head": True}, True, None),
+        (tied, {}, True, None),
+    ],
+)
+def test_twins_are_a_warning_only_in_the_labels_of_a_frozen_head(build, options, scored, fix):
+    with tiny.warned() as warnings:
+        tiny.train(build(), FreezeTopN(2, **options), data=ending_in_2(scored))
+    assert len(warnings) == bool(fix)
+    assert not fix or (fix in warnings[0] and "2 (2 near-twins)" in warnings[0])
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("ending", "warns"), [("<|im_end|>", True), ("<|endoftext|>", False)])
+def test_a_real_base_models_end_of_turn_token_has_twins_and_its_text_has_none(ending, warns):
+    folder = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(f"On Wednesday and Thursday she sold 6 or 7 clips.{ending}")["input_ids"]
+    subject = AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=2, dtype=torch.float32)
+    run = tiny.trainer(subject, FreezeTopN(1), data=[{"input_ids": ids, "labels": ids}], max_steps=1)
+    run.processing_class = tokenizer
+    with tiny.warned() as warnings:
+        run.train()
+    assert ["'<|im_end|>'" in text for text in warnings] == [True] * warns

@@ -1,0 +1,110 @@
+"""trainable_dtype: a model loaded in 16 bits learns through fp32 masters, and is saved as it was loaded."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from helpers import tiny
+from helpers.folders import SAVING
+from helpers.models import with_masters
+from hf_freeze import FreezeError, FreezeTopN, plan_memory, verify_checkpoint
+
+SLOWLY = dict(learning_rate=1e-5, bf16=True)
+
+
+def masters(n=2, **options):
+    return FreezeTopN(n, trainable_dtype="float32", **options)
+
+
+def dtypes_in(folder):
+    return {tensor.dtype for path in tiny.Path(folder).glob("*.safetensors") for tensor in load_file(path).values()}
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma2"])
+@pytest.mark.parametrize("mode", ["off", "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("bf16", [True, False])
+def test_the_run_is_that_of_masters_made_by_hand(kind, mode, bf16):
+    reference = tiny.train(with_masters(tiny.model(kind)), **SLOWLY)
+    settings = {**SLOWLY, "bf16": bf16, **tiny.checkpointing(mode)}
+    with tiny.warned() as warnings:
+        run = tiny.train(tiny.model(kind).bfloat16(), masters(), save_strategy="steps", **settings)
+    tiny.assert_same_weights(
+        AutoModelForCausalLM.from_pretrained("out/checkpoint-3", dtype=torch.float32), reference.model.float()
+    )
+    tiny.assert_same_weights(run.model, reference.model.bfloat16())
+    assert not warnings and not {"save_pretrained", "_hf_freeze_held_weights"} & vars(run.model).keys()
+
+
+def test_it_is_the_advice_for_updates_that_round_away_and_it_keeps_them():
+    def share_moved(callback):
+        run = tiny.train(
+            tiny.model().bfloat16(), callback, **SLOWLY, max_steps=40, lr_scheduler_type="cosine", weight_decay=0
+        )
+        return (tiny.weights(run.model)["lm_head.weight"] != tiny.model().bfloat16().lm_head.weight).float().mean()
+
+    with tiny.warned() as warnings:
+        assert share_moved(masters()) > 1.5 * share_moved(FreezeTopN(2))
+    assert len(warnings) == 1 and "bf16-rounding" in warnings[0] and 'trainable_dtype="float32"' in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {}),
+        ("mixtral", {}),
+        ("llama", {"slim_checkpoints": True}),
+        ("gemma2", {"n": "auto", "gpu_memory": "80GB"}),
+    ],
+)
+def test_checkpoints_resume_exactly_and_the_final_save_is_as_loaded(kind, options):
+    base = AutoModelForCausalLM.from_pretrained(tiny.saved_model(kind=kind), dtype=torch.bfloat16)
+    tiny.train(base, masters(**options), **SLOWLY, **SAVING, folder="unbroken")
+    subject = AutoModelForCausalLM.from_pretrained("unbroken/checkpoint-2", dtype="auto")
+    save = tiny.on("step_end", lambda **_: run.save_model("in-mid-run"), step=5)
+    run = tiny.trainer(subject, masters(**options), save, **SLOWLY, **SAVING)
+    run.train("unbroken/checkpoint-2")
+    ends = (
+        AutoModelForCausalLM.from_pretrained(f"{out}/checkpoint-6", dtype=torch.float32) for out in ("out", "unbroken")
+    )
+    tiny.assert_same_weights(*ends)
+    run.save_model()
+    assert torch.float32 in dtypes_in("out/checkpoint-6") and dtypes_in("out") == dtypes_in("in-mid-run") == {
+        torch.bfloat16
+    }
+    assert load_file("out/model.safetensors").keys() == load_file("in-mid-run/model.safetensors").keys()
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out", dtype="auto"), run.model)
+    assert verify_checkpoint("out").findings == []
+
+
+def test_with_the_cache_and_an_untied_head():
+    def run_with(**options):
+        subject = tiny.model(tie_word_embeddings=True).bfloat16()
+        return tiny.train(subject, masters(untie_head=True, **options), data=tiny.samples(4), max_steps=12, **SLOWLY)
+
+    with tiny.warned() as warnings:
+        tiny.assert_same_run(run_with(cache_dir="cache"), run_with(), 1e-3)
+    assert not warnings and list(tiny.Path("cache").glob("*/*/*"))
+
+
+def test_a_model_in_fp32_is_left_as_it_is():
+    tiny.assert_same_run(tiny.train(tiny.model(), masters()), tiny.train(tiny.model(), FreezeTopN(2)))
+
+
+def test_what_cannot_work_is_refused():
+    with pytest.raises(FreezeError, match="trainable_dtype is 'float32', not 'bfloat16'"):
+        FreezeTopN(2, trainable_dtype="bfloat16")
+    with pytest.raises(FreezeError, match="Pass --fp16"):
+        tiny.train(tiny.model().half(), FreezeTopN(2, trainable_dtype=torch.float32))
+    run = tiny.trainer(tiny.model().bfloat16(), masters())
+    run.args._n_gpu = 2
+    with pytest.raises(FreezeError, match="DataParallel.*torchrun"):
+        run.train()
+
+
+def test_the_planner_counts_the_masters():
+    settings = dict(seq_len=10, gpu_memory="80GB", gpus=1, dtype="bfloat16", n=2, learning_rate=1e-5)
+    plain, plan = (plan_memory(tiny.saved_model(), trainable_dtype=dtype, **settings) for dtype in (None, "float32"))
+    assert (tiny.codes(plain.findings), plan.findings) == ({"bf16-rounding"}, []) and plan.traced, plan.assumptions
+    for part, factor in dict(frozen_weights=1, trainable_weights=2, gradients=2, optimizer_state=2).items():
+        assert plan.parts[part] == factor * plain.parts[part], part
