@@ -14,42 +14,25 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Finding",
-    "FreezeArguments",
-    "FreezeError",
-    "FreezeTopN",
-    "FreezeTrainingArguments",
-    "FreezeWarning",
-    "LintConfig",
-    "VerifyCheckpoints",
-    "freeze",
-    "lint_config",
-    "plan_memory",
-    "verify_checkpoint",
-]
+__all__ = ["FreezeTopN", "LintConfig", "VerifyCheckpoints", "FreezeArguments", "FreezeTrainingArguments"]
+__all__ += ["freeze", "lint_config", "plan_memory", "verify_checkpoint", "Finding", "FreezeError", "FreezeWarning"]
 
 # Names load on first use, so that importing the package does not import torch.
 _HOMES = {
-    "Finding": "findings",
-    "FreezeArguments": "trainer.arguments",
-    "FreezeError": "findings",
-    "FreezeTopN": "trainer.callbacks",
-    "FreezeTrainingArguments": "trainer.arguments",
-    "FreezeWarning": "findings",
-    "LintConfig": "trainer.callbacks",
-    "VerifyCheckpoints": "trainer.callbacks",
-    "freeze": "freezing.apply",
-    "lint_config": "lint.check",
-    "plan_memory": "planning.plan",
-    "verify_checkpoint": "checkpoints.verify",
+    "checkpoints.verify": ["verify_checkpoint"],
+    "findings": ["Finding", "FreezeError", "FreezeWarning"],
+    "freezing.apply": ["freeze"],
+    "lint.check": ["lint_config"],
+    "planning.plan": ["plan_memory"],
+    "trainer.arguments": ["FreezeArguments", "FreezeTrainingArguments"],
+    "trainer.callbacks": ["FreezeTopN", "LintConfig", "VerifyCheckpoints"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    for home in (home for home, names in _HOMES.items() if name in names):
+        return getattr(import_module(f".{home}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -27,13 +27,8 @@ def compare(tiny: bool) -> dict[str, Any]:
             runs[name] = process.submit(_fine_tune, source, share).result()
     device = runs["full"]["device"]
     memory = "GPU tensors" if device == "cuda" else "whole process"
-    return {
-        "model": MODEL if source else "A tiny random Llama",
-        "steps": _STEPS,
-        "device": device,
-        "memory": memory,
-        **runs,
-    }
+    model = MODEL if source else "A tiny random Llama"
+    return {"model": model, "steps": _STEPS, "device": device, "memory": memory, **runs}
 
 
 def _download() -> str | None:
@@ -86,18 +81,10 @@ def _fine_tune(source: str | None, share: float) -> dict[str, Any]:
             step_ends.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            max_steps=_STEPS,
-            per_device_train_batch_size=_BATCH_SIZE,
-            per_device_eval_batch_size=_BATCH_SIZE,
-            learning_rate=2e-4 if source else 3e-3,
-            logging_steps=8,
-            save_strategy="no",
-            report_to=[],
-            dataloader_pin_memory=False,
-            disable_tqdm=not sys.stderr.isatty(),
-        )
+        settings = {f"per_device_{phase}_batch_size": _BATCH_SIZE for phase in ("train", "eval")}
+        quiet = {"report_to": [], "dataloader_pin_memory": False, "disable_tqdm": not sys.stderr.isatty()}
+        schedule = {"max_steps": _STEPS, "learning_rate": 2e-4 if source else 3e-3, "logging_steps": 8}
+        arguments = transformers.TrainingArguments(folder, save_strategy="no", **settings, **quiet, **schedule)
         callbacks = [Clock(), FreezeTopN(share)] if share else [Clock()]
         data = {"train_dataset": samples[_HELD_OUT:], "eval_dataset": samples[:_HELD_OUT]}
         trainer = transformers.Trainer(model, arguments, callbacks=callbacks, **data)

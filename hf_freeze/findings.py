@@ -3,7 +3,6 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -40,10 +39,6 @@ class FreezeError(ValueError):
     """A request that cannot be met, or a run that must stop."""
 
 
-def has_problems(findings: Iterable[Finding]) -> bool:
-    return any(finding.severity != "note" for finding in findings)
-
-
 def tell(*messages: Finding | str, heading: str = "", stop: bool = True) -> None:
     """The one way to tell the user anything during a run.
 
@@ -64,8 +59,6 @@ def tell(*messages: Finding | str, heading: str = "", stop: bool = True) -> None
 def _is_main_process() -> bool:
     # A hand-written loop may freeze before it joins the process group.
     dist = sys.modules.get("torch.distributed")
-    return (
-        dist.get_rank() == 0
-        if dist and dist.is_available() and dist.is_initialized()
-        else os.environ.get("RANK", "0") == "0"
-    )
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return bool(dist.get_rank() == 0)
+    return os.environ.get("RANK", "0") == "0"

@@ -19,17 +19,12 @@ def installed(package: str) -> str | None:
         return None
 
 
-def major(version: object) -> int:
-    head = str(version).partition(".")[0]
-    return int(head) if head.isdecimal() else 0
-
-
-def transformers_major() -> int:
-    return major(installed("transformers"))
-
-
 def older_than(package: str, release: str) -> bool:
     return Version(installed(package) or release).release < Version(release).release
+
+
+def is_transformers_4() -> bool:
+    return older_than("transformers", "5")
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -30,7 +30,7 @@ def test_the_examples(name, words, output, monkeypatch, capsys):
     assert Path(output, "hf_freeze.json").exists() and verify_checkpoint(output).verdict == "ok"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/freezing.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/freezing.md", "docs/storage.md"])
 def test_the_manuals_code_runs(page, capsys):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (tiny.ROOT / page).read_text())
     Path("ds.json").write_text(RUN_5)

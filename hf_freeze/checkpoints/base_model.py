@@ -54,12 +54,11 @@ def check_against_base(tensors: Tensors, base: Tensors, frozen_keys: set[str] | 
 
 
 def _local_copy(source: str | Path) -> Path:
-    if Path(source).exists():
-        return Path(source)
     from huggingface_hub import snapshot_download
 
     with explaining_hub_errors(str(source)):
-        return Path(snapshot_download(str(source), allow_patterns=["config.json", "model*.safetensors*"]))
+        wanted = ["config.json", "model*.safetensors*"]
+        return Path(source if Path(source).exists() else snapshot_download(str(source), allow_patterns=wanted))
 
 
 def _same_values(saved: Scanned, base: Scanned) -> bool | None:

@@ -31,9 +31,8 @@ class DivergenceWatch:
         if self.reported or (ranks.world_size() > 1 and step % NON_FINITE_STEPS):
             return []
         self.reported = ranks.on_any(self.non_finite >= NON_FINITE_STEPS or self.skipped >= SKIPPED_STEPS)
-        what, steps = (
-            ("gradients have", SKIPPED_STEPS) if self.skipped >= SKIPPED_STEPS else ("loss has", NON_FINITE_STEPS)
-        )
+        stuck = self.skipped >= SKIPPED_STEPS
+        what, steps = ("gradients have", SKIPPED_STEPS) if stuck else ("loss has", NON_FINITE_STEPS)
         message = f"The {what} been NaN or inf for {steps} steps in a row, at step {step}. Trainer's log hides this."
         fix = "Resume from an earlier checkpoint with a lower learning rate; prefer --bf16 to fp16."
         return [Finding("non-finite", "error", message, fix)] if self.reported else []

@@ -9,8 +9,8 @@ from torch import nn
 
 from ..engines.tensors import full_shape
 from ..models.adapters import has_adapters, names_by_saved_key
-from ..models.tree import is_quantized, modules_by_path, parameters_by_name, plain_name, token_embedding, unwrapped
-from ..versions import transformers_major
+from ..models.tree import is_quantized, parameters_by_name, plain_name, token_embedding, unwrapped
+from ..versions import is_transformers_4
 
 # A key on disk gives the names that it fills, and whether it is reshaped on the way.
 Translate = Callable[[str], tuple[tuple[str, ...], bool]]
@@ -35,8 +35,8 @@ class ExpectedWeights:
         first: dict[int, str] = {}
         self.first_name = {name: first.setdefault(id(weight), name) for name, weight in weights.items()}
         self.buffers = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-        embedding = token_embedding(model)
-        self.embeddings = [f"{path}.weight" for path, module in modules_by_path(model).items() if module is embedding]
+        table = getattr(token_embedding(model), "weight", None)
+        self.vocabulary_sizes = {self.shapes[name][0] for name, weight in weights.items() if weight is table}
         self.is_adapter = has_adapters(model)
         self.is_quantized = is_quantized(model)
         self.optional = _patterns(model, "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save")
@@ -74,7 +74,7 @@ def _loader_names(model: nn.Module) -> Translate:
         return lambda key: ((names.get(key, key),), False)
     if not isinstance(model, PreTrainedModel):
         return lambda key: ((plain_name(key),), False)
-    return _v5_names(model) if transformers_major() >= 5 else _v4_names(model)
+    return _v4_names(model) if is_transformers_4() else _v5_names(model)
 
 
 def _v4_names(model: Any) -> Translate:

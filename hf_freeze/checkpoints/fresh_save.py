@@ -4,11 +4,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from torch import nn
-
 from ..engines import ranks
 from ..findings import Finding
-from ..models.tree import frozen_names
 from .expected_weights import ExpectedWeights
 from .layout import RECORD_NAME
 from .record import Record
@@ -19,12 +16,7 @@ _NETWORK_DISK_LAG_SECONDS = 15
 
 
 def verify_and_record(
-    folder: Path,
-    model: nn.Module,
-    expected: ExpectedWeights,
-    start: StartingWeights | None,
-    record: Record,
-    is_standard: bool,
+    folder: Path, expected: ExpectedWeights, start: StartingWeights | None, record: Record, is_standard: bool
 ) -> list[Finding]:
     (folder / RECORD_NAME).unlink(missing_ok=True)
     for is_last_try in (ranks.on_this_machine() >= ranks.world_size(), True):
@@ -34,8 +26,9 @@ def verify_and_record(
             break
         time.sleep(_NETWORK_DISK_LAG_SECONDS)
     if check.verdict != "corrupt":
-        frozen = set(frozen_names(model, aliases=True))
-        record.frozen_keys = [key for group in check.groups if frozen.issuperset(group.names) for key in group.keys]
+        frozen = set(record.frozen)
+        groups = (group for group in check.groups if all(expected.first_name[name] in frozen for name in group.names))
+        record.frozen_keys = [key for group in groups for key in group.keys]
         record.digests = check.digests
         with suppress(OSError):  # A disk that is full by now must not cost a sound save.
             record.write(folder)

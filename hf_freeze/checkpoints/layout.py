@@ -120,13 +120,9 @@ def survey(folder: Path, adapter: bool = False) -> Layout:
     _check_resume_state(layout, ranks)
     _check_json_files(layout)
     if not layout.weights and not layout.consolidation and not layout.findings and not adapter_folders(folder):
-        layout.error(
-            "no-weights",
-            folder,
-            "The folder holds no weights. save_model() writes none under FSDP's SHARDED_STATE_DICT, and an "
-            "interrupted save may not have got that far.",
-            "Check that this is the model's folder. Save with FULL_STATE_DICT, or use a checkpoint-N folder.",
-        )
+        message = "The folder holds no weights. save_model() writes none under FSDP's SHARDED_STATE_DICT."
+        fix = "Check that this is the model's folder. Save with FULL_STATE_DICT, or use a checkpoint-N folder."
+        layout.error("no-weights", folder, f"{message} Or the save was interrupted.", fix)
     return layout
 
 
@@ -143,13 +139,9 @@ def _find_weights(layout: Layout, adapter: bool) -> None:
     else:
         layout.weights = [first]
         if _has_all_shards(first.with_name(first.name + ".index.json"), first.name):
-            layout.error(
-                "stale-file",
-                first,
-                f"{first.name} lies beside a complete set of shards, and from_pretrained would load it instead of "
-                "them. Likely a sharded save into the folder of an older model.",
-                f"Move {first.name} away if the shards are the newer save.",
-            )
+            message = f"{first.name} lies beside a complete set of shards, and from_pretrained would load it instead."
+            fix = f"Move {first.name} away if the shards are the newer save, as after a save over an older model."
+            layout.error("stale-file", first, message, fix)
 
 
 def _weight_map(index: Path) -> dict[str, str]:

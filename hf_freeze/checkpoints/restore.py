@@ -1,7 +1,7 @@
 """Loading the weights that Trainer's own resume leaves out."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import reduce
 from pathlib import Path
 
@@ -12,17 +12,15 @@ from torch import nn
 from ..engines.tensors import gathered, is_zero3
 from ..models.meta import apart_from_the_run
 from ..models.tree import parameters_by_name, unwrapped
-from .expected_weights import ExpectedWeights, KeyGroup
+from .expected_weights import ExpectedWeights
 from .layout import safetensors_in
 
 
-def restore_weights(
-    model: nn.Module, expected: ExpectedWeights, folder: Path, wanted: Callable[[KeyGroup], bool]
-) -> int:
-    """Copy the wanted groups from the folder into the model, and count them. Under ZeRO-3 all ranks call it."""
+def restore_weights(model: nn.Module, expected: ExpectedWeights, folder: Path, names: Collection[str] = ()) -> int:
+    """Copy in the named weights, or else those that are saved under other names. Under ZeRO-3 all ranks call it."""
     homes = {tensor.name: tensor.path for tensor in safetensors_in(folder)}
-    groups = [group for group in expected.groups(homes) if wanted(group)]
-    weights = parameters_by_name(model, aliases=True)
+    weights, live_names = parameters_by_name(model, aliases=True), dict(model.named_parameters(remove_duplicate=False))
+    groups = [g for g in expected.groups(homes) if (g.names[0] in names if names else set(g.keys) - live_names.keys())]
     with torch.no_grad():
         for group in (group for group in groups if not group.reshaped):
             weight = weights[group.names[0]]

@@ -3,34 +3,26 @@
 from pathlib import Path
 from typing import Any
 
-from .stored import (
-    ITEM_SIZES,
-    Contents,
-    Damaged,
-    StoredTensor,
-    file_size,
-    parse_object,
-    refuse_past_limit,
-    reject_placeholder,
-)
+from . import stored
+from .stored import ITEM_SIZES, Contents, Damaged, StoredTensor
 
 _MAX_DIMENSIONS = 64
 
 
 def read_safetensors(path: Path) -> Contents:
-    total = file_size(path)
+    total = stored.file_size(path)
     with path.open("rb") as file:
         start = file.read(32)
-        reject_placeholder(start)
+        stored.reject_placeholder(start)
         length = int.from_bytes(start[:8], "little")
         if total > 8 and start[8:9] != b"{":
             raise Damaged("bad-header", "does not start with a safetensors header")
-        refuse_past_limit(length, "a header")
+        stored.refuse_past_limit(length, "a header")
         if 8 + length > total:
             raise Damaged("truncated", "ends inside its header")
         file.seek(8)
         header = file.read(length)
-    entries = parse_object(header, "bad-header")
+    entries = stored.parse_object(header, "bad-header")
     metadata = entries.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise Damaged("bad-header", "has metadata that is not text")

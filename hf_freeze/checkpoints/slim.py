@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from torch import nn
 
 from ..config.settings import RunSettings
@@ -19,7 +18,7 @@ from ..models.adapters import has_adapters
 from ..models.tree import is_quantized, plain_name, pretrained_models
 from .layout import SAFETENSORS_INDEX
 from .safetensors_file import read_safetensors
-from .scan import chunks
+from .scan import scan
 from .stored import StoredTensor
 
 _FROZEN = "model-frozen-*.safetensors"
@@ -31,14 +30,11 @@ def is_slim(folder: Path) -> bool:
 
 
 def why_not_slim(model: nn.Module, settings: RunSettings) -> str | None:
-    obstacles = {
-        "an adapter checkpoint holds no base weights to begin with": has_adapters(model),
-        "the model is not a transformers model": "" not in pretrained_models(model),
-        "the model is quantized": is_quantized(model),
-    }
-    return next(
-        (reason for reason, applies in obstacles.items() if applies), engine_for(settings).why_not_slim(settings)
-    )
+    if has_adapters(model):
+        return "an adapter checkpoint holds no base weights to begin with"
+    if is_quantized(model) or "" not in pretrained_models(model):
+        return "the model is quantized, or is not a transformers model"
+    return engine_for(settings).why_not_slim if settings.saves_whole_weights else "ZeRO-3 has no 16-bit gather on save"
 
 
 class SharedShards:
@@ -96,10 +92,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    for chunk in chunks(StoredTensor(path.name, "U8", (), path, 0, path.stat().st_size)):
-        digest.update(chunk)
-    return digest.hexdigest()
+    return scan(StoredTensor(path.name, "U8", (), path, 0, path.stat().st_size)).digest
 
 
 def _write_index(folder: Path) -> None:

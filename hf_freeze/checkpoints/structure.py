@@ -20,6 +20,7 @@ Tensors = dict[str, Scanned]
 
 _WRAPPER = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _UNGATHERED = "Likely saved from one rank's shard, as save_pretrained() does under ZeRO-3 or FSDP."
+_MIXED = "Likely two saves mixed."
 _GATHER_FIRST = "Save with trainer.save_model() on every rank; under ZeRO-3, stage3_gather_16bit_weights_on_model_save."
 
 
@@ -39,16 +40,11 @@ def check_keys(layout: Layout, tensors: Tensors) -> Iterator[Finding]:
         problem = f"{layout.weights[0].name} holds no tensors. Likely a ZeRO-3 save without the 16-bit gather."
         yield Finding("empty-adapter" if layout.is_adapter else "no-weights", "error", problem, _GATHER_FIRST)
     if layout.weight_map is not None:
-        astray = [
-            key
-            for key, file in layout.weight_map.items()
-            if key not in tensors or tensors[key].tensor.path != layout.folder / file
-        ]
-        yield from tensor_finding(
-            "bad-index", astray, tensors, "are not in the shard that the index names. Likely two saves mixed."
-        )
+        homes = {key: scanned.tensor.path for key, scanned in tensors.items()}
+        astray = [key for key, file in layout.weight_map.items() if homes.get(key) != layout.folder / file]
+        yield from tensor_finding("bad-index", astray, tensors, f"are not in the shard that the index names. {_MIXED}")
         unlisted = [key for key in tensors if key not in layout.weight_map]
-        yield from tensor_finding("bad-index", unlisted, tensors, "are missing from the index. Likely two saves mixed.")
+        yield from tensor_finding("bad-index", unlisted, tensors, f"are missing from the index. {_MIXED}")
     if layout.is_adapter or (layout.folder / "config.json").exists():
         yield from _wrapped((key for key in tensors if _WRAPPER.search(key)), tensors)
     if layout.is_adapter:
@@ -77,8 +73,10 @@ def _check_lora(tensors: Tensors) -> Iterator[Finding]:
 
 
 def check_against(expected: "ExpectedWeights", groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
-    misfits = [group for group in groups if not _fits(group, expected, tensors)]
-    for code, problem, fix, members in _sort_misfits(misfits, expected, tensors):
+    misfits: dict[tuple[str, str, str], list[KeyGroup]] = {}
+    for group in (group for group in groups if not _fits(group, expected, tensors)):
+        misfits.setdefault(_misfit(group, expected, tensors), []).append(group)
+    for (code, problem, fix), members in misfits.items():
         key, name = members[0].keys[0], members[0].names[0]
         example = f"{key} is {list(tensors[key].tensor.shape)}, and {name} is to be {list(expected.shapes[name])}"
         yield from tensor_finding(code, (group.keys[0] for group in members), tensors, f"{problem}: {example}.", fix)
@@ -93,9 +91,7 @@ def check_against(expected: "ExpectedWeights", groups: list["KeyGroup"], tensors
     if not prefixed and not any(_WRAPPER.search(key) for key in unused):
         likely = f"The save has other keys, such as {unused[0]}." if unused else "Likely a save without frozen weights."
         fix = "Save the whole model again, or copy these tensors from the base model."
-        yield from tensor_finding(
-            "missing-keys", missing, tensors, f"are missing, and would load as random. {likely}", fix
-        )
+        yield from tensor_finding("missing-keys", missing, tensors, f"are missing, and would be random. {likely}", fix)
 
     outline = {re.sub(r"\d+", "#", name) for name in expected.shapes}
     surplus = [key for key in unused if re.sub(r"\d+", "#", key) in outline]
@@ -116,25 +112,14 @@ def _fits(group: "KeyGroup", expected: "ExpectedWeights", tensors: Tensors) -> b
     return not flattened and sum(tensor.numel for tensor in stored) == wanted
 
 
-def _sort_misfits(
-    misfits: list["KeyGroup"], expected: "ExpectedWeights", tensors: Tensors
-) -> Iterator[tuple[str, str, str, list["KeyGroup"]]]:
-    vocabulary_sizes = {expected.shapes[name][0] for name in expected.embeddings if name in expected.shapes}
-    flat, vocabulary, other = [], [], []
-    for group in misfits:
-        shape, wanted = tensors[group.keys[0]].tensor.shape, expected.shapes[group.names[0]]
-        if len(shape) == 1 and len(wanted) > 1:
-            flat.append(group)
-        elif wanted and wanted[0] in vocabulary_sizes and shape[1:] == wanted[1:]:
-            vocabulary.append(group)
-        else:
-            other.append(group)
-    kinds = [
-        ("wrong-shape", "are flattened, as one rank's FSDP shard is", _GATHER_FIRST, flat),
-        ("vocabulary", "have another vocabulary size than config.json", "Correct vocab_size there.", vocabulary),
-        ("wrong-shape", "do not fit the model, or some of their parts are missing", "Check config.json.", other),
-    ]
-    return (kind for kind in kinds if kind[3])
+def _misfit(group: "KeyGroup", expected: "ExpectedWeights", tensors: Tensors) -> tuple[str, str, str]:
+    """Its code, its problem and its fix."""
+    shape, wanted = tensors[group.keys[0]].tensor.shape, expected.shapes[group.names[0]]
+    if len(shape) == 1 and len(wanted) > 1:
+        return "wrong-shape", "are flattened, as one rank's FSDP shard is", _GATHER_FIRST
+    if wanted and wanted[0] in expected.vocabulary_sizes and shape[1:] == wanted[1:]:
+        return "vocabulary", "have another vocabulary size than config.json", "Correct vocab_size there."
+    return "wrong-shape", "do not fit the model, or some of their parts are missing", "Check config.json."
 
 
 def _check_ties(expected: "ExpectedWeights", groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
@@ -152,7 +137,7 @@ def _check_ties(expected: "ExpectedWeights", groups: list["KeyGroup"], tensors: 
 
 
 def check_tokenizer(folder: Path, expected: "ExpectedWeights") -> Iterator[Finding]:
-    rows = max((expected.shapes[name][0] for name in expected.embeddings if name in expected.shapes), default=0)
+    rows = max(expected.vocabulary_sizes, default=0)
     try:
         tokenizer = read_json(folder / "tokenizer.json")
         tokens = max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in tokenizer["added_tokens"])])

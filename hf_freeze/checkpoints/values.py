@@ -46,27 +46,20 @@ def is_matrix(scanned: Scanned) -> bool:
 
 def check_values(tensors: Tensors, weights: Collection[str] | None, may_be_zero: Collection[str]) -> Iterator[Finding]:
     """`weights` are the keys known to be parameters: a mask buffer may hold infinities."""
-    bad = [
-        key
-        for key, scanned in tensors.items()
-        if not scanned.finite and (weights is None or key in weights or math.isnan(scanned.peak or 0))
-    ]
+    bad = [key for key, scanned in tensors.items() if not scanned.finite]
+    bad = [key for key in bad if weights is None or key in weights or math.isnan(tensors[key].peak or 0)]
     problem = "hold NaN or inf. Likely fp16 weights trained without an fp32 copy, or a run that diverged."
     yield from tensor_finding("non-finite", bad, tensors, problem, _FP16_FIX)
     zero = [key for key, scanned in tensors.items() if scanned.peak == 0 and key not in may_be_zero]
     matrices = [key for key in zero if is_matrix(tensors[key]) and _never_zero(key, tensors[key])]
-    yield from tensor_finding(
-        "zero-matrix", matrices, tensors, "are all zeros. Likely space that was reserved and never written."
-    )
+    problem = "are all zeros. Likely space that was reserved and never written."
+    yield from tensor_finding("zero-matrix", matrices, tensors, problem)
 
 
 def _never_zero(key: str, scanned: Scanned) -> bool:
     is_weight = key.endswith("weight") or (len(scanned.tensor.shape) == 3 and "bias" not in key)
-    return (
-        is_weight
-        and not may_start_at_zero(key)
-        and (scanned.tensor.numel >= _SMALLEST_MATRIX or bool(other_lora_half(key)))
-    )
+    is_large = scanned.tensor.numel >= _SMALLEST_MATRIX or other_lora_half(key) is not None
+    return is_weight and is_large and not may_start_at_zero(key)
 
 
 def blew_up(scanned: Scanned, before: float) -> bool:
@@ -102,7 +95,7 @@ def matches(
 
 
 def check_against_start(start: StartingWeights, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
-    blown, changed, changed_by_user, unmoved = [], [], [], []
+    blown, changed, by_user, unmoved = [], [], [], []
     typical = sorted(fingerprint.peak for fingerprint in start.fingerprints.values())
     for group in (group for group in groups if all(name in start.fingerprints for name in group.names)):
         names = set(group.names)
@@ -112,11 +105,9 @@ def check_against_start(start: StartingWeights, groups: list["KeyGroup"], tensor
         if same is False and names <= start.frozen and names <= start.requested:
             changed += group.keys
         elif same is False and names <= start.frozen:
-            changed_by_user += group.keys
+            by_user += group.keys
         elif same and names <= start.should_have_moved:
             unmoved += group.keys
     yield from report_drift(tensors, "the start of training", blown, changed, unmoved)
     problem = "take no gradient but differ from the start of training."
-    yield from tensor_finding(
-        "frozen-changed", changed_by_user, tensors, problem, "Check that this is meant.", "warning"
-    )
+    yield from tensor_finding("frozen-changed", by_user, tensors, problem, "Check that this is meant.", "warning")

@@ -8,26 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
+from packaging.version import InvalidVersion, Version
 from tqdm import tqdm
 
 from ..findings import Finding, FreezeError
 from ..text import some
-from ..versions import major, transformers_major
+from ..versions import installed
 from . import structure, values
 from .base_model import BaseModel, check_against_base
-from .layout import (
-    GO_BACK,
-    RECORD_NAME,
-    Layout,
-    adapter_folders,
-    checkpoints_in,
-    loaded_first,
-    read_weight_file,
-    survey,
-)
+from .layout import GO_BACK, RECORD_NAME, adapter_folders, checkpoints_in, loaded_first, read_weight_file, survey
 from .record import HEADER, STATE, Digests, Record, check_record, read_record, was_saved_over
 from .scan import Scanned, scan
 from .stored import Contents, Damaged, read_json
+from .values import StartingWeights
 
 if TYPE_CHECKING:
     from .expected_weights import ExpectedWeights, KeyGroup
@@ -82,7 +75,7 @@ class Verification:
     """One folder. Creating it reads every byte once; `run` then judges what was read."""
 
     def __init__(self, folder: Path, with_bit_sums: bool = False, adapter: bool = False) -> None:
-        self.layout: Layout = survey(folder, adapter)
+        self.layout = survey(folder, adapter)
         self.folder = self.layout.folder
         self.whole_folder = folder.is_dir()
         self.findings, self.unchecked = self.layout.findings, self.layout.unchecked
@@ -111,12 +104,12 @@ class Verification:
         *,
         base: BaseModel | None = None,
         expected: "ExpectedWeights | None" = None,
-        start: values.StartingWeights | None = None,
+        start: StartingWeights | None = None,
         trust_remote_code: bool = False,
         live: bool = False,
         is_standard: bool = True,
     ) -> "Verification":
-        """During a run (`live`) the expected is the model in memory. Only a standard save must have all its keys."""
+        """During a run (`live`), `expected` is of the model in memory. Only a standard save has all its keys."""
         record = self._record()
         if self.readable:
             expected = expected if live else self._expected_from_config(trust_remote_code)
@@ -147,6 +140,9 @@ class Verification:
             found = Verification(self.folder, adapter=True).run().findings
             self.findings += [finding for finding in found if finding not in self.findings]
 
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
     def _scan_file(
         self, path: Path, read: Callable[[], Contents], with_bit_sums: bool, advance: Callable[[int], Any]
     ) -> tuple[Contents, list[Scanned]] | None:
@@ -160,9 +156,7 @@ class Verification:
 
         result = self.layout.attempt(path, scan_all)
         if result is not None:
-            self.digests[path.relative_to(self.folder).as_posix()] = {
-                HEADER: xxhash.xxh3_64_hexdigest(result[0].header)
-            }
+            self.digests[self._name(path)] = {HEADER: xxhash.xxh3_64_hexdigest(result[0].header)}
         return result
 
     def _read_weights(self, path: Path, with_bit_sums: bool, advance: Callable[[int], Any]) -> None:
@@ -172,7 +166,7 @@ class Verification:
             return
         contents, scanned = result
         self.tensors.update({item.tensor.name: item for item in scanned})
-        self.digests[path.relative_to(self.folder).as_posix()].update({i.tensor.name: i.digest for i in scanned})
+        self.digests[self._name(path)].update({i.tensor.name: i.digest for i in scanned})
         if contents.foreign_code and self.layout.standard_names:
             message = f"Loading {path.name} would run {some(contents.foreign_code)}. It was not run."
             self.layout.error("unsafe-pickle", path, message, "Do not load it. Get the weights as safetensors.")
@@ -182,7 +176,7 @@ class Verification:
         if result is None:
             return
         everything = "".join(item.digest for item in result[1])
-        self.digests[path.relative_to(self.folder).as_posix()][STATE] = xxhash.xxh3_64_hexdigest(everything.encode())
+        self.digests[self._name(path)][STATE] = xxhash.xxh3_64_hexdigest(everything.encode())
         # A module's own state may hold a mask of infinities; NaN is never sound.
         bad = [i.tensor.name for i in result[1] if not i.finite and (i.peak != i.peak or "model" not in path.name)]
         if bad:
@@ -242,16 +236,13 @@ class Verification:
 
     def _from_a_newer_transformers(self) -> bool:
         try:
-            return major(read_json(self.folder / "config.json").get("transformers_version")) > transformers_major()
-        except Damaged:
+            saved_by = Version(str(read_json(self.folder / "config.json").get("transformers_version")))
+            return bool(saved_by.major > Version(str(installed("transformers"))).major)
+        except (Damaged, InvalidVersion):
             return False
 
     def _check_values(
-        self,
-        expected: "ExpectedWeights | None",
-        record: Record | None,
-        base: BaseModel | None,
-        start: values.StartingWeights | None,
+        self, expected: Any, record: Record | None, base: BaseModel | None, start: StartingWeights | None
     ) -> None:
         before = base.counterparts(self.tensors, expected) if base else {}
         # Zeros that were there at the start, or that passed an earlier verification, are meant.

@@ -9,19 +9,16 @@ from .. import __version__
 from ..findings import Finding, FreezeError
 from ..text import printable
 from . import demo, lint, plan, run, verify
-from .output import COULD_NOT, Parser, print_json, reserve_stdout
+from .output import COULD_NOT, Parser, print_result, reserve_stdout
 
 _COMMANDS = {"run": run, "verify": verify, "lint": lint, "plan": plan, "demo": demo}
 
 
 def _parser() -> Parser:
     listing = "\n".join(f"  {name:8}{command.__doc__}" for name, command in _COMMANDS.items())
-    parser = Parser(
-        prog="hf-freeze",
-        usage="hf-freeze [-h] [--version] COMMAND ...",
-        description=f"Freeze layers so that they cost nothing, and catch a bad run early.\n\ncommands:\n{listing}",
-        epilog="`hf-freeze COMMAND --help` says more. Exit status: 0 fine, 1 something found, 2 could not do the job.",
-    )
+    about = f"Freeze layers so that they cost nothing, and catch a bad run early.\n\ncommands:\n{listing}"
+    more = "`hf-freeze COMMAND --help` says more. Exit status: 0 fine, 1 something found, 2 could not do the job."
+    parser = Parser("[-h] [--version] COMMAND ...", about, json=False, epilog=more)
     parser.add_argument("--version", action="store_true", help="print the versions that a bug report needs")
     parser.add_argument("command", nargs="?", choices=list(_COMMANDS), metavar="COMMAND", help=argparse.SUPPRESS)
     return parser
@@ -39,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int | str:
         except FreezeError as error:
             print(f"hf-freeze: error: {printable(str(error), keep=chr(10))}", file=sys.stderr)
             if as_json:
-                print_json({"findings": [Finding("failed", "error", str(error)).to_dict()]}, stdout)
+                print_result(stdout, as_json={"findings": [Finding("failed", "error", str(error)).to_dict()]})
             return COULD_NOT
 
 

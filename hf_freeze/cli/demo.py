@@ -2,22 +2,18 @@
 
 from typing import TextIO
 
-from ..text import printable, size
-from .output import FINE, Parser, print_json
+from ..text import size
+from .output import FINE, Parser, print_result
 
 
 def main(words: list[str], stdout: TextIO) -> int:
-    parser = Parser(prog="hf-freeze demo", description=__doc__)
+    parser = Parser("demo [options]", __doc__)
     parser.flag("tiny", action="store_true", help="a tiny random model, which needs no download")
-    parser.json_flag()
     options = parser.parse_args(words)
 
     from ..demo import compare
 
     result = compare(options.tiny)
-    if options.json:
-        print_json({**result, "findings": []}, stdout)
-        return FINE
     full, frozen = result["full"], result["frozen"]
     rows = [
         ("", "full", f"{frozen['frozen_layers']} layers frozen"),
@@ -26,8 +22,8 @@ def main(words: list[str], stdout: TextIO) -> int:
         ("held-out loss before", f"{full['loss_before']:.3f}", f"{frozen['loss_before']:.3f}"),
         ("held-out loss after", f"{full['loss_after']:.3f}", f"{frozen['loss_after']:.3f}"),
     ]
-    print(f"\n{result['model']}, {result['steps']} steps on Python's documentation, on {result['device']}", file=stdout)
-    print("\n".join(f"{label:36}{left:>12}{right:>20}" for label, left, right in rows), file=stdout)
-    print(f"\nFrom the frozen run's model, saved, verified ({frozen['verdict']}) and reloaded:", file=stdout)
-    print(printable(frozen["sample"], keep="\n").encode("ascii", "replace").decode(), file=stdout)
+    lines = [f"\n{result['model']}, {result['steps']} steps on Python's documentation, on {result['device']}"]
+    lines += [f"{label:36}{left:>12}{right:>20}" for label, left, right in rows]
+    lines += [f"\nFrom the frozen run's model, saved, verified ({frozen['verdict']}) and reloaded:", frozen["sample"]]
+    print_result(stdout, *lines, as_json={**result, "findings": []} if options.json else None)
     return FINE

@@ -4,19 +4,25 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn, TextIO
 
 from ..findings import Finding, FreezeError
+from ..text import printable
 
 FINE, FOUND, COULD_NOT = 0, 1, 2
 _COLOURS = {"error": "31", "warning": "33", "note": "36"}
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+    def __init__(self, usage: str, description: Any, json: bool = True, **settings: Any) -> None:
+        """`usage` follows the program's name, and starts with the command's."""
+        settings |= {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+        prog = f"hf-freeze {usage.partition(' ')[0]}".removesuffix(" [-h]")
+        super().__init__(prog, f"hf-freeze {usage}", description, **settings)
+        if json:
+            self.flag("json", action="store_true", help="print one JSON object and nothing else")
 
     def error(self, message: str) -> NoReturn:
         raise FreezeError(f"{message}. See `{self.prog} --help`.")
@@ -25,11 +31,8 @@ class Parser(argparse.ArgumentParser):
         """Both --a_b and --a-b, as in transformers."""
         spellings = [f"--{spelling}" for word in (name, *aliases) for spelling in (word, word.replace("_", "-"))]
         self.add_argument(spellings[0], dest=name, **settings)
-        for spelling in dict.fromkeys(spellings[1:]).keys() - {spellings[0]}:
+        for spelling in set(spellings) - {spellings[0]}:
             self.add_argument(spelling, dest=name, **{**settings, "help": argparse.SUPPRESS})
-
-    def json_flag(self) -> None:
-        self.flag("json", action="store_true", help="print one JSON object and nothing else")
 
 
 @contextmanager
@@ -52,15 +55,12 @@ def reserve_stdout(reserve: bool) -> Iterator[TextIO]:
                 os.dup2(ours.fileno(), 1)
 
 
-def print_json(result: dict[str, Any], stdout: TextIO) -> None:
-    print(json.dumps(result, indent=2), file=stdout)
-
-
-def print_findings(findings: Iterable[Finding], stdout: TextIO) -> None:
-    coloured = stdout.isatty() and not os.environ.get("NO_COLOR")
-    for finding in findings:
-        label = f"{finding.severity} [{finding.code}]"
-        text = str(finding).replace(label, f"\033[{_COLOURS[finding.severity]}m{label}\033[0m", coloured)
-        print(
-            text.encode(stdout.encoding or "utf-8", "backslashreplace").decode(stdout.encoding or "utf-8"), file=stdout
-        )
+def print_result(stdout: TextIO, *parts: Finding | str, as_json: dict[str, Any] | None = None) -> None:
+    """The parts for a person to read, or else the one JSON object."""
+    coloured, encoding = stdout.isatty() and not os.environ.get("NO_COLOR"), stdout.encoding or "utf-8"
+    for part in parts if as_json is None else [json.dumps(as_json, indent=2)]:
+        text = printable(str(part), keep="\n")
+        if isinstance(part, Finding) and coloured:
+            label = f"{part.severity} [{part.code}]"
+            text = text.replace(label, f"\033[{_COLOURS[part.severity]}m{label}\033[0m", 1)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stdout)

@@ -8,33 +8,22 @@ from ..config.options import FreezeOptions
 from ..config.parsing import switch
 from ..config.settings import DEFAULTS, split_flags
 from ..findings import Finding, FreezeError
-from ..text import count, printable, size, some, suggestion
-from .output import FINE, FOUND, Parser, print_findings, print_json
+from ..text import count, size, some, suggestion
+from .output import FINE, FOUND, Parser, print_result
 
 if TYPE_CHECKING:
     from ..planning.plan import Plan
 
 _CHART_ROWS, _CHART_WIDTH = 12, 44
 _NOT_MODELLED = re.compile(r"load_in_|bnb_|quantiz|^bits$|liger|unsloth|attn_impl|flash_attn|galore|parallel")
+_OTHER_LENGTHS = ("max_length", "max_seq_length", "model_max_length", "block_size", "cutoff_len")
 _ASK_FOR_LORA = ("use_peft", "use_lora", "lora_alpha")
 
 
 def _parser() -> Parser:
-    parser = Parser(
-        prog="hf-freeze plan",
-        usage="hf-freeze plan MODEL --seq_len N [options] [Trainer and --freeze flags]",
-        description=f"{__doc__}\nMODEL is a Hub id, a folder or a config.json. Paste your own flags after it.",
-    )
-    parser.flag(
-        "seq_len",
-        "max_length",
-        "max_seq_length",
-        "model_max_length",
-        "block_size",
-        "cutoff_len",
-        metavar="N",
-        help="the longest sequence, in tokens",
-    )
+    about = f"{__doc__}\nMODEL is a Hub id, a folder or a config.json. Paste your own flags after it."
+    parser = Parser("plan MODEL --seq_len N [options] [Trainer and --freeze flags]", about)
+    parser.flag("seq_len", *_OTHER_LENGTHS, metavar="N", help="the longest sequence, in tokens")
     parser.flag("gpus", "num_processes", "nproc_per_node", metavar="N", help="GPUs in all (default: those found here)")
     parser.flag("gpu_memory", metavar="SIZE", help="of each, such as 80GB (default: as found here)")
     parser.flag("host_memory", metavar="SIZE", help="of all the machines together, to check an offload against")
@@ -43,10 +32,7 @@ def _parser() -> Parser:
     parser.flag("config_file", metavar="FILE", help="an accelerate YAML")
     parser.flag("lora_rank", "lora_r", metavar="R", help="plan a LoRA run")
     parser.flag("lora_target_modules", "lora_targets", nargs="+", default=(), metavar="NAME")
-    parser.flag(
-        "trust_remote_code", nargs="?", const="true", default="false", metavar="true", help="run the model's own code"
-    )
-    parser.json_flag()
+    parser.flag("trust_remote_code", nargs="?", const=True, default=False, metavar="true", help="run its own code")
     return parser
 
 
@@ -67,36 +53,22 @@ def main(words: list[str], stdout: TextIO) -> int:
 
     from ..planning.plan import plan_memory
 
-    plan = plan_memory(
-        rest[0],
-        gpus=options.gpus,
-        host_memory=options.host_memory,
-        dtype=options.dtype,
-        zero_stage=options.zero_stage,
-        config=options.config_file,
-        args=rest[1:],
-        lora_rank=options.lora_rank,
-        lora_targets=options.lora_target_modules,
-        trust_remote_code=switch(options.trust_remote_code, "--trust_remote_code"),
-        **ours,
-    )
+    ours |= {name: vars(options)[name] for name in ("gpus", "host_memory", "dtype", "zero_stage", "lora_rank")}
+    ours |= {"config": options.config_file, "lora_targets": options.lora_target_modules}
+    ours["trust_remote_code"] = switch(options.trust_remote_code, "--trust_remote_code")
+    plan = plan_memory(rest[0], args=rest[1:], **ours)
     if unmodelled := [f"--{name}" for name in ignored if _NOT_MODELLED.search(name)]:
         message = f"The plan is for a run without {some(unmodelled, 9)}, whose effect on memory is not modelled."
         plan.findings.append(Finding("not-modelled", "warning", message))
     if ignored := [name for name in ignored if f"--{name}" not in unmodelled and name not in _ASK_FOR_LORA]:
         plan.assumptions.append(f"taken to have no bearing on memory: {some((f'--{name}' for name in ignored), 30)}")
-    if options.json:
-        print_json(plan.to_dict(), stdout)
-    else:
-        print(printable("\n".join(_describe(plan)), keep="\n"), file=stdout)
-        print_findings(plan.findings, stdout)
+    print_result(stdout, *_describe(plan), *plan.findings, as_json=plan.to_dict() if options.json else None)
     return FINE if plan.fits and all(finding.severity != "error" for finding in plan.findings) else FOUND
 
 
 def _describe(plan: "Plan") -> list[str]:
-    total = plan.peak_tensor_bytes + plan.overhead_bytes
     rows = {name.replace("_", " "): n_bytes for name, n_bytes in plan.parts.items()}
-    rows |= {"peak of the tensors": plan.peak_tensor_bytes, "overhead": plan.overhead_bytes, "in all": total}
+    rows |= {"peak of the tensors": plan.peak_tensor_bytes, "overhead": plan.overhead_bytes, "in all": plan.total}
     fewest = f"Fewest frozen layers that fit: {plan.smallest_n}."
     fewest = "No number of frozen layers is enough by itself." if plan.smallest_n is None else fewest
     lines = [
@@ -110,7 +82,7 @@ def _describe(plan: "Plan") -> list[str]:
         "",
         *_chart(plan),
         "",
-        f"{'It fits' if plan.fits else 'It does not fit'}: {size(total)} of {size(plan.gpu_memory_bytes)}. {fewest}",
+        f"It {'fits' if plan.fits else 'does not fit'}: {size(plan.total)} of {size(plan.gpu_memory_bytes)}. {fewest}",
     ]
     if plan.alternatives:
         lines += ["", "Other ways to fit, least harmful first, each on top of those before it:"]

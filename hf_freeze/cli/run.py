@@ -10,21 +10,16 @@ from ..versions import require_extra
 from .output import Parser
 from .script import run_script
 
-_LAUNCHERS = {
-    "torchrun": "torchrun ... -m",
-    "accelerate": "accelerate launch ... -m",
-    "deepspeed": "deepspeed --module",
-}
+_LAUNCHERS = {"torchrun": "... -m", "accelerate": "launch ... -m", "deepspeed": "--module"}
 
 
 def main(words: list[str], stdout: TextIO) -> int | str:
     flags, rest = take_flags(words)
-    usage = "hf-freeze run SCRIPT --freeze_top_layers N [flags]"
-    parser = Parser(prog="hf-freeze run", usage=usage, description=__doc__, parents=[flag_parser()])
+    parser = Parser("run SCRIPT --freeze_top_layers N [flags]", __doc__, json=False, parents=[flag_parser()])
     parser.add_argument("script", metavar="SCRIPT", help="a Python file; flags that are not ours go to it")
     script = Path(parser.parse_args(rest[:1]).script)
     if script.name in _LAUNCHERS:
-        raise FreezeError(f"The launcher goes first: {_LAUNCHERS[script.name]} hf_freeze run SCRIPT [flags]")
+        raise FreezeError(f"The launcher goes first: {script.name} {_LAUNCHERS[script.name]} hf_freeze run SCRIPT ...")
     if not script.is_file():
         raise FreezeError(f"The script {script} does not exist. Give the Python file that you would run with python.")
     # Some scripts pass over a flag that they do not know, so a slip of ours would be lost without a word.

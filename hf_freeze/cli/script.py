@@ -56,7 +56,7 @@ def run_script(script: Path, arguments: Sequence[str], options: list[Options]) -
     except SystemExit as stop:
         if stop.code:
             return stop.code
-    if not any(module.has_frozen_a_model for module in attached) and not {"-h", "--help"} & set(arguments):
+    if not any(module.ModelSetup.has_frozen_a_model for module in attached) and not {"-h", "--help"} & set(arguments):
         raise FreezeError(
             f"{script} ended without a Trainer having been frozen, so the --freeze flags did nothing. If it has its "
             "own training loop, call hf_freeze.freeze(model, n) in it; if it starts other processes, launch those."

@@ -3,25 +3,20 @@
 from typing import TextIO
 
 from ..text import printable
-from .output import FINE, FOUND, Parser, print_findings, print_json
+from .output import FINE, FOUND, Parser, print_result
 
 
 def main(words: list[str], stdout: TextIO) -> int:
-    parser = Parser(prog="hf-freeze verify", description=__doc__)
+    parser = Parser("verify PATH [options]", __doc__)
     parser.add_argument("path", metavar="PATH")
     parser.flag("base", metavar="MODEL", help="the model that it was tuned from: a folder or a Hub id")
     parser.flag("trust_remote_code", action="store_true", help="run the model's own code, to check keys and shapes")
-    parser.json_flag()
     options = parser.parse_args(words)
 
     from ..checkpoints.verify import verify_checkpoint
 
     report = verify_checkpoint(options.path, options.base, trust_remote_code=options.trust_remote_code)
-    if options.json:
-        print_json(report.to_dict(), stdout)
-    else:
-        print_findings(report.findings, stdout)
-        lines = [f"not checked: {item}" for item in report.unchecked]
-        for line in lines + [f"{verdict}: {folder}" for folder, verdict in report.checkpoints.items()]:
-            print(printable(line), file=stdout)
+    lines = [f"not checked: {item}" for item in report.unchecked]
+    lines += [f"{verdict}: {folder}" for folder, verdict in report.checkpoints.items()]
+    print_result(stdout, *report.findings, *map(printable, lines), as_json=report.to_dict() if options.json else None)
     return FINE if report.verdict == "ok" else FOUND

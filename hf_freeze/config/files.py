@@ -16,9 +16,8 @@ MAX_YAML_ITEMS = 20_000
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
 _TOKEN = re.compile(rf"{_STRING}|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[{{}}\[\]:]|[^\s{{}}\[\]:,\"']+|[\"'][^\n]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "TRUE": "true", "FALSE": "false"}
-_TYPOGRAPHY = str.maketrans("“”‘’\xa0\ufffd", "\"\"''  ", "\u200b\ufeff")
-# A word processor's quotes, saved in its own code page.
-_LOST_QUOTES = re.compile(r"(?<![\w\"'])\ufffd([\w./~-]+)\ufffd")
+# What word processors put in, as characters and as the bytes that Windows saves them as.
+_TYPOGRAPHY = str.maketrans("“”‘’\xa0\udc93\udc94\udc91\udc92\udca0", "\"\"'' " * 2, "\u200b\ufeff")
 
 
 @dataclass
@@ -34,6 +33,9 @@ class ConfigFile:
             self.findings.append(Finding("duplicate-key", "warning", message, "Delete one.", self.name, line))
         self.lines[key] = line
 
+    def place_of(self, key: str) -> tuple[str | None, int | None]:
+        return self.name or None, self.lines.get(key)
+
     def refused(self, problem: str, fix: str, line: int = 1) -> None:
         message = f"Trainer and accelerate would refuse this file: {problem}."
         self.findings.append(Finding("syntax", "error", message, fix, self.name, line))
@@ -41,13 +43,11 @@ class ConfigFile:
 
 def read_config(path: Path) -> ConfigFile:
     config = ConfigFile(str(path))
-    raw = _read_bytes(path)
-    encoding = json.detect_encoding(raw)
-    text = re.sub(r"\r\n?", "\n", raw.decode(encoding, "replace"))
+    text, encoding = _read_text(path)
     # A fence comes along when a config is copied from a web page.
-    body = re.sub(r"(?m)^```\w*[ \t]*$", "", _LOST_QUOTES.sub(r'"\1"', text).translate(_TYPOGRAPHY))
+    body = re.sub(r"(?m)^```\w*[ \t]*$", "", text.translate(_TYPOGRAPHY).encode(errors="replace").decode())
     is_yaml = path.suffix.lower() in (".yaml", ".yml") or (path.suffix.lower() != ".json" and not _opens_a_brace(body))
-    if "\ufffd" in text or encoding not in ("utf-8", "utf-8-sig" if is_yaml else ""):
+    if re.search("[\udc80-\udcff]", text) or encoding not in ("utf-8", "utf-8-sig" if is_yaml else ""):
         config.refused("it has a byte-order mark, or is not saved as UTF-8", "Save it as plain UTF-8.")
     data = _parse_yaml(body, config) if is_yaml else _parse_json(text, body, config)
     if not isinstance(data, dict) or not data:
@@ -56,19 +56,18 @@ def read_config(path: Path) -> ConfigFile:
     return config
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_text(path: Path) -> tuple[str, str]:
     try:
-        if path.is_dir():
-            raise FreezeError(f"{path} is a folder. Give a DeepSpeed JSON or an accelerate YAML file.")
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise FreezeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(data) > MAX_BYTES:
+        if len(data) > MAX_BYTES:
+            raise FreezeError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config. Check the path.")
+        encoding = json.detect_encoding(data)
+        return re.sub(r"\r\n?", "\n", data.decode(encoding, "surrogateescape")), encoding
+    except (OSError, UnicodeError) as error:
         raise FreezeError(
-            f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config. Is it the right file?"
-        )
-    return data
+            f"Cannot read {path} ({cause(error)}). Give a DeepSpeed JSON or an accelerate YAML."
+        ) from error
 
 
 def _opens_a_brace(text: str) -> bool:
@@ -77,8 +76,11 @@ def _opens_a_brace(text: str) -> bool:
     return words[:1] == ["{"] or "".join(words[:3]).partition("=")[2].startswith("{")
 
 
-def _too_deep(config: ConfigFile) -> FreezeError:
-    return FreezeError(f"{config.name} nests deeper than the limit of {MAX_DEPTH} levels, so it is not a config.")
+def _refuse_past_limits(config: ConfigFile, depth: int, items: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise FreezeError(f"{config.name} nests deeper than the limit of {MAX_DEPTH} levels, so it is not a config.")
+    if items > MAX_YAML_ITEMS:
+        raise FreezeError(f"{config.name} has more than the limit of {MAX_YAML_ITEMS:,} items, so it is not a config.")
 
 
 def _parse_json(text: str, body: str, config: ConfigFile) -> Any:
@@ -89,19 +91,15 @@ def _parse_json(text: str, body: str, config: ConfigFile) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        strict = error
+        line, problem = getattr(error, "lineno", 1), getattr(error, "msg", error)
     # Hjson would read True as a string, and with it the rest of the line.
     body = _TOKEN.sub(lambda token: _PYTHON_WORDS.get(token[0], token[0]), body)
     try:
         data = hjson.loads(body, object_pairs_hook=dict)
     except (ValueError, IndexError, OverflowError) as error:
-        line = getattr(strict, "lineno", 1)
         raise FreezeError(f"{config.name}:{line}: not JSON, even read leniently ({cause(error)}).") from error
-    config.refused(
-        f"it is not strict JSON ({getattr(strict, 'msg', strict)})",
-        "Remove comments and trailing commas, use double quotes, and write true, false and null in lower case.",
-        getattr(strict, "lineno", 1),
-    )
+    fix = "Remove comments and trailing commas, use double quotes, and write true, false and null in lower case."
+    config.refused(f"it is not strict JSON ({problem})", fix, line)
     return data
 
 
@@ -114,8 +112,7 @@ def _locate_keys(text: str, config: ConfigFile) -> None:
         if token[0] in "{[":
             path.append(key or f"[{position}]")
             key = ""
-            if len(path) > MAX_DEPTH:
-                raise _too_deep(config)
+            _refuse_past_limits(config, len(path))
         elif token[0] in "}]":
             del path[-1:]
             key = ""
@@ -136,9 +133,7 @@ def _parse_yaml(text: str, config: ConfigFile) -> Any:
         depth = 0
         for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise _too_deep(config)
-            _refuse_past_item_limit(count, config)
+            _refuse_past_limits(config, depth, count)
         _locate_nodes(yaml.compose(text, yaml.SafeLoader), config)
         return yaml.safe_load(text)
     except FreezeError:
@@ -149,22 +144,15 @@ def _parse_yaml(text: str, config: ConfigFile) -> Any:
         raise FreezeError(f"{config.name}:{line}: not a JSON or YAML config ({problem}).") from error
 
 
-def _refuse_past_item_limit(count: int, config: ConfigFile) -> None:
-    if count > MAX_YAML_ITEMS:
-        raise FreezeError(f"{config.name} has more than the limit of {MAX_YAML_ITEMS:,} items, so it is not a config.")
-
-
 def _locate_nodes(root: Any, config: ConfigFile) -> None:
     """Aliases are followed and counted, so a file that expands without bound is refused before it is loaded."""
     pending, count = [(root, list[str]())], 0
     while pending:
         node, path = pending.pop()
-        if len(path) > MAX_DEPTH:
-            raise _too_deep(config)
         children = getattr(node, "value", "")
         for index, child in enumerate(children if isinstance(children, list) else ()):
             count += 1
-            _refuse_past_item_limit(count, config)
+            _refuse_past_limits(config, len(path), count)
             key, value = child if isinstance(child, tuple) else (None, child)
             name = key.value if key is not None and isinstance(key.value, str) else f"[{index}]"
             if key is not None:

@@ -8,17 +8,7 @@ from typing import Any
 
 from ..findings import FreezeError
 from ..text import suggestion
-from .parsing import (
-    Amount,
-    folder_path,
-    module_path,
-    one_of,
-    parse_amount,
-    parse_size,
-    positive_int,
-    split_names,
-    switch,
-)
+from .parsing import Amount, folder_path, module_path, parse_amount, parse_size, positive_int, split_names, switch
 
 LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-override decay-length inert-checkpointing
     inert-offload single-process zero-init bf16-rounding unloadable-save clipping-ignored syntax duplicate-key
@@ -38,9 +28,16 @@ def _lint_codes(given: Any, option: str) -> tuple[str, ...]:
     return codes
 
 
+def _stop_or_warn(given: Any, option: str) -> str:
+    if given not in ("stop", "warn"):
+        raise FreezeError(f"{option} is 'stop' or 'warn', not {given!r}.")
+    return str(given)
+
+
 def _float32(given: Any, option: str) -> str:
-    name = str(given).lower().removeprefix("torch.")
-    return one_of("float32" if name in ("fp32", "float32") else given, option, words=("float32",))
+    if str(given).lower().removeprefix("torch.") not in ("fp32", "float32"):
+        raise FreezeError(f"{option} is 'float32', not {given!r}.")
+    return "float32"
 
 
 @dataclass(frozen=True)
@@ -55,9 +52,7 @@ class Options:
 
 @dataclass(frozen=True)
 class VerifyOptions(Options):
-    on_corrupt: str = _option(
-        "stop", partial(one_of, words=("stop", "warn")), "On a corrupt save or a diverged run: stop or warn."
-    )
+    on_corrupt: str = _option("stop", _stop_or_warn, "On a corrupt save or a diverged run: stop or warn.")
 
 
 @dataclass(frozen=True)

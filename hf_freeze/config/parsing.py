@@ -93,12 +93,6 @@ def switch(given: Any, option: str) -> bool:
     return word in TRUE_WORDS
 
 
-def one_of(given: Any, option: str, *, words: tuple[str, ...]) -> str:
-    if given not in words:
-        raise FreezeError(f"{option} is {' or '.join(map(repr, words))}, not {given!r}.")
-    return str(given)
-
-
 def module_path(given: Any, option: str) -> str:
     if not isinstance(given, str):
         raise FreezeError(f"{option} takes a dotted path such as 'model.layers', not {given!r}.")

@@ -23,20 +23,9 @@ DEFAULTS: dict[str, Any] = {
     "warmup_steps": 0.0,
     "lr_scheduler_type": "linear",
     "optim": "adamw_torch_fused",
-    "bf16": False,
-    "fp16": False,
-    "bf16_full_eval": False,
-    "fp16_full_eval": False,
-    "gradient_checkpointing": False,
-    "activation_checkpointing": False,
-    "save_only_model": False,
-    "use_cpu": False,
-    "torch_compile": False,
-    "torch_compile_backend": "",
-    "torch_compile_mode": "",
-    "deepspeed": "",
-    "fsdp": "",
-    "fsdp_config": "",
+    **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "use_cpu", "save_only_model"), False),
+    **dict.fromkeys(("gradient_checkpointing", "activation_checkpointing", "torch_compile"), False),
+    **dict.fromkeys(("torch_compile_backend", "torch_compile_mode", "deepspeed", "fsdp", "fsdp_config"), ""),
 }
 
 

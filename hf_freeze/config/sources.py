@@ -95,19 +95,13 @@ def _places(file: ConfigFile, renamed: Mapping[str, str]) -> dict[str, tuple[str
 
 
 def _misspellings(file: ConfigFile, blocks: Mapping[str, list[str]]) -> list[Finding]:
-    return [
-        Finding(
-            "unknown-key",
-            "warning",
-            f"{dotted!r} is not a known key, so what it sets is ignored or the config is refused.",
-            f"Rename it to {right!r}.",
-            file.name or None,
-            file.lines.get(dotted),
-        )
-        for block, known in blocks.items()
-        for wrong, right in keys.misspelt(lookup(file.data, block) if block else file.data, known)
-        for dotted in [f"{block}.{wrong}".lstrip(".")]
-    ]
+    findings = []
+    for block, known in blocks.items():
+        for wrong, right in keys.misspelt(lookup(file.data, block) if block else file.data, known):
+            key = f"{block}.{wrong}".lstrip(".")
+            message = f"{key!r} is not a known key, so what it sets is ignored or the config is refused."
+            findings.append(Finding("unknown-key", "warning", message, f"Rename it to {right!r}.", *file.place_of(key)))
+    return findings
 
 
 def _with_deepspeed(settings: RunSettings, file: ConfigFile) -> SettingsAndFindings:
@@ -141,9 +135,8 @@ def _with_accelerate(settings: RunSettings, file: ConfigFile) -> SettingsAndFind
     )
     kind = str(file.data.get("distributed_type", "")).upper()
     if kind == "FSDP" or (not kind and "fsdp_config" in file.data):
-        return _with_fsdp(replace(settings, fsdp={"version": 1, **(settings.fsdp or {})}), file, "fsdp_config")[
-            0
-        ], findings
+        settings = replace(settings, fsdp={"version": 1, **(settings.fsdp or {})})  # accelerate's default
+        return _with_fsdp(settings, file, "fsdp_config")[0], findings
     if kind == "DEEPSPEED" or (not kind and "deepspeed_config" in file.data):
         settings, more = _with_accelerate_deepspeed(settings, file)
         findings += more
@@ -182,8 +175,5 @@ def _refused_beside_a_file(file: ConfigFile, block: Mapping[str, Any]) -> list[F
     refused = [f"deepspeed_config.{key}" for key in block if key in keys.REFUSED_BESIDE_A_FILE]
     refused += ["mixed_precision"] if file.data.get("mixed_precision") is not None else []
     fix = "Delete it here, and set it in the DeepSpeed file."
-    return [
-        Finding("conflict", "error", f"accelerate refuses {key} beside deepspeed_config_file.", fix, *place)
-        for key in refused
-        for place in [(file.name or None, file.lines.get(key))]
-    ]
+    message = "accelerate refuses {} beside deepspeed_config_file."
+    return [Finding("conflict", "error", message.format(key), fix, *file.place_of(key)) for key in refused]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..config.settings import RunSettings, number
-from ..versions import transformers_major
+from ..versions import is_transformers_4
 from .base import Engine
 from .deepspeed import DeepSpeed
 from .fsdp import Fsdp1, Fsdp2
@@ -21,4 +21,4 @@ def engine_for(settings: RunSettings) -> type[Engine]:
     """The kind of engine that a run with these settings has."""
     if settings.deepspeed is not None or settings.fsdp is None:
         return Engine if settings.deepspeed is None else DeepSpeed
-    return Fsdp2 if (number(settings.fsdp.get("version")) or (2 if transformers_major() >= 5 else 1)) == 2 else Fsdp1
+    return Fsdp2 if (number(settings.fsdp.get("version")) or (1 if is_transformers_4() else 2)) == 2 else Fsdp1

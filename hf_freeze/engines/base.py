@@ -29,6 +29,8 @@ class Engine:
     casts_weights = False  # all to one dtype; its own optimizer keeps an fp32 copy of what trains
     resumes_by_itself = False  # once it is built, from files of its own
     may_save_nothing = False  # in some set-ups save_model() returns without having written
+    why_one_dtype: str | None = None  # what keeps frozen weights from having another dtype than trainable ones
+    why_not_slim: str | None = None
     verb = "optimizes"
 
     def __init__(self, accelerator: Any) -> None:
@@ -42,15 +44,6 @@ class Engine:
     def fixes_what_trains(self) -> bool:
         """Whether the trainable weights and their dtypes must stay as they were when it was built."""
         return self.resumes_by_itself or bool(self.accelerator.num_processes > 1)
-
-    @staticmethod
-    def why_one_dtype(settings: RunSettings) -> str | None:
-        """What keeps frozen weights from having another dtype than trainable ones."""
-        return "DataParallel, which copies them to every GPU in each step" if settings.data_parallel else None
-
-    @staticmethod
-    def why_not_slim(settings: RunSettings) -> str | None:
-        return None
 
     def describe(self, settings: RunSettings) -> SettingsAndFindings:
         """Add its own settings, as they are in effect."""

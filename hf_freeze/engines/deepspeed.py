@@ -45,10 +45,6 @@ class DeepSpeed(Engine):
     def name(self) -> str:
         return f"ZeRO-{self.stage}" if self.stage else "DeepSpeed"
 
-    @staticmethod
-    def why_not_slim(settings: RunSettings) -> str | None:
-        return None if settings.saves_whole_weights else "ZeRO-3 has no 16-bit gather on save"
-
     def describe(self, settings: RunSettings) -> SettingsAndFindings:
         try:
             # The file has the line numbers and the duplicate keys; the engine's dict has the values in effect.

@@ -1,5 +1,6 @@
 """FSDP2 and FSDP1: mending a wrap policy that would waste the freeze, and checking the units that result."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,9 +20,14 @@ from ..text import count, some
 from ..versions import older_than
 from .base import Engine, ModelParts
 
+# torch then wants one dtype in a unit, and accelerate widens frozen weights too.
+_IS_EARLY_FSDP2 = older_than("torch", "2.8") or older_than("accelerate", "1.13")
+
 
 class Fsdp2(Engine):
     shards_weights = resumes_by_itself = may_save_nothing = True
+    why_one_dtype = "FSDP2 before torch 2.8 or accelerate 1.13" if _IS_EARLY_FSDP2 else None
+    why_not_slim = "FSDP resumes from a whole copy of its own"
     verb = "shards gradients and optimizer state for"
 
     def __init__(self, accelerator: Any) -> None:
@@ -31,16 +37,6 @@ class Fsdp2(Engine):
     @property
     def name(self) -> str:
         return f"FSDP{self.plugin.fsdp_version}"
-
-    @staticmethod
-    def why_one_dtype(settings: RunSettings) -> str | None:
-        if older_than("torch", "2.8"):
-            return "FSDP2 before torch 2.8, which wants one dtype in a unit"
-        return "FSDP2 before accelerate 1.13, which widens them" if older_than("accelerate", "1.13") else None
-
-    @staticmethod
-    def why_not_slim(settings: RunSettings) -> str | None:
-        return "FSDP resumes from a whole copy of its own"
 
     def describe(self, settings: RunSettings) -> SettingsAndFindings:
         offload = self.plugin.cpu_offload
@@ -99,9 +95,7 @@ class Fsdp2(Engine):
 class Fsdp1(Fsdp2):
     """A unit is one flat tensor, and it gets a whole gradient if any part of it trains."""
 
-    @staticmethod
-    def why_one_dtype(settings: RunSettings) -> str | None:
-        return "FSDP1, which flattens each unit into one tensor"
+    why_one_dtype = "FSDP1, which flattens each unit into one tensor"
 
     def prepare(self, parts: ModelParts) -> list[Finding]:
         findings = super().prepare(parts)
@@ -159,9 +153,7 @@ def _policy_or(policy: Callable[..., bool], extra: set[nn.Module], module: nn.Mo
 
 def _own_units(parts: ModelParts) -> set[nn.Module]:
     """Modules to wrap apart, so that what is left of a layer or of the root is all frozen or all trainable."""
-    uses: dict[int, int] = {}
-    for _, weight in parts.model.named_parameters(remove_duplicate=False):
-        uses[id(weight)] = uses.get(id(weight), 0) + 1
+    uses = Counter(id(weight) for _, weight in parts.model.named_parameters(remove_duplicate=False))
     in_layers = {module for layer in parts.layers for module in layer.modules()}
     # An expert runs on some ranks only, so as a unit it would hang the others.
     routed = {module for block in parts.expert_blocks for module in block.modules()}

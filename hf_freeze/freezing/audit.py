@@ -30,9 +30,8 @@ def audit_engine(
         findings = engine.inspect(wrapped, parts) if selection.frozen else []
     except Exception as error:
         message = f"The audit of {engine.name} could not run ({cause(error)}), so the saving is not confirmed."
-        return [
-            Finding("audit-skipped", "warning", message, "Please report it with the output of hf-freeze --version.")
-        ]
+        fix = "Please report it with the output of hf-freeze --version."
+        return [Finding("audit-skipped", "warning", message, fix)]
     frozen = [name for name in selection.requested if name in inside]
     if frozen:
         message = (
@@ -107,9 +106,7 @@ class GradientAudit:
 
     def _leaks(self, reached: set[str]) -> list[Finding]:
         leaks = [name for name in self.selection.requested if name in reached]
-        message = (
-            f"Gradients reached {len(leaks)} frozen tensors ({some(leaks)}): something thawed them after the freeze."
-        )
+        message = f"Gradients reached {len(leaks)} frozen tensors ({some(leaks)}): something has thawed them."
         fix = "Remove the code that sets requires_grad, or name those modules in keep."
         return [Finding("frozen-gradient", "error", message, fix)] if leaks else []
 

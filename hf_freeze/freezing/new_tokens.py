@@ -25,15 +25,9 @@ def frozen_new_tokens(model: nn.Module, selection: Selection, tokenizer: Any = N
         return []
     path = next(path for path, module in modules.items() if module is embedding)
     tokens = f"The new tokens {some(map(repr, added))}" if added else "The new tokens of the resized embedding"
-    return [
-        Finding(
-            "new-tokens-frozen",
-            "warning",
-            f"{tokens} are frozen with {path}, so they can never learn.",
-            f"Pass keep=[{path!r}] (--freeze_keep {path}); backward then crosses the frozen layers. "
-            "With PEFT, use trainable_token_indices.",
-        )
-    ]
+    message = f"{tokens} are frozen with {path}, so they can never learn."
+    fix = f"Pass keep=[{path!r}] (--freeze_keep {path}); backward then crosses the frozen layers."
+    return [Finding("new-tokens-frozen", "warning", message, f"{fix} With PEFT, use trainable_token_indices.")]
 
 
 def _saved_json(name_or_path: Any, file_name: str) -> dict[str, Any] | None:

@@ -10,15 +10,14 @@ from ..text import count, size, some, spans
 from .selection import Selection
 
 
-def _plain_state(weight: nn.Parameter) -> int:
-    """A gradient and two moments."""
-    return 3 * int(weight.element_size())
-
-
-def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.Parameter], int] = _plain_state) -> str:
+def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.Parameter], int] | None = None) -> str:
+    """`state_bytes` is what an element costs to train; by default, a gradient and two moments in its own dtype."""
     stack = selection.stack
     share = selection.frozen_parameters / selection.total_parameters
     layers = f"layers {spans(range(selection.n))}" if selection.n else "no layers"
+    weights = [weight for weight in map(parameters_by_name(model).get, selection.frozen) if weight is not None]
+    cost = state_bytes or (lambda weight: 3 * weight.element_size())
+    saved = sum(full_numel(weight) * cost(weight) for weight in weights if weight.is_floating_point())
     lines = [
         f"froze {layers} of {stack.depth} in {stack.path}" + (" (the input side)" if selection.n else ""),
         f"trainable layers: {spans(set(range(stack.depth)) - set(selection.frozen_layers)) or 'none'}",
@@ -33,18 +32,11 @@ def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.P
     lines += [
         f"parameters: {count(selection.frozen_parameters)} frozen ({share:.1%}), "
         f"{count(selection.trainable_parameters)} trainable, {count(selection.total_parameters)} in all",
-        f"saved: {size(_saved_bytes(model, selection, state_bytes))} of gradients and Adam state, "
-        "against training every weight",
+        f"saved: {size(saved)} of gradients and Adam state, against training every weight",
     ]
     if selection.trainable_upstream:
         lines.append(_crossing(selection))
     return "\n  ".join(lines)
-
-
-def _saved_bytes(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.Parameter], int]) -> int:
-    weights = parameters_by_name(model)
-    frozen = [weights[name] for name in selection.frozen if weights[name].is_floating_point()]
-    return sum(full_numel(weight) * state_bytes(weight) for weight in frozen)
 
 
 def _crossing(selection: Selection) -> str:

@@ -57,9 +57,8 @@ class Selector:
         self.sizes = {name: full_numel(weight) for name, weight in self.weights.items()}
         self.already_frozen = set(frozen_names(model))
         first_names = {id(weight): name for name, weight in self.weights.items()}
-        self.first_name = {
-            alias: first_names[id(weight)] for alias, weight in parameters_by_name(model, aliases=True).items()
-        }
+        aliases = parameters_by_name(model, aliases=True)
+        self.first_name = {alias: first_names[id(weight)] for alias, weight in aliases.items()}
         self.contents: dict[str, set[str]] = {}
         for alias, name in self.first_name.items():
             for path in [*lineage(alias), alias]:

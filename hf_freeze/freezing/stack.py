@@ -8,16 +8,8 @@ from torch import nn
 
 from ..engines.tensors import full_numel
 from ..findings import FreezeError
-from ..models.tree import (
-    is_within,
-    join,
-    lineage,
-    modules_by_path,
-    pretrained_models,
-    text_config,
-    token_embedding,
-    trains,
-)
+from ..models import tree
+from ..models.tree import is_within, join, lineage
 from ..text import suggestion
 from .dataflow import feeders
 
@@ -35,18 +27,18 @@ class Stack:
 
 
 def find_stack(model: nn.Module, layers_path: str | None = None) -> Stack:
-    tree = _Tree(model)
-    path = tree.choose() if layers_path is None else tree.resolve(layers_path)
-    parallel = tree.parallel_lists(path)
-    layers = tuple(tuple(join(part, name) for part in parallel) for name in tree.children(path))
-    upstream = [feeder for feeder in tree.feeders(path) if feeder not in parallel]
-    return Stack(path, layers, tuple(upstream), tree.model_path(path))
+    lists = _LayerLists(model)
+    path = lists.choose() if layers_path is None else lists.resolve(layers_path)
+    parallel = lists.parallel_lists(path)
+    layers = tuple(tuple(join(part, name) for part in parallel) for name in lists.children(path))
+    upstream = [feeder for feeder in lists.feeders(path) if feeder not in parallel]
+    return Stack(path, layers, tuple(upstream), lists.model_path(path))
 
 
-class _Tree:
+class _LayerLists:
     def __init__(self, model: nn.Module) -> None:
-        self.modules = modules_by_path(model)
-        self.models = pretrained_models(model)
+        self.modules = tree.modules_by_path(model)
+        self.models = tree.pretrained_models(model)
         self.lists: list[str] = []
         for path, module in self.modules.items():
             nested = any(outer and is_within(path, outer) for outer in self.lists)
@@ -84,7 +76,7 @@ class _Tree:
 
         narrow(lambda path: any(is_within(path, outer) for outer in self.models))
         if len(self.models) > 1:
-            narrow(lambda path: trains(self.model(path)))
+            narrow(lambda path: tree.trains(self.model(path)))
             narrow(lambda path: self.model(path).main_input_name == "input_ids")
         if len({self.model_path(path) for path in candidates}) == 1:
             if getattr(getattr(self.model(candidates[0]), "config", None), "is_encoder_decoder", False):
@@ -125,12 +117,12 @@ class _Tree:
         return all(any(True for _ in item.children()) and not hasattr(item, "weight") for item in weighted)
 
     def closeness_to_tokens(self, path: str) -> int:
-        embedding = token_embedding(self.model(path))
+        embedding = tree.token_embedding(self.model(path))
         homes = [home.split(".") for home, module in self.modules.items() if module is embedding]
         return max((len(commonprefix([home, path.split(".")])) for home in homes), default=0)
 
     def has_configured_depth(self, path: str) -> bool:
-        config = text_config(self.model(path))
+        config = tree.text_config(self.model(path))
         depths = [getattr(config, name, None) for name in ("num_hidden_layers", "num_layers")]
         return len(self.children(path)) in depths
 
@@ -159,7 +151,7 @@ class _Tree:
             beside = [other for other in inner if not any(is_within(other, feeder) for feeder in found)]
             if parent == self.model_path(path) or (child != path and beside):
                 break
-        embedding = token_embedding(self.model(path))
+        embedding = tree.token_embedding(self.model(path))
         found += [home for home, module in self.modules.items() if module is embedding][:1]
         return [
             feeder

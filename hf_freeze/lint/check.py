@@ -1,7 +1,8 @@
 """Running the rules."""
 
+import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,22 +13,9 @@ from ..config.sources import Config, from_arguments, with_config
 from ..findings import Finding, tell
 from . import memory_rules, result_rules, schedule_rules
 
-RULES: tuple[Callable[[RunSettings], Iterator[Finding]], ...] = (
-    result_rules.fp16_weights,
-    result_rules.conflict,
-    result_rules.bad_value,
-    memory_rules.offload,
-    schedule_rules.constant_lr,
-    schedule_rules.scheduler_override,
-    schedule_rules.decay_length,
-    memory_rules.inert_checkpointing,
-    memory_rules.inert_offload,
-    memory_rules.single_process,
-    memory_rules.zero_init,
-    result_rules.bf16_rounding,
-    result_rules.unloadable_save,
-    result_rules.clipping_ignored,
-)
+# Every generator in these modules is a rule: it takes the settings, and yields findings.
+_MODULES = (result_rules, memory_rules, schedule_rules)
+RULES = [rule for module in _MODULES for rule in vars(module).values() if inspect.isgeneratorfunction(rule)]
 # Trainer and DeepSpeed stop for the other errors themselves, and theirs is the last word on what they accept.
 _RUINOUS = ("fp16-weights",)
 

@@ -11,14 +11,9 @@ _LARGE_MODEL_BYTES = 2**30
 
 
 def offload(settings: RunSettings) -> Iterator[Finding]:
-    asked = {
-        key: (what, device)
-        for what in ("param", "optimizer")
-        if settings.offloaded(what)
-        for key, device in settings.offloads(what).items()
-    }
     verdict = settings.offload_verdict
-    for key, (what, device) in asked.items():
+    asked = ((what, *item) for what in ("param", "optimizer") for item in settings.offloads(what).items())
+    for key, (what, device) in {key: (what, device) for what, key, device in asked if settings.offloaded(what)}.items():
         moved = "optimizer state" if what == "optimizer" else "the weights"
         moved = "the weights and optimizer state" if settings.fsdp is not None else moved
         message = f"{settings.spelling(key)} offloads {moved} to {device.upper()}, which can halve training speed."

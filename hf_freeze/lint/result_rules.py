@@ -23,14 +23,10 @@ def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
     if _trains_in(settings, "float16"):
         certain = settings.argument("optim").startswith("adamw_torch") and settings.argument("adam_epsilon") < 1e-4
         outcome = "Adam's state underflows and the weights become NaN or blow up" if certain else "updates are lost"
-        yield settings.finding(
-            "fp16-weights",
-            "error" if certain else "warning",
-            None,
-            f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}.",
-            "Load in fp32 (dtype=torch.float32 and no model.half(); --dtype float32 in a plan), with --bf16 or --fp16. "
-            'If that does not fit, freeze layers, and pass --fp16 with trainable_dtype="float32".',
-        )
+        message = f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}."
+        fix = "Load in fp32 (no model.half(); --dtype float32 in a plan) with --bf16 or --fp16. If that does not fit, "
+        fix += 'freeze layers, and pass --fp16 with trainable_dtype="float32".'
+        yield settings.finding("fp16-weights", "error" if certain else "warning", None, message, fix)
 
 
 def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
@@ -39,14 +35,9 @@ def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
     # An Adam step is about as large as the rate, and bf16 drops one below 2**-9 of the weight.
     rate, smallest = settings.argument("learning_rate"), (settings.model.typical_weight if settings.model else 0) / 512
     if 0 < rate < smallest:
-        yield settings.finding(
-            "bf16-rounding",
-            "warning",
-            None,
-            f"Trainable weights are bf16 with no fp32 master copy. At a rate of {rate:g}, most updates round away.",
-            'Keep fp32 masters for what trains: FreezeTopN(n, trainable_dtype="float32") or --freeze_trainable_dtype '
-            f"float32. Or use a rate well above {smallest:.1g}.",
-        )
+        message = f"Trainable weights are bf16 with no fp32 master. At a rate of {rate:g}, most updates round away."
+        fix = f'Pass trainable_dtype="float32" (--freeze_trainable_dtype float32), or a rate well above {smallest:.1g}.'
+        yield settings.finding("bf16-rounding", "warning", None, message, fix)
 
 
 def unloadable_save(settings: RunSettings) -> Iterator[Finding]:
@@ -123,17 +114,15 @@ def _agree(written: Any, wanted: Any) -> bool:
 
 
 def bad_value(settings: RunSettings) -> Iterator[Finding]:
-    choices: dict[str, tuple[Any, ...]] = {
-        "zero_optimization.stage": (0, 1, 2, 3),
-        "zero_optimization.offload_optimizer.device": ("none", "cpu", "nvme"),
-        "zero_optimization.offload_param.device": ("none", "cpu", "nvme"),
-    }
+    offloads = ("zero_optimization.offload_optimizer", "zero_optimization.offload_param")
+    choices: dict[str, tuple[Any, ...]] = {"zero_optimization.stage": (0, 1, 2, 3)}
+    choices |= {f"{block}.device": ("none", "cpu", "nvme") for block in offloads}
     for key, allowed in choices.items():
         written = settings.ds(key)
         if written not in (None, "auto", *allowed, *map(str, allowed)):
             message = f"{settings.spelling(key)} is {written!r:.60}, which DeepSpeed refuses."
             yield settings.finding("bad-value", "error", key, message, f"Use one of {list(allowed)}.")
-    for key in ("zero_optimization", "zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
+    for key in ("zero_optimization", *offloads):
         written = settings.ds(key)
         if not isinstance(written, dict | None) and not (key == "zero_optimization" and isinstance(written, bool)):
             message = f"{key} is {written!r:.60}, and DeepSpeed expects a block there."

@@ -42,9 +42,8 @@ def scheduler_override(settings: RunSettings) -> Iterator[Finding]:
     was_chosen = asked is not None and (asked != "linear" or settings.typed_by_user)
     if isinstance(kind, str) and was_chosen and asked not in _EQUIVALENT.get(kind, ()):
         message = f"DeepSpeed's {kind} scheduler silently overrides --lr_scheduler_type {asked}, which has no effect."
-        yield settings.finding(
-            "scheduler-override", "warning", "scheduler.type", message, 'Delete the "scheduler" block.'
-        )
+        fix = 'Delete the "scheduler" block.'
+        yield settings.finding("scheduler-override", "warning", "scheduler.type", message, fix)
 
 
 def decay_length(settings: RunSettings) -> Iterator[Finding]:
@@ -55,9 +54,8 @@ def decay_length(settings: RunSettings) -> Iterator[Finding]:
         key = f"scheduler.params.{name}"
         length = number(settings.ds(key))
         if steps and length and not steps * 0.8 <= length <= steps * 1.5:
-            message = (
-                f"The decay takes {length:,.0f} steps and the run {steps:,}, so {early if length < steps else late}."
-            )
+            outcome = early if length < steps else late
+            message = f"The decay takes {length:,.0f} steps and the run {steps:,}, so {outcome}."
             value = '"auto"' if name == "total_num_steps" else steps
             yield settings.finding("decay-length", "warning", key, message, f"Set {key} to {value}.")
     left, curve = _share_left(settings), settings.rate_curve or ()

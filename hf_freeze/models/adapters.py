@@ -53,10 +53,14 @@ def lora_scalings(model: Any) -> list[dict[str, float]]:
 
 def adapter_switches(layers: Iterable[Any]) -> Any:
     """Which adapters act in these layers now. DPO runs a model a second time with them off or swapped."""
-    layer = next(
-        (part for block in layers for part in block.modules() if hasattr(type(part), "disable_adapters")), None
-    )
+    parts = (part for block in layers for part in block.modules())
+    layer = next((part for part in parts if hasattr(type(part), "disable_adapters")), None)
     return layer and (layer.disable_adapters, getattr(layer, "active_adapters", None))
+
+
+def merging_layers(model: Any) -> list[Any]:
+    """Those whose merge() adds an adapter into a base weight."""
+    return [module for module in model.modules() if all(hasattr(type(module), n) for n in ("merge", "get_base_layer"))]
 
 
 def with_lora(model: Any, rank: int, targets: Sequence[str]) -> Any:

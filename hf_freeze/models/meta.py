@@ -15,7 +15,7 @@ from torch import nn
 
 from ..findings import FreezeError
 from ..text import cause, suggestion
-from ..versions import transformers_major
+from ..versions import is_transformers_4
 from .hub import explaining_hub_errors
 from .patching import replaced
 
@@ -93,7 +93,7 @@ def _special_float(entry: dict[str, Any]) -> Any:
 
 @contextmanager
 def on_meta() -> Iterator[None]:
-    home = "transformers.initialization" if transformers_major() >= 5 else "transformers.modeling_utils"
+    home = "transformers.modeling_utils" if is_transformers_4() else "transformers.initialization"
     with apart_from_the_run(), torch.device("meta"), import_module(home).no_init_weights():
         yield
 

@@ -1,7 +1,7 @@
 """Temporary changes to objects that are not ours, each with its undoing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -22,9 +22,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             vars(owner)[name] = previous
 
 
-@contextmanager
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Route calls of a method through `wrapper(original, *args, **kwargs)`. Its signature stays visible."""
-    original = getattr(owner, name)
-    with replaced(owner, name, update_wrapper(partial(wrapper, original), original)):
-        yield
+def wrapped(original: Callable[..., Any], wrapper: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+    """Calls `wrapper(*first, original, *args, **kwargs)`. The original's signature stays visible."""
+    return update_wrapper(partial(wrapper, *first, original), original)
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced(owner, name, wrapped(getattr(owner, name), wrapper))

@@ -1,7 +1,7 @@
 """The private attributes of torch and transformers modules that this package relies on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -40,9 +40,6 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-@contextmanager
-def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Route calls through `wrapper(call, *args, **kwargs)`, outside the hooks in which engines gather weights."""
-    call = module._compiled_call_impl or module._call_impl
-    with replaced(module, "_compiled_call_impl", partial(wrapper, call)):
-        yield
+    return replaced(module, "_compiled_call_impl", partial(wrapper, module._compiled_call_impl or module._call_impl))

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ class Tracer:
         traced = {roles.index(role): role for role in roles}
         skipped = {id(m) for i, layer in enumerate(stack.children()) if i not in traced for m in layer.modules()}
         with ExitStack() as undo:
-            self._stand_in_weights(undo, log, selection, dtypes, skipped)
+            self._stand_in_weights(undo, log, set(selection.trainable), dtypes, skipped)
             if self.checkpointing:
                 self.model.gradient_checkpointing_enable()
                 undo.callback(self.model.gradient_checkpointing_disable)
@@ -105,15 +106,9 @@ class Tracer:
             return list(log.events)
 
     def _stand_in_weights(
-        self,
-        undo: ExitStack,
-        log: AllocationLog,
-        selection: Selection,
-        dtypes: dict[str, torch.dtype],
-        skipped: set[int],
+        self, undo: ExitStack, log: AllocationLog, trainable: set[str], dtypes: dict[str, Any], skipped: set[int]
     ) -> None:
         names = {id(weight): name for name, weight in parameters_by_name(self.model).items()}
-        trainable = set(selection.trainable)
         stand_ins: dict[str, torch.Tensor] = {}
         narrowed = []
         for module in (module for module in self.model.modules() if id(module) not in skipped):
@@ -197,9 +192,7 @@ def _compose(events: list[Event], roles: list[Hashable], gradient_share: float) 
         kept = -n_bytes * gradient_share if event.to_gradients else 0
         changes.setdefault(event.segment, []).append((n_bytes, n_bytes + kept))
     order = [_BEFORE, *(("forward", r) for r in roles), _HEAD, *(("backward", r) for r in roles[::-1]), _AFTER]
-    outlines = {
-        segment: [_outline(column) for column in zip(*steps, strict=True)] for segment, steps in changes.items()
-    }
+    outlines = {segment: list(map(_outline, zip(*steps, strict=True))) for segment, steps in changes.items()}
     level = with_gradients = total = activations = logits = 0.0
     for segment in (segment for segment in order if segment in outlines):
         (net, spike), (net_with_gradients, spike_with_gradients) = outlines[segment]
@@ -212,22 +205,15 @@ def _compose(events: list[Event], roles: list[Hashable], gradient_share: float) 
 
 def _outline(changes: tuple[float, ...]) -> tuple[float, float]:
     """A segment's net change, and its highest point above where it began."""
-    level = spike = 0.0
-    for change in changes:
-        level += change
-        spike = max(spike, level)
-    return level, spike
+    levels = list(accumulate(changes, initial=0.0))
+    return levels[-1], max(levels)
 
 
 def rough_peak(model: nn.Module, selection: Selection, step: Step, item_size: int, checkpointing: bool) -> Peak:
     """For a model that cannot be traced: each matrix keeps its input and its output for every token."""
     modules, tokens = modules_by_path(model), step.batch_size * step.seq_len
-    widths = [
-        sum(
-            sum(shape[-2:]) for path in paths for shape in map(full_shape, modules[path].parameters()) if len(shape) > 1
-        )
-        for paths in selection.stack.layers
-    ]
+    shapes = ([full_shape(w) for path in paths for w in modules[path].parameters()] for paths in selection.stack.layers)
+    widths = [sum(sum(shape[-2:]) for shape in layer if len(shape) > 1) for layer in shapes]
     crossed = widths if selection.trainable_upstream else widths[selection.n :]
     config = text_config(model)
     kept = len(crossed) * getattr(config, "hidden_size", 0) if checkpointing else sum(crossed)

@@ -45,9 +45,7 @@ def fit_findings(
         )
         yield Finding("does-not-fit", "warning", message, how_to_fit(estimator.smallest_fit(settings, limit)))
     if host_memory is not None and estimate.host_bytes > host_memory:
-        message = (
-            f"What is offloaded needs {size(estimate.host_bytes)} of host memory, and there is {size(host_memory)}."
-        )
+        message = f"What is offloaded needs {size(estimate.host_bytes)} of host memory; there is {size(host_memory)}."
         yield Finding("host-memory", "warning", message, "Freeze more layers, offload less, or offload to NVMe.")
 
 
@@ -97,11 +95,8 @@ def _checkpointing(settings: RunSettings) -> Proposal:
 def _smaller_batch(settings: RunSettings) -> Proposal:
     batch = settings.argument("per_device_train_batch_size")
     steps = batch * settings.argument("gradient_accumulation_steps")
-    return (
-        _with_arguments(settings, per_device_train_batch_size=1, gradient_accumulation_steps=steps)
-        if batch > 1
-        else None
-    )
+    smaller = _with_arguments(settings, per_device_train_batch_size=1, gradient_accumulation_steps=steps)
+    return smaller if batch > 1 else None
 
 
 def _stage(stage: int) -> Callable[[RunSettings], Proposal]:
@@ -114,9 +109,8 @@ def _stage(stage: int) -> Callable[[RunSettings], Proposal]:
 
 def _eight_bit(settings: RunSettings) -> Proposal:
     applies = settings.argument("optim").startswith("adamw_torch") and not settings.ds("optimizer")
-    return (
-        _with_arguments(settings, optim="adamw_bnb_8bit") if applies and not settings.offloaded("optimizer") else None
-    )
+    applies = applies and not settings.offloaded("optimizer")
+    return _with_arguments(settings, optim="adamw_bnb_8bit") if applies else None
 
 
 def _offload(settings: RunSettings) -> Proposal:

@@ -41,8 +41,7 @@ class AllocationLog(TorchDispatchMode):
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A stand-in that exists before the step, and so is not counted."""
         with self.fake:
-            stand_in = torch.empty(tensor.shape, dtype=tensor.dtype)
-        return stand_in
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
 
     def finish_gradient(self, weight: torch.Tensor) -> None:
         if weight.grad is not None and (known := self._live.pop(id(weight.grad.untyped_storage()), None)):
@@ -79,11 +78,8 @@ class AllocationLog(TorchDispatchMode):
             with self.fake:
                 return _grouped_matmul(*args[:3], **kwargs)
         result = self._faked(func, args, kwargs)
-        return (
-            tree_map(lambda part: _even_choice(part, args, func), result)
-            if func.overloadpacket in _CHOOSERS
-            else result
-        )
+        is_choice = func.overloadpacket in _CHOOSERS
+        return tree_map(lambda part: _even_choice(part, args, func), result) if is_choice else result
 
     def _faked(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Layers and experts repeat the same calls, and a remembered layout costs far less than torch's own cache."""

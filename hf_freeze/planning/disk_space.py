@@ -20,10 +20,8 @@ class DiskSpace:
     def __init__(self, model: nn.Module, settings: RunSettings, slim: bool) -> None:
         """Before the engine is built, while the shapes are still there to read."""
         narrow = settings.deepspeed is not None and settings.precision
-        weights = [
-            Weight(full_shape(weight), 2 if narrow else weight.element_size(), weight.requires_grad, None)
-            for weight in model.parameters()
-        ]
+        sizes = ((w, 2 if narrow else w.element_size()) for w in model.parameters())
+        weights = [Weight(full_shape(weight), item_size, weight.requires_grad, None) for weight, item_size in sizes]
         self.once = sum(weight.numel * weight.item_size for weight in weights if slim and not weight.trainable)
         try:
             self.each = checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(model))

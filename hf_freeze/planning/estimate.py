@@ -15,7 +15,7 @@ from ..models.adapters import has_adapters
 from ..models.meta import without_upstream_logs
 from ..models.tree import text_config
 from ..prefix.narrowing import AUTOCAST
-from ..prefix.storage_plan import LoadedWeights, plan_storage
+from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
 from ..text import cause
 from .activations import Peak, Step, Tracer, rough_peak
 from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states
@@ -64,6 +64,9 @@ class Estimator:
     def smallest_fit(self, settings: RunSettings, limit: float) -> int | None:
         return next((n for n in self.choices() if self.estimate(settings, n).total <= limit), None)
 
+    def storage(self, settings: RunSettings, n: int) -> StoragePlan:
+        return plan_storage(self.loaded, self.select(n), self.options, settings)
+
     def estimate(self, settings: RunSettings, n: int) -> Estimate:
         selection = self.select(n)
         stored, computed = self._dtypes(settings, selection)
@@ -89,7 +92,7 @@ class Estimator:
 
     def _dtypes(self, settings: RunSettings, selection: Selection) -> tuple[dict[str, torch.dtype], ...]:
         """The dtype that each weight is stored in, and the one that it is computed with."""
-        storage = plan_storage(self.loaded, selection, self.options, settings)
+        storage = self.storage(settings, selection.n)
         stored = self.loaded.dtypes | storage.dtypes | dict.fromkeys(storage.masters, torch.float32)
         narrow, engine = AUTOCAST.get(settings.precision or ""), engine_name(settings)
         if narrow is None or engine in ("one process", "DDP"):
@@ -99,16 +102,10 @@ class Estimator:
 
     def _peak(self, settings: RunSettings, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
         engine = engine_name(settings)
-        own = (
-            plan_storage(self.loaded, selection, self.options, settings).autocast
-            if self.options.trainable_dtype
-            else None
-        )
-        autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "", own)
-        batch_size = settings.argument("per_device_train_batch_size")
-        step = Step(
-            batch_size, self.seq_len, autocast, engine in ("one process", "DDP"), not settings.argument("use_cpu")
-        )
+        autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
+        autocast = autocast or self.storage(settings, selection.n).autocast
+        narrowed, on_gpu = engine in ("one process", "DDP"), not settings.argument("use_cpu")
+        step = Step(settings.argument("per_device_train_batch_size"), self.seq_len, autocast, narrowed, on_gpu)
         if self.trace_failure is None:
             key = (step, settings.checkpointing, settings.precision)
             try:
@@ -133,8 +130,6 @@ def without_offload(settings: RunSettings) -> RunSettings:
 
 
 def _host_bytes(states: StateBytes, settings: RunSettings) -> int:
-    on_nvme = {what for what in ("optimizer", "param") if "nvme" in settings.offloads(what).values()}
-    kept = (
-        size for name, size in states.on_host.items() if ("param" if "weights" in name else "optimizer") not in on_nvme
-    )
-    return int(sum(kept) * (settings.world_size or 1))
+    kinds = {name: "param" if "weights" in name else "optimizer" for name in states.on_host}
+    in_memory = (name for name, kind in kinds.items() if "nvme" not in settings.offloads(kind).values())
+    return int(sum(states.on_host[name] for name in in_memory) * (settings.world_size or 1))

@@ -6,22 +6,14 @@ import psutil
 import torch
 
 
-def gpu_count() -> int:
-    return torch.cuda.device_count()
-
-
-def gpu_memory() -> int | None:
-    return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory if gpu_count() else None
-
-
-def memory_limit(given: int | None, device: torch.device) -> int | None:
-    return given or (gpu_memory() if device.type == "cuda" else None)
+def memory_limit(given: int | None, on_gpu: bool) -> int | None:
+    return given or (torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory if on_gpu else None)
 
 
 def room_left(given: int | None, device: torch.device, in_use: int) -> float:
     """What could stay on the device beside the largest need so far, which is at least `in_use`."""
     peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
-    return (memory_limit(given, device) or math.inf) - max(peak, in_use)
+    return (memory_limit(given, device.type == "cuda") or math.inf) - max(peak, in_use)
 
 
 def host_memory() -> int:

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -28,18 +29,16 @@ from .estimate import AUTO_MARGIN, Estimator
 _STEP_BELOW_FAILURE = 0.85
 
 
+@dataclass
 class LivePlanner:
-    def __init__(
-        self,
-        model: nn.Module,
-        dataset: Any,
-        options: FreezeOptions,
-        were_trainable: Collection[str],
-        device: torch.device,
-    ) -> None:
-        """`were_trainable` names the weights that we have frozen already, and that train at a smaller N."""
-        self.model, self.dataset, self.options, self.were_trainable = model, dataset, options, were_trainable
-        self.device, self.limit = device, hardware.memory_limit(options.gpu_memory, device)
+    model: nn.Module
+    dataset: Any
+    options: FreezeOptions
+    were_trainable: Collection[str]  # what we have frozen already, and would train at a smaller N
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.limit = hardware.memory_limit(self.options.gpu_memory, self.device.type == "cuda")
 
     @cached_property
     def estimator(self) -> Estimator:

@@ -24,11 +24,11 @@ from ..lint.observed import model_facts
 from ..models.adapters import base_model_name, with_lora
 from ..models.meta import build_on_meta, load_config, without_upstream_logs
 from ..prefix.narrowing import is_lossless
-from ..prefix.storage_plan import ExactnessTest, LoadedWeights, plan_storage
+from ..prefix.storage_plan import ExactnessTest, LoadedWeights
 from ..text import size, suggestion
-from ..versions import transformers_major
+from ..versions import is_transformers_4
 from . import advice, hardware
-from .estimate import ALLOCATOR_SHARE, AUTO_MARGIN, CONTEXT_BYTES, Estimator
+from .estimate import ALLOCATOR_SHARE, AUTO_MARGIN, CONTEXT_BYTES, Estimate, Estimator
 from .states import engine_name
 
 _SAMPLED_ELEMENTS = 2**16
@@ -38,21 +38,14 @@ _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Estimate):
     """Sizes are bytes on each device, but for the host's and the checkpoint's."""
 
     fits: bool
-    n: int
     depth: int
     smallest_n: int | None
-    peak_tensor_bytes: int
-    overhead_bytes: int
     gpu_memory_bytes: int
-    parts: dict[str, int]
-    host_bytes: int
-    checkpoint_bytes: int
     total_parameters: int
-    trainable_parameters: int
     traced: bool
     by_n: dict[int, int]  # tensors and overhead together
     alternatives: list[advice.Alternative]
@@ -86,7 +79,7 @@ def plan_memory(
     """
     ours = {item.name: keywords.pop(item.name) for item in fields(FreezeOptions) if item.name in keywords}
     options, seq_len = FreezeOptions(n, **ours), positive_int(seq_len, "seq_len")
-    limit = options.gpu_memory or hardware.gpu_memory()
+    limit = hardware.memory_limit(options.gpu_memory, torch.cuda.is_available())
     if limit is None:
         raise FreezeError("There is no GPU here to measure. Say what the run will have, such as --gpu_memory 80GB.")
     host = None if host_memory is None else parse_size(host_memory, "host_memory")
@@ -117,17 +110,11 @@ def plan_memory(
     fits = estimate.total <= limit
     return Plan(
         fits=fits and (host is None or estimate.host_bytes <= host),
-        n=frozen_layers,
+        **vars(estimate),
         depth=stack.depth,
         smallest_n=next((choice for choice, total in by_n.items() if total <= limit), None),
-        peak_tensor_bytes=estimate.peak_tensor_bytes,
-        overhead_bytes=estimate.overhead_bytes,
         gpu_memory_bytes=limit,
-        parts=estimate.parts,
-        host_bytes=estimate.host_bytes,
-        checkpoint_bytes=estimate.checkpoint_bytes,
         total_parameters=estimator.select(frozen_layers).total_parameters,
-        trainable_parameters=estimate.trainable_parameters,
         traced=estimator.trace_failure is None,
         by_n=by_n,
         alternatives=[] if fits else advice.alternatives(estimator, settings, frozen_layers, limit),
@@ -148,7 +135,7 @@ def _settings(
     if config is not None:
         settings, more = with_config(settings, config)
         findings += more
-    settings = replace(settings, world_size=settings.world_size or hardware.gpu_count() or 1)
+    settings = replace(settings, world_size=settings.world_size or torch.cuda.device_count() or 1)
     if stage is not None:
         if stage not in (0, 1, 2, 3):
             raise FreezeError(f"zero_stage is 0, 1, 2 or 3, not {stage!r}.")
@@ -168,12 +155,12 @@ def _build(config: Any, dtype: str | torch.dtype | None, trust: bool) -> tuple[n
         raise FreezeError(f"dtype cannot be {dtype!r}. Give float32, bfloat16, float16 or auto.")
     origin = "as asked"
     if name not in _DTYPES:
-        follows_config = name == "auto" or transformers_major() >= 5
+        follows_config = name == "auto" or not is_transformers_4()
         name = str(config.dtype if follows_config and config.dtype else "float32").removeprefix("torch.")
         origin = "as from_pretrained would; --dtype changes it"
     model = build_on_meta(config, trust, _DTYPES.get(name, torch.float32))
     # transformers 5's Trainer switches the key-value cache off; 4's leaves it as the config has it.
-    if transformers_major() >= 5:
+    if not is_transformers_4():
         model.config.get_text_config().use_cache = False
     assumptions = [f"{type(model).__name__}, loaded in {name} ({origin})"]
     if getattr(config, "quantization_config", None):
@@ -209,9 +196,7 @@ def _assumptions(estimator: Estimator, settings: RunSettings, n: int, limit: int
         lines.append('no offload, and DeepSpeed\'s bucket sizes left to Trainer ("auto")')
     if not settings.argument("use_cpu"):
         lines.append(f"overhead is assumed, not measured: {size(CONTEXT_BYTES)} of context and {ALLOCATOR_SHARE:.0%}")
-    lines += [
-        note.message for note in plan_storage(estimator.loaded, estimator.select(n), estimator.options, settings).notes
-    ]
+    lines += [note.message for note in estimator.storage(settings, n).notes]
     if estimator.trace_failure:
         lines.append(f"activations come from a rougher formula, as tracing failed ({estimator.trace_failure})")
     return lines

@@ -10,18 +10,11 @@ from ..text import suggestion
 
 # Tensors of state for each weight, and their bytes an element; None means the weight's own dtype.
 _OPTIMIZERS: dict[str, tuple[int, float | None]] = {
-    "sgd": (0, None),
-    "lomo": (0, None),
-    "adalomo": (0, None),
+    **dict.fromkeys(("sgd", "lomo", "adalomo"), (0, None)),
+    **dict.fromkeys(("adagrad", "rmsprop"), (1, None)),
+    **dict.fromkeys(("adamw", "stable_adamw", "schedule_free"), (2, None)),
+    **{"lion": (1, 4), "ademamix": (3, 4), "grokadamw": (3, None)},
     "adafactor": (0, 4),  # a row and a column for each matrix, counted apart
-    "adagrad": (1, None),
-    "rmsprop": (1, None),
-    "lion": (1, 4),
-    "ademamix": (3, 4),
-    "adamw": (2, None),
-    "stable_adamw": (2, None),
-    "grokadamw": (3, None),
-    "schedule_free": (2, None),
 }
 
 

@@ -21,10 +21,9 @@ class CacheStore:
         self.folder = folder / FORMAT
         self.folder.mkdir(parents=True, exist_ok=True)
         used = 0
-        for home, _, names in os.walk(self.folder):
-            for name in names:
-                with suppress(OSError):
-                    used += os.stat(os.path.join(home, name)).st_size
+        for path in self.folder.glob("*/*"):
+            with suppress(OSError):
+                used += path.stat().st_size
         self.room = int(min(cap - used, shutil.disk_usage(self.folder).free * _SHARE_OF_FREE_DISK)) // writers
         self.full_because: str | None = None
 

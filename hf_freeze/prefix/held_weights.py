@@ -1,23 +1,24 @@
 """Weights that are held in another dtype than they were loaded in, while the model computes and saves as before."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
 
-from ..models.patching import replaced
+from ..models.adapters import merging_layers
+from ..models.patching import replaced, wrapped
 from ..models.torch_internals import own_parameters
-from ..models.tree import join, parameters_by_name, plain_name, pretrained_models, unwrapped
+from ..models.tree import join, parameters_by_name, plain_name, pretrained_models, token_embedding, unwrapped
 from .narrowing import autocasts, is_lossless
 
 if TYPE_CHECKING:
     from .storage_plan import StoragePlan
 
-_ATTRIBUTE = "_hf_freeze_held_weights"
+_LOADED_AS = "_hf_freeze_held_weights"
 
 
 class HeldWeights:
@@ -26,7 +27,7 @@ class HeldWeights:
     def __init__(self) -> None:
         self._loaded: dict[torch.Tensor, torch.dtype] = {}  # the recast weights, each with its dtype before
         self._witness: tuple[torch.Tensor, torch.dtype] | None = None  # shows whether the user has cast the model
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: dict[nn.Module, list[RemovableHandle]] = {}
         self._attributes: list[tuple[nn.Module, str, Any]] = []  # those that we set, each with its value before
         self._on_loan: dict[nn.Module, dict[str, torch.Tensor]] = {}
         self._rounded: dict[str, torch.dtype] = {}  # masters, by the names that a save gives them
@@ -34,7 +35,7 @@ class HeldWeights:
 
     @classmethod
     def of(cls, model: nn.Module) -> "HeldWeights":
-        held = next((vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)), cls())
+        held = next((vars(module)[_LOADED_AS][0] for module in model.modules() if _LOADED_AS in vars(module)), cls())
         if held._was_cast():
             held.detach()
             return cls()
@@ -55,27 +56,27 @@ class HeldWeights:
         self._recast(self._loaded | {weights[name]: dtype for name, dtype in plan.dtypes.items()})
         self.detach()
         masters = {weights[name]: dtype for name, dtype in plan.masters.items()}
-        self._rounded = {
-            name: masters[w] for name, w in parameters_by_name(model, aliases=True).items() if w in masters
-        }
+        aliases = parameters_by_name(model, aliases=True)
+        self._rounded = {name: masters[weight] for name, weight in aliases.items() if weight in masters}
         if not (self._loaded or masters):
             return
         for path, part in ({"": model} | pretrained_models(model)).items():
             dtype = next(self.loaded_dtype(weight) for weight in part.parameters() if weight.is_floating_point())
+            self._set(part, _LOADED_AS, (self, dtype))
             if hasattr(part, "save_pretrained"):
-                self._wrap(part, "save_pretrained", partial(self._save, part, path, dtype))
+                self._set(part, "save_pretrained", wrapped(part.save_pretrained, self._save, part, path, dtype))
             if plan.autocast:
-                self._wrap(part, "forward", partial(_autocast, next(iter(masters)), plan.autocast))
-        self._set(next(iter(pretrained_models(model).values()), model), _ATTRIBUTE, self)
+                self._set(part, "forward", wrapped(part.forward, _autocast, next(iter(masters)), plan.autocast))
+        PreTrainedModel.dtype = property(_dtype_as_loaded)
         if will_be_sharded:
             # The engine takes the weights over for good, and computes in 16 bits however they are held.
             self._is_sharded, self._loaded = True, {}
         else:
-            others = (
-                weight for weight in weights.values() if weight.is_floating_point() and weight not in self._loaded
-            )
+            others = (w for w in weights.values() if w.is_floating_point() and w not in self._loaded)
             self._witness = next(((weight, weight.dtype) for weight in others), None)
             self.keep_exact(model, self.narrowed)
+            for module, method, written in _writers(model):
+                self._set(module, method, wrapped(getattr(module, method), self._widening, written))
 
     def release(self, room: float, keep_masters: bool) -> bool:
         """Return to the loaded dtypes, if that takes no more than `room` bytes. False if some stay narrow."""
@@ -98,6 +99,10 @@ class HeldWeights:
     def widen_trainable(self) -> None:
         self._recast({weight: torch.float32 for weight in self.narrowed if weight.requires_grad})
 
+    def _widening(self, weights: list[torch.Tensor], write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._recast(dict.fromkeys(set(self.narrowed).intersection(weights), torch.float32))
+        return write(*args, **kwargs)
+
     def _recast(self, dtypes: dict[torch.Tensor, torch.dtype]) -> None:
         # What shrinks goes first, and makes room for what grows.
         for weight, dtype in sorted(dtypes.items(), key=lambda item: item[1].itemsize):
@@ -114,13 +119,11 @@ class HeldWeights:
         self._attributes.append((module, name, vars(module).get(name)))
         vars(module)[name] = value
 
-    def _wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
-        self._set(module, name, update_wrapper(partial(wrapper, getattr(module, name)), getattr(module, name)))
-
     def detach(self) -> None:
         """Take all that is ours out of the model."""
         while self._hooks:
-            self._hooks.pop().remove()
+            for hook in self._hooks.popitem()[1]:
+                hook.remove()
         while self._attributes:
             module, name, before = self._attributes.pop()
             vars(module).pop(name, None)
@@ -131,11 +134,9 @@ class HeldWeights:
         weights = set(narrowed)
         self._loaded |= dict.fromkeys(weights, torch.float32)
         for module in (module for module in model.modules() if weights.intersection(module.parameters(recurse=False))):
-            self._hooks += [
-                module.register_forward_pre_hook(self._before_call),
-                module.register_forward_hook(self._after_call, prepend=True, always_call=True),
-                module.register_load_state_dict_pre_hook(self._before_load),
-            ]
+            after = module.register_forward_hook(self._after_call, prepend=True, always_call=True)
+            before = module.register_forward_pre_hook(self._before_call)
+            self._hooks[module] = [before, after, module.register_load_state_dict_pre_hook(self._before_load)]
 
     def _narrow_in(self, module: nn.Module) -> dict[str, torch.Tensor]:
         own = () if self._was_cast() else own_parameters(module).items()
@@ -158,9 +159,7 @@ class HeldWeights:
             if prefix + name in state and not is_lossless(state[prefix + name], weight.dtype):
                 self._recast({weight: torch.float32})
 
-    def _save(
-        self, part: Any, path: str, dtype: torch.dtype, save: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def _save(self, part: Any, path: str, dtype: torch.dtype, save: Any, *args: Any, **kwargs: Any) -> Any:
         """A save has the dtype that the model was loaded in."""
         if self._was_cast():
             return save(*args, **kwargs)
@@ -172,7 +171,7 @@ class HeldWeights:
                     state[key] = copies.setdefault(tensor.data_ptr(), tensor.to("cpu", narrow))
             kwargs["state_dict"] = state
 
-        # transformers puts its first weight's dtype in the config, and loading would round all others to it.
+        # transformers 4 puts its first weight's dtype in the config, and loading would round all others to it.
         def save_config(*config_args: Any, **config_kwargs: Any) -> None:
             del vars(part.config)["save_pretrained"]
             part.config.dtype = dtype
@@ -180,6 +179,20 @@ class HeldWeights:
 
         with replaced(part.config, "save_pretrained", save_config):
             return save(*args, **kwargs)
+
+
+def _dtype_as_loaded(model: Any) -> torch.dtype:
+    """transformers gives its first weight's dtype, and other code goes by that: TRL loads a reference model in it."""
+    held, dtype = vars(model).get(_LOADED_AS, (None, None))
+    return ModuleUtilsMixin.dtype.fget(model) if held is None or held._was_cast() else dtype
+
+
+def _writers(model: nn.Module) -> Iterator[tuple[nn.Module, str, list[torch.Tensor]]]:
+    """The methods that write to weights or make new ones like them, each with those weights."""
+    yield from ((layer, "merge", list(layer.parameters())) for layer in merging_layers(model))
+    for part in pretrained_models(model).values():
+        tables = filter(None, (token_embedding(part), part.get_output_embeddings()))
+        yield part, "resize_token_embeddings", [weight for table in tables for weight in table.parameters()]
 
 
 def _autocast(weight: torch.Tensor, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

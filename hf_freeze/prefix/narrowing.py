@@ -19,12 +19,8 @@ _CHUNK = 2**22
 
 def narrowable(model: nn.Module) -> set[str]:
     """The matrices whose every user is a module that we know how to keep exact."""
-    unsupported = {
-        id(weight)
-        for module in model.modules()
-        for weight in module.parameters(recurse=False)
-        if not _is_supported(module, weight)
-    }
+    uses = ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    unsupported = {id(weight) for module, weight in uses if not _is_supported(module, weight)}
     for parent in model.modules():
         kind: type = type(parent)
         if names := _read_directly(kind):
@@ -37,9 +33,8 @@ def narrowable(model: nn.Module) -> set[str]:
 def is_lossless(weight: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> bool:
     """`device` does the work, a chunk at a time."""
     chunks = (chunk.to(device) for chunk in weight.detach().flatten().split(_CHUNK))
-    return not weight.is_meta and (
-        weight.dtype == dtype or all(torch.equal(c.to(dtype).float(), c.float()) for c in chunks)
-    )
+    changes = (not torch.equal(chunk.to(dtype).float(), chunk.float()) for chunk in chunks)
+    return not weight.is_meta and (weight.dtype == dtype or not any(changes))
 
 
 def is_averaged_in_fp32(model: nn.Module) -> bool:

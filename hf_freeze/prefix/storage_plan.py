@@ -89,7 +89,8 @@ def _narrowed(
     wanted, name = [key for key in frozen if key in loaded.narrowable], str(dtype).removeprefix("torch.")
     if not wanted:
         return {}, []
-    obstacle = engine_for(settings).why_one_dtype(settings) or ("torch.compile" if settings.compiles else None)
+    obstacle = "DataParallel" if settings.data_parallel else engine_for(settings).why_one_dtype
+    obstacle = "torch.compile" if settings.compiles else obstacle
     if obstacle or loaded.is_averaged:
         return {}, [f"frozen weights stay in fp32, not {name}, for the sake of {obstacle or 'an AveragedModel'}"]
     exact = [key for key in wanted if loaded.is_exact(key, dtype)]

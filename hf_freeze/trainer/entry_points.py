@@ -17,7 +17,6 @@ T = TypeVar("T")
 _MOST_CALLBACKS = 100  # a longer list is a data set
 
 for_every_trainer: list[Options] = []  # filled by `hf-freeze run`
-has_frozen_a_model = False
 _running: list[TrainCall] = []
 
 
@@ -35,9 +34,8 @@ def _asked_by(sources: Iterable[Any]) -> list[Options]:
         if isinstance(source, FreezeFlags):
             asked += options_from(source)
         elif isinstance(source, list):
-            asked += [
-                item._hf_freeze_options for item in source[:_MOST_CALLBACKS] if hasattr(item, "_hf_freeze_options")
-            ]
+            callbacks = (item for item in source[:_MOST_CALLBACKS] if hasattr(item, "_hf_freeze_options"))
+            asked += [callback._hf_freeze_options for callback in callbacks]
     return asked
 
 
@@ -46,17 +44,11 @@ def _managed(trainer: Any) -> ManagedTrainer | None:
     return ManagedTrainer(trainer, asked) if asked else None
 
 
-def _note_freeze(managed: ManagedTrainer) -> None:
-    global has_frozen_a_model
-    has_frozen_a_model |= managed.history.selection is not None
-
-
 def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     def prepare() -> None:
         # Already now, so that an evaluate() or a create_optimizer() before train() meets a frozen model.
         if managed := _managed(trainer):
             ModelSetup(managed).before_placement()
-            _note_freeze(managed)
 
     if not _asked_by([*args, *kwargs.values()]):
         return original(*args, **kwargs)
@@ -78,7 +70,6 @@ def _train(
         return _running[-1].run(lambda resume: original(resume, *args, **kwargs), resume_from_checkpoint)
     finally:
         _running.pop()
-        _note_freeze(managed)
 
 
 def _save_model(original: Callable[..., None], trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 
@@ -22,10 +22,7 @@ from ..versions import installed
 STEPS = {
     "place_model": "_move_model_to_device",
     "loop": "_inner_training_loop",  # starts with the final model, before the optimizer and any wrapper
-    "create_optimizer": "create_optimizer",
-    "training_step": "training_step",
-    "compute_loss": "compute_loss",
-    "log": "log",
+    **{name: name for name in ("create_optimizer", "training_step", "compute_loss", "log")},
     "save_checkpoint": "_save_checkpoint",
     "write_model": "_save",
     "load_checkpoint": "_load_from_checkpoint",
@@ -52,10 +49,7 @@ def install_entry_points(**wrappers: Callable[..., Any]) -> None:
 
 
 def _entry_point(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(partial(original, self), self, *args, **kwargs)
-
+    method = wraps(original)(lambda self, *args, **kwargs: wrapper(partial(original, self), self, *args, **kwargs))
     setattr(method, _MARK, True)
     return method
 
@@ -86,12 +80,26 @@ def _hold_back(held: list[Callable[[], Any]], original: Callable[..., Any], *arg
     held.append(partial(original, *args, **kwargs))
 
 
+def _overrides(trainer: Any, *methods: str) -> bool:
+    return any(getattr(type(trainer), name) is not getattr(Trainer, name) for name in methods)
+
+
 def callbacks_of(trainer: Any) -> list[Any]:
     return list(trainer.callback_handler.callbacks)
 
 
 class TrainerAccess:
     """What the rest of the package may know of a Trainer, and do to it."""
+
+    args = property(attrgetter("_trainer.args"))
+    accelerator = property(attrgetter("_trainer.accelerator"))
+    model = property(attrgetter("_trainer.model"))
+    wrapped = property(attrgetter("_trainer.model_wrapped"))
+    state = property(attrgetter("_trainer.state"))
+    optimizer = property(attrgetter("_trainer.optimizer"))
+    scheduler = property(attrgetter("_trainer.lr_scheduler"))
+    tokenizer = property(attrgetter("_trainer.processing_class"))
+    dataset = property(attrgetter("_trainer.train_dataset"))
 
     def __init__(self, trainer: Any) -> None:
         missing = [method for method in (*STEPS.values(), "_get_output_dir") if not hasattr(trainer, method)]
@@ -101,42 +109,12 @@ class TrainerAccess:
                 f"{', '.join(missing)}. Upgrade hf_freeze, or install an earlier transformers."
             )
         self._trainer = trainer
-        self.args = trainer.args
-        self.accelerator = trainer.accelerator
         self.engine = engine_of(trainer.accelerator)
-
-    @property
-    def model(self) -> nn.Module:
-        return self._trainer.model
-
-    @property
-    def wrapped(self) -> Any:
-        return self._trainer.model_wrapped
-
-    @property
-    def state(self) -> Any:
-        return self._trainer.state
-
-    @property
-    def optimizer(self) -> Any:
-        return self._trainer.optimizer
-
-    @property
-    def scheduler(self) -> Any:
-        return self._trainer.lr_scheduler
 
     @property
     def own_scheduler(self) -> Any:
         """The scheduler, if the user made it."""
         return None if getattr(self._trainer, "_created_lr_scheduler", False) else self.scheduler
-
-    @property
-    def tokenizer(self) -> Any:
-        return self._trainer.processing_class
-
-    @property
-    def dataset(self) -> Any:
-        return self._trainer.train_dataset
 
     @property
     def spans_devices(self) -> bool:
@@ -152,16 +130,13 @@ class TrainerAccess:
     def is_first_on_machine(self) -> bool:
         return bool(self.args.local_process_index == 0)
 
-    def overrides(self, *methods: str) -> bool:
-        return any(getattr(type(self._trainer), name) is not getattr(Trainer, name) for name in methods)
-
     @property
     def makes_own_scheduler(self) -> bool:
-        return self.overrides("create_scheduler", "create_optimizer_and_scheduler")
+        return _overrides(self._trainer, "create_scheduler", "create_optimizer_and_scheduler")
 
     @property
     def saves_its_own_way(self) -> bool:
-        return self.overrides("save_model", STEPS["write_model"])
+        return _overrides(self._trainer, "save_model", STEPS["write_model"])
 
     @property
     def saves_every_weight(self) -> bool:

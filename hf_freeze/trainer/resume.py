@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.expected_weights import KeyGroup
 from ..checkpoints.layout import checkpoints_in
 from ..checkpoints.record import Record, usable_record
 from ..checkpoints.restore import restore_weights
@@ -27,11 +26,8 @@ class Resume:
         self.trainer = trainer
         self.folder: Path | None = None
         self.record: Record | None = None
+        self.frozen_layers: int | None = None
         self.verified: Verification | None = None
-
-    @property
-    def frozen_layers(self) -> int | None:
-        return self.record.frozen_layers if self.record else None
 
     def choose(self, given: Any) -> Any:
         """What to pass to Trainer in place of the user's resume_from_checkpoint."""
@@ -45,6 +41,7 @@ class Resume:
         if self.folder is None:
             return given
         self.record = ranks.gather(usable_record(self.folder) if ranks.rank() == 0 else None)[0]
+        self.frozen_layers = self.record.frozen_layers if self.record else None
         return str(self.folder)
 
     def _newest_sound(self) -> Path | None:
@@ -60,10 +57,7 @@ class Resume:
                 tell(Finding("skipped-checkpoint", "warning", f"{message} Resuming from {folder.name}."))
             return folder
         reasons = [errors[0] for errors in skipped.values()]
-        tell(
-            *reasons,
-            heading=f"No checkpoint in {self.trainer.args.output_dir} is sound, so there is none to resume from.",
-        )
+        tell(*reasons, heading=f"No checkpoint in {self.trainer.args.output_dir} is sound, so none is resumed.")
         return None
 
     def _errors_in(self, folder: Path) -> list[Finding]:
@@ -93,24 +87,16 @@ class Resume:
             )
         # An engine's own files leave out frozen adapters, and in a slim checkpoint all frozen weights.
         left_out = is_slim(self.folder) or has_adapters(self.trainer.model)
-        if (
-            self.trainer.engine.resumes_by_itself
-            and not self.trainer.history.engine_built
-            and not ranks.on_any(not left_out)
-        ):
-            self._restore(self.folder, lambda group: group.names[0] in frozen)
-
-    def _restore(self, folder: Path, wanted: Callable[[KeyGroup], bool]) -> int:
-        return restore_weights(self.trainer.model, self.trainer.expected_weights(), folder, wanted)
+        is_first_build = self.trainer.engine.resumes_by_itself and not self.trainer.history.engine_built
+        if is_first_build and frozen and not ranks.on_any(not left_out):
+            restore_weights(self.trainer.model, self.trainer.expected_weights(), self.folder, frozen)
 
     def restore_renamed(self, folder: str) -> None:
         """Trainer loads by name and says nothing of keys that are stored under another, such as Mixtral's experts."""
         engine, model = self.trainer.engine, self.trainer.model
         if engine.resumes_by_itself or has_adapters(model):
             return
-        names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-        restored = self._restore(Path(folder), lambda group: not names.issuperset(group.keys))
-        if restored:
+        if restored := restore_weights(model, self.trainer.expected_weights(), Path(folder)):
             tell(f"restored {restored} tensors of {Path(folder).name} that Trainer missed, being under other names")
 
     def load_best(self, load: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ class CheckpointSaves:
         start.frozen &= frozen
         if trainer.state.global_step - self.first_step >= _STEPS_BEFORE_ALL_HAVE_MOVED:
             start.should_have_moved = start.fingerprints.keys() - frozen
-        findings = _verify_on_all_ranks(trainer, folder, start)
+        findings = _on_all_ranks(lambda: _verify(trainer, folder, start, None))
         errors = [finding for finding in findings if finding.severity == "error"]
         tell(*(finding for finding in findings if finding not in errors and finding.code not in self.shown))
         self.shown.update(finding.code for finding in findings)
@@ -103,10 +104,8 @@ class CheckpointSaves:
         if trainer.state.best_global_step == trainer.state.global_step:
             vars(trainer.state).update(self.sound_best)
         earlier = [path.name for path in checkpoints_in(folder.parent)][-1:]
-        heading = (
-            f"{folder.name} is corrupt. It is now {moved.name}, where resume will not "
-            f"pick it. {f'{earlier[0]} is kept.' if earlier else 'There is no earlier checkpoint.'}"
-        )
+        kept = f"{earlier[0]} is kept." if earlier else "There is no earlier checkpoint."
+        heading = f"{folder.name} is corrupt. It is now {moved.name}, where resume will not pick it. {kept}"
         _tell_corrupt(trainer, errors, heading)
         return False
 
@@ -139,7 +138,8 @@ def save_model(trainer: ManagedTrainer, folder: Path, save: Callable[[], None]) 
         if start := trainer.history.start:
             start = replace(start, frozen=start.frozen & start.requested, requested=set(), should_have_moved=set())
         # Where the save needs no other rank, scripts often call it on the first alone.
-        findings = (_verify_on_all_ranks if trainer.engine.shards_weights else _verify)(trainer, folder, start, before)
+        verify = partial(_verify, trainer, folder, start, before)
+        findings = _on_all_ranks(verify) if trainer.engine.shards_weights else verify()
         errors = [finding for finding in findings if finding.severity == "error"]
         tell(*(finding for finding in findings if finding not in errors))
         if errors:
@@ -170,11 +170,9 @@ def _record(trainer: ManagedTrainer) -> Record:
     return Record(frozen=frozen_names(trainer.model), frozen_layers=selection.n if selection else None)
 
 
-def _verify_on_all_ranks(
-    trainer: ManagedTrainer, folder: Path, start: StartingWeights | None, before: int | None = None
-) -> list[Finding]:
+def _on_all_ranks(verify: Callable[[], list[Finding]]) -> list[Finding]:
     ranks.gather("every rank has finished writing")
-    return ranks.pooled(ranks.run_without_timeout(lambda: _verify(trainer, folder, start, before)))
+    return ranks.pooled(ranks.run_without_timeout(verify))
 
 
 def _verify(trainer: ManagedTrainer, folder: Path, start: StartingWeights | None, before: int | None) -> list[Finding]:
@@ -183,8 +181,7 @@ def _verify(trainer: ManagedTrainer, folder: Path, start: StartingWeights | None
     if not folder.is_dir() or (trainer.engine.may_save_nothing and before is not None and _stamp(folder) == before):
         message = f"save_model() wrote nothing to {folder}. Any weights there are from an earlier save."
         return [Finding("no-weights", "error", message, "Under FSDP, set the state dict type to FULL_STATE_DICT.")]
-    expected, is_standard = trainer.expected_weights(), trainer.saves_every_weight
-    return verify_and_record(folder, trainer.model, expected, start, _record(trainer), is_standard)
+    return verify_and_record(folder, trainer.expected_weights(), start, _record(trainer), trainer.saves_every_weight)
 
 
 def _with_frozen_adapters(trainer: ManagedTrainer) -> AbstractContextManager[None]:
@@ -192,7 +189,5 @@ def _with_frozen_adapters(trainer: ManagedTrainer) -> AbstractContextManager[Non
     ours = trainer.history.were_trainable
     if not (ours and has_adapters(trainer.model) and trainer.wrapped is not trainer.model):
         return nullcontext()
-    base = {
-        name for name in frozen_names(trainer.model, aliases=True) if name not in ours and not is_read_by_save(name)
-    }
-    return trainer.engine.gathering_without(trainer.wrapped, base)
+    base = (name for name in frozen_names(trainer.model, aliases=True) if not is_read_by_save(name))
+    return trainer.engine.gathering_without(trainer.wrapped, set(base) - ours)

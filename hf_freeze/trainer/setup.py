@@ -29,8 +29,12 @@ from ..text import some
 from .managed import ManagedTrainer
 from .settings import describe_run
 
+_DTYPE_CLASH = re.compile("dtype|scalar type|BFloat16|Half")
+
 
 class ModelSetup:
+    has_frozen_a_model = False  # any in this process
+
     def __init__(self, trainer: ManagedTrainer) -> None:
         self.trainer, self.options = trainer, trainer.freezing or FreezeOptions(0)
         self.storage = StoragePlan()
@@ -45,20 +49,21 @@ class ModelSetup:
 
     @cached_property
     def planner(self) -> LivePlanner:
-        trainer = self.trainer
-        return LivePlanner(
-            trainer.model, trainer.dataset, self.options, trainer.history.were_trainable, trainer.args.device
-        )
+        trainer, were_trainable = self.trainer, self.trainer.history.were_trainable
+        return LivePlanner(trainer.model, trainer.dataset, self.options, were_trainable, trainer.args.device)
 
     def before_placement(self) -> None:
         """What each rank can do by itself, and with no N yet under "auto". An engine that shards places it later."""
-        if self.trainer.freezing:
-            self._untie()
-            selection = None if self.options.n == AUTO else self._freeze(self.options)
-            if not self.trainer.engine.shards_weights:
-                # Masters wait for train(), so that until then the model is the one that was loaded.
-                plan = self._plan_storage(selection, replace(self.options, trainable_dtype=None))
-                HeldWeights.of(self.trainer.model).apply(self.trainer.model, plan)
+        trainer = self.trainer
+        if not trainer.freezing:
+            return
+        self._untie()
+        selection = None if self.options.n == AUTO else self._freeze(self.options)
+        # With no N, what will train is narrowed too, so that is for a model that would otherwise fill the card.
+        if not trainer.engine.shards_weights and (selection or self._room_left() < self._weight_bytes() / 4):
+            # Masters wait for train(), so that until then the model is the one that was loaded.
+            plan = self._plan_storage(selection, replace(self.options, trainable_dtype=None))
+            HeldWeights.of(trainer.model).apply(trainer.model, plan)
 
     def freeze_and_hold(self, resumed_n: int | None) -> None:
         """All ranks call it. It may be called again, and changes only what has drifted since."""
@@ -101,6 +106,7 @@ class ModelSetup:
             )
         freeze_weights(trainer.model, selection)
         history.selection, history.were_trainable = selection, history.were_trainable | newly_frozen
+        ModelSetup.has_frozen_a_model = True
         return selection
 
     def _plan_storage(self, selection: Selection | None, options: FreezeOptions) -> StoragePlan:
@@ -125,9 +131,8 @@ class ModelSetup:
         trainer, steps = self.trainer, self.trainer.state.max_steps
         if trainer.linting and trainer.makes_own_scheduler and not trainer.engine.casts_weights:
             settings = RunSettings(total_steps=steps, rate_curve=rate_curve(trainer.scheduler, steps))
-            tell_findings(
-                [*schedule_rules.constant_lr(settings), *schedule_rules.decay_length(settings)], trainer.linting
-            )
+            findings = [*schedule_rules.constant_lr(settings), *schedule_rules.decay_length(settings)]
+            tell_findings(findings, trainer.linting)
 
     def report(self, selection: Selection) -> None:
         trainer, held = self.trainer, HeldWeights.of(self.trainer.model)
@@ -154,18 +159,16 @@ class ModelSetup:
         """Add to the message, and leave the type: callers catch it by that."""
         if isinstance(error, torch.OutOfMemoryError):
             error.args = (f"{error}\nhf_freeze: {self.planner.after_running_out(self.settings, self.n)}",)
-        elif self.storage.dtypes.keys() - self.storage.masters.keys() and re.search(
-            r"dtype|scalar type|BFloat16|Half", str(error)
-        ):
+        elif self.storage.dtypes.keys() - self.storage.masters.keys() and _DTYPE_CLASH.search(str(error)):
             hint = "If that is the cause, pass store_16bit=False (--freeze_store_16bit false)."
             error.args = (f"{error}\nhf_freeze: frozen weights are held in 16 bits. {hint}",)
 
+    def _weight_bytes(self) -> int:
+        return sum(weight.numel() * weight.element_size() for weight in self.trainer.model.parameters())
+
+    def _room_left(self) -> float:
+        return hardware.room_left(self.options.gpu_memory, self.trainer.args.device, self._weight_bytes())
+
     def release_weights(self) -> None:
-        model = self.trainer.model
-        held = HeldWeights.of(model)
-        in_use = sum(weight.nbytes for weight in model.parameters()) if held.narrowed else 0
-        if not held.release(
-            hardware.room_left(self.options.gpu_memory, self.trainer.args.device, in_use),
-            self.trainer.engine.fixes_what_trains,
-        ):
+        if not HeldWeights.of(self.trainer.model).release(self._room_left(), self.trainer.engine.fixes_what_trains):
             tell("no room to widen the frozen weights again; they stay in 16 bits, and compute and save as fp32")

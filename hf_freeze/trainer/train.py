@@ -34,14 +34,13 @@ class TrainCall(TrainerCallback):
         return self.trainer.around(**{step: getattr(self, step) for step in steps})
 
     def run(self, train: Callable[[Any], T], resume_from: Any) -> T:
+        resume = self.resume
         with ExitStack() as undo:
             undo.enter_context(self._wrapping("place_model", "loop"))
             if self.trainer.freezing or self.trainer.verifying:
-                resume_from = self.resume.choose(resume_from)
+                resume_from = resume.choose(resume_from)
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
-                undo.enter_context(
-                    self.trainer.around(load_engine=self.resume.load_engine, load_best=self.resume.load_best)
-                )
+                undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
                 undo.enter_context(self._wrapping("training_step", "compute_loss", "log", "save_checkpoint"))
             undo.callback(self.setup.release_weights)
             try:
@@ -127,10 +126,8 @@ class TrainCall(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if (trainer := self.trainer).verifying:
-            tell(
-                *self.divergence.after_step(trainer.state.global_step, trainer.accelerator),
-                stop=trainer.stops_on_damage,
-            )
+            findings = self.divergence.after_step(trainer.state.global_step, trainer.accelerator)
+            tell(*findings, stop=trainer.stops_on_damage)
 
     def log(self, original: Step, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if self.steps:

@@ -23,9 +23,13 @@ SAVED_AS = {
     "trailing commas": (RUN_5.replace('"cpu"}', '"cpu",},').encode(), True),
     "python": (("ds_config = " + RUN_5.replace("true", "True").replace('"', "'")).encode(), True),
     "utf-32": (RUN_5.encode("utf-32"), True),
+    "a replacement character": (RUN_5.replace("auto", "\ufffd").encode(), False),
     "old mac": (RUN_5.replace("\n", "\r").encode(), False),
-    "windows-1252": (RUN_5.replace('"auto"', '"résumé, déjà"').replace("  ", "\xa0 ").encode("cp1252"), True),
-    "smart quotes in windows-1252": (re.sub(r'"([^"]*)"', "“\\1”", RUN_5).encode("cp1252"), True),
+    "windows-1252": (RUN_5.replace('"auto"', '"résumé, déjà"').replace(" ", "\xa0").encode("cp1252"), True),
+    "smart quotes in windows-1252": (
+        re.sub(r'"([^"]*)"', "“\\1”", RUN_5.replace("auto", "a b")).encode("cp1252"),
+        True,
+    ),
     "smart quotes": (re.sub(r'"([^"]*)"', "“\\1”", RUN_5).encode(), True),
 }
 

@@ -59,7 +59,7 @@ def reported(name):
 
 def with_masters(subject):
     """What trainable_dtype does, by hand: a bf16 model, frozen, with the rest in fp32."""
-    for weight in tiny.by_hand(subject.bfloat16(), *tiny.llama_prefix()).parameters():
+    for weight in tiny.by_hand(subject, *tiny.llama_prefix()).parameters():
         weight.data = weight.data.float() if weight.requires_grad else weight.data
     return subject
 

@@ -1,9 +1,10 @@
 """Real engines on two ranks: over gloo on a CPU, or over NCCL on one card."""
 
 import datetime
-import importlib.util
+import importlib
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -51,8 +52,6 @@ def free_port():
 
 def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
     """Run `case` on both ranks and return their results. A rank that raises or hangs fails the test."""
-    if not importlib.util.find_spec("deepspeed"):
-        raise ModuleNotFoundError(name="deepspeed")
     with tempfile.TemporaryDirectory() as folder:
         shared = (free_port(), os.getcwd(), folder, collective_timeout, case, args, kwargs)
         processes = [fork(_rank, rank, *shared) for rank in range(2)]
@@ -66,6 +65,8 @@ def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
             process.kill()
             process.join()
         logs = "\n".join(path.read_text()[-3000:] for path in sorted(Path(folder).glob("*.log")))
+        if missing := re.search(r"ModuleNotFoundError: No module named '(\w+)'", logs):
+            raise ModuleNotFoundError(name=missing[1])
         assert statuses == [0, 0], f"exit statuses {statuses} (None: still running)\n{logs}"
         return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(2)]
 
@@ -129,6 +130,7 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
     settings = ENGINES[engine]
     model = load() if settings.get("late") else None
     if "stage" in settings:
+        deepspeed = importlib.import_module("deepspeed")
         changes["deepspeed"] = zero_config(**settings, gather=gather)
     if "fsdp" in settings:
         version = settings["fsdp"]
@@ -137,8 +139,6 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
         changes |= {"fsdp": True if tiny.V5 else "full_shard auto_wrap", "fsdp_config": options}
     arguments = tiny.arguments(**changes)
     if "stage" in settings:
-        import deepspeed
-
         deepspeed.init_distributed(BACKEND)
     if "fsdp" in settings:
         arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
@@ -166,7 +166,6 @@ def assert_engine(run, engine):
 
 
 def whole_weights(run):
-    import deepspeed
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     def copies():
@@ -179,7 +178,9 @@ def whole_weights(run):
             return copies()
     for module in run.model.modules():
         getattr(module, "reshard", lambda: None)()
-    with deepspeed.zero.GatheredParameters(list(run.model.parameters())):
+    if not run.is_deepspeed_enabled:
+        return copies()
+    with importlib.import_module("deepspeed").zero.GatheredParameters(list(run.model.parameters())):
         return copies()
 
 

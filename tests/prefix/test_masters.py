@@ -25,7 +25,7 @@ def dtypes_in(folder):
 @pytest.mark.parametrize("mode", ["off", "reentrant", "non-reentrant"])
 @pytest.mark.parametrize("bf16", [True, False])
 def test_the_run_is_that_of_masters_made_by_hand(kind, mode, bf16):
-    reference = tiny.train(with_masters(tiny.model(kind)), **SLOWLY)
+    reference = tiny.train(with_masters(tiny.model(kind).bfloat16()), **SLOWLY)
     settings = {**SLOWLY, "bf16": bf16, **tiny.checkpointing(mode)}
     with tiny.warned() as warnings:
         run = tiny.train(tiny.model(kind).bfloat16(), masters(), save_strategy="steps", **settings)

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from helpers import tiny
 from helpers.folders import SAVING
 from helpers.models import from_bf16, narrow_share
-from hf_freeze import FreezeTopN, freeze, plan_memory
+from hf_freeze import FreezeTopN, freeze, plan_memory, verify_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -79,10 +80,14 @@ def loaded(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
 
 
-@pytest.mark.parametrize("n", [2, "auto"])
+DEEP = dict(num_hidden_layers=24, use_cache=False)
+
+
+@pytest.mark.parametrize("n", [23, "auto"])
 @pytest.mark.parametrize("by_model_init", [False, True])
 def test_the_weights_are_narrow_before_they_are_placed(n, by_model_init):
-    placed, seen_at_init_end = [], []
+    placed, seen_at_init_end, held, settings = [], [], [], dict(bf16=True, use_cpu=True)
+    counting = tiny.on("step_end", lambda model, **_: held.append(sum(weight.nbytes for weight in model.parameters())))
 
     class Placing(tiny.Trainer):
         def _move_model_to_device(self, model, device):
@@ -90,18 +95,23 @@ def test_the_weights_are_narrow_before_they_are_placed(n, by_model_init):
             super()._move_model_to_device(model, device)
 
     look = tiny.on("init_end", lambda **_: seen_at_init_end.append(len(placed)))
-    made = {"model_init": lambda: from_bf16()} if by_model_init else {"model": from_bf16()}
-    callbacks = [look, FreezeTopN(n, gpu_memory="80GB")]
-    run = Placing(args=tiny.arguments(bf16=True), train_dataset=tiny.samples(), callbacks=callbacks, **made)
+    made = {"model_init": lambda: from_bf16(**DEEP)} if by_model_init else {"model": from_bf16(**DEEP)}
+    card = sum(weight.nbytes for weight in from_bf16(**DEEP).parameters()) - 1  # too small for the fp32 model
+    callbacks = [look, FreezeTopN(n, gpu_memory=card), counting]
+    run = Placing(args=tiny.arguments(**settings), train_dataset=tiny.samples(length=3), callbacks=callbacks, **made)
     run.train()
     assert placed == [torch.bfloat16] * (1 + by_model_init) and seen_at_init_end == [1]
-    # With room to spare "auto" freezes nothing, and every weight must be back in fp32 to learn.
-    tiny.assert_same_run(run, twin() if n == 2 else tiny.train(from_bf16(), bf16=True))
+    frozen = sum(not layer.mlp.up_proj.weight.requires_grad for layer in run.model.model.layers)
+    reference = tiny.by_hand(from_bf16(**DEEP), *tiny.llama_prefix(frozen))
+    tiny.train(reference, data=tiny.samples(length=3), **settings)
+    assert max(held) < card and narrow_share(run.model) > 0.9
+    tiny.assert_same_weights(run.model.float(), reference)
 
 
 @pytest.mark.parametrize("n", [2, "auto"])
 def test_evaluating_and_saving_before_training_see_the_loaded_model(n):
-    run = tiny.trainer(from_bf16(), FreezeTopN(n), bf16=True)
+    run = tiny.trainer(from_bf16(), FreezeTopN(n, gpu_memory="100KB"), bf16=True)
+    assert run.model.dtype == torch.float32
     run.model.save_pretrained("before")
     tiny.assert_same_weights(loaded("before"), from_bf16())
     loss = run.evaluate(tiny.samples())["eval_loss"]
@@ -172,7 +182,8 @@ def test_a_narrow_model_can_be_copied_and_cast():
 
 
 @pytest.mark.parametrize("made", ["before the Trainer", "after the Trainer"])
-def test_an_averaged_model_goes_on_working(made):
+@pytest.mark.parametrize("n", [2, "auto"])
+def test_an_averaged_model_goes_on_working(made, n):
     def averaged(subject, *callbacks):
         average = AveragedModel(subject) if made == "before the Trainer" else None
         run = tiny.trainer(subject, *callbacks, bf16=True)
@@ -182,9 +193,8 @@ def test_an_averaged_model_goes_on_working(made):
         average.module.save_pretrained("average")
         return tiny.weights(loaded("average"))
 
-    tiny.assert_same_weights(
-        averaged(from_bf16(), FreezeTopN(2)), averaged(tiny.by_hand(from_bf16(), *tiny.llama_prefix()))
-    )
+    reference = averaged(tiny.by_hand(from_bf16(), *tiny.llama_prefix() if n == 2 else ()))
+    tiny.assert_same_weights(averaged(from_bf16(), FreezeTopN(n, gpu_memory="80GB")), reference)
 
 
 def test_a_clash_that_we_cannot_see_names_the_switch_that_ends_it():
@@ -251,10 +261,28 @@ def test_without_weights_the_planner_goes_by_the_config_and_the_engine(stored, s
 
 @pytest.mark.parametrize(("package", "release"), [("torch", "2.7.1+cu126"), ("accelerate", "1.12.0")])
 def test_fsdp2_on_older_releases_holds_them_in_fp32(package, release, monkeypatch):
-    from hf_freeze import versions
+    from hf_freeze import engines, versions
 
+    real = versions.installed
+    monkeypatch.setattr(versions, "installed", lambda name: release if name == package else real(name))
+    monkeypatch.setattr(engines, "Fsdp2", runpy.run_module("hf_freeze.engines.fsdp")["Fsdp2"])
     tiny.config(dtype="bfloat16").save_pretrained("base")
-    monkeypatch.setattr(
-        versions, "installed", lambda name, real=versions.installed: release if name == package else real(name)
-    )
     assert planned_frozen_bytes("base", bf16=True, config={"version": 2}) == planned_frozen_bytes("base")
+
+
+def test_the_base_of_a_lora_model_is_held_in_16_bits_too():
+    reference = tiny.train(tiny.by_hand(tiny.with_lora(from_bf16()), *tiny.llama_prefix()), bf16=True)
+    run, shares = shares_while_training(tiny.with_lora(from_bf16()), FreezeTopN(2), **SAVING | {"max_steps": 3})
+    tiny.assert_same_run(run, reference)
+    assert min(shares) > 0.9 and verify_checkpoint("out").findings == []
+
+
+def test_merging_an_adapter_and_resizing_are_not_rounded():
+    def changed(*callbacks):
+        subject = tiny.trainer(tiny.with_lora(from_bf16()), *callbacks, bf16=True).model
+        torch.manual_seed(0)
+        subject.resize_token_embeddings(tiny.VOCAB + 4)
+        copy.deepcopy(subject).merge_and_unload().save_pretrained("merged")
+        return tiny.weights(loaded("merged"))
+
+    tiny.assert_same_weights(changed(FreezeTopN(2)), changed())

@@ -1,10 +1,12 @@
 """TRL's trainers give the results of a hand-frozen run."""
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 import hf_freeze
 from helpers import tiny
+from helpers.models import from_bf16, narrow_share
 from hf_freeze import FreezeTopN
 
 
@@ -66,3 +68,15 @@ def test_dpo_trainer_leaves_the_reference_model_alone(lora):
     assert not warnings
     if not lora:
         tiny.assert_same_weights(run.ref_model, AutoModelForCausalLM.from_pretrained(folder))
+
+
+def test_a_reference_model_that_trl_loads_has_the_dtype_that_the_policy_was_loaded_in():
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    folder = tiny.saved_model()
+    from_bf16().save_pretrained(folder)
+    pairs = Dataset.from_list([{"prompt": "say", "chosen": " yes", "rejected": " no"}] * 2)
+    policy, arguments = AutoModelForCausalLM.from_pretrained(folder), tiny.arguments(kind=DPOConfig, bf16=True)
+    run = DPOTrainer(policy, args=arguments, train_dataset=pairs, callbacks=[FreezeTopN(2)])
+    assert narrow_share(policy) > 0.9 and run.ref_model.dtype == torch.float32
