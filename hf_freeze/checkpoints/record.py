@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -46,10 +47,9 @@ def read_record(folder: Path) -> Record | None:
 
 
 def usable_record(folder: Path) -> Record | None:
-    try:
+    with suppress(Damaged, OSError):
         return read_record(folder)
-    except (Damaged, OSError):
-        return None
+    return None
 
 
 def _well_formed(raw: dict[str, Any]) -> bool:

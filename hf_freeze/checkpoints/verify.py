@@ -37,7 +37,9 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return _verdict(self.findings)
+        if any(finding.severity == "error" for finding in self.findings):
+            return "corrupt"
+        return "needs-consolidation" if any(item.code == "needs-consolidation" for item in self.findings) else "ok"
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "verdict": self.verdict, "findings": [finding.to_dict() for finding in self.findings]}
@@ -63,12 +65,6 @@ def verify_checkpoint(
         report.unchecked += [item for item in check.unchecked if item not in report.unchecked]
         report.checkpoints[str(folder)] = check.verdict
     return report
-
-
-def _verdict(findings: list[Finding]) -> str:
-    if any(finding.severity == "error" for finding in findings):
-        return "corrupt"
-    return "needs-consolidation" if any(finding.code == "needs-consolidation" for finding in findings) else "ok"
 
 
 class Verification:
@@ -97,7 +93,7 @@ class Verification:
 
     @property
     def verdict(self) -> str:
-        return _verdict(self.findings)
+        return Report(str(self.folder), self.findings).verdict
 
     def run(
         self,

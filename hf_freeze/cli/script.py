@@ -35,14 +35,12 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 def run_script(script: Path, arguments: Sequence[str], options: list[Options]) -> int | str:
     """Returns the script's exit status, as `sys.exit` takes it."""
-    attached = []
 
     def attach() -> None:
         from ..trainer import entry_points
 
         entry_points.activate()
         entry_points.for_every_trainer[:] = options
-        attached.append(entry_points)
 
     if _TRAINER_MODULE in sys.modules:
         attach()
@@ -56,7 +54,8 @@ def run_script(script: Path, arguments: Sequence[str], options: list[Options]) -
     except SystemExit as stop:
         if stop.code:
             return stop.code
-    if not any(module.ModelSetup.has_frozen_a_model for module in attached) and not {"-h", "--help"} & set(arguments):
+    setup = sys.modules.get("hf_freeze.trainer.setup")
+    if not (setup and setup.ModelSetup.has_frozen_a_model) and not {"-h", "--help"} & set(arguments):
         raise FreezeError(
             f"{script} ended without a Trainer having been frozen, so the --freeze flags did nothing. If it has its "
             "own training loop, call hf_freeze.freeze(model, n) in it; if it starts other processes, launch those."

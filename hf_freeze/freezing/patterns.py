@@ -26,7 +26,9 @@ def matching(pattern: str, names: Collection[str], layers_path: str, option: str
     # "layers.3" means the decoder's layer 3, not a vision tower's as well.
     found = in_stack if parts[0] == stack[-1] and in_stack else anywhere
     if not found:
-        hint = suggestion(pattern, _runs(names, len(parts))) or " Paths are those that print(model) shows."
+        split = [name.split(".") for name in names]
+        runs = {".".join(name[at : at + len(parts)]) for name in split for at in range(len(name) - len(parts) + 1)}
+        hint = suggestion(pattern, runs) or " Paths are those that print(model) shows."
         raise FreezeError(f"{option} pattern {pattern!r} matches no parameter of the model.{hint}")
     return found
 
@@ -60,8 +62,3 @@ def _part_matches(part: str, name_part: str) -> bool:
     if bounds := _RANGE.fullmatch(part):
         return name_part.isdecimal() and int(bounds[1]) <= int(name_part) <= int(bounds[2])
     return fnmatchcase(name_part, part) if "*" in part else name_part == part
-
-
-def _runs(names: Collection[str], length: int) -> set[str]:
-    split = [name.split(".") for name in names]
-    return {".".join(parts[start : start + length]) for parts in split for start in range(len(parts) - length + 1)}

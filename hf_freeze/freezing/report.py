@@ -45,10 +45,8 @@ def _crossing(selection: Selection) -> str:
         return next(homes, 0)
 
     first = min(map(entry, selection.trainable_upstream))
-    return (
-        f"backward crosses layers {spans(range(first, selection.n))} to reach {some(selection.trainable_upstream, 2)}. "
-        f"{CROSSING_COST}"
-    )
+    crossed, target = spans(range(first, selection.n)), some(selection.trainable_upstream, 2)
+    return f"backward crosses layers {crossed} to reach {target}. {CROSSING_COST}"
 
 
 CROSSING_COST = (

@@ -37,10 +37,7 @@ def offload(settings: RunSettings) -> Iterator[Finding]:
 def inert_offload(settings: RunSettings) -> Iterator[Finding]:
     for what, stage in (("param", 3), ("optimizer", 1)):
         for key in () if settings.offloaded(what) else settings.offloads(what):
-            message = (
-                f"{settings.spelling(key)} does nothing at ZeRO stage {settings.zero_stage}: offload_{what} needs "
-                f"stage {stage}, so no memory is saved."
-            )
+            message = f"{settings.spelling(key)} saves no memory at ZeRO stage {settings.zero_stage}: it needs {stage}."
             yield settings.finding("inert-offload", "warning", key, message, f"Delete it, or use stage {stage}.")
 
 
@@ -70,10 +67,7 @@ def single_process(settings: RunSettings) -> Iterator[Finding]:
 def zero_init(settings: RunSettings) -> Iterator[Finding]:
     model = settings.model
     if settings.zero_stage == 3 and model is not None and model.partitioned_at_load is False:
-        message = (
-            f"The model was loaded before zero.Init could act, so every process holds all {size(model.n_bytes)} of "
-            "it until ZeRO-3 starts."
-        )
+        message = f"The model was loaded before zero.Init could act, so every process holds all {size(model.n_bytes)}."
         fix = "Create TrainingArguments before from_pretrained(); with accelerate, set zero3_init_flag: true."
         severity: Severity = "warning" if model.n_bytes > _LARGE_MODEL_BYTES else "note"
         yield settings.finding("zero-init", severity, None, message, fix)

@@ -16,9 +16,8 @@ def explaining_hub_errors(repository: str) -> Iterator[None]:
     except errors.HFValidationError as error:
         raise FreezeError(f"{repository} is not a local path, nor a Hub id. Check the spelling.") from error
     except errors.GatedRepoError as error:
-        raise FreezeError(
-            f"{repository} is gated. Accept its terms on the Hub and run `hf auth login`, or give a local folder."
-        ) from error
+        fix = "Accept its terms on the Hub and run `hf auth login`, or give a local folder."
+        raise FreezeError(f"{repository} is gated. {fix}") from error
     except Exception as error:
         raise FreezeError(
             f"{repository} is not a local path, and could not be had from the Hub ({cause(error)}). "

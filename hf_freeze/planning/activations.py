@@ -125,7 +125,8 @@ class Tracer:
                     narrowed.append(stand_ins[name])
             for attribute, buffer in list(module.named_buffers(recurse=False)):
                 if buffer.is_meta:
-                    stand_in = log.like(buffer) if buffer.is_floating_point() else _zeros(buffer)
+                    zeros = torch.zeros((), dtype=buffer.dtype).expand(buffer.shape)
+                    stand_in = log.like(buffer) if buffer.is_floating_point() else zeros
                     undo.enter_context(replaced(module, attribute, stand_in))
         held = HeldWeights()
         held.keep_exact(self.model, narrowed)
@@ -143,10 +144,6 @@ class Tracer:
             loss = outputs.loss
             del outputs, widened
             loss.backward()
-
-
-def _zeros(buffer: torch.Tensor) -> torch.Tensor:
-    return torch.zeros((), dtype=buffer.dtype).expand(buffer.shape)
 
 
 def _without_dropout(attend: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -128,10 +128,7 @@ def sequence_lengths(dataset: Any, most: int | None = None) -> list[int]:
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
     """Reading a data set that augments its samples must not change the run."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with ExitStack() as undo, torch.random.fork_rng(devices=[]):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        yield

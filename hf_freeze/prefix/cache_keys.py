@@ -1,7 +1,6 @@
 """Keys made of all that the frozen prefix's output depends on."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,10 +23,10 @@ def model_fingerprint(model: nn.Module, selection: Selection, sharded: bool) -> 
     """All ranks call it. It covers the prefix's weights and buffers, the config, and the code's version."""
     stack, prefix = selection.stack, prefix_paths(selection)
     parent = stack.path.rpartition(".")[0]
-    tensors = [(n, w) for n, w in parameters_by_name(model, aliases=True).items() if _under(n, prefix)]
-    for name, buffer in model.named_buffers():
-        if _under(plain_name(name), prefix) or (is_within(name, parent) and not is_within(name, stack.path)):
-            tensors.append((name, buffer))
+    named = [*parameters_by_name(model, aliases=True).items(), *model.named_buffers()]
+    # Beside the prefix's own, the buffers of its parent, such as the rotary frequencies.
+    shared = {name for name, _ in model.named_buffers() if is_within(name, parent) and not is_within(name, stack.path)}
+    tensors = [(n, t) for n, t in named if n in shared or any(is_within(plain_name(n), path) for path in prefix)]
     config = getattr(modules_by_path(model)[stack.model_path], "config", None)
     values: dict[str, Any] = getattr(config, "to_dict", dict)()
     settings = sorted(item for item in values.items() if item[0] not in _BOOKKEEPING)
@@ -38,10 +37,6 @@ def model_fingerprint(model: nn.Module, selection: Selection, sharded: bool) -> 
     for chunk in (chunk for _, tensor in tensors for chunk in local_part(tensor).split(_CHUNK) if chunk.numel()):
         digest.update(chunk.cpu().contiguous().view(torch.uint8).numpy())
     return xxhash.xxh3_128_hexdigest(b"".join(ranks.gather(digest.digest()) if sharded else [digest.digest()]))
-
-
-def _under(name: str, paths: Iterable[str]) -> bool:
-    return any(is_within(name, path) for path in paths)
 
 
 def sample_keys(context: str, inputs: dict[str, Any], labels: Any, generates: bool) -> list[tuple[str, int]]:

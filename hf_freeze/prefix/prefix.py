@@ -47,13 +47,10 @@ def why_not_this_call(inputs: dict[str, Any], config: Any) -> str | None:
     for name, value in inputs.items():
         if name in _KEYED_INPUTS and value is not None and (value.ndim != 2 or value.shape[1] != ids.shape[1]):
             return f"{name} is not one value a token"
-        if name not in _KEYED_INPUTS + _LOSS_INPUTS and (any(True for _ in tensors_in(value)) or _is_cache(value)):
+        is_cache = hasattr(value, "get_seq_length") or hasattr(value, "conv_states")
+        if name not in _KEYED_INPUTS + _LOSS_INPUTS and (any(True for _ in tensors_in(value)) or is_cache):
             return f"the decoder also takes {name}"
     return "a key-value cache is asked for" if inputs.get("use_cache") and not torch.is_grad_enabled() else None
-
-
-def _is_cache(value: Any) -> bool:
-    return hasattr(value, "get_seq_length") or hasattr(value, "conv_states")
 
 
 def prefix_paths(selection: Selection) -> list[str]:

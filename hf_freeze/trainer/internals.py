@@ -34,6 +34,7 @@ STEPS = {
 # These are functions of Trainer's module, or in transformers 4 perhaps private methods.
 FUNCTION_STEPS = {"load_engine": "deepspeed_load_checkpoint", "rotate": "rotate_checkpoints"}
 trainer_module = sys.modules[Trainer.__module__]
+callbacks_of = attrgetter("callback_handler.callbacks")
 _MARK = "_hf_freeze_entry"
 
 
@@ -82,10 +83,6 @@ def _hold_back(held: list[Callable[[], Any]], original: Callable[..., Any], *arg
 
 def _overrides(trainer: Any, *methods: str) -> bool:
     return any(getattr(type(trainer), name) is not getattr(Trainer, name) for name in methods)
-
-
-def callbacks_of(trainer: Any) -> list[Any]:
-    return list(trainer.callback_handler.callbacks)
 
 
 class TrainerAccess:
@@ -159,11 +156,10 @@ class TrainerAccess:
     @contextmanager
     def listening(self, callback: TrainerCallback) -> Iterator[None]:
         """Last in line, so that it sees what the user's callbacks did."""
-        self._trainer.callback_handler.callbacks.append(callback)
-        try:
+        with ExitStack() as undo:
+            callbacks_of(self._trainer).append(callback)
+            undo.callback(self._trainer.remove_callback, callback)
             yield
-        finally:
-            self._trainer.remove_callback(callback)
 
     @contextmanager
     def holding_back(self) -> Iterator[list[Callable[[], Any]]]:

@@ -100,10 +100,11 @@ def with_masters_under(engine):
         run = two_ranks.trainer(engine, load, *callbacks, bf16=True, learning_rate=1e-5, **changes)
         run.train(resume)
         run.save_model()
-        if engine == "ddp":
-            run.train()
+        first = two_ranks.whole_weights(run)
+        if engine == "ddp" and not resume:
+            run.train()  # in the DDP wrapper of the first call
         two_ranks.assert_engine(run, engine)
-        return two_ranks.whole_weights(run)
+        return first, two_ranks.whole_weights(run)
 
     settings = dict(save_strategy="steps", save_steps=2)
     callback = FreezeTopN(2, trainable_dtype="float32")
@@ -118,8 +119,9 @@ def with_masters_under(engine):
 def test_masters_on_two_ranks(engine):
     tiny.saved_model()
     for reference, run, resumed in two_ranks.launch(with_masters_under, engine):
-        tiny.assert_same_weights(run, reference)
-        tiny.assert_same_weights(resumed, reference)
+        tiny.assert_same_weights(run[0], reference[0])
+        tiny.assert_same_weights(run[1], reference[1])
+        tiny.assert_same_weights(resumed[0], reference[0])
     assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.bfloat16}
     tiny.assert_same_weights(*(AutoModelForCausalLM.from_pretrained(out, dtype="auto") for out in ("out", "plain")))
 
