@@ -1,8 +1,9 @@
 # Each target makes the environments that it needs. TORCH= takes the newest build; PYTHON= picks the interpreter.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-TRANSFORMERS_v4 = transformers==4.57.*
-TRANSFORMERS_v5 = transformers>=5,<6
+TRANSFORMERS_v4 = 'transformers==4.57.*' 'peft<1'  # peft 1 needs transformers 5
+TRANSFORMERS_v5 = 'transformers>=5,<6'
+FLOORS = $(shell sed -n 's/^    \([A-Za-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
 pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
 	--basetemp=.venv-$(1)/scratch
 
@@ -12,7 +13,13 @@ pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist wo
 .venv-%/ready: setup.cfg
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install -q $(or $(TORCH),torch)
-	.venv-$*/bin/pip install -q $(if $(TRANSFORMERS_$*),-e '.[dev]' '$(TRANSFORMERS_$*)',-e .)
+	.venv-$*/bin/pip install -q $(if $(TRANSFORMERS_$*),-e '.[dev]' $(TRANSFORMERS_$*),-e .)
+	touch $@
+
+.venv-oldest/ready: setup.cfg
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q $(filter-out deepspeed%,$(FLOORS)) pytest pytest-xdist setuptools wheel
+	.venv-oldest/bin/pip install -q --no-build-isolation $(FLOORS) -e '.[deepspeed,peft]'
 	touch $@
 
 demo: .venv-demo/ready
@@ -22,10 +29,12 @@ demo: .venv-demo/ready
 test: .venv-v5/ready
 	$(call pytest,v5) -m "not slow" $(ARGS)
 
-# The rest: the engines, the launchers and the sweep, and then everything on transformers 4.57.
-test-all: test .venv-v4/ready
+# The rest: the engines, the launchers and the sweep, everything on transformers 4.57, and a smoke set on the oldest
+# releases that setup.cfg allows.
+test-all: test .venv-v4/ready .venv-oldest/ready
 	$(call pytest,v5) -m slow $(ARGS)
 	$(call pytest,v4) $(ARGS)
+	$(call pytest,oldest) -m smoke $(ARGS)
 
 # Everything on CUDA, with the libraries that $(PYTHON) has. It installs nothing.
 test-gpu:

@@ -3,10 +3,12 @@
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from .text import printable
+from .text import cause, printable
 
 Severity = Literal["error", "warning", "note"]
 
@@ -47,13 +49,38 @@ def tell(*messages: Finding | str, heading: str = "", stop: bool = True) -> None
     """
     errors = [item for item in messages if stop and isinstance(item, Finding) and item.severity == "error"]
     for item in (item for item in messages if item not in errors and _is_main_process()):
-        if isinstance(item, str) or item.severity == "note":
-            print(f"hf_freeze: {printable(str(item), keep=chr(10))}", file=sys.stderr, flush=True)
-        else:
-            # Without a registry the same text is shown again for the next run in this process.
-            warnings.warn_explicit(str(item), FreezeWarning, "hf_freeze", 0, module="hf_freeze")
+        with _clear_of_progress_bars():
+            if isinstance(item, str) or item.severity == "note":
+                print(f"hf_freeze: {printable(str(item), keep=chr(10))}", file=sys.stderr, flush=True)
+            else:
+                _warn(str(item))
     if errors:
         raise FreezeError("\n".join([heading, *map(str, errors)]).strip())
+
+
+@contextmanager
+def tolerating_failure(of: str) -> Iterator[None]:
+    """Around a check or an optimization: if our own code fails in it, that is one line, and the run goes on."""
+    try:
+        yield
+    except (FreezeError, Warning):  # a warning is raised only if the user asked for that
+        raise
+    except Exception as error:
+        tell(Finding("not-checked", "note", f"{of} failed, and the run goes on without it ({cause(error)})"))
+
+
+def _warn(text: str) -> None:
+    """Python's own format would start with a file and a line, which mean nothing here."""
+    usual, warnings.formatwarning = warnings.formatwarning, lambda *_, **__: f"hf_freeze: {text}\n"
+    try:
+        # Without a registry the same text is shown again for the next run in this process.
+        warnings.warn_explicit(text, FreezeWarning, "hf_freeze", 0, module="hf_freeze")
+    finally:
+        warnings.formatwarning = usual
+
+
+def _clear_of_progress_bars() -> AbstractContextManager[Any]:
+    return sys.modules["tqdm"].tqdm.external_write_mode(sys.stderr) if "tqdm" in sys.modules else nullcontext()
 
 
 def _is_main_process() -> bool:

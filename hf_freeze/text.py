@@ -1,6 +1,7 @@
 """Numbers, names and lists as people read them."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -45,7 +46,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def printable(text: str, keep: str = "") -> str:
     """Escape control characters, so that a name from a file cannot drive the terminal or forge a line."""
-    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+    def is_text(c: str) -> bool:
+        # Wide and no-break spaces, and the joiners of Persian and of emoji, are parts of ordinary paths.
+        return c.isprintable() or unicodedata.category(c) == "Zs" or c in keep + "\u200c\u200d"
+
+    return "".join(c if is_text(c) else c.encode("unicode_escape").decode() for c in text)
 
 
 def cause(error: BaseException) -> str:

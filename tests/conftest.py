@@ -22,6 +22,10 @@ OPTIONAL = ("datasets", "deepspeed", "peft", "trl")
 pytest.register_assert_rewrite("helpers")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=12, help="how many runs test_twins.py draws")
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working directory, and accelerate forgets the last test's settings."""

@@ -40,7 +40,6 @@ NAMES = [
     "torch.distributed.fsdp:FullyShardedDataParallel._flat_param",
     "deepspeed:DeepSpeedEngine._zero3_consolidated_16bit_state_dict",
     "deepspeed:DeepSpeedEngine.module_state_dict",
-    "deepspeed.utils:set_z3_leaf_module",
     "torch.distributed.checkpoint.state_dict:_init_optim_state",
     "pickle:_Unpickler",
 ]
@@ -60,6 +59,15 @@ def test_a_layer_still_has(attribute):
     subject = tiny.model()
     subject.gradient_checkpointing_enable()
     assert attribute in vars(subject.model.layers[0])
+
+
+def test_deepspeed_still_knows_a_leaf_by_the_attribute_that_we_set():
+    from deepspeed.utils import z3_leaf_module
+
+    from hf_freeze.engines.deepspeed import mark_leaves
+
+    mark_leaves([block := torch.nn.Linear(1, 1)])
+    assert z3_leaf_module(block)
 
 
 def test_a_trainer_still_has_created_lr_scheduler_and_takes_resume_first():

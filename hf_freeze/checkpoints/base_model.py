@@ -10,7 +10,7 @@ from .layout import read_weight_file, survey
 from .scan import Scanned, chunks, scan
 from .stored import ITEM_SIZES, StoredTensor
 from .structure import Tensors
-from .values import blew_up, report_drift
+from .values import blew_up, report_drift, report_frozen_changes
 
 if TYPE_CHECKING:
     from .expected_weights import ExpectedWeights
@@ -41,7 +41,10 @@ class BaseModel:
         return {key: self.scanned[name] for key, name in names.items()}
 
 
-def check_against_base(tensors: Tensors, base: Tensors, frozen_keys: set[str] | None) -> Iterator[Finding]:
+def check_against_base(
+    tensors: Tensors, base: Tensors, frozen_keys: set[str] | None, vouched: set[str]
+) -> Iterator[Finding]:
+    """`vouched` are the keys that are as they were when the model in memory had them too."""
     blown = [key for key, before in base.items() if before.peak and blew_up(tensors[key], before.peak)]
     changed, unmoved = [], []
     for key, before in base.items() if frozen_keys is not None else ():
@@ -50,7 +53,11 @@ def check_against_base(tensors: Tensors, base: Tensors, frozen_keys: set[str] | 
             changed.append(key)
         elif key not in (frozen_keys or ()) and same:
             unmoved.append(key)
-    return report_drift(tensors, "the base model", blown, changed, unmoved)
+    yield from report_drift(tensors, "the base model", blown, unmoved)
+    for known in (False, True):
+        yield from report_frozen_changes(
+            tensors, "the base model", [k for k in changed if (k in vouched) == known], known
+        )
 
 
 def _local_copy(source: str | Path) -> Path:

@@ -37,6 +37,7 @@ class ExpectedWeights:
         self.buffers = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
         table = getattr(token_embedding(model), "weight", None)
         self.vocabulary_sizes = {self.shapes[name][0] for name, weight in weights.items() if weight is table}
+        self.width = full_shape(table)[-1:] if table is not None else None
         self.is_adapter = has_adapters(model)
         self.is_quantized = is_quantized(model)
         self.optional = _patterns(model, "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save")
@@ -56,6 +57,12 @@ class ExpectedWeights:
             if found:
                 groups.setdefault(found, KeyGroup(found, reshaped)).keys.append(key)
         return list(groups.values())
+
+    def ends_a_block(self, name: str) -> bool:
+        """Whether it is the matrix by which an attention or MLP block, or a head, gives its result."""
+        shape, home = self.shapes[name], name.rsplit(".", 2)[0]
+        matrices = [other for other, sizes in self.shapes.items() if len(sizes) > 1 and other.rsplit(".", 2)[0] == home]
+        return shape[:1] == self.width or ([name] == matrices[-1:] and shape[0] not in self.vocabulary_sizes)
 
     def _resolve(self, name: str) -> str | None:
         spellings = (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}."))

@@ -30,10 +30,14 @@ class _Part:
 def take_fingerprints(
     model: nn.Module, expected: ExpectedWeights, sharded: bool, frozen_only: bool = False
 ) -> dict[str, Fingerprint]:
-    """All ranks call it. A weight whose parts do not add up to it (replicated, or on NVMe) is left out."""
+    """All ranks call it if `sharded`. A weight whose parts do not add up to it (replicated, or on NVMe) is left out."""
     weights = {name: weight for name, weight in parameters_by_name(model).items() if weight.dtype in _STORED_AS}
     weights = {name: weight for name, weight in weights.items() if not (frozen_only and weight.requires_grad)}
-    local = {name: _summarize(local_part(weight)) for name, weight in weights.items() if not weight.is_meta}
+
+    def summarize() -> dict[str, _Part]:
+        return {name: _summarize(local_part(weight)) for name, weight in weights.items() if not weight.is_meta}
+
+    local = ranks.run_or_fail_together(summarize) if sharded else summarize()
     by_rank = ranks.gather(local) if sharded else [local]
     fingerprints = {}
     for name in local.keys() & expected.shapes.keys():

@@ -20,7 +20,7 @@ class Inert(dict[Any, Any]):
         return instance
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
+        pass  # dict's would take the arguments for items
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -40,13 +40,12 @@ class Inert(dict[Any, Any]):
 class _Bounded:
     """Stops a pickle at the size limit, whatever lengths it declares."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.used = 0
+    def __init__(self, file: IO[bytes], limit: int) -> None:
+        self.file, self.limit, self.used = file, limit, 0
 
     def read(self, n_bytes: int) -> bytes:
         self.used += n_bytes
-        refuse_past_limit(self.used, "a pickle")
+        refuse_past_limit(self.used, "a pickle", self.limit)
         return self.file.read(n_bytes)
 
     def readline(self) -> bytes:
@@ -55,8 +54,9 @@ class _Bounded:
 
 # The pure-Python reader, because the one in C allocates whatever a damaged index asks for.
 class _Reader(pickle._Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(_Bounded(file))
+    def __init__(self, file: IO[bytes], limit: int) -> None:
+        super().__init__(_Bounded(file, limit))
+        self.storages: list[Any] = []
         self.imports: set[str] = set()
 
     def find_class(self, module: str, name: str) -> type[Inert]:
@@ -64,14 +64,15 @@ class _Reader(pickle._Unpickler):
         return type("Inert", (Inert,), {"origin": f"{module}.{name}"})
 
     def persistent_load(self, identifier: Any) -> Any:
+        self.storages.append(identifier)
         return identifier
 
 
-def load_inert(file: IO[bytes]) -> tuple[Any, set[str]]:
-    """The next pickle in a file, and the names that it tried to import."""
-    reader = _Reader(file)
+def load_inert(file: IO[bytes], limit: int = MAX_HEADER_BYTES) -> tuple[Any, set[str], list[Any]]:
+    """The next pickle in a file, the names that it tried to import, and the storages that it refers to."""
+    reader = _Reader(file, limit)
     try:
-        return reader.load(), reader.imports
+        return reader.load(), reader.imports, reader.storages
     except Damaged:
         raise
     except Exception as error:

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..findings import Finding
+from ..findings import Finding, tolerating_failure
 from ..models.adapters import ADAPTER_CONFIG
 from ..text import some
-from .layout import GO_BACK, RECORD_NAME
+from .layout import GO_BACK, RECORD_NAME, is_optional_for_resume
 from .stored import Damaged, read_json
 
 FORMAT_VERSION = 1
@@ -28,10 +28,11 @@ class Record:
     digests: Digests = field(default_factory=dict)  # by file, then by tensor
 
     def write(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        unfinished = folder / f"{RECORD_NAME}.{os.getpid()}.tmp"
-        unfinished.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":")))
-        unfinished.replace(folder / RECORD_NAME)
+        """In place, since some disks have no rename. A save is sound without it, so it never fails one."""
+        with tolerating_failure(f"Writing {RECORD_NAME}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            content = {"format_version": FORMAT_VERSION, **asdict(self)}
+            (folder / RECORD_NAME).write_text(json.dumps(content, separators=(",", ":")))
 
 
 def read_record(folder: Path) -> Record | None:
@@ -78,9 +79,10 @@ def check_record(folder: Path, record: Record, digests: Digests) -> Iterator[Fin
             message = f"Changed since it was verified: {some(names)}. Likely a failing disk or a bad copy."
             fix = f"Restore the file from another copy. If you changed it on purpose, delete {RECORD_NAME}."
             yield Finding("changed", "error", message, fix, str(folder / file))
-    if gone:
-        message = f"Gone since the folder was verified: {some(gone)}."
-        yield Finding("missing-file", "error", message, GO_BACK, str(folder / gone[0]))
+    for optional in (False, True):
+        if files := [file for file in gone if is_optional_for_resume(folder / file) == optional]:
+            message = f"Gone since the folder was verified: {some(files)}."
+            yield Finding("missing-file", "error", message, GO_BACK, str(folder / files[0]))
 
 
 def was_saved_over(folder: Path, record: Record, digests: Digests) -> bool:
@@ -100,7 +102,7 @@ def was_saved_over(folder: Path, record: Record, digests: Digests) -> bool:
 
 
 def _weight_files(digests: Digests) -> list[str]:
-    return [file for file, entries in digests.items() if entries.keys() - {HEADER, STATE}]
+    return [file for file, entries in digests.items() if entries.keys() - {HEADER, STATE} and "/" not in file]
 
 
 def _weight_digests(digests: Digests) -> dict[str, str]:

@@ -17,7 +17,8 @@ def read_safetensors(path: Path) -> Contents:
         length = int.from_bytes(start[:8], "little")
         if total > 8 and start[8:9] != b"{":
             raise Damaged("bad-header", "does not start with a safetensors header")
-        stored.refuse_past_limit(length, "a header")
+        if length > stored.MAX_HEADER_BYTES:
+            raise Damaged("too-large", f"has a header of {length:,} bytes, which safetensors refuses")
         if 8 + length > total:
             raise Damaged("truncated", "ends inside its header")
         file.seek(8)
@@ -51,7 +52,7 @@ def _tensor(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
         raise Damaged("bad-header", f"has a malformed entry for {name}")
     tensor = StoredTensor(name, dtype, shape, path, data_start + begin, end - begin)
     if dtype not in ITEM_SIZES and not dtype.startswith(("F4", "F6_", "F8_")):
-        raise Damaged("bad-header", f"gives {name} the unknown type {dtype[:20]!r}")
+        raise stored.NotChecked("unknown-form", f"gives {name} the unknown type {dtype[:20]!r}")
     if dtype in ITEM_SIZES and tensor.numel * ITEM_SIZES[dtype] != tensor.n_bytes:
         raise Damaged("bad-header", f"gives {name} {tensor.n_bytes:,} bytes, which do not fit {dtype} {list(shape)}")
     return tensor

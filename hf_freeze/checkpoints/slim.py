@@ -29,6 +29,10 @@ def is_slim(folder: Path) -> bool:
     return any(folder.glob(_FROZEN))
 
 
+def is_shared(path: Path) -> bool:
+    return path.match(_FROZEN)
+
+
 def why_not_slim(model: nn.Module, settings: RunSettings) -> str | None:
     if has_adapters(model):
         return "an adapter checkpoint holds no base weights to begin with"
@@ -66,7 +70,7 @@ class SharedShards:
         parked = _write_as(folder, write, shared, "parked") if afresh else []
         _write_as(folder, write, trainable, "model-trainable")
         for path in parked:
-            path.rename(path.with_name(path.name.replace("parked", "model-frozen")))
+            shutil.move(path, path.with_name(path.name.replace("parked", "model-frozen")))  # it copies if it must
         if not afresh and self._home is not None:
             for name in self._digests:
                 _link_or_copy(self._home / name, folder / name)
@@ -81,7 +85,7 @@ def _write_as(folder: Path, write: Callable[[State], None], state: State, stem: 
     (folder / SAFETENSORS_INDEX).unlink(missing_ok=True)
     written = sorted(folder.glob("model*.safetensors"))
     names = (f"{stem}-{number:05d}-of-{len(written):05d}.safetensors" for number in range(1, len(written) + 1))
-    return [path.rename(folder / name) for path, name in zip(written, names, strict=True)]
+    return [Path(shutil.move(path, folder / name)) for path, name in zip(written, names, strict=True)]
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

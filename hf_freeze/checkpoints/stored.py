@@ -8,7 +8,8 @@ from typing import Any
 
 from ..text import cause, size
 
-MAX_HEADER_BYTES = 32 * 2**20  # a safetensors header, a pickle, or any JSON file
+MAX_HEADER_BYTES = 100_000_000  # a JSON file, a pickle, or a safetensors header, for which it is the loader's limit too
+MAX_INDEX_BYTES = 2**30  # of a distributed checkpoint: 205 bytes a tensor a rank, so 200 MB for 70B on 512 ranks
 
 ITEM_SIZES = {
     **dict.fromkeys(("F64", "I64", "U64", "C64"), 8),
@@ -24,6 +25,10 @@ class Damaged(Exception):
     def __init__(self, code: str, problem: str) -> None:
         super().__init__(problem)
         self.code = code
+
+
+class NotChecked(Damaged):
+    """A file that is past a limit of ours, or in a form that we do not know. It may be sound."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,9 @@ class Contents:
     foreign_code: list[str] = field(default_factory=list)  # what a pickle would have imported, beyond tensors
 
 
-def refuse_past_limit(n_bytes: int, what: str) -> None:
-    if n_bytes > MAX_HEADER_BYTES:
-        raise Damaged("too-large", f"has {what} of {size(n_bytes)}, past the limit of {size(MAX_HEADER_BYTES)}")
+def refuse_past_limit(n_bytes: int, what: str, limit: int = MAX_HEADER_BYTES) -> None:
+    if n_bytes > limit:
+        raise NotChecked("too-large", f"has {what} of {size(n_bytes)}, past our limit of {size(limit)}")
 
 
 def parse_object(data: bytes, code: str) -> dict[str, Any]:

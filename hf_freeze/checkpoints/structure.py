@@ -34,6 +34,12 @@ def tensor_finding(
         yield Finding(code, severity, f"{len(listed)} tensor(s) ({some(listed)}) {problem}", fix, file)
 
 
+def packed_keys(tensors: Tensors) -> set[str]:
+    """Quantized weights, known by the scales beside them. Their shapes and their bits are not those of numbers."""
+    owners = (re.sub(r"(?<=weight)[._](absmax|scale|quant_state).*|(?<=weight)_packed$", "", key) for key in tensors)
+    return {owner for owner, key in zip(owners, tensors, strict=True) if owner != key}
+
+
 def check_keys(layout: Layout, tensors: Tensors) -> Iterator[Finding]:
     """What can be told without knowing the model."""
     if not tensors:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..findings import Finding
 from ..models.adapters import may_start_at_zero, other_lora_half
 from .scan import Scanned
-from .structure import Tensors, tensor_finding
+from .structure import Tensors, packed_keys, tensor_finding
 
 if TYPE_CHECKING:
     from .expected_weights import KeyGroup
@@ -19,6 +19,7 @@ BLOW_UP_FACTOR = 50
 _BLOW_UP_FLOOR = 4.0
 # Some models start a small gate or mixing table at zero on purpose.
 _SMALLEST_MATRIX = 65
+_MEANT = "Check that this is meant."
 _FP16_FIX = "Go back to an earlier checkpoint. Do not train after model.half(); use --bf16, or --fp16 on fp32 weights."
 
 
@@ -29,13 +30,15 @@ class Fingerprint:
     dtype: str
 
 
+Fingerprints = dict[str, Fingerprint]
+
+
 @dataclass
 class StartingWeights:
     """What a run knows about where it began."""
 
-    fingerprints: dict[str, Fingerprint]
+    fingerprints: Fingerprints
     frozen: set[str]  # then and ever since
-    requested: set[str]  # of those, what nothing may change; the user may update the others on purpose
     should_have_moved: set[str] = field(default_factory=set)
     peaks: dict[str, float] = field(default_factory=dict)  # at the last sound save, so that steady growth passes
 
@@ -44,16 +47,34 @@ def is_matrix(scanned: Scanned) -> bool:
     return scanned.peak is not None and sum(length > 1 for length in scanned.tensor.shape) > 1
 
 
-def check_values(tensors: Tensors, weights: Collection[str] | None, may_be_zero: Collection[str]) -> Iterator[Finding]:
-    """`weights` are the keys known to be parameters: a mask buffer may hold infinities."""
+def check_values(
+    tensors: Tensors, weights: Collection[str] | None, meant: Collection[str], may_be_off: Collection[str]
+) -> Iterator[Finding]:
+    """`weights` are the keys known to be parameters: a mask buffer may hold infinities.
+
+    `meant` are those whose zeros or infinities are known to be on purpose. `may_be_off` are those that people zero.
+    """
+    packed = packed_keys(tensors)
+    tensors = {key: scanned for key, scanned in tensors.items() if key not in meant and key not in packed}
     bad = [key for key, scanned in tensors.items() if not scanned.finite]
     bad = [key for key in bad if weights is None or key in weights or math.isnan(tensors[key].peak or 0)]
+    bans = [key for key in bad if tensors[key].peak == math.inf and key.endswith("bias")]
     problem = "hold NaN or inf. Likely fp16 weights trained without an fp32 copy, or a run that diverged."
-    yield from tensor_finding("non-finite", bad, tensors, problem, _FP16_FIX)
-    zero = [key for key, scanned in tensors.items() if scanned.peak == 0 and key not in may_be_zero]
-    matrices = [key for key in zero if is_matrix(tensors[key]) and _never_zero(key, tensors[key])]
+    yield from tensor_finding("non-finite", (key for key in bad if key not in bans), tensors, problem, _FP16_FIX)
+    yield from tensor_finding(
+        "non-finite", bans, tensors, "hold inf, as a bias that bans tokens does.", _MEANT, "warning"
+    )
+    zero = [
+        key
+        for key, scanned in tensors.items()
+        if scanned.peak == 0 and is_matrix(scanned) and _never_zero(key, scanned)
+    ]
     problem = "are all zeros. Likely space that was reserved and never written."
-    yield from tensor_finding("zero-matrix", matrices, tensors, problem)
+    yield from tensor_finding("zero-matrix", (key for key in zero if key not in may_be_off), tensors, problem)
+    problem = "are all zeros, as in a new layer that starts as the identity."
+    yield from tensor_finding(
+        "zero-matrix", (key for key in zero if key in may_be_off), tensors, problem, _MEANT, "warning"
+    )
 
 
 def _never_zero(key: str, scanned: Scanned) -> bool:
@@ -66,48 +87,63 @@ def blew_up(scanned: Scanned, before: float) -> bool:
     return is_matrix(scanned) and scanned.finite and (scanned.peak or 0) > max(BLOW_UP_FACTOR * before, _BLOW_UP_FLOOR)
 
 
-def report_drift(
-    tensors: Tensors, origin: str, blown: list[str], changed: list[str], unmoved: list[str]
-) -> Iterator[Finding]:
+def report_drift(tensors: Tensors, origin: str, blown: list[str], unmoved: list[str]) -> Iterator[Finding]:
     largest = max((tensors[key].peak or 0 for key in blown), default=0)
     problem = f"grew to over {BLOW_UP_FACTOR} times their size in {origin} (up to {largest:.3g}). The run diverged."
     yield from tensor_finding("blown-up", blown, tensors, problem, f"{_FP16_FIX} Otherwise lower the learning rate.")
-    problem = f"are frozen but differ from {origin}. Something wrote to them, or the save is damaged."
-    yield from tensor_finding("frozen-changed", changed, tensors, problem)
     # Two indices mean an expert inside a layer, and no token may have chosen it.
     unmoved = [key for key in unmoved if is_matrix(tensors[key]) and len(re.findall(r"\.\d+(?=\.)", key)) < 2]
     problem = f"are trainable but identical to {origin}. No gradient reached them, or their updates rounded away."
     yield from tensor_finding("never-moved", unmoved, tensors, problem, "Freeze them if they are unused.", "warning")
 
 
-def matches(
-    group: "KeyGroup", tensors: Tensors, fingerprints: dict[str, Fingerprint], loaded: bool = False
-) -> bool | None:
-    """Whether the saved values are those of the fingerprints; None if saving (or loading) may have rounded them."""
+def report_frozen_changes(tensors: Tensors, origin: str, keys: list[str], vouched: bool) -> Iterator[Finding]:
+    """`vouched`: the model in memory had these values too, so the save is not at fault."""
+    problem = f"are frozen but differ from {origin}. Something wrote to them"
+    if vouched:
+        return tensor_finding(
+            "frozen-changed", keys, tensors, f"{problem}, as a moving average does.", _MEANT, "warning"
+        )
+    return tensor_finding("frozen-changed", keys, tensors, f"{problem}, or the save is damaged.")
+
+
+def matches(group: "KeyGroup", tensors: Tensors, fingerprints: Fingerprints, loaded: bool = False) -> bool | None:
+    """Whether the saved values are those of the fingerprints; None if saving (or loading) may have changed them."""
     if any(name not in fingerprints for name in group.names):
         return None
     stored, live = [tensors[key] for key in group.keys], [fingerprints[name] for name in group.names]
-    dtypes = {(live[0].dtype, scanned.tensor.dtype) for scanned in stored}
-    rounded = any(held != saved and (held if loaded else saved) != "F32" for held, saved in dtypes)
+    # Saving in fp32 loses nothing. An engine that loads into another dtype may take its masters' finer values.
+    rounded = any(item.tensor.dtype not in (live[0].dtype, None if loaded else "F32") for item in stored)
     if rounded or any(scanned.bit_sum is None for scanned in stored):
         return None
     return sum(scanned.bit_sum or 0 for scanned in stored) == sum(fingerprint.bit_sum for fingerprint in live)
 
 
+def check_against_memory(now: Fingerprints, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
+    keys = (key for group in groups if matches(group, tensors, now) is False for key in group.keys)
+    return tensor_finding("not-as-in-memory", keys, tensors, "differ from the model in memory, so the save is damaged.")
+
+
 def check_against_start(start: StartingWeights, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
-    blown, changed, by_user, unmoved = [], [], [], []
+    blown, changed, unmoved = [], [], []
     typical = sorted(fingerprint.peak for fingerprint in start.fingerprints.values())
     for group in (group for group in groups if all(name in start.fingerprints for name in group.names)):
         names = set(group.names)
         before = max(max(start.fingerprints[name].peak, start.peaks.get(name, 0)) for name in names)
         blown += [key for key in group.keys if blew_up(tensors[key], before or typical[len(typical) // 2])]
         same = matches(group, tensors, start.fingerprints)
-        if same is False and names <= start.frozen and names <= start.requested:
-            changed += group.keys
-        elif same is False and names <= start.frozen:
-            by_user += group.keys
-        elif same and names <= start.should_have_moved:
-            unmoved += group.keys
-    yield from report_drift(tensors, "the start of training", blown, changed, unmoved)
-    problem = "take no gradient but differ from the start of training."
-    yield from tensor_finding("frozen-changed", by_user, tensors, problem, "Check that this is meant.", "warning")
+        changed += group.keys if same is False and names <= start.frozen else []
+        unmoved += group.keys if same and names <= start.should_have_moved else []
+    yield from report_drift(tensors, "the start of training", blown, unmoved)
+    yield from report_frozen_changes(tensors, "the start of training", changed, vouched=True)
+
+
+def meant_in_run(start: Fingerprints, now: Fingerprints, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[str]:
+    """Zeros that the model in memory has too, and NaN or inf that it has had from the start."""
+    for group in groups:
+        first = start.get(group.names[0])
+        for key in group.keys:
+            peak = tensors[key].peak
+            was_so = first is not None and (first.peak == peak or math.isnan(first.peak))
+            if was_so or (peak == 0 and matches(group, tensors, now)):
+                yield key

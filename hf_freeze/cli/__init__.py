@@ -46,7 +46,7 @@ def _dispatch(words: list[str], stdout: TextIO) -> int | str:
     if options.version:
         from ..versions import for_bug_report
 
-        print(f"hf_freeze {__version__}\n{for_bug_report()}")
+        print_result(stdout, f"hf_freeze {__version__}", for_bug_report())
         return 0
     if options.command is None:
         parser.print_help(sys.stderr)

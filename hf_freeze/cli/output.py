@@ -63,4 +63,7 @@ def print_result(stdout: TextIO, *parts: Finding | str, as_json: dict[str, Any] 
         if isinstance(part, Finding) and coloured:
             label = f"{part.severity} [{part.code}]"
             text = text.replace(label, f"\033[{_COLOURS[part.severity]}m{label}\033[0m", 1)
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stdout)
+        try:
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stdout, flush=True)
+        except BrokenPipeError:  # `head` has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())

@@ -52,11 +52,13 @@ def main(words: list[str], stdout: TextIO) -> int:
         parser.error("To plan a LoRA run, give --lora_rank")
 
     from ..planning.plan import plan_memory
+    from ..planning.tracing import trace_step
 
     ours |= {name: vars(options)[name] for name in ("gpus", "host_memory", "dtype", "zero_stage", "lora_rank")}
     ours |= {"config": options.config_file, "lora_targets": options.lora_target_modules}
     ours["trust_remote_code"] = switch(options.trust_remote_code, "--trust_remote_code")
-    plan = plan_memory(rest[0], args=rest[1:], **ours)
+    # This process is as clean as a child would be.
+    plan = plan_memory(rest[0], args=rest[1:], _trace=trace_step, **ours)
     if unmodelled := [f"--{name}" for name in ignored if _NOT_MODELLED.search(name)]:
         message = f"The plan is for a run without {some(unmodelled, 9)}, whose effect on memory is not modelled."
         plan.findings.append(Finding("not-modelled", "warning", message))

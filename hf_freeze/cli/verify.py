@@ -3,7 +3,7 @@
 from typing import TextIO
 
 from ..text import printable
-from .output import FINE, FOUND, Parser, print_result
+from .output import COULD_NOT, FINE, FOUND, Parser, print_result
 
 
 def main(words: list[str], stdout: TextIO) -> int:
@@ -19,4 +19,4 @@ def main(words: list[str], stdout: TextIO) -> int:
     lines = [f"not checked: {item}" for item in report.unchecked]
     lines += [f"{verdict}: {folder}" for folder, verdict in report.checkpoints.items()]
     print_result(stdout, *report.findings, *map(printable, lines), as_json=report.to_dict() if options.json else None)
-    return FINE if report.verdict == "ok" else FOUND
+    return {"ok": FINE, "not-checked": COULD_NOT}.get(report.verdict, FOUND)

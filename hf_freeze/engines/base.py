@@ -63,6 +63,8 @@ class Engine:
     def optimized(self, wrapped: nn.Module, optimizer: Any) -> list[torch.Tensor]:
         """The weights for which the built engine keeps gradients, masters or optimizer state."""
         held = [weight for group in optimizer.param_groups for weight in group["params"]]
+        # A plain optimizer passes over a weight with no gradient.
+        held = [weight for weight in held if self.resumes_by_itself or weight.requires_grad]
         if isinstance(wrapped, DistributedDataParallel):
             buckets = wrapped.reducer._get_zeros_like_grad_buckets()
             held += [weight for bucket in buckets for weight in bucket.parameters()]
@@ -76,9 +78,17 @@ class Engine:
         """For the length of the run, once the engine is built."""
         return nullcontext()
 
+    def breaks_on_reentrant_checkpoints(self, wrapped: nn.Module) -> bool:
+        """DDP's search for unused weights cannot see into them, and then finds a weight "marked as ready twice"."""
+        return isinstance(wrapped, DistributedDataParallel) and wrapped.find_unused_parameters
+
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         """Whether ranks fall out of step when a trainable weight gets no gradient on one of them."""
         return isinstance(wrapped, DistributedDataParallel) and not wrapped.find_unused_parameters
+
+    def writes_later(self, path: Path) -> bool:
+        """Whether this file of a checkpoint may still be on its way when the save returns."""
+        return False
 
     def gathering_without(self, wrapped: Any, leave_out: Collection[str]) -> AbstractContextManager[None]:
         """Around a save that does not need these weights."""

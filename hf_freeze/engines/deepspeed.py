@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..config.settings import RunSettings
+from ..config.settings import RunSettings, lookup, truth
 from ..config.sources import SettingsAndFindings, with_config
 from ..findings import Finding, FreezeError
 from ..models.patching import around, replaced
@@ -28,7 +28,7 @@ _NOTHING_TO_CONSOLIDATE = (
 def mark_leaves(blocks: Iterable[nn.Module]) -> None:
     """ZeRO-3 gathers a leaf whole, so ranks that route to different experts still issue the same collectives."""
     for block in blocks if "deepspeed" in sys.modules else ():
-        sys.modules["deepspeed"].utils.set_z3_leaf_module(block, True)
+        block._z3_leaf = True  # DeepSpeed has no call for one module before 0.16
 
 
 class DeepSpeed(Engine):
@@ -76,6 +76,9 @@ class DeepSpeed(Engine):
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         return self.stage < 3
 
+    def writes_later(self, path: Path) -> bool:
+        return path.parent.name.startswith("global_step") and truth(lookup(self.config, "checkpoint.writer.decoupled"))
+
     def gathering_without(self, wrapped: Any, leave_out: Collection[str]) -> AbstractContextManager[None]:
         # DeepSpeed's own exclusion gathers everything, and drops all that is frozen.
         def gather(*_: Any, **__: Any) -> dict[str, torch.Tensor] | None:
@@ -109,7 +112,8 @@ class DeepSpeed(Engine):
                 script.write_text(f"raise SystemExit({_NOTHING_TO_CONSOLIDATE!r})\n")
 
     def load_slim(self, wrapped: Any, folder: Path, load_as_usual: Callable[[], None]) -> None:
-        tag = max(folder.glob("global_step*"), key=lambda path: (len(path.name), path.name), default=None)
+        tags = (path for path in folder.glob("global_step*") if path.name[-1].isdecimal())
+        tag = max(tags, key=lambda path: (len(path.name), path.name), default=None)
         if tag is None:
             load_as_usual()
         elif wrapped.load_checkpoint(str(folder), tag=tag.name, load_module_strict=False)[0] is None:

@@ -59,11 +59,11 @@ def run_or_fail_together(job: Callable[[], T]) -> T:
     try:
         result = job()
     except Exception as error:
-        gather(str(error) if isinstance(error, FreezeError) else cause(error))
+        gather((FreezeError, str(error)) if isinstance(error, FreezeError) else (RuntimeError, cause(error)))
         raise
     for index, failure in enumerate(gather(None)):
         if failure is not None:
-            raise FreezeError(f"On rank {index}: {failure}")
+            raise failure[0](f"On rank {index}: {failure[1]}")
     return result
 
 

@@ -1,7 +1,6 @@
 """Acting on a selection: the freeze itself, for Trainer and for a hand-written loop."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import nn
 
@@ -62,21 +61,12 @@ def freeze_weights(model: nn.Module, selection: Selection) -> None:
         weights[name].grad = None
 
 
-def prune_optimizer(optimizer: Any, model: nn.Module, selection: Selection) -> None:
-    """For one that was built before the freeze, or over every weight. Emptied groups stay, for its scheduler."""
-    weights = parameters_by_name(model)
-    frozen = {weights[name] for name in selection.requested if name in weights and not weights[name].requires_grad}
-    for group in optimizer.param_groups:
-        kept = [index for index, weight in enumerate(group["params"]) if weight not in frozen]
-        for weight in frozen.intersection(group["params"]):
-            optimizer.state.pop(weight, None)
-        for key in {"params", "param_names"} & group.keys():
-            group[key] = [group[key][index] for index in kept]
+def stack_layers(model: nn.Module, selection: Selection) -> list[nn.Module]:
+    return list(modules_by_path(model)[selection.stack.path].children())
 
 
 def model_parts(model: nn.Module, selection: Selection) -> ModelParts:
-    layers = list(modules_by_path(model)[selection.stack.path].children())
-    return ModelParts(model, layers, _expert_modules(model, selection))
+    return ModelParts(model, stack_layers(model, selection), _expert_modules(model, selection))
 
 
 def _expert_modules(model: nn.Module, selection: Selection) -> list[nn.Module]:

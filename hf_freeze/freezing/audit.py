@@ -90,7 +90,7 @@ class GradientAudit:
         for handle in self.handles:
             handle.remove()
 
-    def conclude(self) -> list[Finding]:
+    def conclude(self, thawed_on_purpose: set[str]) -> list[Finding]:
         """All ranks call it, after backward and before the gradients are cleared."""
         self.remove()
         here = {name for name, seen in self.hooked.items() if seen.reached}
@@ -101,7 +101,7 @@ class GradientAudit:
             _Seen(*(any(getattr(seen, flag) for seen in copies) for flag in ("ran", "in_graph", "reached")))
             for copies in zip(*(seen for _, seen in by_rank), strict=True)
         ]
-        problems = self._leaks(reached) + self._starved(reached, layers)
+        problems = self._leaks(reached - thawed_on_purpose) + self._starved(reached, layers)
         return problems or [self._stopping_point(reached, layers)]
 
     def _leaks(self, reached: set[str]) -> list[Finding]:

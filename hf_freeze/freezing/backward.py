@@ -25,8 +25,9 @@ _UNDO = "_hf_freeze_undo"
 
 
 class BackwardStop:
-    def __init__(self, model: nn.Module, stack: Stack) -> None:
-        modules = modules_by_path(model)
+    def __init__(self, model: nn.Module, stack: Stack, may_reenter: bool = True) -> None:
+        """Without `may_reenter`, a reentrant checkpoint is replaced by the other kind, which has the same results."""
+        modules, self.may_reenter = modules_by_path(model), may_reenter
         self.checkpointing = [module for module in modules.values() if hasattr(module, "gradient_checkpointing")]
         self.sources = [
             (module, module.register_forward_hook(_drop_idle_gradient, with_kwargs=True))
@@ -39,7 +40,9 @@ class BackwardStop:
             parent_path, _, name = stack.path.rpartition(".")
             parent = modules[parent_path]
             self.handles += [
-                parent.register_forward_pre_hook(partial(_take_over_checkpointing, name), with_kwargs=True),
+                parent.register_forward_pre_hook(
+                    partial(_take_over_checkpointing, name, may_reenter), with_kwargs=True
+                ),
                 parent.register_forward_hook(_hand_back_checkpointing, always_call=True),
             ]
         self.refresh()
@@ -53,7 +56,7 @@ class BackwardStop:
         for module in self.checkpointing:
             function = torch_internals.checkpoint_function(module)
             if function is not None and not isinstance(function, _CheckpointGate):
-                torch_internals.set_checkpoint_function(module, _CheckpointGate(module, function))
+                torch_internals.set_checkpoint_function(module, _CheckpointGate(module, function, self.may_reenter))
 
     def remove(self) -> None:
         for handle in self.handles:
@@ -61,7 +64,7 @@ class BackwardStop:
         for module in self.checkpointing:
             function = torch_internals.checkpoint_function(module)
             if isinstance(function, _CheckpointGate):
-                torch_internals.set_checkpoint_function(module, function.checkpoint)
+                torch_internals.set_checkpoint_function(module, function.original)
 
 
 def _hooked_inputs(modules: dict[str, nn.Module], stack: Stack) -> list[nn.Module]:
@@ -97,10 +100,11 @@ def _leads_nowhere(output: torch.Tensor) -> bool:
 class _CheckpointGate:
     """Stands in for a module's checkpoint function."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
-        self.module = module
-        self.checkpoint = function
+    def __init__(self, module: nn.Module, function: Callable[..., Any], may_reenter: bool) -> None:
+        self.module, self.original, self.checkpoint = module, function, function
         self.reentrant = getattr(function, "keywords", {}).get("use_reentrant") is not False
+        if self.reentrant and not may_reenter and isinstance(function, partial):
+            self.checkpoint, self.reentrant = partial(function, use_reentrant=False), False
         self.parts = [part for part in list(module.modules())[1:] if hasattr(part, "gradient_checkpointing")]
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -130,14 +134,14 @@ def _ask_for_gradient(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @torch.compiler.disable
-def _take_over_checkpointing(stack_name: str, parent: nn.Module, args: Any, kwargs: Any) -> Any:
+def _take_over_checkpointing(stack_name: str, may_reenter: bool, parent: nn.Module, args: Any, kwargs: Any) -> Any:
     """Older code calls checkpoint() from the parent's loop, out of our reach. For this pass each layer does it."""
     if not (parent.training and getattr(parent, "gradient_checkpointing", False)):
         return None
     undo = vars(parent)[_UNDO] = ExitStack()
     undo.enter_context(replaced(parent, "gradient_checkpointing", False))
     for layer in map(unwrapped, getattr(parent, stack_name).children()):
-        undo.enter_context(replaced(layer, "forward", partial(_checkpointed, layer, layer.forward)))
+        undo.enter_context(replaced(layer, "forward", partial(_checkpointed, may_reenter, layer, layer.forward)))
     # The parent would have switched its cache off on seeing the flag.
     names = list(inspect.signature(parent.forward).parameters)
     if "use_cache" not in names:
@@ -153,9 +157,11 @@ def _hand_back_checkpointing(parent: nn.Module, *_: Any) -> None:
     vars(parent).pop(_UNDO, ExitStack()).close()
 
 
-def _checkpointed(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(may_reenter: bool, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Reentrant like the code it replaces, unless a gradient has to pass where that kind does not look.
     reentrant = bool(args) and isinstance(args[0], torch.Tensor) and not needs_gradient((args[1:], kwargs))
-    return _CheckpointGate(layer, partial(checkpoint, use_reentrant=reentrant))(partial(forward, **kwargs), *args)
+    return _CheckpointGate(layer, partial(checkpoint, use_reentrant=reentrant), may_reenter)(
+        partial(forward, **kwargs), *args
+    )

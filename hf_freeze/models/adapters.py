@@ -63,6 +63,23 @@ def merging_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if all(hasattr(type(module), n) for n in ("merge", "get_base_layer"))]
 
 
+def adapter_configs(model: Any) -> dict[str, Any]:
+    return dict(getattr(model, "peft_config", None) or {})
+
+
+def with_adapters(model: Any, configs: dict[str, Any], wrapped: bool) -> Any:
+    """On the meta device: in a PeftModel if `wrapped`, or else as transformers adds them."""
+    for index, (name, config) in enumerate(configs.items()):
+        from peft import get_peft_model
+
+        config.init_lora_weights = True  # the other ways read the base weights
+        if wrapped and not index:
+            model = get_peft_model(model, config, name)
+        else:
+            model.add_adapter(adapter_name=name, **{"peft_config" if wrapped else "adapter_config": config})
+    return model
+
+
 def with_lora(model: Any, rank: int, targets: Sequence[str]) -> Any:
     require_extra("peft", "Planning a LoRA run")
     from peft import LoraConfig, get_peft_model

@@ -25,9 +25,8 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def clear_forward_hooks(module: nn.Module) -> None:
-    module._forward_pre_hooks.clear()
-    module._forward_hooks.clear()
+def hook_tables(module: nn.Module) -> list[Any]:
+    return [table for name, table in vars(module).items() if name.startswith("_") and name.endswith("_hooks")]
 
 
 def run_hook_last(module: nn.Module, handle: RemovableHandle) -> None:

@@ -12,12 +12,11 @@ from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
 from ..freezing.selection import Selection, Selector
 from ..models.adapters import has_adapters
-from ..models.meta import without_upstream_logs
 from ..models.tree import text_config
 from ..prefix.narrowing import AUTOCAST
 from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
 from ..text import cause
-from .activations import Peak, Step, Tracer, rough_peak
+from .activations import Peak, PeakFinder, Step, Trace, rough_peak
 from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states
 
 # Assumed, not measured: the CUDA context with its libraries, and what the caching allocator loses to fragmentation.
@@ -43,19 +42,20 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, model: nn.Module, loaded: LoadedWeights, options: FreezeOptions, seq_len: int) -> None:
-        """`model` is on the meta device in the dtype that it is loaded in, and is ours to change."""
+    def __init__(
+        self, model: nn.Module, loaded: LoadedWeights, options: FreezeOptions, seq_len: int, trace: Trace | None
+    ) -> None:
+        """`model` is on the meta device, in the dtype that it is loaded in. Without `trace`, estimates are rough."""
+        self.trace = trace
         self.model, self.loaded, self.options, self.seq_len = model, loaded, options, seq_len
         self.selector = selector = Selector(model, options)
-        for module in model.modules():
-            module.training = True  # train() would also fetch kernels for the device
         self.select = cache(selector.select)
         units = {name: index for index, names in enumerate(selector.layers) for name in names}
         self._weight = cache(
             lambda name, size, trains: Weight(full_shape(selector.weights[name]), size, trains, units.get(name))
         )
         self.trace_failure: str | None = None
-        self._tracers: dict[tuple[Step, bool, str | None], Tracer] = {}
+        self._finders: dict[tuple[Step, str | None], PeakFinder] = {}
 
     def choices(self) -> list[int]:
         """Every n that leaves a layer to train."""
@@ -76,7 +76,9 @@ class Estimator:
         step = self._peak(settings, selection, computed, states.gradient_share)
         parts = {name: int(size) for name, size in vars(states).items() if name not in ("gradient_share", "on_host")}
         resident = sum(parts.values()) - states.gradients - states.optimizer_step
-        in_backward = step.total + (0 if states.gradient_share and not self.trace_failure else states.gradients)
+        in_backward = step.total + (
+            0 if states.gradient_share and self.trace and not self.trace_failure else states.gradients
+        )
         peak = int(resident + max(in_backward, states.gradients + states.optimizer_step))
         on_gpu = not settings.argument("use_cpu")
         slim = self.options.slim_checkpoints and not why_not_slim(self.model, settings)
@@ -105,18 +107,22 @@ class Estimator:
         autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
         autocast = autocast or self.storage(settings, selection.n).autocast
         narrowed, on_gpu = engine in ("one process", "DDP"), not settings.argument("use_cpu")
-        step = Step(settings.argument("per_device_train_batch_size"), self.seq_len, autocast, narrowed, on_gpu)
-        if self.trace_failure is None:
-            key = (step, settings.checkpointing, settings.precision)
+        step = Step(
+            settings.argument("per_device_train_batch_size"),
+            self.seq_len,
+            autocast,
+            narrowed,
+            settings.checkpointing,
+            on_gpu,
+        )
+        if self.trace and self.trace_failure is None:
             try:
-                with without_upstream_logs():
-                    if key not in self._tracers:
-                        self._tracers[key] = Tracer(self.model, step, settings.checkpointing)
-                    return self._tracers[key].peak(selection, dtypes, share)
+                finder = self._finders.setdefault((step, settings.precision), PeakFinder(self.model, step, self.trace))
+                return finder.peak(selection, dtypes, share)
             except Exception as error:
                 self.trace_failure = cause(error)
         item_size = 2 if settings.precision else next(iter(dtypes.values())).itemsize
-        return rough_peak(self.model, selection, step, item_size, settings.checkpointing)
+        return rough_peak(self.model, selection, step, item_size)
 
 
 def without_offload(settings: RunSettings) -> RunSettings:

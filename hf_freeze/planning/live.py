@@ -2,9 +2,11 @@
 
 import copy
 import random
+import time
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,19 +16,23 @@ from torch import nn
 
 from ..config.options import FreezeOptions
 from ..config.parsing import AUTO
-from ..config.settings import OffloadVerdict, RunSettings
+from ..config.settings import RunSettings
 from ..engines import ranks
 from ..engines.tensors import full_shape
 from ..findings import Finding, FreezeError, tell
-from ..models.torch_internals import clear_forward_hooks
+from ..lint.memory_rules import offload
+from ..models.torch_internals import hook_tables
 from ..models.tree import parameters_by_name
+from ..prefix.held_weights import HeldWeights
 from ..prefix.storage_plan import LoadedWeights
 from ..text import cause, size
-from . import advice, hardware
-from .estimate import AUTO_MARGIN, Estimator
+from . import advice, hardware, trace_process
+from .estimate import AUTO_MARGIN, Estimator, without_offload
 
 # After a real out-of-memory error, aim at least this far below what was predicted for the run that failed.
 _STEP_BELOW_FAILURE = 0.85
+_ROOMY = 0.5
+_SAMPLES, _SAMPLING_SECONDS = 500, 0.25
 
 
 @dataclass
@@ -39,18 +45,26 @@ class LivePlanner:
 
     def __post_init__(self) -> None:
         self.limit = hardware.memory_limit(self.options.gpu_memory, self.device.type == "cuda")
+        self._prediction: Future[list[Finding]] | None = None
+        self._is_closed, self._found_child = False, trace_process.shared.is_running
 
     @cached_property
     def estimator(self) -> Estimator:
-        most = None if self.options.n == AUTO else 500
-        seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, most), default=0)
+        """It holds nothing of the live model, so it may be used while that trains."""
+        exhaustive = self.options.n == AUTO
+        seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive), default=0)
         if not seq_len:
             raise FreezeError(
                 "The longest sequence cannot be read from the data set, which is streamed or not tokenized yet. "
                 "Give it as seq_len= (--freeze_seq_len)."
             )
-        loaded = LoadedWeights.in_memory(self.model, self.device)
-        return Estimator(_meta_twin(self.model, loaded, self.were_trainable), loaded, self.options, seq_len)
+        twin = _meta_twin(self.model, self.were_trainable)
+        return Estimator(twin, LoadedWeights.sampled(self.model, twin), self.options, seq_len, self._trace)
+
+    def _trace(self, *arguments: Any) -> Any:
+        if self._is_closed:
+            raise RuntimeError("the run has ended")
+        return trace_process.shared.trace(*arguments)
 
     def choose_n(self, settings: RunSettings) -> int:
         """For "auto". All ranks call it, and get the answer for the smallest card."""
@@ -68,22 +82,63 @@ class LivePlanner:
                 f"'auto' found no number of frozen layers that fits {size(self.limit)} with {AUTO_MARGIN:.0%} to "
                 f"spare: all but one frozen needs {needed}. `hf-freeze plan` lists the other ways to fit."
             )
+        if estimator.trace_failure:
+            tell(f"auto: activations come from a rough formula, as tracing failed ({estimator.trace_failure})")
         tell(f"auto: {n} frozen layers need {needed} of {size(self.limit)}, at {estimator.seq_len} tokens a sample")
         return n
 
-    def judge(self, settings: RunSettings, n: int) -> tuple[OffloadVerdict | None, list[Finding]]:
-        if self.limit is None:
-            return None, []
+    def start_prediction(self, settings: RunSettings, n: int) -> None:
+        """Whether the run fits, and what its offload is worth. Training does not wait for the answer."""
         try:
-            estimator = self.estimator
+            estimator: Estimator | Exception = self.estimator
+        except Exception as error:
+            estimator = error
+        thread = ThreadPoolExecutor(1, "hf_freeze")
+        self._prediction = thread.submit(self._predict, estimator, settings, n)
+        thread.shutdown(wait=False)
+        # A run that ends has shown that it fits its own card, but not another that the user named.
+        self._is_awaited = (
+            bool(self.options.gpu_memory) or settings.offloaded("optimizer") or settings.offloaded("param")
+        )
+
+    def _predict(self, estimator: Estimator | Exception, settings: RunSettings, n: int) -> list[Finding]:
+        assert self.limit is not None
+        try:
+            if isinstance(estimator, Exception):
+                raise estimator
+            rough = copy.copy(estimator)
+            rough.trace = None
+            # With room to spare, no process is started.
+            if rough.estimate(without_offload(settings), n).total < self.limit * _ROOMY:
+                estimator = rough
             # What the ranks of other machines offload is not in this one's memory.
             host = hardware.host_memory() * ranks.world_size() // min(ranks.world_size(), ranks.on_this_machine())
             findings = list(advice.fit_findings(estimator, settings, estimator.estimate(settings, n), self.limit, host))
-            return advice.offload_verdict(estimator, settings, n, self.limit), findings
+            settings = replace(settings, offload_verdict=advice.offload_verdict(estimator, settings, n, self.limit))
         except Exception as error:
-            return None, [Finding("does-not-fit", "note", f"Memory was not predicted. {cause(error)}")]
+            findings = [Finding("does-not-fit", "note", f"Memory was not predicted. {cause(error)}")]
+        return [*offload(settings), *findings]
+
+    def take_prediction(self, wait: bool = False) -> list[Finding]:
+        """Its findings, once."""
+        if self._prediction is None or not (wait or self._prediction.done()):
+            return []
+        prediction, self._prediction = self._prediction, None
+        return prediction.result()
+
+    def close(self, finished: bool) -> list[Finding]:
+        """Leaves no thread or process of the run's behind. Returns what there is still to say."""
+        findings = self.take_prediction(wait=finished and self._prediction is not None and self._is_awaited)
+        self._is_closed = True
+        while self._prediction is not None and not self._prediction.done():
+            trace_process.shared.stop()
+            wait([self._prediction], timeout=0.05)
+        if not self._found_child:
+            trace_process.shared.stop()
+        return findings
 
     def after_running_out(self, settings: RunSettings, n: int) -> str:
+        self.take_prediction(wait=True)
         try:
             below = self.estimator.estimate(settings, n).total * _STEP_BELOW_FAILURE
             hint = advice.how_to_fit(self.estimator.smallest_fit(settings, min(below, self.limit or below)))
@@ -92,36 +147,40 @@ class LivePlanner:
         return f"out of memory with {n} layers frozen. {hint}"
 
 
-def _meta_twin(model: nn.Module, loaded: LoadedWeights, were_trainable: Collection[str]) -> nn.Module:
+def _meta_twin(model: nn.Module, were_trainable: Collection[str]) -> nn.Module:
+    held = HeldWeights.of(model)
     stand_ins: dict[int, Any] = {}
     for buffer in model.buffers():
         stand_ins[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
     for name, weight in parameters_by_name(model).items():
-        empty = torch.empty(full_shape(weight), dtype=loaded.dtypes[name], device="meta")
+        empty = torch.empty(full_shape(weight), dtype=held.loaded_dtype(weight), device="meta")
         stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or name in were_trainable)
-    twin = copy.deepcopy(model, stand_ins)
-    for module in twin.modules():
-        # Hooks, and a forward that was set on the instance, may still act on the real model.
-        clear_forward_hooks(module)
-        vars(module).pop("forward", None)
-        # A flash kernel cannot be traced, and holds what SDPA does.
-        if "flash" in str(getattr(getattr(module, "config", None), "_attn_implementation", "")):
-            module.config._attn_implementation = "sdpa"
-    return twin
+    # Hooks, and what was set on an instance to be called, may hold anything at all.
+    for module in model.modules():
+        stand_ins |= {id(table): {} for table in hook_tables(module)}
+        stand_ins |= {id(value): None for value in vars(module).values() if _is_function(value)}
+    stand_ins[id(held)] = HeldWeights()
+    return copy.deepcopy(model, stand_ins)
 
 
-def sequence_lengths(dataset: Any, most: int | None = None) -> list[int]:
-    """Of a tokenized data set, or of `most` samples spread over it. Empty if unknown: a stream is never read."""
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, nn.Module)
+
+
+def sequence_lengths(dataset: Any, exhaustive: bool = False) -> list[int]:
+    """Of a tokenized data set, or of the samples that a moment allows. Empty if unknown: a stream is never read."""
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
         return []
-    lengths = []
+    lengths, deadline, everything = [], time.monotonic() + _SAMPLING_SECONDS, range(len(dataset))
     with _random_state_kept():
-        for index in range(0, len(dataset), max(1, len(dataset) // most) if most else 1):
+        for index in everything if exhaustive else random.Random(0).sample(everything, min(len(dataset), _SAMPLES)):
             sample = dataset[index]
             ids = sample.get("input_ids") if isinstance(sample, Mapping) else None
             if ids is None:
                 return []
             lengths.append(ids.shape[-1] if hasattr(ids, "shape") else len(ids))
+            if not exhaustive and time.monotonic() > deadline:
+                break
     return lengths
 
 

@@ -24,14 +24,13 @@ from ..lint.observed import model_facts
 from ..models.adapters import base_model_name, with_lora
 from ..models.meta import build_on_meta, load_config, without_upstream_logs
 from ..prefix.narrowing import is_lossless
-from ..prefix.storage_plan import ExactnessTest, LoadedWeights
+from ..prefix.storage_plan import SAMPLED_ELEMENTS, ExactnessTest, LoadedWeights
 from ..text import size, suggestion
 from ..versions import is_transformers_4
-from . import advice, hardware
+from . import advice, hardware, trace_process
 from .estimate import ALLOCATOR_SHARE, AUTO_MARGIN, CONTEXT_BYTES, Estimate, Estimator
 from .states import engine_name
 
-_SAMPLED_ELEMENTS = 2**16
 MAX_TOKENS = 2**24
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16}
@@ -77,6 +76,7 @@ def plan_memory(
     The other keywords are FreezeTopN's arguments (`gpu_memory="80GB"`) and Trainer's settings (`bf16=True`). Those may
     also come in `args`: a TrainingArguments, a dict or a list of flags.
     """
+    trace = keywords.pop("_trace", trace_process.shared.trace)
     ours = {item.name: keywords.pop(item.name) for item in fields(FreezeOptions) if item.name in keywords}
     options, seq_len = FreezeOptions(n, **ours), positive_int(seq_len, "seq_len")
     limit = hardware.memory_limit(options.gpu_memory, torch.cuda.is_available())
@@ -93,7 +93,7 @@ def plan_memory(
             built = with_lora(built, positive_int(lora_rank, "lora_rank"), split_names(lora_targets, "lora_targets"))
     if options.untie_head and is_head_tied(built):
         untie_head(built)
-    estimator = Estimator(built, LoadedWeights(built, is_exact), options, seq_len)
+    estimator = Estimator(built, LoadedWeights(built, is_exact), options, seq_len, trace)
     stack = estimator.selector.stack
     if options.n == AUTO:
         chosen = estimator.smallest_fit(settings, limit * (1 - AUTO_MARGIN))
@@ -177,7 +177,7 @@ def _exactness_test(source: Path, stored_as: Any) -> ExactnessTest:
             return dtype == (_DTYPES.get(str(stored_as).removeprefix("torch.")) if stored_as else torch.bfloat16)
         with safe_open(files[key], "pt") as file:
             matrix = file.get_slice(key)
-            return is_lossless(matrix[: 1 + _SAMPLED_ELEMENTS // math.prod(matrix.get_shape()[1:])], dtype)
+            return is_lossless(matrix[: 1 + SAMPLED_ELEMENTS // math.prod(matrix.get_shape()[1:])], dtype)
 
     return is_exact
 

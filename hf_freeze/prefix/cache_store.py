@@ -37,7 +37,7 @@ class CacheStore:
             if digest != _digest(key, rows, dtype, memoryview(data)[_HEADER.size :]):
                 return None
             return torch.frombuffer(data, dtype=_DTYPES[dtype], offset=_HEADER.size).view(rows, -1)
-        except (OSError, struct.error):
+        except Exception:
             return None
 
     def put(self, key: str, hidden: torch.Tensor) -> None:

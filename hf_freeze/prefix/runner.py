@@ -70,8 +70,8 @@ class PrefixRunner:
 
             def begin(_decoder: nn.Module, args: Any, kwargs: Any) -> None:
                 inputs = {**dict(zip(self.prefix.input_names, args, strict=False)), **kwargs}
-                if self._can_serve(inputs):
-                    call.enter_context(self._serving(inputs, labels))
+                if keys := self._keys_for(inputs, labels):
+                    call.enter_context(self._serving(inputs["input_ids"], keys))
 
             undo.callback(decoder.register_forward_pre_hook(begin, with_kwargs=True).remove)
             undo.callback(decoder.register_forward_hook(lambda *_: call.close()).remove)
@@ -85,24 +85,30 @@ class PrefixRunner:
     def _on_any(self, condition: bool) -> bool:
         return ranks.on_any(condition) if self.lockstep else condition
 
-    def _can_serve(self, inputs: dict[str, Any]) -> bool:
+    def _keys_for(self, inputs: dict[str, Any], labels: Any) -> Keys | None:
+        """None if the cache cannot serve this call."""
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in self.prefix.weights):
             self.off = {True, False}
             self._warn_once("The prefix cache is off: a weight in the prefix has been thawed")
         if self.prefix.decoder.training in self.off:
-            return False
-        reason = why_not_this_call(inputs, getattr(self.prefix.decoder, "config", None))
+            return None
+        keys = None
+        try:
+            if not (reason := why_not_this_call(inputs, getattr(self.prefix.decoder, "config", None))):
+                device = inputs["input_ids"].device.type
+                autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+                context = f"{self.fingerprint} {autocast} {adapter_switches(self.prefix.layers)}"
+                keys = sample_keys(context, inputs, labels, self.generates)
+        except Exception as error:
+            reason = f"we do not understand the input ({cause(error)})"
         if refused := self._on_any(reason is not None):
             self._warn_once(f"The prefix cache is off for batches where {reason or 'another rank cannot use it'}")
-        return not refused
+        return None if refused else keys
 
     @contextmanager
-    def _serving(self, inputs: dict[str, Any], labels: Any) -> Iterator[None]:
+    def _serving(self, ids: torch.Tensor, keys: Keys) -> Iterator[None]:
         """One call of the decoder."""
-        ids, training = inputs["input_ids"], self.prefix.decoder.training
-        autocast = torch.get_autocast_dtype(ids.device.type) if torch.is_autocast_enabled(ids.device.type) else None
-        context = f"{self.fingerprint} {autocast} {adapter_switches(self.prefix.layers)}"
-        keys = sample_keys(context, inputs, labels, self.generates)
+        training = self.prefix.decoder.training
         stored = [self.store.get(key) for key, _ in keys]
         complete = not self._on_any(any(entry is None for entry in stored) or training not in self.proved)
         skip = complete and self.hits >= CHECK_FIRST and self.hits % CHECK_EVERY != 0
@@ -115,7 +121,10 @@ class PrefixRunner:
         with self.prefix.observed(ids) as seen:
             yield
         self.computed += 1
-        fault = seen.impurity or self._keep(seen, keys, stored)
+        try:
+            fault = seen.impurity or self._keep(seen, keys, stored)
+        except Exception as error:
+            fault = f"our own code failed ({cause(error)})"
         if self._on_any(fault is not None):
             self.off.add(training)
             phase = "training" if training else "evaluation"

@@ -14,10 +14,11 @@ from ..engines.tensors import full_numel
 from ..findings import Finding, FreezeError
 from ..freezing.selection import Selection
 from ..models.tree import parameters_by_name
-from ..text import size
+from ..text import cause, size
 from . import narrowing
 from .held_weights import HeldWeights
 
+SAMPLED_ELEMENTS = 2**16  # enough to meet a value that another 16-bit dtype cannot hold
 ExactnessTest = Callable[[str, torch.dtype], bool]
 
 
@@ -34,6 +35,19 @@ class LoadedWeights:
     def in_memory(cls, model: nn.Module, device: torch.device) -> "LoadedWeights":
         weights = parameters_by_name(model)
         return cls(model, lambda name, dtype: narrowing.is_lossless(weights[name], dtype, device))
+
+    @classmethod
+    def sampled(cls, model: nn.Module, twin: nn.Module) -> "LoadedWeights":
+        """Of a twin on the meta device, with what the two ends of each live weight show."""
+        live, exact = cls(model, lambda *_: False), set()
+        for name, weight in parameters_by_name(model).items():
+            if live.dtypes[name] == torch.float32 and name in live.narrowable:
+                ends = weight.detach().flatten()
+                ends = torch.cat([ends[:SAMPLED_ELEMENTS], ends[-SAMPLED_ELEMENTS:]])
+                exact |= {(name, dtype) for dtype in narrowing.AUTOCAST.values() if narrowing.is_lossless(ends, dtype)}
+        loaded = cls(twin, lambda name, dtype: (name, dtype) in exact)
+        loaded.is_averaged = bool(exact) and live.is_averaged
+        return loaded
 
     @cached_property
     def narrowable(self) -> set[str]:
@@ -57,7 +71,10 @@ def plan_storage(
 ) -> StoragePlan:
     """With no selection yet, every matrix counts as frozen. That loses nothing, and is the least that any N needs."""
     frozen = loaded.dtypes if selection is None else selection.frozen if selection.requested else ()
-    narrowed, notes = _narrowed(loaded, frozen, options, settings)
+    try:
+        narrowed, notes = _narrowed(loaded, frozen, options, settings)
+    except Exception as error:
+        narrowed, notes = {}, [f"frozen weights stay as they were loaded, as our own check failed ({cause(error)})"]
     plan = StoragePlan(narrowed, tuple(Finding("narrowed", "note", note) for note in notes))
     trainable = selection.trainable if selection and options.trainable_dtype else ()
     masters = {name: loaded.dtypes[name] for name in trainable if loaded.dtypes[name].itemsize == 2}

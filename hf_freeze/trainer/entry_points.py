@@ -1,6 +1,7 @@
 """Where a Trainer that was asked to freeze, verify or lint is picked up. Any other passes straight through."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,7 +75,10 @@ def _train(
 
 def _save_model(original: Callable[..., None], trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
     managed, call = _managed(trainer), running_call(trainer.args)
-    if managed is None or (call and call.is_saving_checkpoint):
-        return original(output_dir, *args, **kwargs)
+    save = partial(original, output_dir, *args, **kwargs)
+    if managed is None:
+        return save()
     folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
-    return save_model(managed, folder, lambda: original(output_dir, *args, **kwargs))
+    if call and call.saves and call.saves.folder == folder:
+        return call.saves.save_weights(save)
+    return save_model(managed, folder, save)

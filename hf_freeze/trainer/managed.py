@@ -10,6 +10,7 @@ from ..checkpoints.expected_weights import ExpectedWeights
 from ..checkpoints.values import StartingWeights
 from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
 from ..findings import FreezeError
+from ..freezing.optimizers import PrunedOptimizer
 from ..freezing.selection import Selection
 from ..models.tree import unwrapped
 from .internals import TrainerAccess
@@ -22,6 +23,7 @@ class ModelHistory:
     model: nn.Module
     selection: Selection | None = None  # by the freeze
     were_trainable: set[str] = field(default_factory=set)  # until the freeze
+    pruned: PrunedOptimizer = field(default_factory=PrunedOptimizer)  # when there is an optimizer
     expected: ExpectedWeights | None = None  # by the last look at the model before an engine shards it
     start: StartingWeights | None = None  # just before the first step
     engine_built: bool = False  # then too

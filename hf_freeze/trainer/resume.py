@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.layout import checkpoints_in
+from ..checkpoints.layout import TRAINER_STATE, checkpoints_in, is_optional_for_resume
 from ..checkpoints.record import Record, usable_record
 from ..checkpoints.restore import restore_weights
 from ..checkpoints.slim import is_slim
 from ..checkpoints.values import matches
-from ..checkpoints.verify import Verification
+from ..checkpoints.verify import Known, Verification
 from ..engines import ranks
-from ..findings import Finding, FreezeError, tell
+from ..findings import Finding, FreezeError, tell, tolerating_failure
 from ..models.adapters import has_adapters
-from ..models.tree import frozen_names
+from ..models.tree import frozen_names, parameters_by_name
 from ..text import some
 from .managed import ManagedTrainer
 from .saves import set_aside_together
@@ -50,10 +51,12 @@ class Resume:
             if errors := self._errors_in(folder):
                 skipped[folder] = errors
                 continue
+            if ranks.on_any(self.trainer.args.should_save and not _has_state(folder)):
+                tell(f"{folder.name} holds a model, and no training state to resume from")
+                continue
             for unsound, reasons in skipped.items():
                 # Out of the way, or rotation would keep it in place of a sound one and a later save would mix with it.
-                moved = set_aside_together(self.trainer, unsound)
-                message = f"Skipped {unsound.name}, now {moved.name}: {reasons[0].message}"
+                message = f"Skipped {unsound.name}: {reasons[0].message} {set_aside_together(self.trainer, unsound)}."
                 tell(Finding("skipped-checkpoint", "warning", f"{message} Resuming from {folder.name}."))
             return folder
         reasons = [errors[0] for errors in skipped.values()]
@@ -61,36 +64,55 @@ class Resume:
         return None
 
     def _errors_in(self, folder: Path) -> list[Finding]:
-        def verify() -> list[Finding]:
-            if not self.trainer.verifying or not self.trainer.args.should_save:
-                return []
-            # Matching digests say that it is as it was when the live model vouched for it.
-            record = usable_record(folder)
-            self.verified = Verification(folder, with_bit_sums=True, adapter=has_adapters(self.trainer.model))
-            self.verified.run(live=bool(record and record.digests), is_standard=self.trainer.saves_every_weight)
-            return [finding for finding in self.verified.findings if finding.severity == "error"]
+        """Those that would spoil a resume."""
+        trainer = self.trainer
 
-        return ranks.pooled(ranks.run_without_timeout(verify))
+        def verify() -> list[Finding]:
+            if not trainer.verifying or not trainer.args.should_save:
+                return []
+            known = Known(in_run=True, adapter=has_adapters(trainer.model), is_standard=trainer.saves_every_weight)
+            self.verified = Verification(folder, known).run()
+            return [item for item in self.verified.findings if item.severity == "error" or item.code == "not-checked"]
+
+        findings = ranks.pooled(ranks.run_without_timeout(verify))
+        errors = [finding for finding in findings if finding.severity == "error" and not _resumes_despite(finding)]
+        if not errors:
+            fix = "The run resumes all the same, as it would without hf_freeze."
+            tell(
+                *(replace(item, severity="warning", fix=fix) if item.severity == "error" else item for item in findings)
+            )
+        return errors
 
     def before_engine(self) -> None:
-        if self.folder is None:
+        trainer, frozen = self.trainer, set(frozen_names(self.trainer.model))
+        if self.folder is None or not trainer.engine.resumes_by_itself:
             return
-        frozen = set(frozen_names(self.trainer.model))
         if self.record is not None and set(self.record.frozen) != frozen:
-            then, layers = set(self.record.frozen), self.record.frozen_layers
-            raise FreezeError(
-                f"{self.folder} was saved with another frozen set, so its optimizer state belongs to other weights. "
-                f"Frozen only then: {some(sorted(then - frozen)) or 'none'}. Frozen only now: "
-                f"{some(sorted(frozen - then)) or 'none'}. Resume with the same options"
-                f"{'' if layers is None else f' (freeze_top_layers was {layers})'}, or start a new run from it with "
-                "from_pretrained()."
-            )
+            raise self._another_frozen_set()
         # An engine's own files leave out frozen adapters, and in a slim checkpoint all frozen weights.
-        left_out = is_slim(self.folder) or has_adapters(self.trainer.model)
-        is_first_build = self.trainer.engine.resumes_by_itself and not self.trainer.history.engine_built
-        if is_first_build and frozen and not ranks.on_any(not left_out):
-            restore_weights(self.trainer.model, self.trainer.expected_weights(), self.folder, frozen)
+        left_out = is_slim(self.folder) or has_adapters(trainer.model)
+        if frozen and not trainer.history.engine_built and not ranks.on_any(not left_out):
+            restore_weights(trainer.model, trainer.expected_weights(), self.folder, frozen)
 
+    def _another_frozen_set(self) -> FreezeError:
+        now, then = set(frozen_names(self.trainer.model)), set(self.record.frozen if self.record else ())
+        differences = (
+            f"Frozen only then: {some(sorted(then - now)) or 'none'}. Only now: {some(sorted(now - then)) or 'none'}."
+        )
+        layers = "" if self.frozen_layers is None else f" (freeze_top_layers was {self.frozen_layers})"
+        return FreezeError(
+            f"{self.folder} was saved with another frozen set, so its optimizer state belongs to other weights. "
+            f"{differences} Resume with the same options{layers}, or start a new run from it with from_pretrained()."
+        )
+
+    @property
+    def thawed_earlier(self) -> set[str]:
+        """What trained when the checkpoint was saved, and is frozen now or was to be."""
+        selection = self.trainer.history.selection
+        frozen = {*frozen_names(self.trainer.model), *(selection.requested if selection else ())}
+        return frozen.difference(self.record.frozen) if self.record else set()
+
+    @tolerating_failure("Restoring renamed weights")
     def restore_renamed(self, folder: str) -> None:
         """Trainer loads by name and says nothing of keys that are stored under another, such as Mixtral's experts."""
         engine, model = self.trainer.engine, self.trainer.model
@@ -110,29 +132,56 @@ class Resume:
         return as_usual()
 
     def load_optimizer(self, load: Callable[..., None], folder: str | None) -> None:
-        if folder is not None:
-            self.trainer.engine.before_optimizer_load(self.trainer.optimizer)
-        try:
-            load(folder)
-        except ValueError as error:
-            if "parameter group" not in str(error):
-                raise
-            raise FreezeError(
-                f"The optimizer state in {folder} is for another frozen set. Resume with the options that it was saved "
-                "with, or start a new run from it with from_pretrained()."
-            ) from error
+        """Its state goes by position, so it must hold the weights that it held then, whichever of them train now."""
+        trainer, optimizer = self.trainer, self.trainer.optimizer
+        if folder is None:
+            return load(folder)
+        trainer.engine.before_optimizer_load(optimizer)
+        while True:
+            try:
+                load(folder)
+                break
+            except ValueError as error:
+                if "parameter group" not in str(error):
+                    raise
+                if not trainer.history.pruned.restore(optimizer):
+                    raise self._another_frozen_set() from error
+        if self.record and not trainer.engine.resumes_by_itself and optimizer.state:
+            weights, held = parameters_by_name(trainer.model), {w for g in optimizer.param_groups for w in g["params"]}
+            if any(weights[name] not in held for name in self.thawed_earlier):
+                raise self._another_frozen_set()
+        return None
 
+    @tolerating_failure("The check of the resume")
     def confirm(self) -> None:
         """Once the engine has loaded: are the weights in memory those on disk?"""
         if self.folder is None or not self.trainer.verifying:
             return
-        start, findings = self.trainer.history.start, []
-        if self.verified is not None and start is not None and not self.trainer.saves_its_own_way:
-            tensors = self.verified.tensors
-            groups = self.trainer.expected_weights().groups(tensors)
-            wrong = [g.names[0] for g in groups if matches(g, tensors, start.fingerprints, loaded=True) is False]
-            if wrong:
-                message = f"{len(wrong)} weights ({some(wrong)}) were not restored from {self.folder}."
-                fix = "Load the model with from_pretrained() from that checkpoint, and then resume."
-                findings.append(Finding("not-restored", "error", message, fix))
-        tell(*ranks.pooled(findings))
+        tell(*ranks.pooled(ranks.run_or_fail_together(self._not_restored)))
+
+    def _not_restored(self) -> list[Finding]:
+        start, expected = self.trainer.history.start, self.trainer.history.expected
+        if self.verified is None or start is None or expected is None or self.trainer.saves_its_own_way:
+            return []
+        tensors = self.verified.tensors
+        wrong = [g.names[0] for g in expected.groups(tensors) if matches(g, tensors, start.fingerprints, True) is False]
+        message = f"{len(wrong)} weights ({some(wrong)}) were not restored from {self.folder}."
+        fix = "Load the model with from_pretrained() from that checkpoint, and then resume."
+        return [Finding("not-restored", "error", message, fix)] if wrong else []
+
+
+def _has_state(folder: Path) -> bool:
+    """If that cannot be told, Trainer is left to try."""
+    try:
+        return (folder / TRAINER_STATE).exists()
+    except OSError:
+        return True
+
+
+def _resumes_despite(finding: Finding) -> bool:
+    """Trainer loads into the model that it has, and reads no tokenizer."""
+    path = Path(finding.file or "")
+    if finding.code == "missing-file" and is_optional_for_resume(path):
+        return True
+    is_unread = path.match("*token*.json") or path.name in ("vocab.json", "generation_config.json")
+    return is_unread or finding.code in ("tied-differs", "vocabulary")

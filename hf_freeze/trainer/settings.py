@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from typing import Any
 
 from ..config.settings import RunSettings, known_arguments, truth
@@ -32,14 +33,13 @@ def _arguments(trainer: TrainerAccess) -> dict[str, Any]:
     if trainer.own_scheduler is not None or trainer.makes_own_scheduler:
         del arguments["lr_scheduler_type"]
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-    if optimizer is not None and not trainer.engine.casts_weights:
-        group = optimizer.param_groups[0]
-        kind = type(optimizer).__name__.lower()
-        is_torch_adam = kind in ("adam", "adamw") and type(optimizer).__module__.startswith("torch.")
-        arguments["optim"] = "adamw_torch" + "_fused" * bool(group.get("fused")) if is_torch_adam else kind
-        arguments["learning_rate"] = float(group.get("initial_lr") or group.get("lr") or 0)
-        if is_torch_adam:
-            arguments["adam_epsilon"] = group["eps"]
+    with suppress(Exception):  # An optimizer of the user's own may be anything.
+        if optimizer is not None and not trainer.engine.casts_weights:
+            kind, group = type(optimizer).__name__.lower(), optimizer.param_groups[0]
+            is_torch_adam = kind in ("adam", "adamw") and type(optimizer).__module__.startswith("torch.")
+            arguments["optim"] = "adamw_torch" + "_fused" * bool(group.get("fused")) if is_torch_adam else kind
+            arguments["learning_rate"] = float(group.get("initial_lr") or group.get("lr") or 0)
+            arguments |= {"adam_epsilon": group["eps"]} if is_torch_adam else {}
     return arguments
 
 
@@ -49,6 +49,6 @@ def _total_steps(trainer: TrainerAccess) -> int | None:
         return int(args.max_steps)
     try:
         batches = math.ceil(len(trainer.dataset) / (args.train_batch_size * args.world_size))
-    except TypeError:
+    except Exception:
         return None
     return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))

@@ -1,4 +1,4 @@
-"""The steps before the first batch: choosing N, freezing, storage, lint, and readying the engine."""
+"""The steps before the first batch: choosing N, freezing, storage, and readying the engine."""
 
 import re
 from dataclasses import replace
@@ -11,15 +11,12 @@ from ..config.options import FreezeOptions
 from ..config.parsing import AUTO
 from ..config.settings import RunSettings
 from ..engines import ranks
-from ..findings import Finding, FreezeError, tell
-from ..freezing.apply import freeze_weights, model_parts, prune_optimizer
+from ..findings import FreezeError, tell, tolerating_failure
+from ..freezing.apply import freeze_weights, model_parts
 from ..freezing.head import is_head_tied, untie_head
 from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.report import describe
 from ..freezing.selection import Selection, select
-from ..lint import schedule_rules
-from ..lint.check import run_rules, tell_findings
-from ..lint.observed import model_facts, rate_curve
 from ..models.tree import frozen_names
 from ..planning import hardware
 from ..planning.live import LivePlanner
@@ -113,27 +110,7 @@ class ModelSetup:
         loaded = LoadedWeights.in_memory(self.trainer.model, self.trainer.args.device)
         return plan_storage(loaded, selection, options, self.settings)
 
-    def lint(self) -> None:
-        if self.trainer.linting and not tell_findings(ranks.from_first_rank(self._lint), self.trainer.linting):
-            tell("config: no problems found")
-
-    def _lint(self) -> list[Finding]:
-        trainer = self.trainer
-        settings, findings = describe_run(trainer)
-        can_predict = not (trainer.spans_devices or trainer.history.engine_built)
-        verdict, from_planner = self.planner.judge(settings, self.n) if can_predict else (None, [])
-        curve = rate_curve(trainer.own_scheduler, settings.total_steps or 0)
-        settings = replace(settings, model=model_facts(trainer.model), rate_curve=curve, offload_verdict=verdict)
-        return findings + run_rules(settings) + from_planner
-
-    def lint_late_scheduler(self) -> None:
-        """One that a Trainer subclass makes exists only once the engine does."""
-        trainer, steps = self.trainer, self.trainer.state.max_steps
-        if trainer.linting and trainer.makes_own_scheduler and not trainer.engine.casts_weights:
-            settings = RunSettings(total_steps=steps, rate_curve=rate_curve(trainer.scheduler, steps))
-            findings = [*schedule_rules.constant_lr(settings), *schedule_rules.decay_length(settings)]
-            tell_findings(findings, trainer.linting)
-
+    @tolerating_failure("The report")
     def report(self, selection: Selection) -> None:
         trainer, held = self.trainer, HeldWeights.of(self.trainer.model)
 
@@ -145,16 +122,17 @@ class ModelSetup:
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes)
         tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
 
+    @tolerating_failure("Mending the engine's settings")
     def prepare_engine(self, selection: Selection) -> None:
-        self.prune_optimizer()
         if not self.trainer.history.engine_built:
             tell(*ranks.pooled(self.trainer.engine.prepare(model_parts(self.trainer.model, selection))))
 
     def prune_optimizer(self) -> None:
         trainer, selection = self.trainer, self.trainer.history.selection
         if selection and trainer.optimizer is not None and not trainer.engine.casts_weights:
-            prune_optimizer(trainer.optimizer, trainer.model, selection)
+            trainer.history.pruned.prune(trainer.optimizer, trainer.model, selection)
 
+    @tolerating_failure("Our advice on this error")
     def explain(self, error: RuntimeError) -> None:
         """Add to the message, and leave the type: callers catch it by that."""
         if isinstance(error, torch.OutOfMemoryError):
@@ -169,6 +147,7 @@ class ModelSetup:
     def _room_left(self) -> float:
         return hardware.room_left(self.options.gpu_memory, self.trainer.args.device, self._weight_bytes())
 
+    @tolerating_failure("Widening the weights again")
     def release_weights(self) -> None:
         if not HeldWeights.of(self.trainer.model).release(self._room_left(), self.trainer.engine.fixes_what_trains):
             tell("no room to widen the frozen weights again; they stay in 16 bits, and compute and save as fp32")

@@ -1,21 +1,25 @@
 """What the freeze keeps in the model while it trains, and what it checks at each step."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from ..engines import ranks
-from ..findings import tell
-from ..freezing.apply import model_parts
+from ..findings import tell, tolerating_failure
+from ..freezing.apply import model_parts, stack_layers
 from ..freezing.audit import GradientAudit, audit_engine
 from ..freezing.backward import BackwardStop
-from ..freezing.experts import find_expert_blocks, give_every_expert_a_gradient
+from ..freezing.experts import ExpertBlock, find_expert_blocks, give_every_expert_a_gradient
 from ..freezing.head import TwinTokens
 from ..freezing.selection import Selection
 from ..freezing.thaws import ThawWatch
+from ..freezing.towers import towers_in_step
 from ..planning.live import sequence_lengths
 from ..prefix.runner import PrefixRunner, start_runner
 from .managed import ManagedTrainer
+
+_TWIN_CHECK = "The search for twin tokens"
 
 
 def labels_of(inputs: Any) -> Any:
@@ -26,45 +30,71 @@ class FrozenSteps:
     def __init__(self, trainer: ManagedTrainer, selection: Selection, undo: ExitStack) -> None:
         """Before the engine is built, while the shapes are still there to read."""
         self.trainer, self.selection, self.undo = trainer, selection, undo
-        self.experts = find_expert_blocks(trainer.model, selection.stack)
-        self.twins = TwinTokens(trainer.model, trainer.tokenizer)
-        self.audit: GradientAudit | None = None
         self.counts = {name: getattr(selection, name) for name in ("frozen_parameters", "trainable_parameters")}
-
-    def audit_engine(self) -> None:
-        trainer, parts = self.trainer, model_parts(self.trainer.model, self.selection)
-        tell(*ranks.pooled(audit_engine(trainer.engine, trainer.wrapped, trainer.optimizer, parts, self.selection)))
+        self.audit: GradientAudit | None = None
+        self.twins: TwinTokens | None = None
+        self.experts: list[ExpertBlock] = []
+        with tolerating_failure("The search for experts"):
+            self.experts = find_expert_blocks(trainer.model, selection.stack)
+        with tolerating_failure(_TWIN_CHECK):
+            self.twins = TwinTokens(trainer.model, trainer.tokenizer)
 
     def install_hooks(self) -> None:
         trainer, selection, undo = self.trainer, self.selection, self.undo
-        model, engine, layers = trainer.model, trainer.engine, model_parts(trainer.model, selection).layers
+        model, engine, layers = trainer.model, trainer.engine, stack_layers(trainer.model, selection)
         if 0 < selection.n < len(layers) and not selection.trainable_upstream:
             undo.enter_context(engine.backward_ends_at(layers[selection.n]))
-        hooks: list[Any] = [BackwardStop(model, selection.stack)] if selection.frozen else []
+        if engine.shards_weights and ranks.world_size() > 1:
+            undo.enter_context(towers_in_step(model, selection.stack, trainer.args.device))
+        may_reenter = not engine.breaks_on_reentrant_checkpoints(trainer.wrapped)
+        hooks: list[Any] = [BackwardStop(model, selection.stack, may_reenter)] if selection.frozen else []
         if ranks.world_size() > 1 and engine.needs_every_gradient(trainer.wrapped):
             hooks += give_every_expert_a_gradient(model, self.experts)
-        self.thaws = ThawWatch(model, selection, trainer.history.were_trainable, trainer.optimizer)
-        self.audit = GradientAudit(model, selection, self.experts)
-        for hook in [*hooks, self.thaws, self.audit]:
+        # A weight that is thawed later is not in an engine's buckets, so there it stays out of the optimizer too.
+        history, pruned = trainer.history, None if engine.fixes_what_trains else trainer.history.pruned
+        self.thaws = ThawWatch(model, selection, history.were_trainable, trainer.optimizer, pruned)
+        for hook in [*hooks, self.thaws]:
             undo.callback(hook.remove)
 
+    @tolerating_failure("The audit")
+    def start_audit(self, thawed_earlier: Collection[str]) -> None:
+        """A run that resumes may thaw again at once what it had thawed before."""
+        trainer, requested = self.trainer, self.selection.requested
+        selection = replace(self.selection, requested=tuple(name for name in requested if name not in thawed_earlier))
+        parts = model_parts(trainer.model, selection)
+        tell(*ranks.pooled(audit_engine(trainer.engine, trainer.wrapped, trainer.optimizer, parts, selection)))
+        self.audit = GradientAudit(trainer.model, selection, self.experts)
+        self.undo.callback(self.audit.remove)
+
+    def before_batch(self, labels: Any) -> None:
+        self.thaws.check()
+        twins, self.twins = self.twins, None
+        if twins is not None:
+            with tolerating_failure(_TWIN_CHECK):
+                twins.look_at(labels)
+                self.twins = twins
+
+    @tolerating_failure("The prefix cache")
     def start_cache(self) -> PrefixRunner | None:
         trainer, options = self.trainer, self.trainer.freezing
         if options is None or options.cache_dir is None:
             return None
         obstacle = "one process drives several devices" if trainer.spans_devices else None
         obstacle = "the model is compiled" if trainer.is_compiled else obstacle
-        lengths = sequence_lengths(trainer.dataset, most=200)
+        lengths = []
+        with suppress(Exception):  # It is only for an estimate, and the ranks must stay together.
+            lengths = sequence_lengths(trainer.dataset)
         tokens = sum(lengths) / len(lengths) * len(trainer.dataset) if lengths else 0
         runner = start_runner(trainer.model, self.selection, options, trainer.engine.shards_weights, obstacle, tokens)
         if runner is not None:
             self.undo.callback(lambda: tell(runner.summary()))
         return runner
 
+    @tolerating_failure("The audit of the first gradients")
     def audit_first_gradients(self) -> None:
         if self.audit is not None:
             audit, self.audit = self.audit, None
-            tell(*ranks.pooled(audit.conclude()))
+            tell(*ranks.pooled(audit.conclude(self.thaws.on_purpose)))
 
     def add_counts(self, logs: dict[str, Any]) -> None:
         # To the first entry with a loss, because scripts expect every entry to have one.

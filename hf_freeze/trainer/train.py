@@ -8,9 +8,8 @@ from transformers import TrainerCallback
 
 from ..checkpoints.divergence import DivergenceWatch
 from ..findings import tell
-from ..models.patching import replaced
-from ..prefix.held_weights import HeldWeights
 from ..prefix.runner import PrefixRunner
+from .advice import Advice
 from .managed import ManagedTrainer
 from .resume import Resume
 from .saves import CheckpointSaves
@@ -26,7 +25,8 @@ class TrainCall(TrainerCallback):
 
     def __init__(self, trainer: ManagedTrainer) -> None:
         self.trainer, self.setup, self.resume = trainer, ModelSetup(trainer), Resume(trainer)
-        self.is_linted = self.is_saving_checkpoint = False
+        self.advice = Advice(self.setup)
+        self.saves: CheckpointSaves | None = None
         self.steps: FrozenSteps | None = None
         self.runner: PrefixRunner | None = None
 
@@ -43,6 +43,7 @@ class TrainCall(TrainerCallback):
                 undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
                 undo.enter_context(self._wrapping("training_step", "compute_loss", "log", "save_checkpoint"))
             undo.callback(self.setup.release_weights)
+            undo.push(lambda kind, *_: self.advice.close(finished=kind is None))
             try:
                 return train(resume_from)
             except RuntimeError as error:
@@ -69,15 +70,14 @@ class TrainCall(TrainerCallback):
             self.setup.freeze_and_hold(self.resume.frozen_layers)
             self.resume.before_engine()
             # The linter sees the settings as the user left them, before an engine's are mended.
-            if not self.is_linted:
-                self.is_linted, self.has_late_scheduler = True, trainer.own_scheduler is None
-                self.setup.lint()
+            self.advice.lint()
             if trainer.freezing and (selection := trainer.history.selection):
                 self.setup.report(selection)
+                self.setup.prune_optimizer()
                 self.setup.prepare_engine(selection)
                 self.steps = FrozenSteps(trainer, selection, undo)
             if trainer.freezing or trainer.verifying:
-                self.saves = CheckpointSaves(trainer, self.setup.settings, self.resume.folder)
+                self.saves = CheckpointSaves(trainer)
             self.divergence = DivergenceWatch()
             return original(*args, **kwargs)
 
@@ -95,22 +95,19 @@ class TrainCall(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self.steps:
-            self.steps.audit_engine()
             self.steps.install_hooks()
+            self.steps.start_audit(self.resume.thawed_earlier)
             self.runner = self.steps.start_cache()
-        if self.trainer.freezing or self.trainer.verifying:
-            self.saves.take_starting_weights()
+        if self.saves:
+            self.saves.take_starting_weights(self.resume.verified)
             self.resume.confirm()
-        if self.has_late_scheduler:
-            self.has_late_scheduler = False
-            self.setup.lint_late_scheduler()
+        self.advice.lint_late_scheduler()
         self.trainer.history.engine_built = True
 
     def training_step(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         labels = labels_of(inputs)  # before the loss takes them out
         if self.steps:
-            self.steps.thaws.check()
-            self.steps.twins.look_at(labels)
+            self.steps.before_batch(labels)
         loss = original(model, inputs, *args, **kwargs)
         if self.trainer.verifying:
             self.divergence.batches.append((loss, labels))
@@ -125,6 +122,7 @@ class TrainCall(TrainerCallback):
             self.steps.audit_first_gradients()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.advice.tell_prediction()
         if (trainer := self.trainer).verifying:
             findings = self.divergence.after_step(trainer.state.global_step, trainer.accelerator)
             tell(*findings, stop=trainer.stops_on_damage)
@@ -137,5 +135,5 @@ class TrainCall(TrainerCallback):
     def save_checkpoint(self, original: Step, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self.steps:
             self.steps.thaws.check()
-        with replaced(self, "is_saving_checkpoint", True), HeldWeights.of(self.trainer.model).saving_masters():
-            self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
+        assert self.saves is not None
+        self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))

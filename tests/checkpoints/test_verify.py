@@ -98,6 +98,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("name", DAMAGE)
+@pytest.mark.smoke
 def test_damage_is_found(name):
     code, damage = DAMAGE[name]
     tiny.model().save_pretrained("m")
@@ -158,6 +159,8 @@ SOUND = {
     "old hub file": old_gpt2,
     "padded vocabulary": lambda: tiny.saved_model("m", vocab_size=128),
     "single file over shards": lambda: (Path("m").mkdir(), sharded(), tiny.model().save_pretrained("m")),
+    "a variant": lambda: tiny.model().save_pretrained("m", variant="fp16"),
+    "a variant in shards": lambda: tiny.model().save_pretrained("m", variant="fp16", max_shard_size="40KB"),
     "bf16": lambda: tiny.model().bfloat16().save_pretrained("m"),
     "mamba": lambda: tiny.model("mamba").save_pretrained("m"),
     "transposed bin": transposed_bin,
@@ -165,6 +168,7 @@ SOUND = {
 
 
 @pytest.mark.parametrize("name", SOUND)
+@pytest.mark.smoke
 def test_no_false_alarm(name):
     SOUND[name]()
     report = verify_checkpoint("m")
@@ -307,7 +311,8 @@ def test_headers_and_indexes_past_the_limits_are_refused():
     assert tiny.codes(verify_checkpoint("m").findings) == {"too-large"}
     sharded()
     os.truncate(INDEX, MAX_HEADER_BYTES + 1)
-    assert tiny.codes(verify_checkpoint("m").findings) == {"too-large"}
+    report = verify_checkpoint("m")
+    assert report.verdict == "not-checked" and "past our limit" in report.unchecked[0]
     INDEX.write_text("[" * 200_000)
     assert verify_checkpoint("m").verdict == "corrupt"
 

@@ -1,10 +1,15 @@
 """The commands, as a user meets them."""
 
 import json
+import os
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from helpers import tiny
 from helpers.configs import RUN_5
@@ -84,6 +89,7 @@ def test_plan_owns_up_to_what_it_does_not_model_and_fails_a_run_that_is_ruined(c
         assert [finding["code"] for finding in json.loads(capsys.readouterr().out)["findings"]] == [code]
 
 
+@pytest.mark.smoke
 def test_plan_hears_every_freeze_flag(capsys):
     def plan(*flags):
         words = (
@@ -98,3 +104,23 @@ def test_plan_hears_every_freeze_flag(capsys):
     assert plain["checkpoint_bytes"] - slim["checkpoint_bytes"] == plain["parts"]["frozen_weights"]
     assert plan("--freeze_untie_head")["trainable_parameters"] > plain["trainable_parameters"]
     assert plan("--freeze_trainable_dtype", "float32")["parts"]["gradients"] == 2 * plain["parts"]["gradients"]
+
+
+@pytest.mark.parametrize("words", ["lint ds.json", "lint ds.json --json", "--version"])
+def test_a_reader_that_has_gone_is_no_error(words):
+    Path("ds.json").write_text(RUN_5)
+    reading, writing = os.pipe()
+    os.close(reading)
+    line = [sys.executable, "-m", "hf_freeze", *words.split()]
+    result = subprocess.run(line, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (int("lint" in words), "")
+
+
+@pytest.mark.parametrize("name", ["模型\u3000一", "my\xa0model", "نیم\u200cفاصله", "it's a model"])
+def test_the_command_that_we_print_names_the_real_path(name, capsys):
+    Path(name, "global_step1").mkdir(parents=True)
+    torch.save({}, f"{name}/global_step1/mp_rank_00_model_states.pt")
+    main(["verify", name])
+    command = re.search("Run: (.*)", capsys.readouterr().out)[1]
+    assert shlex.split(command)[1:3] == [f"{name}/zero_to_fp32.py", name]

@@ -62,7 +62,7 @@ def assert_only_the_last_layers_moved(folder):
 def test_run_freezes_a_script_and_passes_its_status_through(script):
     result = tiny.command("run", script, *FLAGS, "--status", 7, "--lr_scheduler_type", "constant")
     assert result.returncode == 7, result.stderr
-    assert "FreezeWarning: warning [constant-lr]" in result.stderr
+    assert "\nhf_freeze: warning [constant-lr]" in f"\n{result.stderr}" and "FreezeWarning" not in result.stderr
     assert_only_the_last_layers_moved("out")
 
 

@@ -35,6 +35,7 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
+@pytest.mark.smoke
 def test_reported_run_5_however_it_was_saved(name):
     data, refused = SAVED_AS[name]
     Path("ds.json").write_bytes(data)
@@ -46,6 +47,7 @@ def test_reported_run_5_however_it_was_saved(name):
     assert ("syntax" in tiny.codes(findings)) == refused
 
 
+@pytest.mark.smoke
 def test_an_accelerate_file_is_followed_and_duplicates_are_found():
     Path("configs").mkdir()
     Path("configs/ds.json").write_text(RUN_5.replace('"stage": 2,', '"stage": 3, "stage": 2,'))

@@ -1,5 +1,6 @@
 """The saving is real on real engines, and the result is that of a hand-frozen, uncheckpointed run."""
 
+import itertools
 import warnings
 from functools import partial
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from helpers import lookalikes, tiny, two_ranks
+from helpers.models import llava, with_images
 from helpers.two_ranks import ENGINES, SHARDED, broken_and_unbroken, launch, load_base, observe
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.models.tree import tensors_in
@@ -40,6 +42,7 @@ def counts(subject):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.smoke
 def test_state_weights_and_report(engine):
     tiny.saved_model()
     start = tiny.by_hand(load_base(), *tiny.llama_prefix())
@@ -268,6 +271,7 @@ def routed_apart(engine, mode):
     ("kind", "engine"),
     [("olmoe", "zero3"), *(("mixtral", name) for name in ("zero1", "zero2", "zero3", "fsdp2", "ddp"))],
 )
+@pytest.mark.smoke
 def test_ranks_on_different_experts_stay_in_step(kind, engine):
     tiny.saved_model(kind=kind)
     (weights, leaves), (other_weights, _) = launch(routed_apart, engine, "non-reentrant", timeout=90)
@@ -295,6 +299,7 @@ def lora_under_zero3(mode):
 
 
 @pytest.mark.parametrize("mode", ["off", "reentrant"])
+@pytest.mark.smoke
 def test_reported_run_2_lora_under_zero3(mode):
     tiny.saved_model()
     start, run, resumed = launch(lora_under_zero3, mode)[0]
@@ -306,3 +311,55 @@ def test_reported_run_2_lora_under_zero3(mode):
     saved = load_file("out/checkpoint-4/adapter_model.safetensors")
     assert len(saved) == sum("lora_" in name for name in start)
     assert verify_checkpoint("out").verdict == "ok"
+
+
+def lora_with_reentrant_checkpoints(searching):
+    def load():
+        return tiny.with_lora(load_base())
+
+    reference = observe("ddp", lambda: tiny.by_hand(load(), *tiny.llama_prefix()))
+    settings = dict(ddp_find_unused_parameters=searching, **tiny.checkpointing("reentrant"))
+    return reference, observe("ddp", load, FreezeTopN(2), **settings)
+
+
+@pytest.mark.parametrize("searching", [None, True])
+def test_lora_under_ddp_with_reentrant_checkpoints_is_not_marked_ready_twice(searching):
+    tiny.saved_model()
+    reference, run = launch(lora_with_reentrant_checkpoints, searching)[0]
+    tiny.assert_same_weights(run["weights"], reference["weights"])
+
+
+def with_images_on_some_ranks(engine, keep=()):
+    def collate(batch):
+        """In turn on rank 0 alone, on rank 1 alone, and on neither."""
+        batch = tiny.transformers.default_data_collator(batch)
+        if next(turns) % 3 == dist.get_rank():
+            return batch
+        ids = batch["input_ids"].clamp(max=tiny.VOCAB - 2)
+        return {"input_ids": ids, "labels": ids}
+
+    def load():
+        return tiny.transformers.LlavaForConditionalGeneration.from_pretrained("base")
+
+    turns = itertools.count()
+    run = two_ranks.trainer(engine, load, FreezeTopN(2, keep=keep), data=with_images())
+    run.data_collator = collate
+    try:
+        run.train()
+    except FreezeError as error:
+        return str(error)
+    two_ranks.assert_engine(run, engine)
+    return two_ranks.whole_weights(run)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2", "fsdp1"])
+def test_images_on_some_ranks_only_do_not_hang_a_frozen_tower(engine):
+    llava().save_pretrained("base")
+    expected = launch(with_images_on_some_ranks, "ddp")[0]
+    tiny.assert_same_weights(launch(with_images_on_some_ranks, engine, timeout=90)[0], expected, 1e-4)
+
+
+def test_images_on_some_ranks_only_name_a_projector_that_trains():
+    llava().save_pretrained("base")
+    for error in launch(with_images_on_some_ranks, "zero3", "multi_modal_projector", timeout=90):
+        assert "Only some ranks have an input for model.multi_modal_projector" in error

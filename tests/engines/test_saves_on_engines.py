@@ -78,15 +78,16 @@ def test_a_slow_verification_does_not_time_the_other_rank_out():
     assert two_ranks.launch(verifying_slowly) == [3, 3]
 
 
-def on_two_nodes():
+def on_two_nodes(engine):
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     settings = dict(folder=f"node{dist.get_rank()}", save_on_each_node=True, **KEEPING_ONE)
-    observe("zero2", load_base, FreezeTopN(2), **settings)
+    observe(engine, load_base, FreezeTopN(2), **settings)
 
 
-def test_node_local_disks_are_not_missing_shards():
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_node_local_disks_are_not_missing_shards(engine):
     tiny.saved_model()
-    two_ranks.launch(on_two_nodes)
+    two_ranks.launch(on_two_nodes, engine)
     for node in ("node0", "node1"):
         assert len(list(Path(node).glob("*/global_step6/*optim_states.pt"))) == 1
         assert verify_checkpoint(node).findings == []
@@ -144,3 +145,17 @@ def test_fsdp_shards_are_checked_and_the_command_consolidates_them(monkeypatch):
     consolidated(verify_checkpoint("out/checkpoint-3").findings[0], monkeypatch)
     assert verify_checkpoint("out").verdict == "ok"
     tiny.assert_same_weights(load_file("out/checkpoint-3/model.safetensors"), weights)
+
+
+def saved_unusually(option):
+    config = two_ranks.zero_config
+    two_ranks.zero_config = lambda *args, **kwargs: config(*args, **kwargs) | {"checkpoint": option}
+    observe("zero2", load_base, FreezeTopN(2), bf16=True, **KEEPING_ONE)
+    two_ranks.zero_config = config
+    return observe("zero2", load_base, FreezeTopN(2), resume=True, **{**KEEPING_ONE, "max_steps": 8})["losses"]
+
+
+def test_deepspeeds_legacy_format_and_a_resume_in_another_dtype_are_sound():
+    tiny.saved_model()
+    assert len(two_ranks.launch(saved_unusually, {"checkpoint_serialization": False})[0]) == 8
+    assert verify_checkpoint("out").findings == []

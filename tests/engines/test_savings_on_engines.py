@@ -54,6 +54,7 @@ def slim_under(engine):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+@pytest.mark.smoke
 def test_slim_on_two_ranks(engine):
     tiny.saved_model(vocab_size=2000, tie_word_embeddings=True)
     unbroken, resumed, gathered = two_ranks.launch(slim_under, engine)[0]
@@ -102,6 +103,7 @@ def with_masters_under(engine):
         run.save_model()
         first = two_ranks.whole_weights(run)
         if engine == "ddp" and not resume:
+            run.args.save_strategy = "no"
             run.train()  # in the DDP wrapper of the first call
         two_ranks.assert_engine(run, engine)
         return first, two_ranks.whole_weights(run)

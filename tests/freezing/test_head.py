@@ -46,6 +46,7 @@ def test_a_model_with_a_text_config_of_its_own():
 
 
 @pytest.mark.parametrize("late", [False, True])
+@pytest.mark.smoke
 def test_it_resumes_and_the_cache_still_hits(late, capsys):
     settings = {**SAVING, "max_steps": 12, "data": tiny.samples(4), "learning_rate": 1e-3}
     unbroken = tiny.train(tied(), FreezeTopN(2, untie_head=True), **settings)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import torch
@@ -79,6 +80,7 @@ def _rank(rank, port, directory, folder, collective_timeout, case, args, kwargs)
         # NCCL lets two ranks share a card only if it takes them for two machines.
         os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+    warnings.filterwarnings("ignore", category=FutureWarning)
     with open(os.environ["LOG"], "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -9,26 +9,9 @@ import torch
 import transformers
 
 from helpers import lookalikes, tiny
+from helpers.batches import padding, ragged
 from helpers.models import from_bf16, llava, with_images
 from hf_freeze import FreezeTopN
-
-
-def ragged(count=8, seed=0):
-    rows = [sample["input_ids"][: 5 + index % 6] for index, sample in enumerate(tiny.samples(count, seed=seed))]
-    return [{"input_ids": row} for row in rows]
-
-
-def padding(side="right", score_padding=False):
-    def collate(batch):
-        ids = torch.nn.utils.rnn.pad_sequence([sample["input_ids"] for sample in batch], True, padding_side=side)
-        return {
-            "input_ids": ids,
-            "attention_mask": (ids != 0).long(),
-            "labels": ids if score_padding else ids.masked_fill(ids == 0, -100),
-        }
-
-    return collate
-
 
 EPOCHS = dict(max_steps=12, learning_rate=1e-3, data=ragged(), collator=padding(), kv_cache=True)
 
@@ -51,6 +34,7 @@ def cached(n=2, **options):
 
 @pytest.mark.parametrize("kind", ["qwen2", "mixtral", "gemma2"])
 @pytest.mark.parametrize("mode", ["off", "default"])
+@pytest.mark.smoke
 def test_later_epochs_and_evaluations_skip_the_prefix(kind, mode):
     settings = dict(eval_data=ragged(4, seed=1), eval_strategy="epoch", **tiny.checkpointing(mode))
     reference, all_batches = counted(tiny.model(kind), FreezeTopN(2), **settings)

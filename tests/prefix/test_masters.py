@@ -57,6 +57,7 @@ def test_it_is_the_advice_for_updates_that_round_away_and_it_keeps_them():
         ("gemma2", {"n": "auto", "gpu_memory": "80GB"}),
     ],
 )
+@pytest.mark.smoke
 def test_checkpoints_resume_exactly_and_the_final_save_is_as_loaded(kind, options):
     base = AutoModelForCausalLM.from_pretrained(tiny.saved_model(kind=kind), dtype=torch.bfloat16)
     tiny.train(base, masters(**options), **SLOWLY, **SAVING, folder="unbroken")

@@ -22,6 +22,7 @@ from hf_freeze import FreezeTopN, freeze, plan_memory, verify_checkpoint
     ("kind", "prefixes"),
     [*((kind, tiny.llama_prefix()) for kind in ("llama", "mixtral", "gemma2")), ("gpt2", ("wte", "wpe", "h.0", "h.1"))],
 )
+@pytest.mark.smoke
 def test_frozen_matrices_are_held_in_16_bits_with_the_same_result(kind, prefixes):
     reference = tiny.train(tiny.by_hand(from_bf16(kind), *prefixes), bf16=True, **SAVING, folder="plain")
     shares = []
@@ -270,6 +271,7 @@ def test_fsdp2_on_older_releases_holds_them_in_fp32(package, release, monkeypatc
     assert planned_frozen_bytes("base", bf16=True, config={"version": 2}) == planned_frozen_bytes("base")
 
 
+@pytest.mark.smoke
 def test_the_base_of_a_lora_model_is_held_in_16_bits_too():
     reference = tiny.train(tiny.by_hand(tiny.with_lora(from_bf16()), *tiny.llama_prefix()), bf16=True)
     run, shares = shares_while_training(tiny.with_lora(from_bf16()), FreezeTopN(2), **SAVING | {"max_steps": 3})

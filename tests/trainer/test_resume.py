@@ -32,6 +32,7 @@ def test_a_format_of_the_users_own_and_a_narrower_dtype_both_resume():
         assert [entry["step"] for entry in run.state.log_history if "loss" in entry] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.smoke
 def test_resume_takes_the_newest_sound_checkpoint():
     settings = {**KEEPING_ONE, "save_total_limit": None}
     unbroken = tiny.train(tiny.model(), FreezeTopN(2), **settings)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from helpers import tiny
-from helpers.damage import spoiling
+from helpers.damage import flip_a_bit, spoiling
 from helpers.folders import KEEPING_ONE, folders
 from hf_freeze import FreezeError, FreezeTopN, VerifyCheckpoints, verify_checkpoint
 
@@ -46,21 +46,32 @@ def test_rotation_is_trainers_own(limit):
     tiny.assert_same_run(run, reference)
 
 
-@pytest.mark.parametrize(
-    ("kind", "name", "factor", "code"),
-    [
-        ("llama", "layers.0.mlp.up_proj", 1.0001, "frozen-changed"),
-        ("mixtral", "layers.1.", 1.0001, "frozen-changed"),
-        ("llama", "lm_head", 240, "blown-up"),
-    ],
-)
-def test_values_are_held_against_the_start(kind, name, factor, code):
+def scaling(name, factor):
     def tamper(model, **_):
         matrices = [weight for key, weight in model.named_parameters() if name in key and weight.ndim > 1]
         matrices[-1].data.mul_(factor)
 
-    with pytest.raises(FreezeError, match=code):
-        tiny.train(tiny.model(kind), FreezeTopN(2), tiny.on("step_end", tamper, step=4), **KEEPING_ONE)
+    return tiny.on("step_end", tamper, step=4)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("llama", "layers.0.mlp.up_proj"), ("mixtral", "layers.1.")])
+def test_a_frozen_weight_that_changes_in_memory_is_a_warning(kind, name):
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(kind), FreezeTopN(2), scaling(name, 1.0001), **KEEPING_ONE)
+    assert len(warnings) == 1 and "frozen-changed" in warnings[0] and folders() == ["checkpoint-6"]
+
+
+def test_a_weight_that_blows_up_stops_the_run():
+    with pytest.raises(FreezeError, match="blown-up"):
+        tiny.train(tiny.model(), FreezeTopN(2), scaling("lm_head", 240), **KEEPING_ONE)
+    assert "checkpoint-2" in folders()
+
+
+@pytest.mark.parametrize("key", ["model.layers.0.mlp.up_proj.weight", "lm_head.weight"])
+def test_a_weight_that_changes_on_its_way_to_the_disk_stops_the_run(key):
+    spoil = spoiling(4, lambda folder: flip_a_bit(folder / "model.safetensors", key))
+    with pytest.raises(FreezeError, match="not-as-in-memory"):
+        tiny.train(tiny.model(), FreezeTopN(2), kind=spoil, **KEEPING_ONE)
     assert "checkpoint-2" in folders()
 
 

@@ -69,6 +69,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.smoke
 def test_same_result(way):
     expected = reference()
     run = WAYS[way]()
@@ -179,3 +180,10 @@ def test_counts_reach_the_logs():
 def test_a_bad_flag_is_refused_while_parsing(flags, message):
     with pytest.raises(FreezeError, match=message):
         HfArgumentParser(FreezeArguments).parse_args_into_dataclasses(flags.split())
+
+
+@pytest.mark.smoke
+def test_notes_start_on_a_line_of_their_own_beside_a_progress_bar(capsys):
+    tiny.train(tiny.model(), FreezeTopN(2), disable_tqdm=False)
+    shown = [line.rpartition("\r")[2] for line in capsys.readouterr().err.split("\n")]
+    assert [line for line in shown if "[backward]" in line][0].startswith("hf_freeze: note")

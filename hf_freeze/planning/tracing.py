@@ -1,0 +1,134 @@
+"""One forward and backward pass on stand-ins for the weights, through one layer of each role."""
+
+import gc
+from collections.abc import Hashable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..freezing.backward import BackwardStop
+from ..freezing.selection import Selection
+from ..models.meta import without_upstream_logs
+from ..models.patching import around, replaced
+from ..models.torch_internals import own_parameters
+from ..models.tree import hidden_state, modules_by_path, parameters_by_name, text_config
+from ..prefix.held_weights import HeldWeights
+from .activations import AFTER, BEFORE, HEAD, Step
+from .allocations import AllocationLog, Event
+
+
+def trace_step(
+    model: nn.Module, step: Step, selection: Selection, roles: list[Hashable], dtypes: dict[str, torch.dtype]
+) -> list[Event]:
+    """`model` is on the meta device. Its code runs on stand-ins, so a process that trains must not call this."""
+    log = AllocationLog()
+    stack = modules_by_path(model)[selection.stack.path]
+    traced = {roles.index(role): role for role in roles}
+    skipped = {id(m) for i, layer in enumerate(stack.children()) if i not in traced for m in layer.modules()}
+    with ExitStack() as undo, without_upstream_logs():
+        for module in model.modules():
+            module.training = True  # train() would also fetch kernels for the device
+        _stand_in_weights(model, step.narrowed, undo, log, set(selection.trainable), dtypes, skipped)
+        if step.checkpointing:
+            model.gradient_checkpointing_enable()
+            undo.callback(model.gradient_checkpointing_disable)
+        if selection.frozen:
+            undo.callback(BackwardStop(model, selection.stack).remove)
+        last: list[Any] = [None]
+        for index, (name, layer) in enumerate(list(stack.named_children())):
+            setattr(stack, name, _Probe(layer, log, traced.get(index), last))
+            undo.callback(setattr, stack, name, layer)
+        if step.fused_attention:
+            undo.enter_context(around(nn.functional, "scaled_dot_product_attention", _without_dropout))
+        # A collection in mid-step would release tensors at a moment that a real run does not.
+        undo.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(torch.enable_grad())
+        _run_step(model, step, log)
+        return list(log.events)
+
+
+def _stand_in_weights(
+    model: nn.Module,
+    narrows: bool,
+    undo: ExitStack,
+    log: AllocationLog,
+    trainable: set[str],
+    dtypes: dict[str, Any],
+    skipped: set[int],
+) -> None:
+    names = {id(weight): name for name, weight in parameters_by_name(model).items()}
+    stand_ins: dict[str, torch.Tensor] = {}
+    narrowed = []
+    for module in (module for module in model.modules() if id(module) not in skipped):
+        table = own_parameters(module)
+        undo.callback(table.update, dict(table))
+        for attribute, weight in list(module.named_parameters(recurse=False)):
+            name = names[id(weight)]
+            if name not in stand_ins:
+                stand_ins[name] = log.like(weight.to(dtypes[name])).requires_grad_(name in trainable)
+                if name in trainable:
+                    stand_ins[name].register_post_accumulate_grad_hook(log.finish_gradient)
+            table[attribute] = stand_ins[name]
+            if narrows and dtypes[name].itemsize < weight.dtype.itemsize:
+                narrowed.append(stand_ins[name])
+        for attribute, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_meta:
+                zeros = torch.zeros((), dtype=buffer.dtype).expand(buffer.shape)
+                stand_in = log.like(buffer) if buffer.is_floating_point() else zeros
+                undo.enter_context(replaced(module, attribute, stand_in))
+    held = HeldWeights()
+    held.keep_exact(model, narrowed)
+    undo.callback(held.detach)
+
+
+def _run_step(model: nn.Module, step: Step, log: AllocationLog) -> None:
+    vocabulary = getattr(text_config(model), "vocab_size", 2)
+    ids = torch.full((step.batch_size, step.seq_len), min(7, vocabulary - 1))
+    log.segment = BEFORE
+    with log:
+        with torch.autocast("cpu", step.autocast, enabled=step.autocast is not None):
+            outputs = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids.clone())
+        # accelerate widens what a mixed-precision model returns.
+        widened = outputs.logits.float() if step.autocast and outputs.get("logits") is not None else None
+        loss = outputs.loss
+        del outputs, widened
+        loss.backward()
+
+
+def _without_dropout(attend: Any, *args: Any, **kwargs: Any) -> Any:
+    return attend(*args[:4], **{**kwargs, "dropout_p": 0.0})
+
+
+class _Probe(nn.Module):
+    """Marks a traced layer's segments, and passes the hidden state straight through the others."""
+
+    def __init__(self, layer: nn.Module, log: AllocationLog, role: Hashable | None, last_form: list[Any]) -> None:
+        super().__init__()
+        self.__dict__.update(layer=layer, log=log, role=role, last_form=last_form)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["layer"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = hidden_state((args, kwargs))
+        if self.role is None:
+            return hidden if self.last_form[0] is None else (hidden, *self.last_form[0])
+        if self.log.segment == BEFORE and hidden is not None and hidden.grad_fn is not None:
+            hidden.register_hook(partial(self._enter, AFTER))
+        self._enter(("forward", self.role))
+        output = self.layer(*args, **kwargs)
+        self.last_form[0] = output[1:] if isinstance(output, tuple) else None
+        result = hidden_state(output)
+        if result is not None and result.requires_grad:
+            result.register_hook(partial(self._enter, ("backward", self.role)))
+        if self.role[-1]:
+            self._enter(HEAD)
+        return output
+
+    def _enter(self, segment: Any, _gradient: Any = None) -> None:
+        self.log.segment = segment

@@ -1,0 +1,132 @@
+"""Advice cannot hurt: it runs no kernel of the user's, holds no step up, and its failure is one line."""
+
+import os
+import threading
+from importlib import import_module
+
+import psutil
+import pytest
+from torch._subclasses.fake_tensor import FakeTensor
+from transformers.models.llama import modeling_llama
+
+from helpers import tiny
+from helpers.folders import SAVING
+from helpers.models import from_bf16
+from hf_freeze import FreezeError, FreezeTopN, LintConfig, plan_memory
+from hf_freeze.planning import trace_process
+
+TIGHT = "200KB"
+
+
+@pytest.fixture
+def stand_ins_seen(monkeypatch):
+    """Patches a kernel in as Liger does: into the class, and into the module's namespace."""
+    seen, norm, rotate = [], modeling_llama.LlamaRMSNorm.forward, modeling_llama.apply_rotary_pos_emb
+
+    def patched(original):
+        def kernel(*args, **kwargs):
+            seen.extend(arg for arg in args if isinstance(arg, FakeTensor) or getattr(arg, "is_meta", False))
+            return original(*args, **kwargs)
+
+        return kernel
+
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", patched(norm))
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", patched(rotate))
+    monkeypatch.setattr(modeling_llama, "LlamaMLP", type("LlamaMLP", (modeling_llama.LlamaMLP,), {}))
+    return seen
+
+
+@pytest.mark.smoke
+def test_no_patched_kernel_meets_a_stand_in_and_the_prediction_is_still_traced(stand_ins_seen, capsys):
+    plan = plan_memory(tiny.saved_model(), seq_len=10, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2)
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(), FreezeTopN(1, gpu_memory=int(plan.by_n[3] * 1.02)), use_cpu=True)
+    tiny.train(tiny.with_lora(tiny.model()), FreezeTopN("auto", gpu_memory="80GB"))
+    assert plan.traced and not stand_ins_seen
+    assert f"need {plan.by_n[1] / 1024:.1f} KiB" in warnings[0] and "rough" not in capsys.readouterr().err
+
+
+def test_training_does_not_wait_for_the_prediction_unless_strict(monkeypatch):
+    stepped, trace = threading.Event(), trace_process.shared.trace
+    monkeypatch.setattr(trace_process.shared, "trace", lambda *args: stepped.wait(60) and trace(*args))
+    steps_before_the_warning = []
+    with tiny.warned() as warnings:
+        note = tiny.on(
+            "step_end", lambda state, **_: (steps_before_the_warning.append(state.global_step), stepped.set()), 2
+        )
+        tiny.train(tiny.model(), FreezeTopN(1, gpu_memory=TIGHT), note)
+    assert steps_before_the_warning == [2] and stepped.is_set() and "[does-not-fit]" in warnings[0]
+    run = tiny.trainer(tiny.model(), FreezeTopN(1, gpu_memory=TIGHT), LintConfig(strict=True))
+    with pytest.raises(FreezeError, match="does-not-fit"):
+        run.train()
+    assert run.optimizer is None
+
+
+@pytest.mark.parametrize("card", ["80GB", TIGHT])
+def test_a_roomy_run_starts_no_process_and_an_interrupted_one_leaves_none(card):
+    def children():
+        return [child for child in psutil.Process().children() if "trace_process" in " ".join(child.cmdline())]
+
+    def interrupt(**_):
+        assert card == TIGHT or not children()
+        raise KeyboardInterrupt
+
+    trace_process.shared.stop()
+    with pytest.raises(KeyboardInterrupt):
+        tiny.train(tiny.model(), FreezeTopN(1, gpu_memory=card), tiny.on("step_end", interrupt, 3))
+    assert not children()
+
+
+def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, capsys):
+    trace_process.shared.stop()
+    monkeypatch.setattr("sys.executable", "/bin/false")
+    assert tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="80GB")).state.global_step == 3
+    assert "rough formula" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "trainer.advice:model_facts",
+        "trainer.advice:run_rules",
+        "planning.live:Estimator",
+        "trainer.setup:describe",
+        "trainer.setup:frozen_new_tokens",
+        "prefix.narrowing:narrowable",
+        "trainer.steps:find_expert_blocks",
+        "trainer.steps:TwinTokens.look_at",
+        "trainer.steps:GradientAudit.conclude",
+        "trainer.steps:audit_engine",
+        "prefix.runner:model_fingerprint",
+        "prefix.runner:sample_keys",
+        "prefix.runner:CacheStore.put",
+        "trainer.managed:ExpectedWeights",
+        "trainer.saves:take_fingerprints",
+        "trainer.saves:DiskSpace.check",
+        "trainer.slim:why_not_slim",
+        "checkpoints.reading:scan",
+        "checkpoints.values:check_values",
+        "checkpoints.record:asdict",
+        "checkpoints.divergence:DivergenceWatch._count",
+        "trainer.resume:restore_weights",
+    ],
+)
+def test_a_failure_in_a_check_or_an_optimization_is_a_line_and_the_run_goes_on(name, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise ZeroDivisionError("planted")
+
+    settings = {**SAVING, "max_steps": 4, "bf16": True}
+    reference = tiny.train(tiny.by_hand(from_bf16(), *tiny.llama_prefix()), folder="plain", **settings)
+    module, _, path = name.partition(":")
+    owner, _, attribute = path.rpartition(".")
+    module = import_module(f"hf_freeze.{module}")
+    monkeypatch.setattr(getattr(module, owner) if owner else module, attribute, fail)
+    with tiny.warned() as warnings:
+        callback = FreezeTopN(2, slim_checkpoints=True, cache_dir="cache", gpu_memory="80GB")
+        tiny.train(from_bf16(), callback, **settings).save_model()
+        run = tiny.train(from_bf16(), callback, resume="out/checkpoint-2", **settings)
+    tiny.assert_same_weights(run.model, reference.model)
+    said = capsys.readouterr().err + "".join(warnings)
+    assert (
+        "planted" in said and "Traceback" not in said and not [name for name in os.listdir("out") if "corrupt" in name]
+    )
