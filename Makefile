@@ -20,6 +20,7 @@ pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist wo
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q $(filter-out deepspeed%,$(FLOORS)) pytest pytest-xdist setuptools wheel
 	.venv-oldest/bin/pip install -q --no-build-isolation $(FLOORS) -e '.[deepspeed,peft]'
+	.venv-oldest/bin/pip uninstall -qy triton  # with it, that DeepSpeed cannot be imported without a GPU
 	touch $@
 
 demo: .venv-demo/ready

@@ -3,7 +3,6 @@
 import dataclasses
 import shutil
 
-import pytest
 import torch
 from transformers import AutoModelForCausalLM, Trainer
 
@@ -21,7 +20,6 @@ def test_its_arguments_load_and_still_ask_for_the_same():
     assert list(tiny.Path("out").glob("*/model-frozen*"))
 
 
-@pytest.mark.smoke
 def test_it_verifies_and_resumes():
     shutil.copytree(CHECKPOINT, "out/checkpoint-2")
     assert verify_checkpoint("out").findings == []

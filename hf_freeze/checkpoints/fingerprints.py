@@ -45,7 +45,7 @@ def take_fingerprints(
         if sum(part.numel for part in parts) == torch.Size(expected.shapes[name]).numel():
             bit_sum, peak = sum(part.bit_sum for part in parts), max(part.peak for part in parts)
             fingerprints[name] = Fingerprint(bit_sum, peak, _STORED_AS[weights[name].dtype])
-    return fingerprints
+    return {alias: fingerprints[name] for alias, name in expected.first_name.items() if name in fingerprints}
 
 
 def _summarize(flat: torch.Tensor) -> _Part:

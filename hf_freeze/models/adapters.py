@@ -16,6 +16,11 @@ def has_adapters(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
+def belongs_to_adapter(model: Any, name: str) -> bool:
+    """An adapter's weights have its name in theirs."""
+    return not adapter_configs(model).keys().isdisjoint(name.split("."))
+
+
 def told_to_train(paths: Iterable[str]) -> list[str]:
     """The modules that the user named in modules_to_save, or gave trainable tokens."""
     return [path.rpartition(".")[0] for path in paths if path.endswith((".original_module", ".token_adapter"))]

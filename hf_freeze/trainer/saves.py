@@ -48,7 +48,7 @@ class CheckpointSaves:
         self.sound_best = {name: getattr(trainer.state, name) for name in _BEST}
         fingerprints = self._fingerprints()
         if trainer.verifying:
-            trainer.history.start = StartingWeights(fingerprints, set(frozen_names(trainer.model)))
+            trainer.history.start = StartingWeights(fingerprints, set(frozen_names(trainer.model, aliases=True)))
         if self.slim:
             with tolerating_failure("Linking to the resumed checkpoint"):
                 self.slim.begin(fingerprints, resumed)
@@ -90,7 +90,7 @@ class CheckpointSaves:
     def _is_sound(self, folder: Path, before: FilesBefore) -> bool:
         trainer, start = self.trainer, self.trainer.history.start
         assert start is not None
-        frozen = set(frozen_names(trainer.model))
+        frozen = set(frozen_names(trainer.model, aliases=True))
         start.frozen &= frozen
         if trainer.state.global_step - self.first_step >= _STEPS_BEFORE_ALL_HAVE_MOVED:
             start.should_have_moved = start.fingerprints.keys() - frozen

@@ -41,8 +41,9 @@ def counts(subject):
     return trainable, sum(weight.numel() for weight in subject.parameters())
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.smoke
+@pytest.mark.parametrize(
+    "engine", [pytest.param(name, marks=[pytest.mark.smoke] * ("-" not in name)) for name in ENGINES]
+)
 def test_state_weights_and_report(engine):
     tiny.saved_model()
     start = tiny.by_hand(load_base(), *tiny.llama_prefix())

@@ -25,10 +25,12 @@ def narrowed_under(engine):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.smoke
 def test_16_bits_on_two_ranks(engine):
     from_bf16().save_pretrained("base")
     reference, run, shares = two_ranks.launch(narrowed_under, engine)[0]
-    assert min(shares) > 0.9 and run["losses"] == reference["losses"]
+    stands_aside = engine == "fsdp2" and torch.__version__ < "2.8"
+    assert (max(shares) == 0 if stands_aside else min(shares) > 0.9) and run["losses"] == reference["losses"]
     tiny.assert_same_weights(
         AutoModelForCausalLM.from_pretrained("out/checkpoint-3", dtype="auto"), reference["weights"]
     )

@@ -13,6 +13,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
@@ -53,6 +54,8 @@ def free_port():
 
 def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
     """Run `case` on both ranks and return their results. A rank that raises or hangs fails the test."""
+    if "fsdp2" in args and not tiny.GPU and torch.__version__ < "2.8":
+        pytest.skip("FSDP2 needs a GPU on this torch")
     with tempfile.TemporaryDirectory() as folder:
         shared = (free_port(), os.getcwd(), folder, collective_timeout, case, args, kwargs)
         processes = [fork(_rank, rank, *shared) for rank in range(2)]
@@ -201,7 +204,7 @@ def held(run):
         return kinds | {"gradients": local(weight.grad for weight in weights)}
     if run.model_wrapped.zero_optimization_stage() < 3:
         return kinds | {"masters": list(optimizer.single_partition_of_fp32_groups)}
-    gradients = optimizer.grad_partitions_flat_buffers
+    gradients = getattr(optimizer, "grad_partitions_flat_buffers", None) or [optimizer.grad_partitions_flat_buffer]
     gradients = list(gradients.values()) if isinstance(gradients, dict) else list(gradients)
     return kinds | {"masters": list(optimizer.fp32_partitioned_groups_flat), "gradients": gradients}
 

@@ -288,3 +288,10 @@ def test_merging_an_adapter_and_resizing_are_not_rounded():
         return tiny.weights(loaded("merged"))
 
     tiny.assert_same_weights(changed(FreezeTopN(2)), changed())
+
+
+def test_frozen_adapters_are_left_alone_so_that_generation_works_without_autocast():
+    prompt = torch.tensor([[5, 6]], device=tiny.DEVICE)
+    generate = tiny.on("step_end", lambda model, **_: model.generate(input_ids=prompt, max_new_tokens=2))
+    run = tiny.train(tiny.with_lora(tiny.model().bfloat16()), FreezeTopN(2), generate, bf16=True)
+    assert run.state.global_step == 3

@@ -38,7 +38,9 @@ def stand_ins_seen(monkeypatch):
 
 @pytest.mark.smoke
 def test_no_patched_kernel_meets_a_stand_in_and_the_prediction_is_still_traced(stand_ins_seen, capsys):
-    plan = plan_memory(tiny.saved_model(), seq_len=10, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2)
+    plan = plan_memory(
+        tiny.saved_model(use_cache=False), seq_len=10, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2
+    )
     with tiny.warned() as warnings:
         tiny.train(tiny.model(), FreezeTopN(1, gpu_memory=int(plan.by_n[3] * 1.02)), use_cpu=True)
     tiny.train(tiny.with_lora(tiny.model()), FreezeTopN("auto", gpu_memory="80GB"))
