@@ -36,10 +36,12 @@ NAMES = [
     ),
     "torch.nn:Module._compiled_call_impl",
     "torch.nn:Module._call_impl",
+    "torch:Tensor._version",
     "torch.distributed:Reducer._get_zeros_like_grad_buckets",
     "torch.distributed.fsdp:FullyShardedDataParallel._flat_param",
     "deepspeed:DeepSpeedEngine._zero3_consolidated_16bit_state_dict",
     "deepspeed:DeepSpeedEngine.module_state_dict",
+    "deepspeed:DeepSpeedEngine._save_checkpoint",
     "torch.distributed.checkpoint.state_dict:_init_optim_state",
     "pickle:_Unpickler",
 ]

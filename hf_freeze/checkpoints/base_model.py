@@ -1,5 +1,6 @@
 """A save against the model that it was tuned from."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 from ..findings import Finding, FreezeError
 from ..models.hub import explaining_hub_errors
 from .layout import read_weight_file, survey
-from .scan import Scanned, chunks, scan
+from .scan import Scanned, chunks
+from .scanner import Scanner
 from .stored import ITEM_SIZES, StoredTensor
-from .structure import Tensors
+from .structure import Tensors, tensor_finding
 from .values import blew_up, report_drift, report_frozen_changes
 
 if TYPE_CHECKING:
     from .expected_weights import ExpectedWeights
 
 _ELEMENTS_AT_A_TIME = 2**20
+_OLD_BUFFER = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|num_batches_tracked)$")
 _TORCH_NAMES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
@@ -27,7 +30,7 @@ class BaseModel:
             reason = layout.findings[0].message if layout.findings else "It holds no weights."
             raise FreezeError(f"Cannot use {source} as the base model. {reason}")
         self.stored = {tensor.name: tensor for part in contents if part for tensor in part.tensors}
-        self.scanned: dict[str, Scanned] = {}
+        self._scanner = Scanner()
 
     def counterparts(self, tensors: Tensors, expected: "ExpectedWeights | None") -> Tensors:
         """The base's tensor for each saved key that has one, under whichever name."""
@@ -36,9 +39,18 @@ class BaseModel:
             theirs = {group.names: group.keys[0] for group in expected.groups(self.stored) if not group.reshaped}
             ours = (group for group in expected.groups(tensors) if not group.reshaped and group.names in theirs)
             names.update({group.keys[0]: theirs[group.names] for group in ours})
-        for name in set(names.values()) - self.scanned.keys():
-            self.scanned[name] = scan(self.stored[name])
-        return {key: self.scanned[name] for key, name in names.items()}
+        return dict(zip(names, self._scanner.scan([self.stored[name] for name in names.values()]), strict=True))
+
+    def check_for_losses(self, tensors: Tensors, expected: "ExpectedWeights | None") -> Iterator[Finding]:
+        """Its tensors that the save's class does not load, such as a head for multi-token prediction."""
+        kept = {key for group in expected.groups(self.stored) for key in group.keys} if expected else set()
+        # One of the two may have been saved with a head, and so with a prefix.
+        kept |= {name for key in tensors for name in (key, key.partition(".")[2])}
+        lost = [key for key in self.stored if key not in kept and not _OLD_BUFFER.search(key)]
+        lost = [key for key in lost if expected or key.partition(".")[2] not in tensors]
+        problem = "of the base model are not in this save. Likely a part that transformers does not load."
+        fix = "If whatever serves the model needs them, copy them from the base."
+        return tensor_finding("lost-tensors", lost, tensors, problem, fix, "warning")
 
 
 def check_against_base(

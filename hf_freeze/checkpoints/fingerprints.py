@@ -1,58 +1,54 @@
-"""A summary of live weights that can be compared with a save, without gathering them.
-
-It is the sum of the elements' fp32 bit patterns. That adds up across ranks and across experts, and survives renaming,
-transposing and widening, so it is the same however an engine shards a weight and however transformers lays it out on
-disk. Any single changed element changes it. It is blind to elements that swap places.
-"""
-
-from dataclasses import dataclass
+"""The sums and the peak of each live weight, however an engine shards it."""
 
 import torch
 from torch import nn
 
 from ..engines import ranks
-from ..engines.tensors import local_part
+from ..engines.tensors import is_sharded_in_order, local_part
 from ..models.tree import parameters_by_name
+from .bit_sums import ROW, BitSums
 from .expected_weights import ExpectedWeights
-from .values import Fingerprint
+from .scan import summarize
+from .scanner import on_threads
+from .values import Fingerprint, Fingerprints
 
 _CHUNK = 2**22
 _STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+Summary = tuple[BitSums, float]
 
 
-@dataclass
-class _Part:
-    numel: int = 0
-    bit_sum: int = 0
-    peak: float = 0.0
-
-
-def take_fingerprints(
-    model: nn.Module, expected: ExpectedWeights, sharded: bool, frozen_only: bool = False
-) -> dict[str, Fingerprint]:
+def take_fingerprints(model: nn.Module, expected: ExpectedWeights, sharded: bool) -> Fingerprints:
     """All ranks call it if `sharded`. A weight whose parts do not add up to it (replicated, or on NVMe) is left out."""
-    weights = {name: weight for name, weight in parameters_by_name(model).items() if weight.dtype in _STORED_AS}
-    weights = {name: weight for name, weight in weights.items() if not (frozen_only and weight.requires_grad)}
+    weights = {name: w for name, w in parameters_by_name(model).items() if w.dtype in _STORED_AS and not w.is_meta}
 
-    def summarize() -> dict[str, _Part]:
-        return {name: _summarize(local_part(weight)) for name, weight in weights.items() if not weight.is_meta}
+    def summarize_all() -> dict[str, Summary]:
+        parts = {name: local_part(weight) for name, weight in weights.items()}
+        parts = {name: part for name, part in parts.items() if part.numel() and part.dtype in _STORED_AS}
+        on_host = [name for name, part in parts.items() if part.is_cpu]
+        summaries = on_threads(_on_host, map(parts.get, on_host), ranks.on_this_machine() if sharded else 1)
+        return dict(zip(on_host, summaries, strict=True)) | {n: on_device(p) for n, p in parts.items() if not p.is_cpu}
 
-    local = ranks.run_or_fail_together(summarize) if sharded else summarize()
-    by_rank = ranks.gather(local) if sharded else [local]
+    by_rank = ranks.gather(ranks.run_or_fail_together(summarize_all)) if sharded else [summarize_all()]
     fingerprints = {}
-    for name in local.keys() & expected.shapes.keys():
+    for name in weights.keys() & expected.shapes.keys():
         parts = [summary[name] for summary in by_rank if name in summary]
-        if sum(part.numel for part in parts) == torch.Size(expected.shapes[name]).numel():
-            bit_sum, peak = sum(part.bit_sum for part in parts), max(part.peak for part in parts)
-            fingerprints[name] = Fingerprint(bit_sum, peak, _STORED_AS[weights[name].dtype])
+        sums = sum((part[0] for part in parts), BitSums())
+        if parts and sums.count == torch.Size(expected.shapes[name]).numel():
+            peak, weight = torch.tensor([part[1] for part in parts], dtype=torch.float64).max().item(), weights[name]
+            fingerprints[name] = Fingerprint(sums, peak, _STORED_AS[weight.dtype], is_sharded_in_order(weight))
     return {alias: fingerprints[name] for alias, name in expected.first_name.items() if name in fingerprints}
 
 
-def _summarize(flat: torch.Tensor) -> _Part:
-    if not flat.numel() or not flat.is_floating_point():
-        return _Part()
-    sums, peaks = [], []
+def _on_host(flat: torch.Tensor) -> Summary:
+    return summarize(memoryview(flat.contiguous().view(torch.uint8).numpy()), _STORED_AS[flat.dtype])
+
+
+def on_device(flat: torch.Tensor) -> Summary:
+    rows, columns, peaks = [], [], []
     for chunk in flat.split(_CHUNK):
-        sums.append(chunk.float().view(torch.int32).sum(dtype=torch.int64))
+        grid = nn.functional.pad(chunk.float().view(torch.int32), (0, -len(chunk) % ROW)).view(-1, ROW).long()
+        rows.append(grid.sum(1))
+        columns.append(grid.sum(0))
         peaks.append(chunk.abs().max())
-    return _Part(flat.numel(), sum(torch.stack(sums).tolist()), torch.stack(peaks).max().item())
+    sums = BitSums.from_margins(len(flat), torch.cat(rows).cpu().numpy(), torch.stack(columns).sum(0).cpu().numpy())
+    return sums, torch.stack(peaks).max().item()

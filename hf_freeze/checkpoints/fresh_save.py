@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..engines import ranks
-from ..findings import Finding
+from ..findings import Finding, tolerating_failure
 from .layout import TRAINER_STATE, loaded_first
 from .record import STATE, Record, usable_record
 from .verify import Known, Verification
@@ -24,6 +24,14 @@ class FilesBefore:
         inner = (path for home in folder.glob("*/") if "checkpoint-" not in home.name for path in home.glob("*"))
         self._stamps = {path: _stamp(path) for path in [*folder.glob("*"), *inner]}
 
+    def count_in(self, paths: list[Path]) -> None:
+        """Files and folders of an earlier save that have been put back."""
+        self._stamps |= {path: _stamp(path) for top in paths for path in (top, *top.glob("*"))}
+
+    def new_tensor_files(self, folder: Path) -> list[Path]:
+        found = (path for pattern in ("*.safetensors", "*.pt", "global_step*/*.pt") for path in folder.glob(pattern))
+        return sorted(path for path in found if not self.is_untouched(path))
+
     def is_untouched(self, path: Path) -> bool:
         return path in self._stamps and self._stamps[path] == _stamp(path)
 
@@ -36,7 +44,7 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def verify_and_record(
-    folder: Path, known: Known, before: FilesBefore, record: Record, may_skip_weights: bool
+    folder: Path, known: Known, before: FilesBefore, record: Record, may_skip_weights: bool, with_config: bool
 ) -> list[Finding]:
     """`may_skip_weights`: this save may have written none in the usual form, and left those of an earlier one."""
     first, stale = loaded_first(folder, known.adapter), []
@@ -49,6 +57,7 @@ def verify_and_record(
         if check.verdict != "corrupt" or is_last_try:
             break
         time.sleep(_NETWORK_DISK_LAG_SECONDS)
+        known = replace(known, scanner=None)
     if check.verdict in ("corrupt", "not-checked"):
         record.write(folder)  # with no digests, in place of any of an earlier save
         return check.findings
@@ -63,4 +72,16 @@ def verify_and_record(
     if known.start is not None:
         known.start.peaks |= {g.names[0]: max(check.tensors[key].peak or 0 for key in g.keys) for g in check.groups}
     unchecked = [Finding("not-checked", "note", f"not checked: {item}") for item in check.layout.unread]
-    return stale + check.findings + unchecked
+    return stale + check.findings + unchecked + (_misfits(check) if with_config and check.tensors else [])
+
+
+def _misfits(check: Verification) -> list[Finding]:
+    """A model that was rebuilt by hand is whole and resumes, and its owner may load it by hand too."""
+    with tolerating_failure("The check against config.json"):
+        note = (
+            "The save is whole, but from_pretrained will not load it as it is, and `hf-freeze verify` calls it corrupt."
+        )
+        return [
+            replace(item, severity="warning", message=f"{note} {item.message}") for item in check.misfits_with_config()
+        ]
+    return []

@@ -106,9 +106,9 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [path for _, path in sorted((int(match[1]), path) for match, path in numbered if match)]
 
 
-def set_aside(checkpoint: Path) -> Path | None:
+def set_aside(checkpoint: Path, prefix: str = "_corrupt") -> Path | None:
     """Rename it to something that resume, rotation and pushes to the Hub all pass over."""
-    names = (f"_corrupt-{checkpoint.name}" + (f".{attempt}" if attempt else "") for attempt in itertools.count())
+    names = (f"{prefix}-{checkpoint.name}" + (f".{attempt}" if attempt else "") for attempt in itertools.count())
     try:
         return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
     except OSError:
@@ -263,6 +263,11 @@ def _check_resume_state(layout: Layout, ranks: set[int]) -> None:
 
 def is_checkpoint_name(folder: Path) -> bool:
     return bool(_CHECKPOINT.fullmatch(folder.resolve().name))
+
+
+def is_training_state(path: Path) -> bool:
+    patterns = (*_STATE_FILES, TRAINER_STATE, "global_step*", "latest*", "zero_to_*.py", "optimizer_*", "*_fsdp_*")
+    return any(map(path.match, patterns))
 
 
 def is_optional_for_resume(path: Path) -> bool:

@@ -14,7 +14,8 @@ from ..findings import Finding
 from ..text import some
 from .layout import GO_BACK, Layout, read_weight_file
 from .record import HEADER, STATE, Digests
-from .scan import Scanned, scan
+from .scan import Scanned
+from .scanner import Scanner
 from .stored import Contents, Damaged
 
 _PROGRESS_AFTER_SECONDS = 2
@@ -23,8 +24,8 @@ _PROGRESS_AFTER_SECONDS = 2
 class ScannedFolder:
     """What cannot be read goes into the layout's findings, or among what it has not checked."""
 
-    def __init__(self, layout: Layout, with_bit_sums: bool = False) -> None:
-        self.layout, self.folder = layout, layout.folder
+    def __init__(self, layout: Layout, scanner: Scanner) -> None:
+        self.layout, self.folder, self.scanner = layout, layout.folder, scanner
         self.tensors: dict[str, Scanned] = {}
         self.digests: Digests = {}
         self.readable = bool(layout.weights)
@@ -33,7 +34,7 @@ class ScannedFolder:
         with bar:
             bar.set_description(f"verifying {self.folder.name!r}", refresh=False)
             for path in layout.weights:
-                self._read_weights(path, with_bit_sums, bar.update)
+                self._read_weights(path, bar.update)
             for path, read in layout.state.items():
                 self._read_state(path, read, bar.update)
         for path in layout.own("config.json"):
@@ -44,11 +45,11 @@ class ScannedFolder:
         return path.relative_to(self.folder).as_posix()
 
     def _scan_file(
-        self, path: Path, read: Callable[[], Contents], with_bit_sums: bool, advance: Callable[[int], Any]
+        self, path: Path, read: Callable[[], Contents], is_state: bool, advance: Callable[[int], Any]
     ) -> tuple[Contents, list[Scanned]] | None:
         def scan_all() -> tuple[Contents, list[Scanned]]:
             contents = read()
-            scanned = [scan(tensor, with_bit_sums, advance) for tensor in contents.tensors]
+            scanned = self.scanner.scan(contents.tensors, is_state, advance)
             failed = [item.tensor.name for item in scanned if not item.checksum_ok]
             if failed:
                 raise Damaged("bad-checksum", f"fails its own checksum in {some(failed)}")
@@ -59,8 +60,8 @@ class ScannedFolder:
             self.digests[self.name_of(path)] = {HEADER: xxhash.xxh3_64_hexdigest(result[0].header)}
         return result
 
-    def _read_weights(self, path: Path, with_bit_sums: bool, advance: Callable[[int], Any]) -> None:
-        result = self._scan_file(path, partial(read_weight_file, path), with_bit_sums, advance)
+    def _read_weights(self, path: Path, advance: Callable[[int], Any]) -> None:
+        result = self._scan_file(path, partial(read_weight_file, path), False, advance)
         if result is None:
             self.readable = False
             return
@@ -72,7 +73,7 @@ class ScannedFolder:
             self.layout.error("unsafe-pickle", path, message, "Do not load it. Get the weights as safetensors.")
 
     def _read_state(self, path: Path, read: Callable[[], Contents], advance: Callable[[int], Any]) -> None:
-        result = self._scan_file(path, read, False, advance)
+        result = self._scan_file(path, read, True, advance)
         if result is None:
             return
         everything = "".join(item.digest for item in result[1])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from .bit_sums import SUMMABLE, BitSums
 from .stored import ITEM_SIZES, Damaged, StoredTensor
 
 # Small enough to stay in the processor's cache between the passes over it.
@@ -24,7 +25,7 @@ class Scanned:
     digest: str
     peak: float | None  # largest magnitude: NaN or inf if the tensor holds one; None if it is not floating point
     checksum_ok: bool
-    bit_sum: int | None = None  # see fingerprints.py
+    sums: BitSums | None = None
 
     @property
     def finite(self) -> bool:
@@ -47,22 +48,31 @@ def chunks(tensor: StoredTensor, chunk_bytes: int = CHUNK_BYTES) -> Iterator[mem
             yield chunk
 
 
-def scan(tensor: StoredTensor, with_bit_sum: bool = False, advance: Callable[[int], Any] | None = None) -> Scanned:
-    digest, crc, top, bit_sum = xxhash.xxh3_64(), 0, 0, 0
+def scan(tensor: StoredTensor, with_sums: bool = False, advance: Callable[[int], Any] | None = None) -> Scanned:
+    digest, crc, top = xxhash.xxh3_64(), 0, 0
     is_float = tensor.dtype in _FIRST_NON_FINITE
-    with_bit_sum = with_bit_sum and tensor.dtype in ("F32", "BF16", "F16") and tensor.in_order
+    sums = BitSums() if with_sums and tensor.dtype in SUMMABLE and tensor.in_order else None
     for chunk in chunks(tensor):
         digest.update(chunk)
         if tensor.crc:
             crc = zlib.crc32(chunk, crc)
         if is_float:
             top = max(top, _largest_bits(chunk, ITEM_SIZES[tensor.dtype]))
-        if with_bit_sum:
-            bit_sum += _bit_sum(chunk, tensor.dtype)
+        if sums is not None:
+            sums += BitSums.of_bytes(chunk, tensor.dtype)
         if advance:
             advance(len(chunk))
     peak = _decode(top, tensor.dtype) if is_float else None
-    return Scanned(tensor, digest.hexdigest(), peak, crc == tensor.crc, bit_sum if with_bit_sum else None)
+    return Scanned(tensor, digest.hexdigest(), peak, crc == tensor.crc, sums)
+
+
+def summarize(data: memoryview, dtype: str) -> tuple[BitSums, float]:
+    """The sums and the peak of bytes in memory."""
+    parts = [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
+    sums, top = BitSums(), 0
+    for part in parts:
+        sums, top = sums + BitSums.of_bytes(part, dtype), max(top, _largest_bits(part, ITEM_SIZES[dtype]))
+    return sums, _decode(top, dtype)
 
 
 def _largest_bits(chunk: memoryview, item_size: int) -> int:
@@ -78,10 +88,3 @@ def _decode(bits: int, dtype: str) -> float:
         return float(bits > 0)  # its scale is stored elsewhere, so only zero or not has a meaning
     bits, width = (bits << 16, 4) if dtype == "BF16" else (bits, ITEM_SIZES[dtype])
     return float(np.frombuffer(bits.to_bytes(width, "little"), f"<f{width}")[0])
-
-
-def _bit_sum(chunk: memoryview, dtype: str) -> int:
-    if dtype == "BF16":
-        return int(np.frombuffer(chunk, "<i2").sum(dtype=np.int64)) << 16
-    values = np.frombuffer(chunk, "<f2").astype("<f4") if dtype == "F16" else np.frombuffer(chunk, "<f4")
-    return int(values.view("<i4").sum(dtype=np.int64))

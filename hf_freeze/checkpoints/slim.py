@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from torch import nn
 
 from ..config.settings import RunSettings
@@ -18,8 +19,8 @@ from ..models.adapters import has_adapters
 from ..models.tree import is_quantized, plain_name, pretrained_models
 from .layout import SAFETENSORS_INDEX
 from .safetensors_file import read_safetensors
-from .scan import scan
-from .stored import StoredTensor
+from .scanner import Scanner
+from .stored import Damaged
 
 _FROZEN = "model-frozen-*.safetensors"
 State = dict[str, Any]
@@ -46,21 +47,29 @@ class SharedShards:
         self._digests: dict[str, str] = {}
         self._home: Path | None = None
 
-    def adopt(self, folder: Path) -> None:
+    def adopt(self, folder: Path, scanner: Scanner) -> None:
         """Take the frozen shards of a checkpoint that is known to be sound."""
-        self._digests = {path.name: _digest(path) for path in sorted(folder.glob(_FROZEN))}
+        self._digests = {path.name: _digest(path, scanner) for path in sorted(folder.glob(_FROZEN))}
         self._home = folder
 
-    def can_link_into(self, folder: Path) -> bool:
+    def can_link_into(self, folder: Path, scanner: Scanner) -> bool:
         """Reads the shards through, since damage to one would spread to every later checkpoint."""
         if self._home is None or not self._digests or self._home.resolve() == folder.resolve():
             return False
         try:
-            return all(_digest(self._home / name) == known for name, known in self._digests.items())
-        except OSError:
+            return all(_digest(self._home / name, scanner) == known for name, known in self._digests.items())
+        except (Damaged, OSError):
             return False
 
-    def save(self, folder: Path, write: Callable[[State], None], state: State, frozen: set[str], afresh: bool) -> None:
+    def save(
+        self,
+        folder: Path,
+        write: Callable[[State], None],
+        state: State,
+        frozen: set[str],
+        afresh: bool,
+        scanner: Scanner,
+    ) -> None:
         """`write` saves a state dict into `folder` as usual. Unless `afresh`, the known shards are linked in."""
         trainable = {key: tensor for key, tensor in state.items() if plain_name(key) not in frozen}
         shared = {key: tensor for key, tensor in state.items() if key not in trainable}
@@ -76,7 +85,7 @@ class SharedShards:
                 _link_or_copy(self._home / name, folder / name)
             self._home = folder
         else:
-            self.adopt(folder)
+            self.adopt(folder, scanner)
         _write_index(folder)
 
 
@@ -95,8 +104,11 @@ def _link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _digest(path: Path) -> str:
-    return scan(StoredTensor(path.name, "U8", (), path, 0, path.stat().st_size)).digest
+def _digest(path: Path, scanner: Scanner) -> str:
+    contents = read_safetensors(path)
+    return xxhash.xxh3_64_hexdigest(
+        contents.header + str([item.digest for item in scanner.scan(contents.tensors)]).encode()
+    )
 
 
 def _write_index(folder: Path) -> None:

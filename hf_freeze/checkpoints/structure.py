@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..findings import Finding, Severity
-from ..models.adapters import other_lora_half
+from ..models.adapters import loads_as_nothing, other_lora_half
 from ..text import some
+from .bit_sums import SUMMABLE
 from .layout import GO_BACK, Layout
 from .scan import Scanned
 from .stored import Damaged, read_json
@@ -20,6 +21,8 @@ Tensors = dict[str, Scanned]
 
 _WRAPPER = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _UNGATHERED = "Likely saved from one rank's shard, as save_pretrained() does under ZeRO-3 or FSDP."
+# Other methods may quantize plain weights as they load them.
+_PACKING_METHODS = ("bitsandbytes", "gptq", "awq", "aqlm", "fp8", "mxfp4")
 _MIXED = "Likely two saves mixed."
 _GATHER_FIRST = "Save with trainer.save_model() on every rank; under ZeRO-3, stage3_gather_16bit_weights_on_model_save."
 
@@ -55,6 +58,28 @@ def check_keys(layout: Layout, tensors: Tensors) -> Iterator[Finding]:
         yield from _wrapped((key for key in tensors if _WRAPPER.search(key)), tensors)
     if layout.is_adapter:
         yield from _check_lora(tensors)
+
+
+def check_adapter_keys(tensors: Tensors, vouched: Collection[str]) -> Iterator[Finding]:
+    """A model of one's own may have such names, so those that it vouched for are only a warning."""
+    dead = [key for key in tensors if loads_as_nothing(key) and not _WRAPPER.search(key)]
+    problem = "have names that PeftModel.from_pretrained passes over, so the adapter would do nothing."
+    fix = "Each key is base_model.model.<module>.lora_A.weight. Rename them, or save the PeftModel, wrapped only once."
+    return tensor_finding(
+        "wrapper-prefix", dead, tensors, problem, fix, "warning" if {*dead} <= {*vouched} else "error"
+    )
+
+
+def check_quantization(folder: Path, tensors: Tensors) -> Iterator[Finding]:
+    try:
+        method = read_json(folder / "config.json")["quantization_config"]["quant_method"]
+    except (Damaged, OSError, KeyError, TypeError):
+        return
+    is_plain = all(item.tensor.dtype in SUMMABLE for item in tensors.values() if len(item.tensor.shape) > 1)
+    if method in _PACKING_METHODS and tensors and is_plain and not packed_keys(tensors):
+        message = f"config.json says that the weights are quantized by {method}, and they are plain. Likely a merge."
+        fix = "Delete quantization_config from config.json."
+        yield Finding("not-quantized", "error", message, fix, str(folder / "config.json"))
 
 
 def check_empty(tensors: Tensors, expected: "ExpectedWeights | None") -> Iterator[Finding]:

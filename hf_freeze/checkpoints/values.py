@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..findings import Finding
 from ..models.adapters import may_start_at_zero, other_lora_half
+from .bit_sums import BitSums
 from .scan import Scanned
 from .structure import Tensors, packed_keys, tensor_finding
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 # Fine-tuning hardly changes a matrix's largest weight; fp16 Adam was seen to multiply it by 240.
 BLOW_UP_FACTOR = 50
 _BLOW_UP_FLOOR = 4.0
+# T5's embeddings, the largest that we know of, stay under 1,000.
+_LARGE, _ABSURD = 1e4, 1e6
 # Some models start a small gate or mixing table at zero on purpose.
 _SMALLEST_MATRIX = 65
 _MEANT = "Check that this is meant."
@@ -25,9 +28,10 @@ _FP16_FIX = "Go back to an earlier checkpoint. Do not train after model.half(); 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    bit_sum: int
+    sums: BitSums
     peak: float
     dtype: str
+    in_order: bool
 
 
 Fingerprints = dict[str, Fingerprint]
@@ -77,6 +81,20 @@ def check_values(
     )
 
 
+def check_magnitudes(tensors: Tensors, weights: Collection[str] | None, vouched: Collection[str]) -> Iterator[Finding]:
+    """With nothing to compare them with. `vouched` are those that a model in memory had too."""
+    matrices = tensors.keys() - packed_keys(tensors)
+    matrices = {key for key in matrices if key.endswith("weight") or key in (weights or ()) and "bias" not in key}
+    large = [
+        key for key, s in tensors.items() if key in matrices and is_matrix(s) and _LARGE < (s.peak or 0) < math.inf
+    ]
+    absurd = [key for key in large if (tensors[key].peak or 0) > _ABSURD and key not in vouched]
+    problem = "have values above {:,.0f}, far beyond those of a trained matrix. Likely a run that diverged."
+    yield from tensor_finding("blown-up", absurd, tensors, problem.format(_ABSURD), _FP16_FIX)
+    large = [key for key in large if key not in absurd]
+    yield from tensor_finding("blown-up", large, tensors, problem.format(_LARGE), _MEANT, "warning")
+
+
 def _never_zero(key: str, scanned: Scanned) -> bool:
     is_weight = key.endswith("weight") or (len(scanned.tensor.shape) == 3 and "bias" not in key)
     is_large = scanned.tensor.numel >= _SMALLEST_MATRIX or other_lora_half(key) is not None
@@ -114,9 +132,18 @@ def matches(group: "KeyGroup", tensors: Tensors, fingerprints: Fingerprints, loa
     stored, live = [tensors[key] for key in group.keys], [fingerprints[name] for name in group.names]
     # Saving in fp32 loses nothing. An engine that loads into another dtype may take its masters' finer values.
     rounded = any(item.tensor.dtype not in (live[0].dtype, None if loaded else "F32") for item in stored)
-    if rounded or any(scanned.bit_sum is None for scanned in stored):
+    sums = [scanned.sums for scanned in stored if scanned.sums is not None]
+    if rounded or len(sums) < len(stored):
         return None
-    return sum(scanned.bit_sum or 0 for scanned in stored) == sum(fingerprint.bit_sum for fingerprint in live)
+    if live[0].in_order and not group.reshaped:
+        return all(each == live[0].sums for each in sums)
+    return sum(each.plain for each in sums) == sum(fingerprint.sums.plain for fingerprint in live)
+
+
+def matches_in_order(group: "KeyGroup", tensors: Tensors, fingerprints: Fingerprints) -> bool:
+    """Likewise after loading, and with the order proved too: the saved parts, one after another, are the weight."""
+    joined = sum((tensors[key].sums or BitSums() for key in group.keys), BitSums())
+    return bool(matches(group, tensors, fingerprints, loaded=True)) and joined == fingerprints[group.names[0]].sums
 
 
 def check_against_memory(now: Fingerprints, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:

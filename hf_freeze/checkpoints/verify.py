@@ -26,6 +26,7 @@ from .layout import (
 )
 from .reading import ScannedFolder
 from .record import STATE, Digests, Record, check_record, read_record, usable_record, was_saved_over
+from .scanner import Scanner
 from .stored import Damaged, read_json
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class Known:
     expected: "ExpectedWeights | None" = None  # of the model in memory; by default, config.json tells
     now: values.Fingerprints = field(default_factory=dict)  # likewise
     start: values.StartingWeights | None = None
+    scanner: Scanner | None = None  # which may have read some of it already
 
 
 class Verification:
@@ -100,6 +102,7 @@ class Verification:
         self.tensors: structure.Tensors = {}
         self.groups: list[KeyGroup] = []
         self.digests: Digests = {}
+        self.scanner = known.scanner or Scanner(with_sums=known.in_run)
 
     @property
     def verdict(self) -> str:
@@ -124,7 +127,7 @@ class Verification:
             self.path, known.adapter, known.is_foreign or self._unrecorded(), known.has_weights
         )
         self.folder, self.findings, self.unchecked = layout.folder, layout.findings, layout.unchecked
-        scanned = ScannedFolder(layout, with_bit_sums=known.in_run)
+        scanned = ScannedFolder(layout, self.scanner)
         self.tensors, self.digests = scanned.tensors, scanned.digests
         if self.whole_folder:
             self._check_other_adapters()
@@ -213,9 +216,18 @@ class Verification:
             self.unchecked.append(f"keys and shapes against a model: {error}")
             return None
 
+    def misfits_with_config(self) -> list[Finding]:
+        """For a save that was held against the model in memory: the errors that the command would find in it."""
+        other = Verification(self.path, Known())
+        other.layout, other.folder, other.tensors, other.whole_folder = self.layout, self.folder, self.tensors, True
+        other._check_structure(other._expected_from_config())
+        return [finding for finding in other.findings if finding.severity == "error"]
+
     def _check_structure(self, expected: "ExpectedWeights | None") -> None:
         self.findings += structure.check_keys(self.layout, self.tensors)
         self.findings += structure.check_empty(self.tensors, expected)
+        if self.whole_folder and self.layout.standard_names and not self.layout.is_adapter:
+            self.findings += structure.check_quantization(self.folder, self.tensors)
         if expected is None or not self.tensors:
             return
         self.groups = expected.groups(self.tensors)
@@ -251,6 +263,13 @@ class Verification:
         may_be_off = {key for g in zero if expected and expected.ends_a_block(g.names[0]) for key in g.keys}
         weights = {key for group in self.groups for key in group.keys} or None
         self.findings += values.check_values(tensors, weights, meant, may_be_off if weights else tensors)
+        in_memory = tensors if self.known.in_run and self.known.is_foreign else vouched
+        unknown = {key: item for key, item in tensors.items() if key not in before}
+        self.findings += values.check_magnitudes(unknown, weights, in_memory)
+        if self.layout.is_adapter and self.known.is_standard:
+            self.findings += structure.check_adapter_keys(tensors, in_memory)
+        if base is not None and not self.layout.is_adapter and self.whole_folder:
+            self.findings += base.check_for_losses(tensors, expected)
         if base is not None:
             self.findings += check_against_base(tensors, before, set(record.frozen_keys) if record else None, vouched)
             if record is None:

@@ -5,10 +5,56 @@ from typing import Any
 
 from ..text import nearest
 
-_STAGE3 = """gather_16bit_weights_on_model_save max_live_parameters max_reuse_distance model_persistence_threshold
-    module_granularity_threshold param_persistence_threshold prefetch_bucket_size use_all_reduce_for_fetch_params
-    allgather_sequential""".split()
-_OFFLOAD = "device nvme_path buffer_count pin_memory".split()
+
+def _typed(**kinds: str) -> dict[str, str]:
+    return {key: kind for kind, keys in kinds.items() for key in keys.split()}
+
+
+_STAGE3 = _typed(
+    switch="gather_16bit_weights_on_model_save use_all_reduce_for_fetch_params allgather_sequential",
+    count="""max_live_parameters max_reuse_distance model_persistence_threshold param_persistence_threshold
+        prefetch_bucket_size""",
+    integer="module_granularity_threshold",
+)
+# The blocks in which DeepSpeed refuses any other key, and a value of another kind.
+STRICT: dict[str, dict[str, str]] = {
+    "zero_optimization": _typed(
+        switch="""allgather_partitions compute_grad_norm contiguous_gradients elastic_checkpoint enable_sanity_checks
+            ignore_unused_parameters legacy_stage1 load_from_fp32_weights log_trace_cache_warnings reduce_scatter
+            memory_efficient_linear override_module_apply parameter_alignment pipeline_loading_checkpoint
+            retain_gpu_grad_partition_until_step round_robin_gradients save_muon_momentum_buffer_in_memory
+            stage3_gather_fp16_weights_on_model_save use_multi_rank_bucket_allreduce zero_quantized_gradients
+            zero_quantized_nontrainable_weights zero_quantized_weights""",
+        switch_or_null="overlap_comm cpu_offload cpu_offload_param cpu_offload_use_pin_memory",
+        count="allgather_bucket_size sub_group_size zero_hpz_partition_size",
+        positive="reduce_bucket_size",
+        any="stage offload_optimizer offload_param leaf_module reflow zenflow",
+    )
+    | _STAGE3
+    | {f"stage3_{key}": kind for key, kind in _STAGE3.items()},
+    "zero_optimization.offload_param": _typed(
+        switch="pin_memory", count="buffer_count buffer_size max_in_cpu", path="nvme_path", any="device"
+    ),
+    "zero_optimization.offload_optimizer": _typed(
+        switch="pin_memory pipeline_read pipeline_write fast_init super_offload",
+        count="buffer_count",
+        share="ratio cpuadam_cores_perc",
+        path="nvme_path",
+        any="device",
+    ),
+    "fp16": _typed(
+        switch="enabled auto_cast consecutive_hysteresis fp16_master_weights_and_grads",
+        integer="initial_scale_power loss_scale_window hysteresis min_loss_scale",
+        scale="loss_scale",
+    ),
+    "bf16": _typed(
+        switch="enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states"
+    ),
+}
+# DeepSpeed 0.20 refuses these.
+REMOVED = """amp compression_training curriculum_learning eigenvalue elasticity graph_harvesting nebula
+    progressive_layer_drop quantize_training sparse_attention sparse_gradients zero_optimization.mics_shard_size
+    zero_optimization.mics_hierarchical_params_gather zero_optimization.zeropp_loco_param""".split()
 
 DEEPSPEED: dict[str, list[str]] = {
     "": """activation_checkpointing aio amp autotuning bf16 bfloat16 checkpoint comms_logger communication_data_type
@@ -21,28 +67,7 @@ DEEPSPEED: dict[str, list[str]] = {
         tensor_parallel tensorboard timers torch_autocast train_batch_size train_micro_batch_size_per_gpu
         use_data_before_expert_parallelism wall_clock_breakdown wandb weight_quantization
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer zero_optimization""".split(),
-    "zero_optimization": [
-        *"""allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients cpu_offload
-        cpu_offload_param cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks ignore_unused_parameters
-        leaf_module legacy_stage1 load_from_fp32_weights log_trace_cache_warnings memory_efficient_linear
-        mics_hierarchical_params_gather mics_shard_size offload_optimizer offload_param overlap_comm
-        override_module_apply parameter_alignment pipeline_loading_checkpoint reduce_bucket_size reduce_scatter reflow
-        retain_gpu_grad_partition_until_step round_robin_gradients save_muon_momentum_buffer_in_memory stage
-        stage3_gather_fp16_weights_on_model_save sub_group_size use_multi_rank_bucket_allreduce zenflow
-        zero_hpz_partition_size zero_quantized_gradients zero_quantized_nontrainable_weights zero_quantized_weights
-        zeropp_loco_param""".split(),
-        *_STAGE3,
-        *(f"stage3_{key}" for key in _STAGE3),
-    ],
-    "zero_optimization.offload_param": [*_OFFLOAD, "buffer_size", "max_in_cpu"],
-    "zero_optimization.offload_optimizer": [
-        *_OFFLOAD,
-        *"pipeline_read pipeline_write fast_init ratio super_offload cpuadam_cores_perc".split(),
-    ],
-    "fp16": """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
-        min_loss_scale fp16_master_weights_and_grads""".split(),
-    "bf16": """enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads
-        bf16_optimizer_states""".split(),
+    **{block: list(kinds) for block, kinds in STRICT.items()},
     "optimizer": ["type", "params", "legacy_fusion"],
     "scheduler": ["type", "params"],
     "scheduler.params": """warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps warmup_min_ratio

@@ -99,6 +99,8 @@ def _misspellings(file: ConfigFile, blocks: Mapping[str, list[str]]) -> list[Fin
     for block, known in blocks.items():
         for wrong, right in keys.misspelt(lookup(file.data, block) if block else file.data, known):
             key = f"{block}.{wrong}".lstrip(".")
+            if key in keys.REMOVED or (block in keys.STRICT and any(wrong in known for known in blocks.values())):
+                continue  # a real key, of which a rule has more to say
             message = f"{key!r} is not a known key, so what it sets is ignored or the config is refused."
             findings.append(Finding("unknown-key", "warning", message, f"Rename it to {right!r}.", *file.place_of(key)))
     return findings
@@ -164,7 +166,8 @@ def _with_accelerate_deepspeed(settings: RunSettings, file: ConfigFile) -> Setti
             node = config
             for parent in parents:
                 node = node.setdefault(parent, {})
-            node[last] = truth(block[theirs]) if theirs == "zero3_save_16bit_model" else block[theirs]
+            value = truth(block[theirs]) if theirs == "zero3_save_16bit_model" else block[theirs]
+            node[last] = int(value) if theirs == "zero_stage" and value in tuple("0123") else value
     spellings = {ours: theirs for theirs, ours in keys.ACCELERATE_TO_DEEPSPEED.items()}
     written = {ours: f"deepspeed_config.{theirs}" for ours, theirs in spellings.items()}
     places_found = _places(file, {"zero_optimization": "deepspeed_config", **written})

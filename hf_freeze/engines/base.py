@@ -94,6 +94,10 @@ class Engine:
         """Around a save that does not need these weights."""
         return nullcontext()
 
+    def saving_checkpoint(self, wrapped: Any) -> AbstractContextManager[None]:
+        """Around every checkpoint."""
+        return nullcontext()
+
     def saving_slim(self, wrapped: Any, frozen: Collection[str], folder: Path) -> AbstractContextManager[None]:
         """Around a checkpoint: keep the frozen weights out of its own files."""
         return nullcontext()

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -93,6 +93,14 @@ class DeepSpeed(Engine):
             return state if ranks.rank() == 0 else None
 
         return replaced(wrapped, "_zero3_consolidated_16bit_state_dict", gather)
+
+    def saving_checkpoint(self, wrapped: Any) -> AbstractContextManager[None]:
+        # Only from stage 2 on does DeepSpeed save the frozen weights where zero_to_fp32 looks for them.
+        def as_in_stage_2(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with replaced(wrapped, "zero_optimization_partition_gradients", lambda: True):
+                return save(*args, **kwargs)
+
+        return around(wrapped, "_save_checkpoint", as_in_stage_2) if self.stage == 1 else nullcontext()
 
     @contextmanager
     def saving_slim(self, wrapped: Any, frozen: Collection[str], folder: Path) -> Iterator[None]:

@@ -34,6 +34,11 @@ def local_part(weight: torch.Tensor) -> torch.Tensor:
     return (weight.to_local() if is_dtensor(weight) else weight).detach().flatten()
 
 
+def is_sharded_in_order(weight: torch.Tensor) -> bool:
+    """Whether the ranks' parts, one after another, are the flat weight. Tensor parallelism may split it otherwise."""
+    return not is_dtensor(weight) or (weight.device_mesh.ndim == 1 and getattr(weight.placements[0], "dim", 0) == 0)
+
+
 def gathered(weight: torch.Tensor, writable: bool = False) -> AbstractContextManager[None]:
     """A ZeRO-3 weight in one piece for a while. What rank 0 writes to it is kept if `writable`."""
     if not is_zero3(weight):

@@ -3,18 +3,23 @@
 from dataclasses import dataclass, field
 
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..config.options import FreezeOptions
 from ..config.parsing import Amount, Patterns
 from ..engines.base import ModelParts
 from ..engines.deepspeed import mark_leaves
-from ..findings import tell
-from ..models.tree import modules_by_path, parameters_by_name
+from ..findings import Finding, tell
+from ..models.adapters import has_adapters
+from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name
+from ..text import some, spans
 from .backward import BackwardStop
 from .experts import find_expert_blocks
 from .new_tokens import frozen_new_tokens
 from .report import describe
 from .selection import Selection, select
+
+_frozen_by_us = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ def freeze(
     selection = select(model, FreezeOptions(n, also=also, keep=keep, layers_path=layers_path))  # type: ignore[arg-type]
     freeze_weights(model, selection)
     mark_leaves(_expert_modules(model, selection))
-    tell(describe(model, selection), *frozen_new_tokens(model, selection))
+    tell(describe(model, selection), *frozen_new_tokens(model, selection), *earlier_freeze(model, selection))
     return FreezeResult(
         layers=selection.frozen_layers,
         layers_path=selection.stack.path,
@@ -57,8 +62,30 @@ def freeze(
 def freeze_weights(model: nn.Module, selection: Selection) -> None:
     weights = parameters_by_name(model)
     for name in selection.frozen:
+        if weights[name].requires_grad:
+            _frozen_by_us[weights[name]] = True
         weights[name].requires_grad_(False)
         weights[name].grad = None
+    for name in selection.trainable:
+        _frozen_by_us.pop(weights[name], None)
+
+
+def earlier_freeze(model: nn.Module, selection: Selection) -> list[Finding]:
+    """A notebook cell that is run again asks for less, of a model that the first run has frozen."""
+    weights, stack = parameters_by_name(model), selection.stack
+    left = [
+        name
+        for name in set(selection.frozen) - set(selection.requested)
+        if name in weights and weights[name] in _frozen_by_us
+    ]
+    layers = [
+        i for i, paths in enumerate(stack.layers) if any(is_within(name, path) for name in left for path in paths)
+    ]
+    others = sorted({lineage(name)[-1] for name in left if not is_within(name, stack.path)})
+    what = " and ".join(filter(None, [f"layers {spans(layers)}" * bool(layers), some(others)]))
+    undo = "model.set_adapter(model.active_adapter)" if has_adapters(model) else "model.requires_grad_(True)"
+    message = f"An earlier request froze {what} on this model. This one does not name them, and they stay frozen."
+    return [Finding("still-frozen", "warning", message, f"To train them, call {undo} first.")] if left else []
 
 
 def stack_layers(model: nn.Module, selection: Selection) -> list[nn.Module]:

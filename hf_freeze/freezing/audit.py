@@ -10,8 +10,9 @@ from ..engines import ranks
 from ..engines.base import Engine, ModelParts
 from ..engines.tensors import full_numel
 from ..findings import Finding
-from ..models.tree import hidden_state, is_within, modules_by_path, parameters_by_name
+from ..models.tree import hidden_state, is_within, modules_by_path, parameters_by_name, tensors_in
 from ..text import cause, count, some, spans
+from .backward import leaves_behind
 from .experts import ExpertBlock
 from .report import CROSSING_COST
 from .selection import Selection
@@ -82,9 +83,15 @@ class GradientAudit:
             for seen, paths in zip(self.layers, selection.stack.layers, strict=True)
             for path in paths
         ]
+        self.behind_first_layer: list[int] = []
+        self.handles.append(modules[selection.stack.layers[0][0]].register_forward_pre_hook(self._look_behind))
         # ZeRO takes a gradient away before it can be seen on the weight; FSDP computes it on a stand-in. So both.
         self.hooked = {name: _Seen() for name, weight in self.weights.items() if weight.requires_grad}
         self.handles += [self.weights[name].register_hook(seen.on_gradient) for name, seen in self.hooked.items()]
+
+    def _look_behind(self, _layer: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling() and self.selection.n and not self.behind_first_layer:
+            self.behind_first_layer = [id(leaf) for tensor in tensors_in(args) for leaf in leaves_behind(tensor)]
 
     def remove(self) -> None:
         for handle in self.handles:
@@ -142,6 +149,7 @@ class GradientAudit:
         through = f"backward crosses layers {spans(index for index in crossed if index < n)}"
         if self.selection.trainable_upstream:
             return Finding("backward", "note", f"{proved}; {through}")
-        outside = (name for name in self.selection.trainable if not is_within(name, self.selection.stack.path))
-        target = some(name for name in outside if name in reached) or "an input that requires a gradient"
-        return Finding("backward", "note", f"{proved}; {through}, on its way to one of {target}. {CROSSING_COST}")
+        names = {id(weight): name for name, weight in self.weights.items()}
+        causes = [names[key] for key in self.behind_first_layer if key in names]
+        target = some(causes) or "a tensor before them that asks for a gradient"
+        return Finding("backward", "note", f"{proved}; {through}, on its way to {target}. {CROSSING_COST}")

@@ -33,6 +33,8 @@ class BackwardStop:
             (module, module.register_forward_hook(_drop_idle_gradient, with_kwargs=True))
             for module in _hooked_inputs(modules, stack)
         ]
+        feeding = (module for path, module in modules.items() if any(is_within(path, home) for home in stack.feeders))
+        self.asking = [module for module in feeding if torch_internals.asks_for_input_gradient(module)]
         self.handles: list[RemovableHandle] = [handle for _, handle in self.sources]
         # On every ancestor, because wrappers such as PEFT call forward() directly and so skip a level's hooks.
         self.handles += [modules[path].register_forward_pre_hook(self.refresh) for path in lineage(stack.path)]
@@ -53,6 +55,8 @@ class BackwardStop:
             return
         for module, handle in self.sources:
             torch_internals.run_hook_last(module, handle)
+        for module in self.asking:
+            torch_internals.ask_for_input_gradient(module, trains(module))
         for module in self.checkpointing:
             function = torch_internals.checkpoint_function(module)
             if function is not None and not isinstance(function, _CheckpointGate):
@@ -61,6 +65,8 @@ class BackwardStop:
     def remove(self) -> None:
         for handle in self.handles:
             handle.remove()
+        for module in self.asking:
+            torch_internals.ask_for_input_gradient(module, True)
         for module in self.checkpointing:
             function = torch_internals.checkpoint_function(module)
             if isinstance(function, _CheckpointGate):
@@ -86,7 +92,12 @@ def _drop_idle_gradient(module: nn.Module, args: Any, kwargs: Any, output: Any) 
 @torch.compiler.disable
 def _leads_nowhere(output: torch.Tensor) -> bool:
     """True if the only leaf behind it is the marked output itself. Another hook may have mixed in a soft prompt."""
-    leaves = [output] if output.grad_fn is None else []
+    leaves = leaves_behind(output)
+    return len(leaves) == 1 and not isinstance(leaves[0], nn.Parameter) and leaves[0].shape == output.shape
+
+
+def leaves_behind(output: torch.Tensor) -> list[torch.Tensor]:
+    leaves = [output] if output.grad_fn is None and output.requires_grad else []
     pending, seen = [output.grad_fn], set()
     while pending:
         node = pending.pop()
@@ -94,7 +105,7 @@ def _leads_nowhere(output: torch.Tensor) -> bool:
             seen.add(node)
             leaves += [node.variable] if hasattr(node, "variable") else []
             pending += [following for following, _ in node.next_functions]
-    return len(leaves) == 1 and not isinstance(leaves[0], nn.Parameter) and leaves[0].shape == output.shape
+    return leaves
 
 
 class _CheckpointGate:

@@ -42,6 +42,25 @@ def untie_head(model: nn.Module, optimizer: Any = None) -> None:
         group = next((group for group in groups if tied in set(group["params"])), groups[0])
         group["params"].append(head.weight)
         group.get("param_names", []).append("untied_head")
+    _untie_in_config(owner)
+
+
+def record_split_head(model: nn.Module) -> list[Finding]:
+    """A head that the user has untied by hand, under a config that would tie it again on loading."""
+    owner, head = _head(model)
+    table = getattr(token_embedding(owner), "weight", None) if head is not None else None
+    if table is None or head.weight is table or has_adapters(model) or head.weight.is_meta:
+        return []
+    if not getattr(owner.config, _TIES, False) or _count_weights(owner, False) == _count_weights(owner, True):
+        return []
+    message = f"The head is not tied to the embeddings, but the config has {_TIES}, so loading would lose one of them."
+    if _why_not_untied(model, owner):
+        return [Finding("lost-in-save", "warning", message, "Tie them again, with model.tie_weights().")]
+    _untie_in_config(owner)
+    return [Finding("lost-in-save", "warning", f"{message} It is now false.", f"Set config.{_TIES} = False yourself.")]
+
+
+def _untie_in_config(owner: Any) -> None:
     for module in owner.modules():
         if hasattr(config := getattr(module, "config", None), _TIES):
             setattr(config, _TIES, False)
@@ -51,26 +70,27 @@ def untie_head(model: nn.Module, optimizer: Any = None) -> None:
 def _why_not_untied(model: nn.Module, owner: Any) -> str | None:
     if has_adapters(model):
         return 'An adapter is saved without the head: name the head in modules_to_save, such as ["lm_head"].'
-
-    def count_weights(ties: bool) -> int:
-        settings = owner.config.to_dict() | {_TIES: ties}
-        settings |= {
-            key: part | {_TIES: ties} for key, part in settings.items() if isinstance(part, dict) and _TIES in part
-        }
-        with on_meta():
-            reloaded = type(owner)(type(owner.config).from_dict(settings))
-        reloaded.tie_weights()
-        return len(list(reloaded.parameters()))
-
     if (
         _TIES in inspect.unwrap(type(owner).forward).__code__.co_names
-        or count_weights(False) - count_weights(True) != 1
+        or _count_weights(owner, False) - _count_weights(owner, True) != 1
     ):
         return (
             f"For {type(owner).__name__}, {_TIES} does more than tie the head, so the save would load as another "
             "model. To train the head with the embeddings, name it in keep."
         )
     return None
+
+
+def _count_weights(owner: Any, ties: bool) -> int:
+    """Of this model, were it loaded with that value in its config."""
+    settings = owner.config.to_dict() | {_TIES: ties}
+    settings |= {
+        key: part | {_TIES: ties} for key, part in settings.items() if isinstance(part, dict) and _TIES in part
+    }
+    with on_meta():
+        reloaded = type(owner)(type(owner.config).from_dict(settings))
+    reloaded.tie_weights()
+    return len(list(reloaded.parameters()))
 
 
 class TwinTokens:

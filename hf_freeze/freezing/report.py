@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from ..engines.tensors import full_numel
-from ..models.tree import is_within, parameters_by_name
+from ..models.tree import is_within, modules_by_path, parameters_by_name
 from ..text import count, size, some, spans
 from .selection import Selection
 
@@ -34,9 +34,27 @@ def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.P
         f"{count(selection.trainable_parameters)} trainable, {count(selection.total_parameters)} in all",
         f"saved: {size(saved)} of gradients and Adam state, against training every weight",
     ]
+    if drifting := _drifting_statistics(model, selection):
+        lines.append(
+            f"not frozen: the running statistics of {len(drifting)} batch norms ({some(drifting, 2)}), which go on "
+            "changing; to hold them, call .eval() on those modules in a forward pre-hook"
+        )
     if selection.trainable_upstream:
         lines.append(_crossing(selection))
     return "\n  ".join(lines)
+
+
+def _drifting_statistics(model: nn.Module, selection: Selection) -> list[str]:
+    homes = [*selection.stack.feeders, *(path for paths in selection.stack.layers[: selection.n] for path in paths)]
+    tracking = (
+        path for path, module in modules_by_path(model).items() if getattr(module, "track_running_stats", False)
+    )
+    frozen = set(selection.requested)
+    return [
+        path
+        for path in tracking
+        if f"{path}.weight" in frozen or (selection.n and any(is_within(path, h) for h in homes))
+    ]
 
 
 def _crossing(selection: Selection) -> str:

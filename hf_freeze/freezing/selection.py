@@ -99,8 +99,8 @@ class Selector:
         )
 
     def tied_to(self, names: set[str]) -> tuple[str, ...]:
-        owners = (lineage(alias)[-1] for alias, name in self.first_name.items() if name in names)
         inputs = (*self.stack.feeders, self.stack.path)
-        others = (path for path in dict.fromkeys(owners) if not any(is_within(path, home) for home in inputs))
+        aliases = (alias for alias, name in self.first_name.items() if name in names)
+        others = dict.fromkeys(lineage(a)[-1] for a in aliases if not any(is_within(a, home) for home in inputs))
         # An embedding, such as T5's `shared`, is only the input under another name.
         return tuple(path for path in others if not isinstance(self.modules[path], nn.Embedding))

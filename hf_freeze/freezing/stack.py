@@ -138,7 +138,7 @@ class _LayerLists:
     def model_has_depth(self, path: str) -> bool:
         return isinstance(self.modules[path], nn.ModuleList) and self.has_configured_depth(path)
 
-    def feeders(self, path: str) -> list[str]:
+    def feeders_in_code(self, path: str) -> list[str]:
         ancestors = lineage(path)
         found: list[str] = []
         for parent, child in zip(ancestors[::-1], [path, *ancestors[:0:-1]], strict=True):
@@ -151,13 +151,28 @@ class _LayerLists:
             beside = [other for other in inner if not any(is_within(other, feeder) for feeder in found)]
             if parent == self.model_path(path) or (child != path and beside):
                 break
+        return found
+
+    def feeders(self, path: str) -> list[str]:
+        found = self.feeders_in_code(path)
         embedding = tree.token_embedding(self.model(path))
-        found += [home for home, module in self.modules.items() if module is embedding][:1]
+        homes = [home for home, module in self.modules.items() if module is embedding]
+        found += homes[:1] if not any(self.serves_another_stack(home, path) for home in homes) else []
         return [
             feeder
             for feeder in dict.fromkeys(found)
             if self.has_weights(feeder) and not any(other != feeder and is_within(feeder, other) for other in found)
         ]
+
+    def serves_another_stack(self, home: str, path: str) -> bool:
+        """As Whisper's token embedding does the decoder, where the layers to freeze are the encoder's."""
+        owner = lineage(home)[-1]
+        others = (other for other in self.lists if is_within(other, owner) and self.holds_blocks(other))
+        return not is_within(path, owner) and any(path in self.feeder_lists(other) for other in others)
+
+    def feeder_lists(self, path: str) -> list[str]:
+        inputs = self.feeders_in_code(path)
+        return [other for other in self.lists if any(is_within(other, feeder) for feeder in inputs)]
 
     def embeddings_before(self, parent: str, target: str) -> set[str]:
         """Where there is no source to read, only what is certain."""

@@ -11,11 +11,12 @@ from ..config.parsing import Patterns
 from ..config.settings import RunSettings
 from ..config.sources import Config, from_arguments, with_config
 from ..findings import Finding, tell
-from . import memory_rules, result_rules, schedule_rules
+from . import memory_rules, refusal_rules, result_rules, schedule_rules
 
-# Every generator in these modules is a rule: it takes the settings, and yields findings.
-_MODULES = (result_rules, memory_rules, schedule_rules)
+# Every public generator in these modules is a rule: it takes the settings, and yields findings.
+_MODULES = (result_rules, refusal_rules, memory_rules, schedule_rules)
 RULES = [rule for module in _MODULES for rule in vars(module).values() if inspect.isgeneratorfunction(rule)]
+RULES = [rule for rule in RULES if not rule.__name__.startswith("_")]
 # Trainer and DeepSpeed stop for the other errors themselves, and theirs is the last word on what they accept.
 _RUINOUS = ("fp16-weights",)
 

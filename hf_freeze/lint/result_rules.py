@@ -111,19 +111,3 @@ def _agree(written: Any, wanted: Any) -> bool:
         return truth(written) == wanted
     value = number(written)
     return value is not None and math.isclose(value, wanted)
-
-
-def bad_value(settings: RunSettings) -> Iterator[Finding]:
-    offloads = ("zero_optimization.offload_optimizer", "zero_optimization.offload_param")
-    choices: dict[str, tuple[Any, ...]] = {"zero_optimization.stage": (0, 1, 2, 3)}
-    choices |= {f"{block}.device": ("none", "cpu", "nvme") for block in offloads}
-    for key, allowed in choices.items():
-        written = settings.ds(key)
-        if written not in (None, "auto", *allowed, *map(str, allowed)):
-            message = f"{settings.spelling(key)} is {written!r:.60}, which DeepSpeed refuses."
-            yield settings.finding("bad-value", "error", key, message, f"Use one of {list(allowed)}.")
-    for key in ("zero_optimization", *offloads):
-        written = settings.ds(key)
-        if not isinstance(written, dict | None) and not (key == "zero_optimization" and isinstance(written, bool)):
-            message = f"{key} is {written!r:.60}, and DeepSpeed expects a block there."
-            yield settings.finding("bad-value", "error", key, message, "Write it as { ... }, or delete it.")

@@ -21,6 +21,18 @@ def belongs_to_adapter(model: Any, name: str) -> bool:
     return not adapter_configs(model).keys().isdisjoint(name.split("."))
 
 
+def is_saved_with_adapter(model: Any, name: str) -> bool:
+    saves_biases = any(getattr(config, "bias", "none") != "none" for config in adapter_configs(model).values())
+    return belongs_to_adapter(model, name) or (saves_biases and name.endswith("bias"))
+
+
+def loads_as_nothing(key: str) -> bool:
+    """PEFT passes over such a key of an adapter's file without a word."""
+    if "." not in key:
+        return False  # a soft prompt
+    return not key.startswith("base_model.") or key.startswith("base_model.model." * 2)
+
+
 def told_to_train(paths: Iterable[str]) -> list[str]:
     """The modules that the user named in modules_to_save, or gave trainable tokens."""
     return [path.rpartition(".")[0] for path in paths if path.endswith((".original_module", ".token_adapter"))]

@@ -21,6 +21,24 @@ def set_checkpoint_function(module: nn.Module, function: Callable[..., Any]) -> 
     vars(module)[_CHECKPOINT_FUNCTION] = function
 
 
+def asks_for_input_gradient(module: nn.Module) -> bool:
+    """The feature encoders of wav2vec2 and its family mark their input, whether or not they train."""
+    return vars(module).get("_requires_grad") is True
+
+
+def ask_for_input_gradient(module: nn.Module, asks: bool) -> None:
+    vars(module)["_requires_grad"] = asks
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
+def write_count(tensor: Any) -> int:
+    """Of writes in place, except those through `.data`."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 

@@ -65,6 +65,10 @@ def hidden_state(value: Any) -> torch.Tensor | None:
     return next((tensor for tensor in tensors_in(value) if tensor.is_floating_point()), None)
 
 
+def is_kv_cache(value: Any) -> bool:
+    return hasattr(value, "get_seq_length") or hasattr(value, "conv_states")
+
+
 def pretrained_models(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost transformers models in a tree, by path."""
     from transformers import PreTrainedModel

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-FORMAT = "v1"
+FORMAT = "v2"
 _HEADER = struct.Struct("<8sII")  # digest of key and data, rows, dtype
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Checkpoints need the disk more than the cache does.

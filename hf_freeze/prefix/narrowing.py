@@ -28,8 +28,8 @@ def narrowable(model: nn.Module) -> set[str]:
             read = (module for path, module in parent.named_modules() if path.rpartition(".")[2] in names)
             unsupported.update(id(weight) for module in read for weight in module.parameters(recurse=False))
     weights = parameters_by_name(model).items()
-    names = (name for name, weight in weights if type(weight) is nn.Parameter and id(weight) not in unsupported)
-    return {name for name in names if not belongs_to_adapter(model, name)}  # PEFT casts its input to their dtype
+    plain = (name for name, weight in weights if type(weight) is nn.Parameter and id(weight) not in unsupported)
+    return {name for name in plain if not belongs_to_adapter(model, name)}  # PEFT casts its input to their dtype
 
 
 def is_lossless(weight: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> bool:

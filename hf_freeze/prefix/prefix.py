@@ -12,13 +12,8 @@ from torch import nn
 
 from ..freezing.selection import Selection
 from ..models.torch_internals import around_call
-from ..models.tree import hidden_state, lineage, modules_by_path, tensors_in, text_config
+from ..models.tree import hidden_state, is_kv_cache, is_within, lineage, modules_by_path, tensors_in, text_config
 from ..text import some
-
-_EXTRA_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attentions")
-_KEYED_INPUTS = ("input_ids", "attention_mask", "position_ids")
-# Inputs that the layers never read.
-_LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
 
 
 def why_impure(model: nn.Module, selection: Selection) -> str | None:
@@ -37,22 +32,6 @@ def why_impure(model: nn.Module, selection: Selection) -> str | None:
     return None
 
 
-def why_not_this_call(inputs: dict[str, Any], config: Any) -> str | None:
-    for name in _EXTRA_OUTPUTS:
-        if inputs.get(name) or (inputs.get(name) is None and getattr(config, name, False)):
-            return f"{name} needs more from the frozen layers than their last hidden state"
-    ids = inputs.get("input_ids")
-    if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
-        return "the decoder is given embeddings (images, a soft prompt) and not only token ids"
-    for name, value in inputs.items():
-        if name in _KEYED_INPUTS and value is not None and (value.ndim != 2 or value.shape[1] != ids.shape[1]):
-            return f"{name} is not one value a token"
-        is_cache = hasattr(value, "get_seq_length") or hasattr(value, "conv_states")
-        if name not in _KEYED_INPUTS + _LOSS_INPUTS and (any(True for _ in tensors_in(value)) or is_cache):
-            return f"the decoder also takes {name}"
-    return "a key-value cache is asked for" if inputs.get("use_cache") and not torch.is_grad_enabled() else None
-
-
 def prefix_paths(selection: Selection) -> list[str]:
     return [*selection.stack.feeders, *(path for paths in selection.stack.layers[: selection.n] for path in paths)]
 
@@ -64,6 +43,7 @@ class Observed:
     calls: int = 0
     output: torch.Tensor | None = None
     impurity: str | None = None
+    leaks: bool = False  # from one packed sample into the next
 
 
 class Prefix:
@@ -73,8 +53,22 @@ class Prefix:
         callers = [modules[path] for path in lineage(selection.stack.path)[::-1]]
         self.decoder = next((m for m in callers if "input_ids" in inspect.signature(m.forward).parameters), callers[0])
         self.input_names = list(inspect.signature(self.decoder.forward).parameters)
-        self.weights = [w for path in prefix_paths(selection) if path in modules for w in modules[path].parameters()]
+        self.homes = [modules[path] for path in prefix_paths(selection) if path in modules]
+        # Beside them, what their parent computes for them from no weights, such as the rotary embedding.
+        parent = lineage(selection.stack.path)[-1]
+        beside = (
+            m for path, m in modules.items() if is_within(path, parent) and not is_within(path, selection.stack.path)
+        )
+        self.homes += [m for m in beside if next(m.buffers(), None) is not None and next(m.parameters(), None) is None]
+        self.parent = modules[parent]
         self._output_forms: dict[tuple[bool, int], int | None] = {}
+
+    def parts(self) -> list[nn.Module]:
+        return [part for home in self.homes for part in home.modules()]
+
+    def tensors(self) -> list[torch.Tensor]:
+        owned = (tensor for home in self.homes for tensor in (*home.parameters(), *home.buffers()))
+        return [*owned, *self.parent.buffers(recurse=False)]
 
     @contextmanager
     def _routed(self, through: Callable[..., Any]) -> Iterator[None]:
@@ -96,18 +90,24 @@ class Prefix:
         return self._routed(skip)
 
     @contextmanager
-    def observed(self, ids: torch.Tensor) -> Iterator[Observed]:
-        """For one call of the decoder, in which the layers really run."""
+    def observed(self, ids: torch.Tensor, probe: tuple[int, int] | None = None) -> Iterator[Observed]:
+        """For one call of the decoder, in which the layers really run.
+
+        `probe` is a row and the end of its first sample. Each layer then runs once more with that sample changed.
+        """
         seen, random_state = Observed(), _random_state(ids.device)
 
         def run(index: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             shared = [value for value in (*args, *kwargs.values()) if isinstance(value, (dict, list))]
             contents = list(map(id, tensors_in(shared)))
+            disturbed = _run_disturbed(call, args, kwargs, *probe) if probe else None
             output = call(*args, **kwargs)
             is_sequence = isinstance(output, (tuple, list))
             first, *rest = output if is_sequence else [output]
             self._output_forms[self.decoder.training, index] = len(output) if is_sequence else None
             seen.calls += 1
+            if probe and disturbed is not None and first.shape[:2] == ids.shape:
+                seen.leaks |= _differs(*(hidden[probe[0], probe[1] :] for hidden in (disturbed, first)))
             if any(item is not None for item in rest) or contents != list(map(id, tensors_in(shared))):
                 seen.impurity = "more than the hidden state leaves a frozen layer"
             elif not isinstance(first, torch.Tensor) or first.ndim != 3 or first.shape[:2] != ids.shape:
@@ -124,6 +124,37 @@ class Prefix:
             yield seen
         if seen.calls != len(self.layers):
             seen.impurity = seen.impurity or "the frozen layers do not run exactly once each"
+
+
+def _run_disturbed(call: Callable[..., Any], args: Any, kwargs: Any, row: int, end: int) -> Any:
+    hidden = hidden_state((args, kwargs))
+    assert hidden is not None
+    changed = hidden.clone()
+    if changed.ndim == 3 and row < len(changed):
+        changed[row, :end] *= -1
+
+    def stand_in(value: Any) -> Any:
+        return changed if value is hidden else None if is_kv_cache(value) else value
+
+    with torch.random.fork_rng([] if hidden.is_cpu else [hidden.device]):
+        return hidden_state(call(*map(stand_in, args), **{name: stand_in(value) for name, value in kwargs.items()}))
+
+
+def _differs(disturbed: torch.Tensor, real: torch.Tensor) -> bool:
+    """By more than the last bits, which change when an expert gets other tokens."""
+    tolerance = 1e-4 if computes_exactly(real) else 2e-2
+    return not bool((relative_errors(disturbed, real) <= tolerance).all())
+
+
+def computes_exactly(hidden: torch.Tensor) -> bool:
+    is_tf32 = hidden.is_cuda and torch.get_float32_matmul_precision() != "highest"  # no more bits than fp16 has
+    return hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type) and not is_tf32
+
+
+def relative_errors(other: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """Of each token."""
+    error = (other.to(real.device).float() - real.float()).norm(dim=-1)
+    return error / real.float().norm(dim=-1).clamp(min=1e-12)
 
 
 def _random_state(device: torch.device) -> list[torch.Tensor]:

@@ -1,8 +1,9 @@
 """Where the prefix's output comes from: the cache if it has the whole batch, and otherwise the layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,14 +16,16 @@ from ..freezing.selection import Selection
 from ..models.adapters import adapter_switches
 from ..models.tree import pretrained_models, text_config
 from ..text import cause, size
-from .cache_keys import model_fingerprint, sample_keys
+from .cache_keys import Piece, pieces_of
 from .cache_store import CacheStore
+from .calls import DecoderCall, Reads, UnsafeCall, understand
 from .held_weights import HeldWeights
-from .prefix import Observed, Prefix, why_impure, why_not_this_call
+from .prefix import Observed, Prefix, computes_exactly, relative_errors, why_impure
+from .weight_watch import WeightWatch
 
 # The first few batches that hit are recomputed and compared, and then one in so many.
 CHECK_FIRST, CHECK_EVERY = 3, 64
-Keys = list[tuple[str, int]]
+Cut = Callable[[bool], list[Piece]]  # gives a call's pieces, with packed rows unpacked or whole
 
 
 def start_runner(
@@ -51,106 +54,156 @@ class PrefixRunner:
     def __init__(self, model: nn.Module, selection: Selection, store: CacheStore, lockstep: bool) -> None:
         """With `lockstep`, the layers communicate, so ranks skip them only when all can."""
         self.prefix, self.store, self.lockstep = Prefix(model, selection), store, lockstep
-        self.fingerprint = model_fingerprint(model, selection, lockstep)
+        self.weights = [weight for home in self.prefix.homes for weight in home.parameters()]
+        self.watch = WeightWatch(self.prefix.tensors, lockstep)
         self.generates = any(part.can_generate() for part in pretrained_models(model).values())
         self.hits = self.skipped = self.computed = 0
         self.off: set[bool] = set()  # the values of `training` for which the cache is off
-        self.proved: set[bool] = set()
+        self.proved: set[str] = set()  # the contexts in which a real pass was pure
+        self.unpacks: dict[Any, bool] = {}  # whether packed samples were seen to leave each other alone
+        self.written: list[str] = []
         self.told: set[str] = set()
+
+    def finish(self) -> None:
+        """All ranks call it, after the last step."""
+        if self.off != {True, False} and ranks.on_any(self.watch.have_changed()):
+            self._distrust("a frozen weight has changed at some time during the run")
 
     def summary(self) -> Finding:
         message = f"the prefix was skipped in {self.skipped} batches, and run in {self.computed}"
         return Finding("cache", "note", f"{message} (to fill the cache, or to check it)")
 
     @contextmanager
-    def active(self, labels: Any) -> Iterator[None]:
+    def active(self, labels: Any, reads: Reads) -> Iterator[None]:
         """Around one computation of the loss, and so never around generation."""
         decoder = self.prefix.decoder
-        with ExitStack() as undo, ExitStack() as call:
+        with ExitStack() as undo, ExitStack() as serving:
 
             def begin(_decoder: nn.Module, args: Any, kwargs: Any) -> None:
                 inputs = {**dict(zip(self.prefix.input_names, args, strict=False)), **kwargs}
-                if keys := self._keys_for(inputs, labels):
-                    call.enter_context(self._serving(inputs["input_ids"], keys))
+                if understood := self._understood(inputs, labels, reads):
+                    serving.enter_context(self._serving(*understood))
 
             undo.callback(decoder.register_forward_pre_hook(begin, with_kwargs=True).remove)
-            undo.callback(decoder.register_forward_hook(lambda *_: call.close()).remove)
+            undo.callback(decoder.register_forward_hook(lambda *_: serving.close()).remove)
             yield
 
-    def _warn_once(self, message: str) -> None:
+    def _warn_once(self, message: str, effect: str = "The result is not affected.") -> None:
         if message not in self.told:
-            tell(Finding("cache", "warning", f"{message}. The result is not affected."))
+            tell(Finding("cache", "warning", f"{message}. {effect}"))
         self.told.add(message)
+
+    def _distrust(self, reason: str) -> None:
+        """The prefix is not what the keys say, and we cannot tell since when."""
+        self.off = {True, False}
+        for key in self.written:
+            self.store.drop(key)
+        stale = f"Up to {self.skipped} batches may have had stale values. If that matters, run again without cache_dir."
+        self._warn_once(f"The prefix cache is off: {reason}", *[stale] * bool(self.skipped))
 
     def _on_any(self, condition: bool) -> bool:
         return ranks.on_any(condition) if self.lockstep else condition
 
-    def _keys_for(self, inputs: dict[str, Any], labels: Any) -> Keys | None:
+    def _reads(self, call: DecoderCall, labels: Any, reads: Reads) -> Reads:
+        """A head that pools, or picks a span, may look at padding."""
+        has_token_labels = isinstance(labels, torch.Tensor) and labels.shape == call.ids.shape
+        by_token = not labels.is_floating_point() if has_token_labels else labels is None and self.generates
+        return reads if by_token else Reads.ANYTHING
+
+    def _understood(self, inputs: dict[str, Any], labels: Any, reads: Reads) -> tuple[DecoderCall, Cut] | None:
         """None if the cache cannot serve this call."""
-        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self.prefix.weights):
-            self.off = {True, False}
-            self._warn_once("The prefix cache is off: a weight in the prefix has been thawed")
         if self.prefix.decoder.training in self.off:
             return None
-        keys = None
+        reason, is_changed = None, False
+        is_thawed = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights)
         try:
-            if not (reason := why_not_this_call(inputs, getattr(self.prefix.decoder, "config", None))):
-                device = inputs["input_ids"].device.type
-                autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-                context = f"{self.fingerprint} {autocast} {adapter_switches(self.prefix.layers)}"
-                keys = sample_keys(context, inputs, labels, self.generates)
+            is_changed = is_thawed or self.watch.seem_changed()
+            call = understand(inputs, self.prefix.decoder, self.prefix.parts(), reads)
+            call = replace(call, context=f"{call.context} {adapter_switches(self.prefix.layers)}")
+            cut = cache(partial(pieces_of, call, self.watch.fingerprint, labels, self._reads(call, labels, reads)))
+            cut(self.unpacks.get(call.form, False))
+        except UnsafeCall as refusal:
+            reason = str(refusal)
         except Exception as error:
             reason = f"we do not understand the input ({cause(error)})"
-        if refused := self._on_any(reason is not None):
+        if not self._on_any(is_changed or reason is not None):
+            return call, cut
+        if self._on_any(is_changed):
+            self.off = {True, False}
+            self._warn_once(
+                f"The prefix cache is off: a weight in the prefix has been {'thawed' if is_thawed else 'changed'}"
+            )
+        else:
             self._warn_once(f"The prefix cache is off for batches where {reason or 'another rank cannot use it'}")
-        return None if refused else keys
+        return None
 
     @contextmanager
-    def _serving(self, ids: torch.Tensor, keys: Keys) -> Iterator[None]:
+    def _serving(self, call: DecoderCall, cut: Cut) -> Iterator[None]:
         """One call of the decoder."""
-        training = self.prefix.decoder.training
-        stored = [self.store.get(key) for key, _ in keys]
-        complete = not self._on_any(any(entry is None for entry in stored) or training not in self.proved)
+        form = call.form
+        pieces = cut(self.unpacks.get(form, False))
+        stored = [self.store.get(piece.key) for piece in pieces]
+        probes = self._on_any(call.starts is not None and form not in self.unpacks)
+        is_lacking = any(entry is None for entry in stored) or call.context not in self.proved
+        complete = not (probes or self._on_any(is_lacking))
         skip = complete and self.hits >= CHECK_FIRST and self.hits % CHECK_EVERY != 0
         self.hits += complete
         if skip:
-            with self.prefix.skipped(partial(_as_batch, stored, ids.shape)):
+            with self.prefix.skipped(partial(_as_batch, pieces, stored, call.ids.shape)):
                 yield
             self.skipped += 1
             return
-        with self.prefix.observed(ids) as seen:
+        packed = ((row, starts[1]) for row, starts in enumerate(call.starts or ()) if len(starts) > 1)
+        with self.prefix.observed(call.ids, next(packed, (0, call.ids.shape[1])) if probes else None) as seen:
             yield
         self.computed += 1
+        if probes and call.starts and not seen.impurity:
+            # Chunked attention goes by a token's place in the row.
+            is_chunked = getattr(text_config(self.prefix.decoder), "attention_chunk_size", None)
+            self.unpacks[form] = not (seen.leaks or is_chunked)
+            pieces = cut(self.unpacks[form])
+            stored = [self.store.get(piece.key) for piece in pieces]
+            if not self.unpacks[form]:
+                self._warn_once(
+                    "Packed samples affect each other in this model, so a row hits only if it repeats whole"
+                )
+        self._conclude(call, seen, pieces, stored)
+
+    def _conclude(self, call: DecoderCall, seen: Observed, pieces: list[Piece], stored: list[Any]) -> None:
+        fault, differs, training = seen.impurity, False, self.prefix.decoder.training
         try:
-            fault = seen.impurity or self._keep(seen, keys, stored)
+            differs = not fault and not self._keep(call, seen, pieces, stored)
         except Exception as error:
             fault = f"our own code failed ({cause(error)})"
-        if self._on_any(fault is not None):
+        if self._on_any(differs):
+            self._distrust("a stored result differed from a fresh one, so the prefix depends on more than the sample")
+        elif self._on_any(fault is not None):
             self.off.add(training)
             phase = "training" if training else "evaluation"
             self._warn_once(f"The prefix cache is off in {phase}: {fault or 'another rank cannot use it'}")
         if self.store.full_because:
             self._warn_once(f"The prefix cache takes no new samples: {self.store.full_because}")
 
-    def _keep(self, seen: Observed, keys: Keys, stored: list[torch.Tensor | None]) -> str | None:
-        """Store what is new, and compare what is not."""
-        hidden, training = seen.output, self.prefix.decoder.training
-        if hidden is None or (hidden.shape[0] == hidden.shape[1] > 1 and training not in self.proved):
-            return None  # A square batch cannot show which dimension is the sequence.
-        self.proved.add(training)
-        for (key, length), entry, row in zip(keys, stored, hidden, strict=True):
+    def _keep(self, call: DecoderCall, seen: Observed, pieces: list[Piece], stored: list[Any]) -> bool:
+        """Store what is new, and compare what is not. False if that differs."""
+        hidden = seen.output
+        if hidden is None or (hidden.shape[0] == hidden.shape[1] > 1 and call.context not in self.proved):
+            return True  # A square batch cannot show which dimension is the sequence.
+        self.proved.add(call.context)
+        for piece, entry in zip(pieces, stored, strict=True):
             if entry is None:
-                self.store.put(key, row[:length])
-            elif not _close(entry, row[:length]):
-                self.store.drop(key)
-                return "a stored result differed from a fresh one, so the prefix depends on more than the sample"
-        return None
+                self.store.put(piece.key, hidden[piece.row, piece.span])
+                self.written.append(piece.key)
+            elif not _close(entry, hidden[piece.row, piece.span]):
+                self.store.drop(piece.key)
+                return False
+        return True
 
 
-def _as_batch(entries: list[Any], shape: torch.Size, device: torch.device) -> torch.Tensor:
+def _as_batch(pieces: list[Piece], entries: list[Any], shape: torch.Size, device: torch.device) -> torch.Tensor:
     hidden = torch.zeros(*shape, entries[0].shape[-1], dtype=entries[0].dtype, device=device)
-    for row, entry in zip(hidden, entries, strict=True):
-        row[: len(entry)] = entry
+    for piece, entry in zip(pieces, entries, strict=True):
+        hidden[piece.row, piece.span] = entry
     return hidden
 
 
@@ -158,8 +211,4 @@ def _close(stored: torch.Tensor, fresh: torch.Tensor) -> bool:
     """Other padding changes the order of sums, and with it the last bits."""
     if stored.shape != fresh.shape or stored.dtype != fresh.dtype:
         return False
-    exact = fresh.dtype == torch.float32 and not torch.is_autocast_enabled(fresh.device.type)
-    # TF32 keeps no more bits than fp16 does.
-    tolerance = 1e-3 if exact and not (fresh.is_cuda and torch.get_float32_matmul_precision() != "highest") else 5e-2
-    error = (stored.to(fresh.device).float() - fresh.float()).norm(dim=-1)
-    return bool((error / fresh.float().norm(dim=-1).clamp(min=1e-12)).mean() <= tolerance)
+    return bool(relative_errors(stored, fresh).mean() <= (1e-3 if computes_exactly(fresh) else 5e-2))

@@ -7,14 +7,16 @@ from typing import Any, TypeVar
 
 from ..config.flags import FreezeFlags, options_from
 from ..config.options import Options
+from ..models.patching import replaced
 from ..prefix.held_weights import HeldWeights
+from .final_saves import save_model, write_model
 from .internals import callbacks_of, install_entry_points, placing_after
 from .managed import ManagedTrainer
-from .saves import save_model
 from .setup import ModelSetup
 from .train import TrainCall
 
 T = TypeVar("T")
+_SAVING = "_hf_freeze_saving"
 _MOST_CALLBACKS = 100  # a longer list is a data set
 
 for_every_trainer: list[Options] = []  # filled by `hf-freeze run`
@@ -22,7 +24,7 @@ _running: list[TrainCall] = []
 
 
 def activate() -> None:
-    install_entry_points(__init__=_init, train=_train, save_model=_save_model)
+    install_entry_points(__init__=_init, train=_train, save_model=_save_model, write_model=_write_model)
 
 
 def running_call(args: Any) -> TrainCall | None:
@@ -79,6 +81,17 @@ def _save_model(original: Callable[..., None], trainer: Any, output_dir: Any = N
     if managed is None:
         return save()
     folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
-    if call and call.saves and call.saves.folder == folder:
-        return call.saves.save_weights(save)
-    return save_model(managed, folder, save)
+    with replaced(trainer, _SAVING, True):
+        if call and call.saves and call.saves.folder == folder:
+            return call.saves.save_weights(save)
+        return save_model(managed, folder, save)
+
+
+def _write_model(original: Callable[..., None], trainer: Any, output_dir: Any = None, state_dict: Any = None) -> None:
+    managed, call = _managed(trainer), running_call(trainer.args)
+    write = partial(original, output_dir, state_dict=state_dict)
+    is_checked_later = _SAVING in vars(trainer) or (call and call.saves and call.saves.folder)
+    # A subclass may write more after this call.
+    if managed is None or not managed.verifying or is_checked_later or managed.saves_its_own_way:
+        return write()
+    return write_model(managed, Path(trainer.args.output_dir if output_dir is None else output_dir), state_dict, write)

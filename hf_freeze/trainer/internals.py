@@ -1,5 +1,6 @@
 """The one module that reaches into Trainer. A test fails by name when anything listed here moves."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 
@@ -22,7 +24,7 @@ from ..versions import installed
 STEPS = {
     "place_model": "_move_model_to_device",
     "loop": "_inner_training_loop",  # starts with the final model, before the optimizer and any wrapper
-    **{name: name for name in ("create_optimizer", "training_step", "compute_loss", "log")},
+    **{name: name for name in ("create_optimizer", "training_step", "compute_loss", "prediction_step", "log")},
     "save_checkpoint": "_save_checkpoint",
     "write_model": "_save",
     "load_checkpoint": "_load_from_checkpoint",
@@ -35,17 +37,19 @@ STEPS = {
 FUNCTION_STEPS = {"load_engine": "deepspeed_load_checkpoint", "rotate": "rotate_checkpoints"}
 trainer_module = sys.modules[Trainer.__module__]
 callbacks_of = attrgetter("callback_handler.callbacks")
+# The losses in these modules read the logits only where there is a label or a mask, and nothing else.
+_KNOWN_LOSSES = ("transformers.", "peft.", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
 _MARK = "_hf_freeze_entry"
 
 
 def install_entry_points(**wrappers: Callable[..., Any]) -> None:
-    """Route Trainer's public methods through `wrapper(original, trainer, ...)`, once.
+    """Route Trainer's methods through `wrapper(original, trainer, ...)`, once.
 
     Callbacks cannot do this job: none is called between model_init and the optimizer, or around a save.
     """
-    for name, wrapper in wrappers.items():
-        original = getattr(Trainer, name)
-        if not getattr(original, _MARK, False):
+    for step, wrapper in wrappers.items():
+        original = getattr(Trainer, name := STEPS.get(step, step), None)
+        if original and not getattr(original, _MARK, False):
             setattr(Trainer, name, _entry_point(original, wrapper))
 
 
@@ -130,6 +134,20 @@ class TrainerAccess:
     @property
     def makes_own_scheduler(self) -> bool:
         return _overrides(self._trainer, "create_scheduler", "create_optimizer_and_scheduler")
+
+    @property
+    def has_known_loss(self) -> bool:
+        """Ask before any step is wrapped."""
+        owners = [self._trainer, self.model, *pretrained_models(self.model).values()]
+        kinds = (kind for owner in owners for kind in type(owner).__mro__ if kind is not nn.Module)
+        own = [kind for kind in kinds if not kind.__module__.startswith(_KNOWN_LOSSES)]
+        steps = (name for kind in own for name in vars(kind) if re.search("loss|forward|_step$", name))
+        assigned = (
+            vars(owner).get(name)
+            for owner in owners
+            for name in ("compute_loss", "compute_loss_func", "_loss_function")
+        )
+        return not any(steps) and not any(assigned)
 
     @property
     def saves_its_own_way(self) -> bool:

@@ -7,13 +7,14 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from ..checkpoints.losses import lost_in_saves
 from ..config.options import FreezeOptions
 from ..config.parsing import AUTO
 from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import FreezeError, tell, tolerating_failure
-from ..freezing.apply import freeze_weights, model_parts
-from ..freezing.head import is_head_tied, untie_head
+from ..freezing.apply import earlier_freeze, freeze_weights, model_parts
+from ..freezing.head import is_head_tied, record_split_head, untie_head
 from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.report import describe
 from ..freezing.selection import Selection, select
@@ -110,6 +111,12 @@ class ModelSetup:
         loaded = LoadedWeights.in_memory(self.trainer.model, self.trainer.args.device)
         return plan_storage(loaded, selection, options, self.settings)
 
+    @tolerating_failure("The search for weights that a save would lose")
+    def warn_of_losses(self) -> None:
+        tell(*record_split_head(self.trainer.model))
+        if not self.trainer.saves_its_own_way:
+            tell(*lost_in_saves(self.trainer.model))
+
     @tolerating_failure("The report")
     def report(self, selection: Selection) -> None:
         trainer, held = self.trainer, HeldWeights.of(self.trainer.model)
@@ -121,6 +128,7 @@ class ModelSetup:
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes)
         tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
+        tell(*earlier_freeze(trainer.model, selection))
 
     @tolerating_failure("Mending the engine's settings")
     def prepare_engine(self, selection: Selection) -> None:

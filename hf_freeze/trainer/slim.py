@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.scanner import Scanner
 from ..checkpoints.slim import SharedShards, is_shared, why_not_slim
-from ..checkpoints.values import Fingerprints, matches
+from ..checkpoints.values import Fingerprints, matches_in_order
 from ..checkpoints.verify import Verification
 from ..engines import ranks
 from ..findings import Finding, tell
@@ -49,9 +50,9 @@ class SlimSaves:
             expected, tensors = self.trainer.expected_weights(), resumed.tensors
             groups = expected.groups(key for key in tensors if is_shared(tensors[key].tensor.path))
             names = {expected.first_name[name] for group in groups for name in group.names}
-            is_same = all(matches(group, tensors, fingerprints, loaded=True) for group in groups)
+            is_same = all(matches_in_order(group, tensors, fingerprints) for group in groups)
             if is_same and names == set(frozen_names(self.trainer.model)):
-                self.shards.adopt(resumed.path)
+                self.shards.adopt(resumed.path, resumed.scanner)
 
         ranks.run_without_timeout(adopt)
         self.in_shards = self._frozen(fingerprints)
@@ -61,9 +62,11 @@ class SlimSaves:
         return self.trainer.engine.saving_slim(self.trainer.wrapped, frozen, folder)
 
     @contextmanager
-    def weights(self, folder: Path, now: Fingerprints) -> Iterator[None]:
+    def weights(self, folder: Path, now: Fingerprints, scanner: Scanner) -> Iterator[None]:
         trainer, frozen = self.trainer, set(frozen_names(self.trainer.model, aliases=True))
-        can_link = ranks.run_without_timeout(lambda: not trainer.args.should_save or self.shards.can_link_into(folder))
+        can_link = ranks.run_without_timeout(
+            lambda: not trainer.args.should_save or self.shards.can_link_into(folder, scanner)
+        )
         # A callback may have thawed or frozen more, or written to a frozen weight.
         before, self.in_shards = self.in_shards, self._frozen(now)
         afresh = ranks.on_any(not (can_link and now) or before != self.in_shards)
@@ -71,7 +74,9 @@ class SlimSaves:
         def write_model(write: Callable[..., None], folder: str, state_dict: Any = None) -> None:
             if trainer.args.should_save:
                 state = unwrapped(trainer.model).state_dict() if state_dict is None else state_dict
-                self.shards.save(Path(folder), lambda part: write(folder, state_dict=part), state, frozen, afresh)
+                self.shards.save(
+                    Path(folder), lambda part: write(folder, state_dict=part), state, frozen, afresh, scanner
+                )
 
         gathering = nullcontext() if afresh else trainer.engine.gathering_without(trainer.wrapped, frozen)
         with trainer.around(write_model=write_model), gathering:

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from transformers import TrainerCallback
 
 from ..checkpoints.divergence import DivergenceWatch
-from ..findings import tell
+from ..findings import tell, tolerating_failure
+from ..models.patching import replaced
+from ..prefix.calls import Reads
 from ..prefix.runner import PrefixRunner
 from .advice import Advice
 from .managed import ManagedTrainer
@@ -29,6 +31,7 @@ class TrainCall(TrainerCallback):
         self.saves: CheckpointSaves | None = None
         self.steps: FrozenSteps | None = None
         self.runner: PrefixRunner | None = None
+        self.reads = Reads.LABELLED_POSITIONS if trainer.has_known_loss else Reads.ANYTHING
 
     def _wrapping(self, *steps: str) -> Any:
         return self.trainer.around(**{step: getattr(self, step) for step in steps})
@@ -41,7 +44,8 @@ class TrainCall(TrainerCallback):
                 resume_from = resume.choose(resume_from)
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
                 undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
-                undo.enter_context(self._wrapping("training_step", "compute_loss", "log", "save_checkpoint"))
+                undo.enter_context(self._wrapping("training_step", "compute_loss", "prediction_step"))
+                undo.enter_context(self._wrapping("log", "save_checkpoint"))
             undo.callback(self.setup.release_weights)
             undo.push(lambda kind, *_: self.advice.close(finished=kind is None))
             try:
@@ -77,6 +81,7 @@ class TrainCall(TrainerCallback):
                 self.setup.prepare_engine(selection)
                 self.steps = FrozenSteps(trainer, selection, undo)
             if trainer.freezing or trainer.verifying:
+                self.setup.warn_of_losses()
                 self.saves = CheckpointSaves(trainer)
             self.divergence = DivergenceWatch()
             return original(*args, **kwargs)
@@ -114,8 +119,15 @@ class TrainCall(TrainerCallback):
         return loss
 
     def compute_loss(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.runner.active(labels_of(inputs)) if self.runner else nullcontext():
+        with self.runner.active(labels_of(inputs), self.reads) if self.runner else nullcontext():
             return original(model, inputs, *args, **kwargs)
+
+    def prediction_step(
+        self, original: Step, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        gives_logits = not prediction_loss_only and self.reads is Reads.LABELLED_POSITIONS
+        with replaced(self, "reads", Reads.ALL_POSITIONS if gives_logits else self.reads):
+            return original(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self.steps:
@@ -126,6 +138,11 @@ class TrainCall(TrainerCallback):
         if (trainer := self.trainer).verifying:
             findings = self.divergence.after_step(trainer.state.global_step, trainer.accelerator)
             tell(*findings, stop=trainer.stops_on_damage)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self.runner:
+            with tolerating_failure("The last check of the prefix cache"):
+                self.runner.finish()
 
     def log(self, original: Step, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if self.steps:

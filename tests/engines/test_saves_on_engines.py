@@ -14,6 +14,7 @@ from helpers.damage import spoiling
 from helpers.folders import KEEPING_ONE, folders
 from helpers.two_ranks import SHARDED, load_base, observe
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
+from hf_freeze.checkpoints import scanner
 
 pytestmark = pytest.mark.slow
 
@@ -159,3 +160,22 @@ def test_deepspeeds_legacy_format_and_a_resume_in_another_dtype_are_sound():
     tiny.saved_model()
     assert len(two_ranks.launch(saved_unusually, {"checkpoint_serialization": False})[0]) == 8
     assert verify_checkpoint("out").findings == []
+
+
+def saved_and_counted_under(engine):
+    read, scan = [], scanner.scan
+    scanner.scan = lambda tensor, *rest: (
+        read.append((tensor.path.name, tensor.name, tensor.offset)) or scan(tensor, *rest)
+    )
+    run = observe(engine, load_base, FreezeTopN(2), max_steps=2, save_strategy="steps", save_steps=2)
+    return run["weights"], read
+
+
+@pytest.mark.parametrize("engine", ["zero1", "zero3"])
+def test_ranks_share_the_reading_and_zero_to_fp32_has_the_frozen_weights(engine):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    tiny.saved_model()
+    (weights, first), (_, second) = two_ranks.launch(saved_and_counted_under, engine)
+    assert len(second) > 0.4 * len(first + second) and not set(first) & set(second)
+    tiny.assert_same_weights(get_fp32_state_dict_from_zero_checkpoint("out/checkpoint-2"), weights)

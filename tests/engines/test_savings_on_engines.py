@@ -6,13 +6,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 from helpers import tiny, two_ranks
+from helpers.batches import ragged
 from helpers.folders import new_bytes, trainable_bytes
 from helpers.models import from_bf16, narrow_share, untied, with_masters
 from helpers.two_ranks import SHARDED, broken_and_unbroken, load_base, observe
 from hf_freeze import FreezeTopN, verify_checkpoint
+from hf_freeze.engines.tensors import local_part
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +95,25 @@ def test_ranks_agree_on_skipping(engine):
     for run in runs:
         tiny.assert_same_weights(run["weights"], reference["weights"], 1e-5)
     assert int(runs[0]["printed"].partition("was skipped in ")[2].split()[0]) >= 6
+
+
+def packed_and_edited_under(engine):
+    def edit(model, **_):
+        with torch.no_grad():
+            local_part(next(w for name, w in model.named_parameters() if "layers.1" in name)).mul_(1 + dist.get_rank())
+
+    data = [{"input_ids": sample["input_ids"].tolist()} for sample in ragged()]
+    settings = dict(data=data, collator=DataCollatorWithFlattening(), max_steps=10, learning_rate=1e-3)
+    callbacks = (FreezeTopN(2, verify=False, cache_dir=folder) for folder in (None, "cache"))
+    return [observe(engine, load_base, callback, tiny.on("step_end", edit, 8), **settings) for callback in callbacks]
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_ranks_probe_packed_batches_and_notice_an_edit_together(engine):
+    tiny.saved_model()
+    reference, run = two_ranks.launch(packed_and_edited_under, engine)[0]
+    tiny.assert_same_weights(run["weights"], reference["weights"], 1e-5)
+    assert "was skipped in 3 " in run["printed"]
 
 
 def with_masters_under(engine):

@@ -1,4 +1,4 @@
-"""Every causal-LM and image-text architecture that builds on the meta device."""
+"""Every causal-LM, image-text, audio and classification architecture that builds on the meta device."""
 
 import contextlib
 
@@ -20,9 +20,9 @@ pytestmark = pytest.mark.slow
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
-def architectures():
-    names = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES]
-    for kind, name in sorted({pair for mapping in names for pair in mapping.items()}):
+def architectures(*tasks):
+    names = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks]
+    for kind, name in sorted({pair for mapping in names for pair in mapping.items() if isinstance(pair[1], str)}):
         for config_class in (transformers.CONFIG_MAPPING[kind], None):
             with contextlib.suppress(Exception), without_upstream_logs():
                 with on_meta():
@@ -39,7 +39,7 @@ class Arrived(Exception):
     pass
 
 
-def really_feeding(model, first_layer):
+def really_feeding(model, first_layer, inputs=None):
     """The weights that autograd finds behind the first layer's inputs; None if tokens alone will not do."""
     log, stand_ins, names = AllocationLog(), {}, {}
     inside = {id(module) for module in first_layer[0].modules()}
@@ -63,7 +63,7 @@ def really_feeding(model, first_layer):
     first_layer[0].register_forward_pre_hook(stop, with_kwargs=True)
     try:
         with without_upstream_logs(), log:
-            model.eval()(input_ids=torch.full((1, 8), 5))
+            model.eval()(**inputs(log) if inputs else {"input_ids": torch.full((1, 8), 5)})
     except Arrived as arrived:
         pending, seen = arrived.args[0], set()
     except Exception:
@@ -122,7 +122,7 @@ def faults(model):
 
 def test_every_architecture_works_or_lists_its_candidates():
     wrong, refused, total, traced = {}, [], 0, 0
-    for name, model in architectures():
+    for name, model in architectures("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"):
         total += 1
         try:
             found = list(faults(model))
@@ -136,3 +136,42 @@ def test_every_architecture_works_or_lists_its_candidates():
     print(f"{total} built, {traced} checked against autograd, refused: {refused}")
     assert not wrong, "\n".join(map(str, wrong.items()))
     assert total > 150 and len(refused) <= 0.02 * total and traced >= 0.8 * total
+
+
+def plausible_inputs(model):
+    config, name = model.config, model.main_input_name
+    side = getattr(config, "image_size", None) or 224
+    shapes = {
+        "input_values": (1, 8000),
+        "pixel_values": (
+            1,
+            getattr(config, "num_channels", 3),
+            *(side if isinstance(side, list | tuple) else [side] * 2),
+        ),
+    }
+    return (lambda log: {name: log.like(torch.empty(shapes[name]))}) if name in shapes else None
+
+
+def test_audio_and_classification_architectures_freeze_what_feeds_them_and_report_no_false_tie():
+    tasks = ("CTC", "AUDIO_CLASSIFICATION", "SPEECH_SEQ_2_SEQ", "SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION")
+    wrong, refused, total, traced = {}, [], 0, 0
+    for name, model in architectures(*tasks):
+        total += 1
+        try:
+            selector = Selector(model, FreezeOptions(1))
+        except FreezeError as error:
+            assert "layers_path" in str(error)
+            refused.append(name)
+            continue
+        selection, stack = selector.select(1), selector.stack
+        aliases = [alias.rpartition(".")[0] for alias, first in selector.first_name.items() if alias != first]
+        shared = aliases + [first.rpartition(".")[0] for alias, first in selector.first_name.items() if alias != first]
+        if untied := set(selection.tied) - set(shared):
+            wrong[name] = f"called tied: {untied}"
+        truth = really_feeding(model, (model.get_submodule(stack.layers[0][0]), stack.path), plausible_inputs(model))
+        traced += truth is not None
+        if missed := (truth or set()) - set(selection.frozen):
+            wrong[name] = f"feeds the layers but trains: {sorted(missed)[:3]}"
+    print(f"{total} built, {traced} checked against autograd, refused: {refused}")
+    assert not wrong, "\n".join(map(str, wrong.items()))
+    assert total > 150 and len(refused) <= 0.1 * total and traced >= 0.7 * total

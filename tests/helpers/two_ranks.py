@@ -133,6 +133,7 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
     AcceleratorState._reset_state(reset_partial_state=True)
     unset_hf_deepspeed_config()
     settings = ENGINES[engine]
+    collator = changes.pop("collator", None)
     model = load() if settings.get("late") else None
     if "stage" in settings:
         deepspeed = importlib.import_module("deepspeed")
@@ -152,7 +153,7 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
             os.environ["FSDP_STATE_DICT_TYPE"] = options.get("state_dict_type", "FULL_STATE_DICT")
     data = tiny.samples(32) if data is None else data
     model = tiny.without_kv_cache(model or load(), changes)
-    return kind(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=list(callbacks))
+    return kind(model, arguments, collator, train_dataset=data, eval_dataset=data[:4], callbacks=list(callbacks))
 
 
 def assert_engine(run, engine):

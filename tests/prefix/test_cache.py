@@ -24,7 +24,8 @@ def counted(subject, *callbacks, **changes):
         for name, module in subject.named_modules()
         if name.endswith(("layers.0", "h.0")) and "vision" not in name
     )
-    first.register_forward_hook(lambda *_: calls.append(1))
+    forward = first.forward  # A hook would switch the cache off.
+    first.forward = lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs)
     return tiny.train(subject, *callbacks, **{**EPOCHS, **changes}), len(calls)
 
 
@@ -103,7 +104,14 @@ def test_a_later_run_hits_and_a_changed_model_or_sample_misses():
 
 def with_context_mixed_in():
     subject = tiny.model()
-    subject.model.layers[0].mlp.register_forward_hook(lambda _m, _i, output: output + 50 * output.mean(0))
+    forward = subject.model.layers[0].mlp.forward
+    subject.model.layers[0].mlp.forward = lambda hidden: forward(hidden) + 50 * forward(hidden).mean(0)
+    return subject
+
+
+def with_a_hook():
+    subject = tiny.model()
+    subject.model.layers[1].mlp.register_forward_hook(lambda _m, _i, output: output * 2)
     return subject
 
 
@@ -122,6 +130,7 @@ PLAIN = dict(data=tiny.samples(8), collator=None)
         (tiny.model, {"keep": "embed_tokens"}, {}, "trains upstream"),
         (llava, {}, {**PLAIN, "data": with_images()}, "given embeddings"),
         (lookalikes.chatglm, {}, PLAIN, "not laid out"),
+        (with_a_hook, {}, {}, "a hook of your own"),
         (with_context_mixed_in, {}, PLAIN, "differed from a fresh one"),
     ],
 )

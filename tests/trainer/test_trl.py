@@ -80,3 +80,19 @@ def test_a_reference_model_that_trl_loads_has_the_dtype_that_the_policy_was_load
     policy, arguments = AutoModelForCausalLM.from_pretrained(folder), tiny.arguments(kind=DPOConfig, bf16=True)
     run = DPOTrainer(policy, args=arguments, train_dataset=pairs, callbacks=[FreezeTopN(2)])
     assert narrow_share(policy) > 0.9 and run.ref_model.dtype == torch.float32
+
+
+@pytest.mark.parametrize("way", [{"padding_free": True, "max_length": None}, {"packing": True, "max_length": 40}])
+def test_sft_batches_without_padding_hit_the_cache(way, capsys):
+    from trl import SFTConfig, SFTTrainer
+
+    def run_with(**options):
+        arguments = tiny.arguments(kind=SFTConfig, bf16=False, max_steps=12, learning_rate=1e-3, **way)
+        run = SFTTrainer(
+            str(tiny.saved_model()), arguments, train_dataset=texts(), callbacks=[FreezeTopN(2, **options)]
+        )
+        run.train()
+        return run
+
+    tiny.assert_same_run(run_with(cache_dir="cache"), run_with(), 1e-5)
+    assert int(capsys.readouterr().err.partition("was skipped in ")[2].split()[0]) >= 5

@@ -187,3 +187,22 @@ def test_notes_start_on_a_line_of_their_own_beside_a_progress_bar(capsys):
     tiny.train(tiny.model(), FreezeTopN(2), disable_tqdm=False)
     shown = [line.rpartition("\r")[2] for line in capsys.readouterr().err.split("\n")]
     assert [line for line in shown if "[backward]" in line][0].startswith("hf_freeze: note")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("options", "named"), [(dict(n=1), "layers 1-2 on"), (dict(n=3, keep="layers.0"), "layers 0 on")]
+)
+def test_a_cell_that_is_run_again_asking_for_less_is_warned_and_the_line_undoes_it(options, named, lora):
+    model = tiny.with_lora(tiny.model()) if lora else tiny.model()
+    tiny.trainer(model, FreezeTopN(3))
+    with tiny.warned() as warnings:
+        tiny.trainer(model, FreezeTopN(3)).train()
+        tiny.train(model, FreezeTopN(**options))
+        with tiny.warned() as first:
+            tiny.train(model, FreezeTopN(**options))
+        exec(first[0].partition(" call ")[2].removesuffix(" first."))
+        run = tiny.train(model, FreezeTopN(**options))
+    fresh = tiny.train(tiny.with_lora(tiny.model()) if lora else tiny.model(), FreezeTopN(**options))
+    assert len(warnings) == 1 and named in warnings[0]
+    assert run.state.log_history[0]["trainable_parameters"] == fresh.state.log_history[0]["trainable_parameters"]

@@ -1,0 +1,69 @@
+"""What checkpoints and final saves share: holding a save against the Trainer's model."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from ..checkpoints.fingerprints import take_fingerprints
+from ..checkpoints.fresh_save import FilesBefore, verify_and_record
+from ..checkpoints.layout import is_checkpoint_name
+from ..checkpoints.record import Record
+from ..checkpoints.values import Fingerprints
+from ..checkpoints.verify import Known
+from ..engines import ranks
+from ..findings import Finding, tell, tolerating_failure
+from ..models.adapters import has_adapters, is_read_by_save
+from ..models.tree import frozen_names
+from .managed import ManagedTrainer
+
+COMPARISON = "Comparing saves with the model in memory"
+
+
+def live_fingerprints(trainer: ManagedTrainer) -> Fingerprints:
+    if (expected := trainer.history.expected) is not None:
+        with tolerating_failure(COMPARISON):
+            return take_fingerprints(trainer.model, expected, trainer.engine.shards_weights)
+    return {}
+
+
+def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -> None:
+    stop = trainer.stops_on_damage
+    tell(*[Finding("corrupt-save", "warning", heading)] * (not stop), *errors, heading=heading, stop=stop)
+
+
+def record_of(trainer: ManagedTrainer) -> Record:
+    selection = trainer.history.selection
+    return Record(frozen=frozen_names(trainer.model), frozen_layers=selection.n if selection else None)
+
+
+def verify_save(
+    trainer: ManagedTrainer, folder: Path, known: Known, before: FilesBefore, with_config: bool = True
+) -> list[Finding]:
+    engine = trainer.engine
+    # On other nodes, an engine that shards the weights has none to write.
+    has_weights = ranks.rank() == 0 or not engine.shards_weights
+    if not trainer.args.should_save or not (has_weights or is_checkpoint_name(folder)):
+        return []
+    known = replace(
+        known,
+        in_run=True,
+        adapter=has_adapters(trainer.model),
+        is_standard=known.is_standard and trainer.saves_every_weight,
+        is_foreign=lambda path: before.is_untouched(path) or engine.writes_later(path),
+        expected=trainer.history.expected,
+    )
+    with tolerating_failure(f"The check of {folder}"):
+        may_skip_weights = engine.resumes_by_itself or not known.is_standard
+        return verify_and_record(
+            folder, known, before, record_of(trainer), may_skip_weights, with_config and trainer.saves_every_weight
+        )
+    return []
+
+
+def with_frozen_adapters(trainer: ManagedTrainer) -> AbstractContextManager[None]:
+    """Trainer has an engine gather a PEFT model without its frozen weights, and so without the adapters we froze."""
+    ours = trainer.history.were_trainable
+    if not (ours and has_adapters(trainer.model) and trainer.wrapped is not trainer.model):
+        return nullcontext()
+    base = (name for name in frozen_names(trainer.model, aliases=True) if not is_read_by_save(name))
+    return trainer.engine.gathering_without(trainer.wrapped, set(base) - ours)
