@@ -12,8 +12,8 @@ import xxhash
 from .bit_sums import SUMMABLE, BitSums
 from .stored import ITEM_SIZES, Damaged, StoredTensor
 
-# Small enough to stay in the processor's cache between the passes over it.
-CHUNK_BYTES = 2**19
+# Small enough to stay in the processor's cache between passes, and large enough that threads seldom wait for the GIL.
+CHUNK_BYTES = 2**21
 # With the sign bit cleared, floats order like integers, so one integer maximum finds NaN, inf and the peak.
 _FIRST_NON_FINITE = {"F64": 0x7FF << 52, "F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00, "F8_E5M2": 0x7C}
 _FIRST_NON_FINITE["F8_E4M3"] = 0x7F

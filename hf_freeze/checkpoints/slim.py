@@ -15,6 +15,7 @@ from torch import nn
 
 from ..config.settings import RunSettings
 from ..engines import engine_for
+from ..findings import tolerating_failure
 from ..models.adapters import has_adapters
 from ..models.tree import is_quantized, plain_name, pretrained_models
 from .layout import SAFETENSORS_INDEX
@@ -49,8 +50,9 @@ class SharedShards:
 
     def adopt(self, folder: Path, scanner: Scanner) -> None:
         """Take the frozen shards of a checkpoint that is known to be sound."""
-        self._digests = {path.name: _digest(path, scanner) for path in sorted(folder.glob(_FROZEN))}
-        self._home = folder
+        self._digests, self._home = {}, folder
+        with tolerating_failure("Reading the frozen shards"):
+            self._digests = {path.name: _digest(path, scanner) for path in sorted(folder.glob(_FROZEN))}
 
     def can_link_into(self, folder: Path, scanner: Scanner) -> bool:
         """Reads the shards through, since damage to one would spread to every later checkpoint."""

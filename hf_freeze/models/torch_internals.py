@@ -30,8 +30,8 @@ def ask_for_input_gradient(module: nn.Module, asks: bool) -> None:
     vars(module)["_requires_grad"] = asks
 
 
-def forward_hooks(module: nn.Module) -> dict[int, Any]:
-    return {**module._forward_pre_hooks, **module._forward_hooks}
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def write_count(tensor: Any) -> int:

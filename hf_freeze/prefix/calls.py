@@ -1,5 +1,6 @@
 """One call of the decoder: whether the prefix's output is known to be all that it needs, and what that depends on."""
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models.torch_internals import forward_hooks
+from ..models.torch_internals import forward_hook_tables
 from ..models.tree import is_kv_cache
 
 _EXTRA_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attentions")
@@ -18,7 +19,7 @@ _BOUNDARY_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q",
 _IDLE_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache")
 _BOOKKEEPING = "name_or_path architectures use_cache transformers_version dtype torch_dtype problem_type".split()
 _ENGINE_STATE = ("_", "ds_", "applied_", "gradient_checkpointing")
-_LIBRARIES = ("hf_freeze", "accelerate", "deepspeed", "peft", "torch", "transformers", "trl")
+_LIBRARIES = ("hf_freeze.", "accelerate.", "deepspeed.", "peft.", "torch.", "transformers.", "trl.")
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -50,7 +51,7 @@ class DecoderCall:
         return self.context, len(self.ids) > 1
 
 
-def understand(inputs: dict[str, Any], decoder: nn.Module, parts: Iterable[nn.Module], reads: Reads) -> DecoderCall:
+def understand(inputs: dict[str, Any], decoder: nn.Module, parts: list[nn.Module], reads: Reads) -> DecoderCall:
     """`parts` are the modules that compute the prefix. Raises UnsafeCall for all that is not known to be safe."""
     inputs = {name: value for name, value in inputs.items() if value is not None}
     config = getattr(decoder, "config", decoder)
@@ -68,6 +69,8 @@ def understand(inputs: dict[str, Any], decoder: nn.Module, parts: Iterable[nn.Mo
     keeps_keys = bool(inputs.get("use_cache", getattr(config, "use_cache", False))) and not is_checkpointed
     if keeps_keys and reads is Reads.ANYTHING:
         raise UnsafeCall("a loss of your own may reuse past_key_values (if it does not, set config.use_cache = False)")
+    if reads is Reads.ANYTHING and users_hooks(parts):
+        raise UnsafeCall("a loss of your own may read what a hook sees in the frozen layers")
     device = ids.device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     given = sorted(name for name in _BOUNDARY_INPUTS if name in inputs)
@@ -92,13 +95,18 @@ def _settings(owner: Any) -> list[tuple[str, Any]]:
 
 def _state(module: nn.Module) -> Any:
     """What a callback may have switched: dropout, train or eval, an adapter's scale, the code."""
-    for hook in forward_hooks(module).values():
-        if (name := _code_name(hook)).partition(".")[0] not in _LIBRARIES:
-            raise UnsafeCall(f"a hook of your own, {name}, runs in the frozen layers")
-    return type(module).__name__, _code_name(module.forward), _settings(module)
+    hooks = [_code_name(table[key]) for table, key in users_hooks([module])]
+    return type(module).__name__, _code_name(module.forward), hooks, _settings(module)
+
+
+def users_hooks(modules: Iterable[nn.Module]) -> list[tuple[dict[int, Any], int]]:
+    """Each as its table and its key there."""
+    tables = (table for module in modules for table in forward_hook_tables(module) if table)
+    return [(table, key) for table in tables for key in table if not _code_name(table[key]).startswith(_LIBRARIES)]
 
 
 def _code_name(function: Any) -> str:
+    function = inspect.unwrap(function)
     function = getattr(function, "func", function)
     return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
 

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from ..freezing.selection import Selection
-from ..models.torch_internals import around_call
+from ..models.torch_internals import around_call, write_count
 from ..models.tree import hidden_state, is_kv_cache, is_within, lineage, modules_by_path, tensors_in, text_config
 from ..text import some
+from .calls import users_hooks
 
 
 def why_impure(model: nn.Module, selection: Selection) -> str | None:
@@ -120,10 +121,25 @@ class Prefix:
                     seen.impurity = "the frozen prefix is random (dropout, NEFTune or router jitter)"
             return output
 
-        with self._routed(run):
+        def watch(hook: Callable[..., Any], *args: Any) -> Any:
+            writes = list(map(write_count, tensors_in(args)))
+            result = hook(*args)
+            if result is not None or writes != list(map(write_count, tensors_in(args))):
+                seen.impurity = "a hook of your own changes what a frozen layer computes"
+            return result
+
+        with self._routed(run), ExitStack() as undo:
+            for table, key in users_hooks(self.parts()):
+                undo.callback(_put_back, table, key, table[key])
+                table[key] = partial(watch, table[key])
             yield seen
         if seen.calls != len(self.layers):
             seen.impurity = seen.impurity or "the frozen layers do not run exactly once each"
+
+
+def _put_back(table: dict[int, Any], key: int, hook: Any) -> None:
+    if key in table:  # it may have removed itself
+        table[key] = hook
 
 
 def _run_disturbed(call: Callable[..., Any], args: Any, kwargs: Any, row: int, end: int) -> Any:

@@ -24,8 +24,7 @@ def counted(subject, *callbacks, **changes):
         for name, module in subject.named_modules()
         if name.endswith(("layers.0", "h.0")) and "vision" not in name
     )
-    forward = first.forward  # A hook would switch the cache off.
-    first.forward = lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs)
+    first.register_forward_hook(lambda *_: calls.append(1))
     return tiny.train(subject, *callbacks, **{**EPOCHS, **changes}), len(calls)
 
 
