@@ -18,7 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, _PATHS)))
 
 import pytest  # noqa: E402
 
-OPTIONAL = ("datasets", "deepspeed", "peft", "trl")
+OPTIONAL = ("bitsandbytes", "datasets", "deepspeed", "peft", "trl")
 pytest.register_assert_rewrite("helpers")
 
 

@@ -86,3 +86,4 @@ class FreezeOptions(Options):
     store_16bit: bool = _option(True, switch, "Under mixed precision, hold frozen fp32 matrices in 16 bits, if exact.")
     trainable_dtype: str | None = _option(None, _float32, "float32: fp32 masters for what trains, in a 16-bit model.")
     untie_head: bool = _option(False, switch, "Give a tied head its own trainable copy; the embeddings stay frozen.")
+    stream_weights: bool = _option(False, switch, "Keep frozen weights off the GPU, and pass them through it by layer.")

@@ -31,6 +31,7 @@ class Engine:
     may_save_nothing = False  # in some set-ups save_model() returns without having written
     why_one_dtype: str | None = None  # what keeps frozen weights from having another dtype than trainable ones
     why_not_slim: str | None = None
+    why_not_streamed: str | None = None  # its name, and what it offers instead
     verb = "optimizes"
 
     def __init__(self, accelerator: Any) -> None:

@@ -33,6 +33,7 @@ def mark_leaves(blocks: Iterable[nn.Module]) -> None:
 
 class DeepSpeed(Engine):
     casts_weights = resumes_by_itself = True
+    why_not_streamed = "DeepSpeed, which places the weights itself. Use ZeRO-3's offload_param in its place."
 
     def __init__(self, accelerator: Any) -> None:
         super().__init__(accelerator)

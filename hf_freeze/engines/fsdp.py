@@ -28,6 +28,7 @@ class Fsdp2(Engine):
     shards_weights = resumes_by_itself = may_save_nothing = True
     why_one_dtype = "FSDP2 before torch 2.8 or accelerate 1.13" if _IS_EARLY_FSDP2 else None
     why_not_slim = "FSDP resumes from a whole copy of its own"
+    why_not_streamed = "FSDP, which places the weights itself. Use its CPU offload in its place."
     verb = "shards gradients and optimizer state for"
 
     def __init__(self, accelerator: Any) -> None:

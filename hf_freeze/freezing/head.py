@@ -10,8 +10,9 @@ from ..engines.tensors import gathered, is_dtensor
 from ..findings import Finding, FreezeError, tell
 from ..models.adapters import has_adapters
 from ..models.meta import on_meta
-from ..models.tree import pretrained_models, token_embedding
+from ..models.tree import pretrained_models, text_config, token_embedding
 from ..text import some
+from ..versions import is_transformers_4
 
 _TIES = "tie_word_embeddings"
 # As a share of a typical row's distance from the mean. In SmolLM2, GPT-2, T5 and BERT, rows that pretraining never
@@ -51,7 +52,8 @@ def record_split_head(model: nn.Module) -> list[Finding]:
     table = getattr(token_embedding(owner), "weight", None) if head is not None else None
     if table is None or head.weight is table or has_adapters(model) or head.weight.is_meta:
         return []
-    if not getattr(owner.config, _TIES, False) or _count_weights(owner, False) == _count_weights(owner, True):
+    config = text_config(owner) if is_transformers_4() else owner.config
+    if not getattr(config, _TIES, False) or _count_weights(owner, False) == _count_weights(owner, True):
         return []
     message = f"The head is not tied to the embeddings, but the config has {_TIES}, so loading would lose one of them."
     if _why_not_untied(model, owner):

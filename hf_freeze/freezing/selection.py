@@ -30,6 +30,7 @@ class Selection:
     frozen_feeders: tuple[str, ...]
     tied: tuple[str, ...]  # modules after the layers that freeze because they share a weight with a feeder
     trainable_upstream: tuple[str, ...]  # trainable parameters before or inside the first n layers
+    first_crossed: int  # the layer at which backward stops
 
     @property
     def total_parameters(self) -> int:
@@ -96,6 +97,9 @@ class Selector:
             frozen_feeders=tuple(path for path in self.stack.feeders if self.under([path]) <= frozen),
             tied=self.tied_to(self.feeding & chosen),
             trainable_upstream=tuple(name for name in self.weights if name in upstream and name not in frozen),
+            first_crossed=next(
+                (i for i, names in enumerate(self.layers) if (names | self.feeding) - frozen), len(self.layers)
+            ),
         )
 
     def tied_to(self, names: set[str]) -> tuple[str, ...]:

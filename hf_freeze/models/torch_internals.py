@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .patching import replaced
 
+MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
 _CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
@@ -60,3 +62,13 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Route calls through `wrapper(call, *args, **kwargs)`, outside the hooks in which engines gather weights."""
     return replaced(module, "_compiled_call_impl", partial(wrapper, module._compiled_call_impl or module._call_impl))
+
+
+def is_in_backward() -> bool:
+    """As when a checkpoint computes its layer again."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def ignored_by_ddp(model: nn.Module, names: list[str]) -> AbstractContextManager[None]:
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    return replaced(model, attribute, [*getattr(model, attribute, ()), *names])

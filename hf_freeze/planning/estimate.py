@@ -1,7 +1,7 @@
 """Weights, engine and activations put together: memory for one run at any number of frozen layers."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from ..models.adapters import has_adapters
 from ..models.tree import text_config
 from ..prefix.narrowing import AUTOCAST
 from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
+from ..prefix.stream_plan import StreamPlan
 from ..text import cause
 from .activations import Peak, PeakFinder, Step, Trace, rough_peak
 from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states
@@ -24,6 +25,8 @@ CONTEXT_BYTES = 2**30
 ALLOCATOR_SHARE = 0.05
 # "auto" leaves this share of the card free, for what the estimate does not know.
 AUTO_MARGIN = 0.05
+# Measured on an H100: 550 TFLOPS in a layer, and 51 GB/s from pinned memory. A run measures its own.
+FLOPS_PER_LINK_BYTE = 11_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Estimate:
     host_bytes: int  # of all ranks together
     checkpoint_bytes: int
     trainable_parameters: int
+    streamed_bytes: int  # of each rank; they take the host's memory only where it has room to pin them
+    visit_tokens: int
 
     @property
     def total(self) -> int:
@@ -47,6 +52,7 @@ class Estimator:
     ) -> None:
         """`model` is on the meta device, in the dtype that it is loaded in. Without `trace`, estimates are rough."""
         self.trace = trace
+        self.limit: int | None = None  # of the device, which keeps as many streamed layers as it has room for
         self.model, self.loaded, self.options, self.seq_len = model, loaded, options, seq_len
         self.selector = selector = Selector(model, options)
         self.select = cache(selector.select)
@@ -64,16 +70,28 @@ class Estimator:
     def smallest_fit(self, settings: RunSettings, limit: float) -> int | None:
         return next((n for n in self.choices() if self.estimate(settings, n).total <= limit), None)
 
+    def room_to_spare(self, settings: RunSettings, n: int) -> float:
+        """With no layer kept that could be streamed."""
+        least = self._estimate(settings, n, plan_storage(self.loaded, self.select(n), self.options, settings))
+        return ((self.limit or 0) * (1 - AUTO_MARGIN) - least.total) / (1 + ALLOCATOR_SHARE)
+
     def storage(self, settings: RunSettings, n: int) -> StoragePlan:
-        return plan_storage(self.loaded, self.select(n), self.options, settings)
+        plan = partial(plan_storage, self.loaded, self.select(n), self.options, settings)
+        least = plan()
+        return plan(self.room_to_spare(settings, n)) if least.stream.crossed and self.limit else least
 
     def estimate(self, settings: RunSettings, n: int) -> Estimate:
-        selection = self.select(n)
-        stored, computed = self._dtypes(settings, selection)
+        return self._estimate(settings, n, self.storage(settings, n))
+
+    def _estimate(self, settings: RunSettings, n: int, storage: StoragePlan) -> Estimate:
+        selection, stream = self.select(n), storage.stream
+        stored, computed = self._dtypes(settings, selection, storage)
         trainable = set(selection.trainable)
         weights = [self._weight(name, dtype.itemsize, name in trainable) for name, dtype in stored.items()]
         states = model_states(weights, settings, getattr(text_config(self.model), "hidden_size", 0))
-        step = self._peak(settings, selection, computed, states.gradient_share)
+        states.frozen_weights -= stream.n_bytes
+        states.gathered_layers += stream.in_transit
+        step = self._peak(settings, selection, computed, states.gradient_share, storage.autocast)
         parts = {name: int(size) for name, size in vars(states).items() if name not in ("gradient_share", "on_host")}
         resident = sum(parts.values()) - states.gradients - states.optimizer_step
         in_backward = step.total + (
@@ -90,11 +108,27 @@ class Estimator:
             host_bytes=_host_bytes(states, settings),
             checkpoint_bytes=checkpoint_bytes(weights, settings, slim or has_adapters(self.model)),
             trainable_parameters=selection.trainable_parameters,
+            streamed_bytes=stream.n_bytes,
+            visit_tokens=self._visit_tokens(stream) if stream.in_transit else 0,
         )
 
-    def _dtypes(self, settings: RunSettings, selection: Selection) -> tuple[dict[str, torch.dtype], ...]:
+    def _visit_tokens(self, stream: StreamPlan) -> int:
+        """A copy moves every expert, and a token computes with a few."""
+        config, names = (
+            text_config(self.model),
+            [name for part in stream.parts if part.layer is not None for name in part.names],
+        )
+        counts = (getattr(config, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
+        chosen, experts = getattr(config, "num_experts_per_tok", None), next(filter(None, counts), None)
+        share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1
+        active = sum(self.loaded.sizes[name] * (share if "experts" in name.split(".") else 1) for name in names)
+        n_bytes = sum(self.loaded.sizes[name] * self.loaded.dtypes[name].itemsize for name in names)
+        return round(FLOPS_PER_LINK_BYTE * n_bytes / (2 * active))
+
+    def _dtypes(
+        self, settings: RunSettings, selection: Selection, storage: StoragePlan
+    ) -> tuple[dict[str, torch.dtype], ...]:
         """The dtype that each weight is stored in, and the one that it is computed with."""
-        storage = self.storage(settings, selection.n)
         stored = self.loaded.dtypes | storage.dtypes | dict.fromkeys(storage.masters, torch.float32)
         narrow, engine = AUTOCAST.get(settings.precision or ""), engine_name(settings)
         if narrow is None or engine in ("one process", "DDP"):
@@ -102,10 +136,17 @@ class Estimator:
         cast = {name: narrow if dtype.is_floating_point else dtype for name, dtype in stored.items()}
         return stored | dict.fromkeys(selection.trainable, torch.float32) if engine == "FSDP" else cast, cast
 
-    def _peak(self, settings: RunSettings, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
+    def _peak(
+        self,
+        settings: RunSettings,
+        selection: Selection,
+        dtypes: dict[str, torch.dtype],
+        share: float,
+        own_autocast: torch.dtype | None,
+    ) -> Peak:
         engine = engine_name(settings)
         autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
-        autocast = autocast or self.storage(settings, selection.n).autocast
+        autocast = autocast or own_autocast
         narrowed, on_gpu = engine in ("one process", "DDP"), not settings.argument("use_cpu")
         step = Step(
             settings.argument("per_device_train_batch_size"),

@@ -2,8 +2,9 @@
 
 import math
 
-import psutil
 import torch
+
+from ..prefix import host_memory as host
 
 
 def memory_limit(given: int | None, on_gpu: bool) -> int | None:
@@ -17,4 +18,4 @@ def room_left(given: int | None, device: torch.device, in_use: int) -> float:
 
 
 def host_memory() -> int:
-    return int(psutil.virtual_memory().total)
+    return host.total()

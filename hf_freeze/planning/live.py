@@ -59,7 +59,23 @@ class LivePlanner:
                 "Give it as seq_len= (--freeze_seq_len)."
             )
         twin = _meta_twin(self.model, self.were_trainable)
-        return Estimator(twin, LoadedWeights.sampled(self.model, twin), self.options, seq_len, self._trace)
+        estimator = Estimator(twin, LoadedWeights.sampled(self.model, twin), self.options, seq_len, self._trace)
+        estimator.limit = self.limit
+        return estimator
+
+    def room_to_spare(self, settings: RunSettings, n: int) -> float | None:
+        """For streamed layers that backward crosses. None if it cannot be told."""
+        try:
+            return self.estimator.room_to_spare(settings, n) if self.limit else None
+        except Exception as error:
+            tell(
+                Finding(
+                    "stream",
+                    "note",
+                    f"No frozen layer is kept on the device, as memory was not predicted. {cause(error)}",
+                )
+            )
+            return None
 
     def _trace(self, *arguments: Any) -> Any:
         if self._is_closed:

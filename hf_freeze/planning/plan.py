@@ -23,8 +23,10 @@ from ..lint.check import run_rules
 from ..lint.observed import model_facts
 from ..models.adapters import base_model_name, with_lora
 from ..models.meta import build_on_meta, load_config, without_upstream_logs
+from ..prefix.host_memory import PINNABLE_SHARE
 from ..prefix.narrowing import is_lossless
 from ..prefix.storage_plan import SAMPLED_ELEMENTS, ExactnessTest, LoadedWeights
+from ..prefix.transfers import STAGING_BUFFERS, STAGING_BYTES
 from ..text import size, suggestion
 from ..versions import is_transformers_4
 from . import advice, hardware, trace_process
@@ -94,7 +96,7 @@ def plan_memory(
     if options.untie_head and is_head_tied(built):
         untie_head(built)
     estimator = Estimator(built, LoadedWeights(built, is_exact), options, seq_len, trace)
-    stack = estimator.selector.stack
+    stack, estimator.limit = estimator.selector.stack, limit
     if options.n == AUTO:
         chosen = estimator.smallest_fit(settings, limit * (1 - AUTO_MARGIN))
         frozen_layers = estimator.choices()[-1] if chosen is None else chosen
@@ -105,6 +107,9 @@ def plan_memory(
     verdict = advice.offload_verdict(estimator, settings, frozen_layers, limit)
     facts = replace(model_facts(built), partitioned_at_load=None)
     facts = replace(facts, trainable_dtypes=frozenset({"float32"})) if options.trainable_dtype else facts
+    if estimate.streamed_bytes:
+        estimate, line = _with_streamed_weights(estimate, settings, host)
+        assumptions.append(line)
     findings += advice.fit_findings(estimator, settings, estimate, limit, host)
     findings += run_rules(replace(settings, offload_verdict=verdict, model=facts))
     fits = estimate.total <= limit
@@ -121,6 +126,18 @@ def plan_memory(
         assumptions=assumptions + _assumptions(estimator, settings, frozen_layers, limit, host),
         findings=findings,
     )
+
+
+def _with_streamed_weights(estimate: Estimate, settings: RunSettings, host: int | None) -> tuple[Estimate, str]:
+    copies = estimate.streamed_bytes * (settings.world_size or 1)
+    is_pinned = host is None or copies <= PINNABLE_SHARE * host
+    place = "pinned on the host" if is_pinned else "read from their files for each visit, as the host cannot pin them"
+    line = (
+        f"{size(estimate.streamed_bytes)} of frozen weights are {place}; from pinned memory on an H100, a visit needs "
+        f"{estimate.visit_tokens:,} tokens to hide its copy"
+    )
+    staging = STAGING_BUFFERS * STAGING_BYTES * (settings.world_size or 1)
+    return replace(estimate, host_bytes=estimate.host_bytes + (copies if is_pinned else staging)), line
 
 
 def _settings(
@@ -196,7 +213,8 @@ def _assumptions(estimator: Estimator, settings: RunSettings, n: int, limit: int
         lines.append('no offload, and DeepSpeed\'s bucket sizes left to Trainer ("auto")')
     if not settings.argument("use_cpu"):
         lines.append(f"overhead is assumed, not measured: {size(CONTEXT_BYTES)} of context and {ALLOCATOR_SHARE:.0%}")
-    lines += [note.message for note in estimator.storage(settings, n).notes]
+    storage = estimator.storage(settings, n)
+    lines += [note.message for note in (*storage.notes, *storage.stream.notes)]
     if estimator.trace_failure:
         lines.append(f"activations come from a rougher formula, as tracing failed ({estimator.trace_failure})")
     return lines

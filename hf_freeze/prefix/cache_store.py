@@ -30,6 +30,9 @@ class CacheStore:
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / key[2:]
 
+    def has(self, key: str) -> bool:
+        return self._path(key).exists()
+
     def get(self, key: str) -> torch.Tensor | None:
         try:
             data = bytearray(self._path(key).read_bytes())

@@ -14,6 +14,7 @@ from ..models.patching import replaced, wrapped
 from ..models.torch_internals import own_parameters
 from ..models.tree import join, parameters_by_name, plain_name, pretrained_models, token_embedding, unwrapped
 from .narrowing import autocasts, is_lossless
+from .streamed_model import stream
 
 if TYPE_CHECKING:
     from .storage_plan import StoragePlan
@@ -48,13 +49,17 @@ class HeldWeights:
     def narrowed(self) -> list[torch.Tensor]:
         return [weight for weight, loaded in self._loaded.items() if weight.dtype.itemsize < loaded.itemsize]
 
-    def apply(self, model: nn.Module, plan: "StoragePlan", will_be_sharded: bool = False) -> None:
-        """Hold the weights as the plan says, and all others as they were loaded."""
+    def apply(
+        self, model: nn.Module, plan: "StoragePlan", will_be_sharded: bool = False, device: torch.device | None = None
+    ) -> None:
+        """Hold the weights as the plan says, and all others as they were loaded. Only a `device` moves them."""
         if self._is_sharded:
             return
         weights, model = parameters_by_name(model), unwrapped(model)
         self._recast(self._loaded | {weights[name]: dtype for name, dtype in plan.dtypes.items()})
         self.detach()
+        if device is not None:
+            stream(model, plan.stream, device)
         masters = {weights[name]: dtype for name, dtype in plan.masters.items()}
         aliases = parameters_by_name(model, aliases=True)
         self._rounded = {name: masters[weight] for name, weight in aliases.items() if weight in masters}

@@ -24,7 +24,7 @@ def narrowable(model: nn.Module) -> set[str]:
     unsupported = {id(weight) for module, weight in uses if not _is_supported(module, weight)}
     for parent in model.modules():
         kind: type = type(parent)
-        if names := _read_directly(kind):
+        if names := read_directly(kind):
             read = (module for path, module in parent.named_modules() if path.rpartition(".")[2] in names)
             unsupported.update(id(weight) for module in read for weight in module.parameters(recurse=False))
     weights = parameters_by_name(model).items()
@@ -65,7 +65,7 @@ def _is_supported(module: nn.Module, weight: torch.Tensor) -> bool:
 
 
 @cache
-def _read_directly(kind: type) -> frozenset[str]:
+def read_directly(kind: type) -> frozenset[str]:
     """Each `part` of a `part.weight` in a class's code. Such a read goes around our hooks, as T5's and Mamba's do."""
     names = set()
     members = [item for owner in kind.__mro__ if owner is not nn.Module for item in vars(owner).items()]

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..freezing.selection import Selection
 from ..models.torch_internals import around_call, write_count
 from ..models.tree import hidden_state, is_kv_cache, is_within, lineage, modules_by_path, tensors_in, text_config
 from ..text import some
-from .calls import users_hooks
+from .calls import UnsafeCall, users_hooks
 
 
 def why_impure(model: nn.Module, selection: Selection) -> str | None:
@@ -45,6 +45,32 @@ class Observed:
     output: torch.Tensor | None = None
     impurity: str | None = None
     leaks: bool = False  # from one packed sample into the next
+
+
+class _AtBoundary(Exception):
+    pass
+
+
+_HIDDEN = object()
+
+
+@dataclass
+class Captured:
+    """One batch on its way through the prefix, with each layer's own arguments: masks differ by the kind of layer."""
+
+    hidden: Any = None
+    calls: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in {self.hidden, *tensors_in([call[1:] for call in self.calls])})
+
+    def advance(self, index: int) -> None:
+        def filled(value: Any) -> Any:
+            return self.hidden if value is _HIDDEN else value
+
+        call, args, kwargs = self.calls[index]
+        self.hidden = hidden_state(call(*map(filled, args), **{name: filled(value) for name, value in kwargs.items()}))
 
 
 class Prefix:
@@ -78,17 +104,44 @@ class Prefix:
                 undo.enter_context(around_call(layer, partial(through, index)))
             yield
 
-    def skipped(self, output: Callable[[torch.device], torch.Tensor]) -> Any:
+    def skipped(self, output: torch.Tensor) -> Any:
         """For one call of the decoder, once a real pass has shown the form of each layer's result."""
 
         def skip(index: int, _call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             hidden = hidden_state((args, kwargs))
             assert hidden is not None
-            hidden = output(hidden.device) if index == len(self.layers) - 1 else hidden
+            if index == len(self.layers) - 1:
+                hidden = output.to(hidden.device, non_blocking=True, copy=True)  # a later layer may write to it
             form = self._output_forms[self.decoder.training, index]
             return hidden if form is None else (hidden, *[None] * (form - 1))
 
         return self._routed(skip)
+
+    def capture(self, inputs: dict[str, Any]) -> "Captured":
+        """Call the decoder as far as the boundary, with layers that only note what they are given."""
+        captured, writes = Captured(), []
+
+        def note(index: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            hidden = hidden_state((args, kwargs))
+            writes.append(write_count(hidden))
+            if index != len(captured.calls) or (index and (hidden is not captured.hidden or writes[-1] != writes[0])):
+                raise UnsafeCall("the model computes something between its layers")
+
+            def noted(value: Any) -> Any:
+                # A key-value cache would grow by every layer of every batch in a window.
+                return _HIDDEN if value is hidden else None if is_kv_cache(value) else value
+
+            captured.calls.append(
+                (call, tuple(map(noted, args)), {name: noted(value) for name, value in kwargs.items()})
+            )
+            captured.hidden, form = hidden, self._output_forms[self.decoder.training, index]
+            if index == len(self.layers) - 1:
+                raise _AtBoundary
+            return hidden if form is None else (hidden, *[None] * (form - 1))
+
+        with self._routed(note), suppress(_AtBoundary):
+            self.decoder.forward(**inputs)
+        return captured
 
     @contextmanager
     def observed(self, ids: torch.Tensor, probe: tuple[int, int] | None = None) -> Iterator[Observed]:
@@ -171,6 +224,13 @@ def relative_errors(other: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
     """Of each token."""
     error = (other.to(real.device).float() - real.float()).norm(dim=-1)
     return error / real.float().norm(dim=-1).clamp(min=1e-12)
+
+
+def is_close(stored: torch.Tensor, fresh: torch.Tensor) -> bool:
+    """Other padding changes the order of sums, and with it the last bits."""
+    if stored.shape != fresh.shape or stored.dtype != fresh.dtype:
+        return False
+    return bool(relative_errors(stored, fresh).mean() <= (1e-3 if computes_exactly(fresh) else 5e-2))
 
 
 def _random_state(device: torch.device) -> list[torch.Tensor]:

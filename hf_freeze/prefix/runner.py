@@ -1,214 +1,204 @@
-"""Where the prefix's output comes from: the cache if it has the whole batch, and otherwise the layers."""
+"""Where the prefix's output comes from: the cache, a visit that ran ahead, or else the layers as they are called."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..config.options import FreezeOptions
 from ..engines import ranks
-from ..findings import Finding, tell
-from ..freezing.selection import Selection
+from ..findings import FreezeError, tolerating_failure
 from ..models.adapters import adapter_switches
-from ..models.tree import pretrained_models, text_config
-from ..text import cause, size
-from .cache_keys import Piece, pieces_of
-from .cache_store import CacheStore
+from ..models.tree import text_config
+from ..text import cause
+from .batch_queue import BatchQueue, Coming
+from .cache import READ_AHEAD, Lookup, PrefixCache
 from .calls import DecoderCall, Reads, UnsafeCall, understand
-from .held_weights import HeldWeights
-from .prefix import Observed, Prefix, computes_exactly, relative_errors, why_impure
+from .prefix import Observed, Prefix
+from .run_ahead import RunAhead
 from .weight_watch import WeightWatch
 
-# The first few batches that hit are recomputed and compared, and then one in so many.
-CHECK_FIRST, CHECK_EVERY = 3, 64
-Cut = Callable[[bool], list[Piece]]  # gives a call's pieces, with packed rows unpacked or whole
+_ELSEWHERE = "another rank cannot use it"
+_DIFFERED = "a stored result differed from a fresh one, so the prefix depends on more than the sample"
 
 
-def start_runner(
-    model: nn.Module, selection: Selection, options: FreezeOptions, sharded: bool, obstacle: str | None, tokens: float
-) -> "PrefixRunner | None":
-    """All ranks call it. None, with a warning, where the cache cannot be used. `tokens` is 0 if unknown."""
-    assert options.cache_dir is not None
-    reason = why_impure(model, selection) or obstacle
-    try:
-        store = None if reason else CacheStore(options.cache_dir, options.cache_size, ranks.world_size())
-    except OSError as error:
-        store, reason = None, f"{options.cache_dir} cannot be used ({cause(error)})"
-    if (reason := next(filter(None, ranks.gather(reason)), None)) or store is None:
-        tell(Finding("cache", "warning", f"The prefix cache is off: {reason}. The result is not affected."))
-        return None
-    runner = PrefixRunner(model, selection, store, sharded)
-    item_size = HeldWeights.of(model).loaded_dtype(next(w for w in model.parameters() if w.requires_grad)).itemsize
-    per_token = getattr(text_config(runner.prefix.decoder), "hidden_size", 0) * item_size
-    total = f", about {size(per_token * tokens)} in all" if tokens else ""
-    cap = size(options.cache_size)
-    tell(Finding("cache", "note", f"the prefix cache takes {size(per_token)} a token{total}; its cap is {cap}"))
-    return runner
+def labels_of(batch: Any) -> Any:
+    return batch.get("labels") if isinstance(batch, Mapping) else None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One computation of the loss."""
+
+    labels: Any
+    reads: Reads
+    queue: BatchQueue | None
 
 
 class PrefixRunner:
-    def __init__(self, model: nn.Module, selection: Selection, store: CacheStore, lockstep: bool) -> None:
+    def __init__(
+        self, prefix: Prefix, watch: WeightWatch, cache: PrefixCache | None, ahead: RunAhead | None, lockstep: bool
+    ) -> None:
         """With `lockstep`, the layers communicate, so ranks skip them only when all can."""
-        self.prefix, self.store, self.lockstep = Prefix(model, selection), store, lockstep
-        self.weights = [weight for home in self.prefix.homes for weight in home.parameters()]
-        self.watch = WeightWatch(self.prefix.tensors, lockstep)
-        self.generates = any(part.can_generate() for part in pretrained_models(model).values())
-        self.hits = self.skipped = self.computed = 0
-        self.off: set[bool] = set()  # the values of `training` for which the cache is off
+        self.prefix, self.watch, self.cache, self.ahead, self.lockstep = prefix, watch, cache, ahead, lockstep
+        self.weights = [weight for home in prefix.homes for weight in home.parameters()]
+        self.off: set[bool] = set()  # the values of `training` in which the layers just run
         self.proved: set[str] = set()  # the contexts in which a real pass was pure
-        self.unpacks: dict[Any, bool] = {}  # whether packed samples were seen to leave each other alone
-        self.written: list[str] = []
-        self.told: set[str] = set()
+        self._reason: str | None = None  # for which this call's layers are loaded one by one
+
+    @property
+    def _cache(self) -> PrefixCache | None:
+        return self.cache if self.cache and self.cache.is_on else None
 
     def finish(self) -> None:
         """All ranks call it, after the last step."""
-        if self.off != {True, False} and ranks.on_any(self.watch.have_changed()):
-            self._distrust("a frozen weight has changed at some time during the run")
-
-    def summary(self) -> Finding:
-        message = f"the prefix was skipped in {self.skipped} batches, and run in {self.computed}"
-        return Finding("cache", "note", f"{message} (to fill the cache, or to check it)")
+        if self.cache and ranks.on_any(self.cache.is_on and self.watch.have_changed()):
+            self.cache.distrust("a frozen weight has changed at some time during the run")
 
     @contextmanager
-    def active(self, labels: Any, reads: Reads) -> Iterator[None]:
+    def active(self, turn: Turn) -> Iterator[None]:
         """Around one computation of the loss, and so never around generation."""
-        decoder = self.prefix.decoder
+        decoder, ahead = self.prefix.decoder, self.ahead
         with ExitStack() as undo, ExitStack() as serving:
 
             def begin(_decoder: nn.Module, args: Any, kwargs: Any) -> None:
-                inputs = {**dict(zip(self.prefix.input_names, args, strict=False)), **kwargs}
-                if understood := self._understood(inputs, labels, reads):
-                    serving.enter_context(self._serving(*understood))
+                if understood := self._understood(
+                    {**dict(zip(self.prefix.input_names, args, strict=False)), **kwargs}, turn
+                ):
+                    serving.enter_context(self._serving(*understood, turn))
 
             undo.callback(decoder.register_forward_pre_hook(begin, with_kwargs=True).remove)
             undo.callback(decoder.register_forward_hook(lambda *_: serving.close()).remove)
             yield
-
-    def _warn_once(self, message: str, effect: str = "The result is not affected.") -> None:
-        if message not in self.told:
-            tell(Finding("cache", "warning", f"{message}. {effect}"))
-        self.told.add(message)
-
-    def _distrust(self, reason: str) -> None:
-        """The prefix is not what the keys say, and we cannot tell since when."""
-        self.off = {True, False}
-        for key in self.written:
-            self.store.drop(key)
-        stale = f"Up to {self.skipped} batches may have had stale values. If that matters, run again without cache_dir."
-        self._warn_once(f"The prefix cache is off: {reason}", *[stale] * bool(self.skipped))
+        if ahead and self._reason:
+            ahead.streamer.explain_cost(self._reason)
 
     def _on_any(self, condition: bool) -> bool:
         return ranks.on_any(condition) if self.lockstep else condition
 
-    def _reads(self, call: DecoderCall, labels: Any, reads: Reads) -> Reads:
-        """A head that pools, or picks a span, may look at padding."""
-        has_token_labels = isinstance(labels, torch.Tensor) and labels.shape == call.ids.shape
-        by_token = not labels.is_floating_point() if has_token_labels else labels is None and self.generates
-        return reads if by_token else Reads.ANYTHING
+    def _stand_aside(self, scope: str, reason: str | None) -> None:
+        self._reason = reason
+        if self._cache:
+            self._cache.warn_once(f"The prefix cache is off {scope} {reason or _ELSEWHERE}")
 
-    def _understood(self, inputs: dict[str, Any], labels: Any, reads: Reads) -> tuple[DecoderCall, Cut] | None:
-        """None if the cache cannot serve this call."""
-        if self.prefix.decoder.training in self.off:
+    def _understood(self, inputs: dict[str, Any], turn: Turn) -> tuple[DecoderCall, Lookup | None] | None:
+        """None if the layers must just run."""
+        if self.prefix.decoder.training in self.off or not (self._cache or self.ahead):
             return None
         reason, is_changed = None, False
         is_thawed = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights)
         try:
             is_changed = is_thawed or self.watch.seem_changed()
-            call = understand(inputs, self.prefix.decoder, self.prefix.parts(), reads)
-            call = replace(call, context=f"{call.context} {adapter_switches(self.prefix.layers)}")
-            cut = cache(partial(pieces_of, call, self.watch.fingerprint, labels, self._reads(call, labels, reads)))
-            cut(self.unpacks.get(call.form, False))
-        except UnsafeCall as refusal:
-            reason = str(refusal)
+            call = understand(inputs, self.prefix.decoder, self.prefix.parts(), turn.reads)
+            call = replace(call, context=f"{call.context} {adapter_switches(self.prefix.layers)} {self.watch.changes}")
+            lookup = self._look_up(call, turn)
+        except FreezeError:
+            raise
         except Exception as error:
-            reason = f"we do not understand the input ({cause(error)})"
+            reason = str(error) if isinstance(error, UnsafeCall) else f"we do not understand the input ({cause(error)})"
         if not self._on_any(is_changed or reason is not None):
-            return call, cut
-        if self._on_any(is_changed):
-            self.off = {True, False}
-            self._warn_once(
-                f"The prefix cache is off: a weight in the prefix has been {'thawed' if is_thawed else 'changed'}"
-            )
-        else:
-            self._warn_once(f"The prefix cache is off for batches where {reason or 'another rank cannot use it'}")
+            return call, lookup
+        if not self._on_any(is_changed):
+            self._stand_aside("for batches where", reason)
+            return None
+        reason = f"a weight in the prefix has been {'thawed' if is_thawed else 'changed'}"
+        if self.cache:
+            self.cache.switch_off(reason)
+        if is_thawed:
+            self.off, self._reason = {True, False}, reason
         return None
 
-    @contextmanager
-    def _serving(self, call: DecoderCall, cut: Cut) -> Iterator[None]:
-        """One call of the decoder."""
-        form = call.form
-        pieces = cut(self.unpacks.get(form, False))
-        stored = [self.store.get(piece.key) for piece in pieces]
-        probes = self._on_any(call.starts is not None and form not in self.unpacks)
-        is_lacking = any(entry is None for entry in stored) or call.context not in self.proved
-        complete = not (probes or self._on_any(is_lacking))
-        skip = complete and self.hits >= CHECK_FIRST and self.hits % CHECK_EVERY != 0
-        self.hits += complete
-        if skip:
-            with self.prefix.skipped(partial(_as_batch, pieces, stored, call.ids.shape)):
-                yield
-            self.skipped += 1
+    def _look_up(self, call: DecoderCall, turn: Turn) -> Lookup | None:
+        if (cache := self._cache) is None:
+            return None
+        lookup = cache.look_up(cache.pieces(call, turn.labels, turn.reads), call.ids.shape)
+        for coming, later in islice(self._predicted(call, turn), READ_AHEAD):
+            cache.start_reading(cache.pieces(later, labels_of(coming.batch), turn.reads), later.ids.shape)
+        return lookup
+
+    def _predicted(self, call: DecoderCall, turn: Turn) -> Iterator[tuple[Coming, DecoderCall]]:
+        """The calls of the coming batches, if this one shows how a batch becomes a call."""
+        queue = turn.queue
+        own = queue and queue.current and call.predicted_for(queue.current.batch)
+        if queue is None or not own or own.key != call.key:
+            self._reason = "the model's inputs are made on the fly, and are not the batch's own"
             return
-        packed = ((row, starts[1]) for row, starts in enumerate(call.starts or ()) if len(starts) > 1)
-        with self.prefix.observed(call.ids, next(packed, (0, call.ids.shape[1])) if probes else None) as seen:
-            yield
-        self.computed += 1
-        if probes and call.starts and not seen.impurity:
-            # Chunked attention goes by a token's place in the row.
-            is_chunked = getattr(text_config(self.prefix.decoder), "attention_chunk_size", None)
-            self.unpacks[form] = not (seen.leaks or is_chunked)
-            pieces = cut(self.unpacks[form])
-            stored = [self.store.get(piece.key) for piece in pieces]
-            if not self.unpacks[form]:
-                self._warn_once(
-                    "Packed samples affect each other in this model, so a row hits only if it repeats whole"
-                )
-        self._conclude(call, seen, pieces, stored)
+        for coming in queue.following():
+            if (later := call.predicted_for(coming.batch)) is None:
+                return
+            yield coming, later
+        if queue.source.why_not_early:
+            self._reason = f"batches cannot be read ahead: {queue.source.why_not_early}"
 
-    def _conclude(self, call: DecoderCall, seen: Observed, pieces: list[Piece], stored: list[Any]) -> None:
-        fault, differs, training = seen.impurity, False, self.prefix.decoder.training
-        try:
-            differs = not fault and not self._keep(call, seen, pieces, stored)
-        except Exception as error:
-            fault = f"our own code failed ({cause(error)})"
-        if self._on_any(differs):
-            self._distrust("a stored result differed from a fresh one, so the prefix depends on more than the sample")
-        elif self._on_any(fault is not None):
+    @contextmanager
+    def _serving(self, call: DecoderCall, lookup: Lookup | None, turn: Turn) -> Iterator[None]:
+        """One call of the decoder."""
+        cache, is_proved = self._cache, call.context in self.proved
+        probes = cache is not None and self._on_any(call.starts is not None and call.form not in cache.unpacks)
+        if cache and lookup and not (probes or self._on_any(lookup.batch is None or not is_proved)):
+            # A check would move every streamed layer, so there the first visit makes one in its place.
+            is_vouched = self.ahead and call.context in self.ahead.rows_are_independent
+            if is_vouched or not cache.is_due_for_check():
+                with self.prefix.skipped(lookup.batch):
+                    yield
+                cache.skipped += 1
+                return
+        seen = Observed(output=self._run_ahead(call, turn) if is_proved and not probes else None)
+        if seen.output is not None:
+            with self.prefix.skipped(seen.output):
+                yield
+            seen.output = seen.output.to(call.ids.device, non_blocking=True) if cache else None
+        else:
+            packed = ((row, starts[1]) for row, starts in enumerate(call.starts or ()) if len(starts) > 1)
+            with self.prefix.observed(call.ids, next(packed, (0, call.ids.shape[1])) if probes else None) as seen:
+                yield
+        self._conclude(call, lookup, turn, seen, probes)
+
+    def _run_ahead(self, call: DecoderCall, turn: Turn) -> torch.Tensor | None:
+        if self.ahead is None or turn.queue is None or (current := turn.queue.current) is None:
+            self._reason = "the batches do not come from Trainer's own loop"
+            return None
+        if call.key not in current.outputs:
+            cache, coming = self._cache, self._predicted(call, turn)
+            if cache:
+                coming = (c for c in coming if not cache.has(cache.pieces(c[1], labels_of(c[0].batch), turn.reads)))
+            try:
+                self.ahead.visit(chain([(current, call)], coming), 1 + turn.queue.waiting, cache is not None)
+            except FreezeError:
+                raise
+            except Exception as error:
+                reason = str(error) if isinstance(error, UnsafeCall) else f"running ahead failed ({cause(error)})"
+                self._reason, self.ahead = reason, None
+        return current.outputs.get(call.key)
+
+    def _conclude(self, call: DecoderCall, lookup: Lookup | None, turn: Turn, seen: Observed, probed: bool) -> None:
+        hidden, cache, training, differs = seen.output, self._cache, self.prefix.decoder.training, False
+        is_new = call.context not in self.proved
+        # A square batch cannot show which dimension is the sequence.
+        if hidden is not None and not seen.impurity and not (is_new and hidden.shape[0] == hidden.shape[1] > 1):
+            self.proved.add(call.context)
+            if self.ahead and is_new:
+                self.ahead.add_control(call, hidden)
+            with tolerating_failure("Keeping a batch in the prefix cache"):
+                if cache and probed and call.starts:
+                    lookup = self._after_probe(cache, call, turn, seen.leaks)
+                differs = cache is not None and lookup is not None and not cache.keep(lookup, hidden)
+        if cache:
+            cache.computed += 1
+        if cache and self._on_any(differs):
+            cache.distrust(_DIFFERED)
+        elif self._on_any(seen.impurity is not None):
             self.off.add(training)
-            phase = "training" if training else "evaluation"
-            self._warn_once(f"The prefix cache is off in {phase}: {fault or 'another rank cannot use it'}")
-        if self.store.full_because:
-            self._warn_once(f"The prefix cache takes no new samples: {self.store.full_because}")
+            self._stand_aside("in training:" if training else "in evaluation:", seen.impurity)
 
-    def _keep(self, call: DecoderCall, seen: Observed, pieces: list[Piece], stored: list[Any]) -> bool:
-        """Store what is new, and compare what is not. False if that differs."""
-        hidden = seen.output
-        if hidden is None or (hidden.shape[0] == hidden.shape[1] > 1 and call.context not in self.proved):
-            return True  # A square batch cannot show which dimension is the sequence.
-        self.proved.add(call.context)
-        for piece, entry in zip(pieces, stored, strict=True):
-            if entry is None:
-                self.store.put(piece.key, hidden[piece.row, piece.span])
-                self.written.append(piece.key)
-            elif not _close(entry, hidden[piece.row, piece.span]):
-                self.store.drop(piece.key)
-                return False
-        return True
-
-
-def _as_batch(pieces: list[Piece], entries: list[Any], shape: torch.Size, device: torch.device) -> torch.Tensor:
-    hidden = torch.zeros(*shape, entries[0].shape[-1], dtype=entries[0].dtype, device=device)
-    for piece, entry in zip(pieces, entries, strict=True):
-        hidden[piece.row, piece.span] = entry
-    return hidden
-
-
-def _close(stored: torch.Tensor, fresh: torch.Tensor) -> bool:
-    """Other padding changes the order of sums, and with it the last bits."""
-    if stored.shape != fresh.shape or stored.dtype != fresh.dtype:
-        return False
-    return bool(relative_errors(stored, fresh).mean() <= (1e-3 if computes_exactly(fresh) else 5e-2))
+    def _after_probe(self, cache: PrefixCache, call: DecoderCall, turn: Turn, leaks: bool) -> Lookup:
+        # Chunked attention goes by a token's place in the row.
+        cache.unpacks[call.form] = not (
+            leaks or getattr(text_config(self.prefix.decoder), "attention_chunk_size", None)
+        )
+        if not cache.unpacks[call.form]:
+            cache.warn_once("Packed samples affect each other in this model, so a row hits only if it repeats whole")
+        return cache.look_up(cache.pieces(call, turn.labels, turn.reads), call.ids.shape)

@@ -1,5 +1,6 @@
 """How each weight is held. It is decided here alone: the run applies the plan, and the planner adds it up."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -13,10 +14,12 @@ from ..engines import engine_for
 from ..engines.tensors import full_numel
 from ..findings import Finding, FreezeError
 from ..freezing.selection import Selection
+from ..freezing.stack import find_stack
 from ..models.tree import parameters_by_name
 from ..text import cause, size
 from . import narrowing
 from .held_weights import HeldWeights
+from .stream_plan import StreamPlan, plan_stream, refuse_what_cannot_stream
 
 SAMPLED_ELEMENTS = 2**16  # enough to meet a value that another 16-bit dtype cannot hold
 ExactnessTest = Callable[[str, torch.dtype], bool]
@@ -64,21 +67,40 @@ class StoragePlan:
     notes: tuple[Finding, ...] = ()
     masters: dict[str, torch.dtype] = field(default_factory=dict)  # ours or the engine's; each with its loaded dtype
     autocast: torch.dtype | None = None  # what masters compute in, if the run has no mixed precision of its own
+    stream: StreamPlan = StreamPlan()  # all other weights are on the device
 
 
 def plan_storage(
-    loaded: LoadedWeights, selection: Selection | None, options: FreezeOptions, settings: RunSettings
+    loaded: LoadedWeights, selection: Selection | None, options: FreezeOptions, settings: RunSettings, room: float = 0
 ) -> StoragePlan:
-    """With no selection yet, every matrix counts as frozen. That loses nothing, and is the least that any N needs."""
+    """With no selection yet, every matrix counts as frozen. That loses nothing, and is the least that any N needs.
+
+    `room` is what the device has to spare for streamed layers that backward crosses.
+    """
     frozen = loaded.dtypes if selection is None else selection.frozen if selection.requested else ()
+    stream = _streamed(loaded, selection, options, settings).keeping(room) if options.stream_weights else StreamPlan()
     try:
-        narrowed, notes = _narrowed(loaded, frozen, options, settings)
+        # Narrowing a weight that is mapped from its file would bring it into memory.
+        on_host = stream.names
+        narrowed, notes = _narrowed(loaded, [name for name in frozen if name not in on_host], options, settings)
     except Exception as error:
         narrowed, notes = {}, [f"frozen weights stay as they were loaded, as our own check failed ({cause(error)})"]
-    plan = StoragePlan(narrowed, tuple(Finding("narrowed", "note", note) for note in notes))
+    plan = StoragePlan(narrowed, tuple(Finding("narrowed", "note", note) for note in notes), stream=stream)
     trainable = selection.trainable if selection and options.trainable_dtype else ()
     masters = {name: loaded.dtypes[name] for name in trainable if loaded.dtypes[name].itemsize == 2}
     return _with_masters(plan, masters, settings) if masters and not engine_for(settings).casts_weights else plan
+
+
+def _streamed(
+    loaded: LoadedWeights, selection: Selection | None, options: FreezeOptions, settings: RunSettings
+) -> StreamPlan:
+    refuse_what_cannot_stream(loaded.model, settings)
+    stack = selection.stack if selection else find_stack(loaded.model, options.layers_path)
+    if selection is None:
+        return plan_stream(loaded.model, stack, loaded.dtypes, stack.depth)
+    plan = plan_stream(loaded.model, stack, selection.frozen, selection.first_crossed)
+    # Without checkpointing, autograd would hold on to every layer that it was lent.
+    return plan if settings.checkpointing else plan.keeping(math.inf)
 
 
 def _with_masters(plan: StoragePlan, masters: dict[str, torch.dtype], settings: RunSettings) -> StoragePlan:
@@ -94,7 +116,8 @@ def _with_masters(plan: StoragePlan, masters: dict[str, torch.dtype], settings: 
         raise FreezeError(f"trainable_dtype needs mixed precision in this run. Pass {flag}.")
     note = Finding("masters", "note", f"{len(masters)} trainable tensors have fp32 masters; the final save has none")
     ours = {} if engine.shards_weights else dict.fromkeys(masters, torch.float32)
-    return StoragePlan(plan.dtypes | ours, (*plan.notes, note), masters, None if settings.precision else dtype)
+    autocast = None if settings.precision else dtype
+    return StoragePlan(plan.dtypes | ours, (*plan.notes, note), masters, autocast, plan.stream)
 
 
 def _narrowed(

@@ -1,17 +1,20 @@
 """Where a Trainer that was asked to freeze, verify or lint is picked up. Any other passes straight through."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..config.flags import FreezeFlags, options_from
-from ..config.options import Options
+from ..config.options import FreezeOptions, Options
+from ..freezing.quantized import passing_as_unquantized
 from ..models.patching import replaced
 from ..prefix.held_weights import HeldWeights
 from .final_saves import save_model, write_model
 from .internals import callbacks_of, install_entry_points, placing_after
 from .managed import ManagedTrainer
+from .prefix_steps import PrefixSteps
 from .setup import ModelSetup
 from .train import TrainCall
 
@@ -25,6 +28,7 @@ _running: list[TrainCall] = []
 
 def activate() -> None:
     install_entry_points(__init__=_init, train=_train, save_model=_save_model, write_model=_write_model)
+    install_entry_points(evaluation_loop=_evaluation_loop)
 
 
 def running_call(args: Any) -> TrainCall | None:
@@ -53,9 +57,11 @@ def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any
         if managed := _managed(trainer):
             ModelSetup(managed).before_placement()
 
-    if not _asked_by([*args, *kwargs.values()]):
+    given = [*args, *kwargs.values()]
+    if not (asked := _asked_by(given)):
         return original(*args, **kwargs)
-    with placing_after(trainer, prepare):
+    freezes = any(isinstance(options, FreezeOptions) for options in asked)
+    with placing_after(trainer, prepare), passing_as_unquantized(given if freezes else ()):
         return original(*args, **kwargs)
 
 
@@ -73,6 +79,18 @@ def _train(
         return _running[-1].run(lambda resume: original(resume, *args, **kwargs), resume_from_checkpoint)
     finally:
         _running.pop()
+
+
+def _evaluation_loop(original: Callable[..., T], trainer: Any, *args: Any, **kwargs: Any) -> T:
+    """Before and after train(), a streamed prefix runs ahead too."""
+    managed = None if running_call(trainer.args) else _managed(trainer)
+    options, selection = (managed.freezing, managed.history.selection) if managed else (None, None)
+    if not (managed and options and options.stream_weights and selection):
+        return original(*args, **kwargs)
+    with ExitStack() as undo:
+        steps = PrefixSteps(managed, selection, options, undo)
+        steps.start(with_cache=False)
+        return steps.evaluation_loop(original, *args, **kwargs)
 
 
 def _save_model(original: Callable[..., None], trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:

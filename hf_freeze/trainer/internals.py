@@ -24,7 +24,8 @@ from ..versions import installed
 STEPS = {
     "place_model": "_move_model_to_device",
     "loop": "_inner_training_loop",  # starts with the final model, before the optimizer and any wrapper
-    **{name: name for name in ("create_optimizer", "training_step", "compute_loss", "prediction_step", "log")},
+    **{name: name for name in ("create_optimizer", "training_step", "compute_loss", "log")},
+    **{name: name for name in ("get_batch_samples", "evaluation_loop", "prediction_step")},
     "save_checkpoint": "_save_checkpoint",
     "write_model": "_save",
     "load_checkpoint": "_load_from_checkpoint",
@@ -100,6 +101,7 @@ class TrainerAccess:
     optimizer = property(attrgetter("_trainer.optimizer"))
     scheduler = property(attrgetter("_trainer.lr_scheduler"))
     tokenizer = property(attrgetter("_trainer.processing_class"))
+    collator = property(attrgetter("_trainer.data_collator"))
     dataset = property(attrgetter("_trainer.train_dataset"))
 
     def __init__(self, trainer: Any) -> None:
@@ -137,7 +139,7 @@ class TrainerAccess:
 
     @property
     def has_known_loss(self) -> bool:
-        """Ask before any step is wrapped."""
+        """Ask before the loss is wrapped."""
         owners = [self._trainer, self.model, *pretrained_models(self.model).values()]
         kinds = (kind for owner in owners for kind in type(owner).__mro__ if kind is not nn.Module)
         own = [kind for kind in kinds if not kind.__module__.startswith(_KNOWN_LOSSES)]

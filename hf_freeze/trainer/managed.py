@@ -23,6 +23,7 @@ class ModelHistory:
     model: nn.Module
     selection: Selection | None = None  # by the freeze
     were_trainable: set[str] = field(default_factory=set)  # until the freeze
+    is_placed_by_us: bool = False  # by streaming
     pruned: PrunedOptimizer = field(default_factory=PrunedOptimizer)  # when there is an optimizer
     expected: ExpectedWeights | None = None  # by the last look at the model before an engine shards it
     start: StartingWeights | None = None  # just before the first step

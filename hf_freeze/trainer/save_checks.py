@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..checkpoints.fingerprints import take_fingerprints
 from ..checkpoints.fresh_save import FilesBefore, verify_and_record
@@ -12,8 +13,9 @@ from ..checkpoints.values import Fingerprints
 from ..checkpoints.verify import Known
 from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
-from ..models.adapters import has_adapters, is_read_by_save
-from ..models.tree import frozen_names
+from ..models.adapters import belongs_to_adapter, has_adapters, is_read_by_save
+from ..models.tree import frozen_names, parameters_by_name
+from ..prefix.streamed_model import streamer_of
 from .managed import ManagedTrainer
 
 COMPARISON = "Comparing saves with the model in memory"
@@ -22,8 +24,19 @@ COMPARISON = "Comparing saves with the model in memory"
 def live_fingerprints(trainer: ManagedTrainer) -> Fingerprints:
     if (expected := trainer.history.expected) is not None:
         with tolerating_failure(COMPARISON):
-            return take_fingerprints(trainer.model, expected, trainer.engine.shards_weights)
+            return take_fingerprints(
+                trainer.model, expected, trainer.engine.shards_weights, _streamed_base(trainer.model)
+            )
     return {}
+
+
+def _streamed_base(model: Any) -> set[Any]:
+    """An adapter's save holds none of it, and reading it through may take minutes."""
+    streamer = streamer_of(model) if has_adapters(model) else None
+    weights = parameters_by_name(model).items() if streamer else ()
+    return {w for name, w in weights if not belongs_to_adapter(model, name)}.intersection(
+        streamer.weights if streamer else ()
+    )
 
 
 def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -> None:

@@ -12,10 +12,11 @@ from ..config.options import FreezeOptions
 from ..config.parsing import AUTO
 from ..config.settings import RunSettings
 from ..engines import ranks
-from ..findings import FreezeError, tell, tolerating_failure
+from ..findings import Finding, FreezeError, tell, tolerating_failure
 from ..freezing.apply import earlier_freeze, freeze_weights, model_parts
 from ..freezing.head import is_head_tied, record_split_head, untie_head
 from ..freezing.new_tokens import frozen_new_tokens
+from ..freezing.quantized import check_quantized_are_frozen
 from ..freezing.report import describe
 from ..freezing.selection import Selection, select
 from ..models.tree import frozen_names
@@ -23,7 +24,9 @@ from ..planning import hardware
 from ..planning.live import LivePlanner
 from ..prefix.held_weights import HeldWeights
 from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
-from ..text import some
+from ..prefix.stream_plan import refuse_placed_model
+from ..prefix.streamed_model import agree_between_ranks, streamer_of
+from ..text import some, spans
 from .managed import ManagedTrainer
 from .settings import describe_run
 
@@ -58,10 +61,11 @@ class ModelSetup:
         self._untie()
         selection = None if self.options.n == AUTO else self._freeze(self.options)
         # With no N, what will train is narrowed too, so that is for a model that would otherwise fill the card.
-        if not trainer.engine.shards_weights and (selection or self._room_left() < self._weight_bytes() / 4):
+        is_due = selection or self._room_left() < self._weight_bytes() / 4
+        if self.options.stream_weights or (is_due and not trainer.engine.shards_weights):
             # Masters wait for train(), so that until then the model is the one that was loaded.
             plan = self._plan_storage(selection, replace(self.options, trainable_dtype=None))
-            HeldWeights.of(trainer.model).apply(trainer.model, plan)
+            HeldWeights.of(trainer.model).apply(trainer.model, plan, device=trainer.args.device)
 
     def freeze_and_hold(self, resumed_n: int | None) -> None:
         """All ranks call it. It may be called again, and changes only what has drifted since."""
@@ -75,8 +79,17 @@ class ModelSetup:
         selection = ranks.run_or_fail_together(lambda: self._freeze(options))
         if not trainer.is_sharded:
             # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
-            self.storage = ranks.from_first_rank(lambda: self._plan_storage(selection, options))
-            HeldWeights.of(trainer.model).apply(trainer.model, self.storage, trainer.engine.shards_weights)
+            self.storage = ranks.from_first_rank(lambda: self._plan_for_training(selection, options))
+            held = HeldWeights.of(trainer.model)
+            held.apply(trainer.model, self.storage, trainer.engine.shards_weights, trainer.args.device)
+
+    def prepare_streaming(self) -> None:
+        """All ranks call it."""
+        if streamer := streamer_of(self.trainer.model):
+            agree_between_ranks(streamer)
+            tell(ranks.run_without_timeout(streamer.pin_if_room), *self.storage.stream.notes)
+        elif self.options.stream_weights:
+            tell(Finding("stream", "note", "nothing is streamed: no layer is wholly frozen, or all fit on the device"))
 
     def _untie(self) -> None:
         trainer = self.trainer
@@ -91,6 +104,7 @@ class ModelSetup:
         trainer, history = self.trainer, self.trainer.history
         earlier = history.selection if trainer.is_sharded else None  # FSDP1 no longer shows the shapes to select from
         selection = earlier if earlier and earlier.request == options else select(trainer.model, options)
+        check_quantized_are_frozen(trainer.model, selection)
         newly_frozen = set(selection.frozen).difference(frozen_names(trainer.model), history.were_trainable)
         if no_longer := history.were_trainable.difference(selection.requested):
             raise FreezeError(
@@ -107,9 +121,26 @@ class ModelSetup:
         ModelSetup.has_frozen_a_model = True
         return selection
 
-    def _plan_storage(self, selection: Selection | None, options: FreezeOptions) -> StoragePlan:
-        loaded = LoadedWeights.in_memory(self.trainer.model, self.trainer.args.device)
-        return plan_storage(loaded, selection, options, self.settings)
+    def _plan_storage(self, selection: Selection | None, options: FreezeOptions, room: float = 0) -> StoragePlan:
+        model, device = self.trainer.model, self.trainer.args.device
+        plan = plan_storage(LoadedWeights.in_memory(model, device), selection, options, self.settings, room)
+        if options.stream_weights and not self.trainer.history.is_placed_by_us:
+            refuse_placed_model(model, device, is_streamed=streamer_of(model) is not None)
+            self.trainer.history.is_placed_by_us = True
+        return plan
+
+    def _plan_for_training(self, selection: Selection, options: FreezeOptions) -> StoragePlan:
+        plan = self._plan_storage(selection, options)
+        if not (plan.stream.crossed or plan.stream.kept):
+            return plan
+        room = self.planner.room_to_spare(self.settings, selection.n)
+        if plan.stream.kept and (room is None or room < 0):
+            layers = spans({part.layer or 0 for part in plan.stream.kept})
+            raise FreezeError(
+                f"Backward crosses frozen weights in layers {layers}, and they can be streamed only under gradient "
+                "checkpointing. Pass --gradient_checkpointing."
+            )
+        return self._plan_storage(selection, options, room) if room and room > 0 else plan
 
     @tolerating_failure("The search for weights that a save would lose")
     def warn_of_losses(self) -> None:
@@ -150,7 +181,9 @@ class ModelSetup:
             error.args = (f"{error}\nhf_freeze: frozen weights are held in 16 bits. {hint}",)
 
     def _weight_bytes(self) -> int:
-        return sum(weight.numel() * weight.element_size() for weight in self.trainer.model.parameters())
+        streamer = streamer_of(self.trainer.model)
+        resident = set(self.trainer.model.parameters()).difference(streamer.weights if streamer else ())
+        return sum(weight.numel() * weight.element_size() for weight in resident)
 
     def _room_left(self) -> float:
         return hardware.room_left(self.options.gpu_memory, self.trainer.args.device, self._weight_bytes())

@@ -1,7 +1,7 @@
 """What the freeze keeps in the model while it trains, and what it checks at each step."""
 
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +15,9 @@ from ..freezing.head import TwinTokens
 from ..freezing.selection import Selection
 from ..freezing.thaws import ThawWatch
 from ..freezing.towers import towers_in_step
-from ..planning.live import sequence_lengths
-from ..prefix.runner import PrefixRunner, start_runner
 from .managed import ManagedTrainer
 
 _TWIN_CHECK = "The search for twin tokens"
-
-
-def labels_of(inputs: Any) -> Any:
-    return inputs.get("labels") if isinstance(inputs, Mapping) else None
 
 
 class FrozenSteps:
@@ -73,22 +67,6 @@ class FrozenSteps:
             with tolerating_failure(_TWIN_CHECK):
                 twins.look_at(labels)
                 self.twins = twins
-
-    @tolerating_failure("The prefix cache")
-    def start_cache(self) -> PrefixRunner | None:
-        trainer, options = self.trainer, self.trainer.freezing
-        if options is None or options.cache_dir is None:
-            return None
-        obstacle = "one process drives several devices" if trainer.spans_devices else None
-        obstacle = "the model is compiled" if trainer.is_compiled else obstacle
-        lengths = []
-        with suppress(Exception):  # It is only for an estimate, and the ranks must stay together.
-            lengths = sequence_lengths(trainer.dataset)
-        tokens = sum(lengths) / len(lengths) * len(trainer.dataset) if lengths else 0
-        runner = start_runner(trainer.model, self.selection, options, trainer.engine.shards_weights, obstacle, tokens)
-        if runner is not None:
-            self.undo.callback(lambda: tell(runner.summary()))
-        return runner
 
     @tolerating_failure("The audit of the first gradients")
     def audit_first_gradients(self) -> None:

@@ -1,22 +1,21 @@
-"""One call of train(), from top to bottom. Every step of Trainer's that a run wraps is listed here."""
+"""One call of train(), from top to bottom. Each step of Trainer's that it wraps is here, or in prefix_steps."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from transformers import TrainerCallback
 
 from ..checkpoints.divergence import DivergenceWatch
-from ..findings import tell, tolerating_failure
-from ..models.patching import replaced
-from ..prefix.calls import Reads
-from ..prefix.runner import PrefixRunner
+from ..findings import tell
+from ..prefix.runner import labels_of
 from .advice import Advice
 from .managed import ManagedTrainer
+from .prefix_steps import PrefixSteps
 from .resume import Resume
 from .saves import CheckpointSaves
 from .setup import ModelSetup
-from .steps import FrozenSteps, labels_of
+from .steps import FrozenSteps
 
 T = TypeVar("T")
 Step = Callable[..., Any]
@@ -30,8 +29,7 @@ class TrainCall(TrainerCallback):
         self.advice = Advice(self.setup)
         self.saves: CheckpointSaves | None = None
         self.steps: FrozenSteps | None = None
-        self.runner: PrefixRunner | None = None
-        self.reads = Reads.LABELLED_POSITIONS if trainer.has_known_loss else Reads.ANYTHING
+        self.prefix: PrefixSteps | None = None
 
     def _wrapping(self, *steps: str) -> Any:
         return self.trainer.around(**{step: getattr(self, step) for step in steps})
@@ -44,8 +42,7 @@ class TrainCall(TrainerCallback):
                 resume_from = resume.choose(resume_from)
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
                 undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
-                undo.enter_context(self._wrapping("training_step", "compute_loss", "prediction_step"))
-                undo.enter_context(self._wrapping("log", "save_checkpoint"))
+                undo.enter_context(self._wrapping("training_step", "log", "save_checkpoint"))
             undo.callback(self.setup.release_weights)
             undo.push(lambda kind, *_: self.advice.close(finished=kind is None))
             try:
@@ -77,9 +74,11 @@ class TrainCall(TrainerCallback):
             self.advice.lint()
             if trainer.freezing and (selection := trainer.history.selection):
                 self.setup.report(selection)
+                self.setup.prepare_streaming()
                 self.setup.prune_optimizer()
                 self.setup.prepare_engine(selection)
                 self.steps = FrozenSteps(trainer, selection, undo)
+                self.prefix = PrefixSteps(trainer, selection, trainer.freezing, undo)
             if trainer.freezing or trainer.verifying:
                 self.setup.warn_of_losses()
                 self.saves = CheckpointSaves(trainer)
@@ -102,7 +101,8 @@ class TrainCall(TrainerCallback):
         if self.steps:
             self.steps.install_hooks()
             self.steps.start_audit(self.resume.thawed_earlier)
-            self.runner = self.steps.start_cache()
+        if self.prefix:
+            self.prefix.start(with_cache=True)
         if self.saves:
             self.saves.take_starting_weights(self.resume.verified)
             self.resume.confirm()
@@ -118,17 +118,6 @@ class TrainCall(TrainerCallback):
             self.divergence.batches.append((loss, labels))
         return loss
 
-    def compute_loss(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.runner.active(labels_of(inputs), self.reads) if self.runner else nullcontext():
-            return original(model, inputs, *args, **kwargs)
-
-    def prediction_step(
-        self, original: Step, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        gives_logits = not prediction_loss_only and self.reads is Reads.LABELLED_POSITIONS
-        with replaced(self, "reads", Reads.ALL_POSITIONS if gives_logits else self.reads):
-            return original(model, inputs, prediction_loss_only, *args, **kwargs)
-
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self.steps:
             self.steps.audit_first_gradients()
@@ -140,9 +129,8 @@ class TrainCall(TrainerCallback):
             tell(*findings, stop=trainer.stops_on_damage)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self.runner:
-            with tolerating_failure("The last check of the prefix cache"):
-                self.runner.finish()
+        if self.prefix:
+            self.prefix.finish()
 
     def log(self, original: Step, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if self.steps:

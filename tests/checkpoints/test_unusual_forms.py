@@ -125,7 +125,7 @@ def test_the_limit_on_fsdps_index_is_far_above_70b_on_512_ranks():
 
 @pytest.mark.slow
 def test_an_index_of_over_100_mb_is_checked():
-    home = distributed_state(ranks=512, tensors=1100)
+    home = distributed_state(ranks=512, tensors=1700)
     os.truncate(home / "__511_0.distcp", 100)
     assert (home / ".metadata").stat().st_size > 10**8
     assert [Path(finding.file).name for finding in verify_checkpoint("m").findings] == ["__511_0.distcp"]

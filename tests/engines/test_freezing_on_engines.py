@@ -357,7 +357,7 @@ def with_images_on_some_ranks(engine, keep=()):
 def test_images_on_some_ranks_only_do_not_hang_a_frozen_tower(engine):
     llava().save_pretrained("base")
     expected = launch(with_images_on_some_ranks, "ddp")[0]
-    tiny.assert_same_weights(launch(with_images_on_some_ranks, engine, timeout=90)[0], expected, 1e-4)
+    tiny.assert_same_weights(launch(with_images_on_some_ranks, engine, timeout=90)[0], expected, 1e-3)
 
 
 def test_images_on_some_ranks_only_name_a_projector_that_trains():

@@ -136,7 +136,7 @@ PLAIN = dict(data=tiny.samples(8), collator=None)
 def test_an_impure_prefix_switches_the_cache_off_with_the_reason(build, options, changes, reason):
     reference, _ = counted(build(), FreezeTopN(2, **options), **changes)
     with tiny.warned() as warnings:
-        run, _ = counted(build(), cached(**options), **changes)
+        run = tiny.train(build(), cached(**options), **{**EPOCHS, **changes})
     assert len(warnings) == 1 and reason in warnings[0]
     tiny.assert_same_run(run, reference)
 
@@ -157,7 +157,7 @@ def test_damage_a_cap_and_a_failing_disk_mean_recomputing():
     assert 0 < sum(path.stat().st_size for path in Path("cache").rglob("*") if path.is_file()) <= 3000
 
     shutil.rmtree("cache")
-    take_away = tiny.on("step_end", lambda **_: shutil.rmtree("cache"), step=1)
+    take_away = tiny.on("step_end", lambda **_: os.rename("cache", "gone"), step=1)
     with tiny.warned() as warnings:
         tiny.assert_same_run(counted(tiny.model(), cached(), take_away)[0], reference, 1e-5)
     assert "a write failed" in warnings[0]

@@ -1,0 +1,160 @@
+"""The prefix runner under Trainer: starting it, and showing it each batch and those to come."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any
+
+from ..config.options import FreezeOptions
+from ..engines import ranks
+from ..findings import Finding, tell, tolerating_failure
+from ..freezing.selection import Selection
+from ..models.patching import replaced
+from ..models.tree import pretrained_models, text_config
+from ..planning import hardware
+from ..planning.live import sequence_lengths
+from ..prefix.batch_queue import BatchQueue, DataSource
+from ..prefix.cache import PrefixCache
+from ..prefix.cache_store import CacheStore
+from ..prefix.calls import Reads
+from ..prefix.held_weights import HeldWeights
+from ..prefix.link import link_to
+from ..prefix.prefix import Prefix, why_impure
+from ..prefix.run_ahead import RunAhead
+from ..prefix.runner import PrefixRunner, Turn, labels_of
+from ..prefix.streamed_model import streamer_of
+from ..prefix.weight_watch import WeightWatch
+from ..text import cause, size
+from .managed import ManagedTrainer
+
+Step = Callable[..., Any]
+_STEPS = ("get_batch_samples", "training_step", "evaluation_loop", "prediction_step", "compute_loss")
+
+
+class PrefixSteps:
+    """A method with an `original` wraps the step of that name."""
+
+    def __init__(self, trainer: ManagedTrainer, selection: Selection, options: FreezeOptions, undo: ExitStack) -> None:
+        self.trainer, self.selection, self.options, self.undo = trainer, selection, options, undo
+        self.streamer, self.impurity = streamer_of(trainer.model), why_impure(trainer.model, selection)
+        self.reads = Reads.LABELLED_POSITIONS if trainer.has_known_loss else Reads.ANYTHING
+        self.runner: PrefixRunner | None = None
+        self.queue: BatchQueue | None = None
+        self._sources: dict[int, DataSource] = {}
+        self._batches = 0
+        if self.streamer:
+            undo.callback(self.streamer.settle)
+        if self.streamer or options.cache_dir:
+            undo.enter_context(trainer.around(**{step: getattr(self, step) for step in _STEPS}))
+
+    @tolerating_failure("The prefix cache, or running the prefix ahead,")
+    def start(self, with_cache: bool) -> None:
+        """All ranks call it, once the model is in its final wrappers."""
+        trainer, sharded = self.trainer, self.trainer.engine.shards_weights
+        store = self._store() if with_cache and self.options.cache_dir else None
+        if self.impurity or not (store or self.streamer):
+            return
+        prefix = Prefix(trainer.model, self.selection)
+        watch, cache = WeightWatch(prefix.tensors, sharded, with_fingerprint=store is not None), None
+        if store:
+            generates = any(part.can_generate() for part in pretrained_models(trainer.model).values())
+            cache = PrefixCache(store, watch.fingerprint, link_to(trainer.args.device), generates)
+            self.undo.callback(cache.close)
+            tell(self._cache_size(prefix))
+        limit = hardware.memory_limit(self.options.gpu_memory, trainer.args.device.type == "cuda")
+        ahead = RunAhead(prefix, self.streamer, limit) if self.streamer else None
+        self.runner = PrefixRunner(prefix, watch, cache, ahead, sharded)
+
+    def _store(self) -> CacheStore | None:
+        trainer, folder = self.trainer, self.options.cache_dir
+        assert folder is not None
+        reason = "one process drives several devices" if trainer.spans_devices else None
+        reason = self.impurity or ("the model is compiled" if trainer.is_compiled else reason)
+        try:
+            store = None if reason else CacheStore(folder, self.options.cache_size, ranks.world_size())
+        except OSError as error:
+            store, reason = None, f"{folder} cannot be used ({cause(error)})"
+        if reason := next(filter(None, ranks.gather(reason)), None):
+            tell(Finding("cache", "warning", f"The prefix cache is off: {reason}. The result is not affected."))
+        return None if reason else store
+
+    def _cache_size(self, prefix: Prefix) -> Finding:
+        model, dataset, lengths = self.trainer.model, self.trainer.dataset, []
+        with suppress(Exception):  # It is only for an estimate, and the ranks must stay together.
+            lengths = sequence_lengths(dataset)
+        item_size = HeldWeights.of(model).loaded_dtype(next(w for w in model.parameters() if w.requires_grad)).itemsize
+        per_token = getattr(text_config(prefix.decoder), "hidden_size", 0) * item_size
+        total = f", about {size(per_token * sum(lengths) / len(lengths) * len(dataset))} in all" if lengths else ""
+        cap = size(self.options.cache_size)
+        return Finding("cache", "note", f"the prefix cache takes {size(per_token)} a token{total}; its cap is {cap}")
+
+    @tolerating_failure("The last check of the prefix cache")
+    def finish(self) -> None:
+        if self.runner:
+            self.runner.finish()
+
+    def _queue_for(self, iterator: Iterator[Any], dataset: Any) -> BatchQueue:
+        trainer = self.trainer
+        source = DataSource(lambda: trainer.accelerator.gradient_state.active_dataloader, trainer.collator)
+        # For the cache it gains too little to be worth the least risk.
+        if not (self.streamer or trainer.args.dataloader_num_workers or _is_plain(trainer.collator, dataset)):
+            source.why_not_early = "the data is made by code of your own"
+        return BatchQueue(iterator, self._sources.setdefault(id(dataset), source))
+
+    def get_batch_samples(self, original: Step, iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if self.queue is None or self.queue.iterator is not iterator:
+            self.queue = self._queue_for(iterator, self.trainer.dataset)
+        state, accumulated = self.trainer.state, self.trainer.args.gradient_accumulation_steps
+        self.queue.most_early = min(self.queue.most_early, (state.max_steps - state.global_step - 1) * accumulated)
+        return original(self.queue, *args, **kwargs)
+
+    def training_step(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.queue:
+            self.queue.begin_batch()
+        loss, self._batches = original(model, inputs, *args, **kwargs), self._batches + 1
+        if self.streamer and self._batches == 2:  # the first warms the kernels up
+            tell(*self.streamer.batch_advice())
+            if self.selection.n and self.impurity:
+                self.streamer.explain_cost(self.impurity)
+        return loss
+
+    def evaluation_loop(self, original: Step, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        def start_pass() -> BatchQueue:
+            self.queue = self._queue_for(iter(dataloader), getattr(dataloader, "dataset", None))
+            return self.queue
+
+        with replaced(self, "queue", None):
+            return original(_QueuedLoader(dataloader, start_pass), *args, **kwargs)
+
+    def prediction_step(
+        self, original: Step, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.queue:
+            self.queue.begin_batch()
+        gives_logits = not prediction_loss_only and self.reads is Reads.LABELLED_POSITIONS
+        with replaced(self, "reads", Reads.ALL_POSITIONS if gives_logits else self.reads):
+            return original(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def compute_loss(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.runner.active(Turn(labels_of(inputs), self.reads, self.queue)) if self.runner else nullcontext():
+            return original(model, inputs, *args, **kwargs)
+
+
+def _is_plain(collator: Any, dataset: Any) -> bool:
+    is_table = type(dataset).__module__ == "datasets.arrow_dataset" and dataset.format["type"] != "custom"
+    return (is_table or type(dataset) is list) and getattr(collator, "__module__", "").startswith(
+        ("transformers.", "trl.")
+    )
+
+
+class _QueuedLoader:
+    def __init__(self, loader: Any, start_pass: Callable[[], BatchQueue]) -> None:
+        self._loader, self._start_pass = loader, start_pass
+
+    def __iter__(self) -> BatchQueue:
+        return self._start_pass()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)

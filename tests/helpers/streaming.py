@@ -1,0 +1,77 @@
+"""Streamed runs beside resident ones, and links that show what a GPU's would."""
+
+import threading
+import time
+import weakref
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from helpers import tiny
+from helpers.batches import padding, ragged
+from hf_freeze import FreezeTopN
+from hf_freeze.prefix import link
+from hf_freeze.prefix.streamed_model import streamer_of
+
+RUN = dict(max_steps=10, data=ragged(12), collator=padding())
+
+
+def loader(kind="llama", folder="base", **changes):
+    """Loads as users do, which leaves the weights mapped from their file."""
+    tiny.saved_model(folder, kind, **{"num_hidden_layers": 6, **changes})
+    return lambda: AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+
+
+def streamed(n=4, **options):
+    # With no room, a GPU keeps no layer either.
+    return FreezeTopN(n, stream_weights=True, lint=False, **{"gpu_memory": "1MB" if tiny.GPU else None, **options})
+
+
+def train(subject, *callbacks, **changes):
+    """The run also has the gradients of each of its steps."""
+    gradients = []
+
+    def note(model, **_):
+        gradients.append({name: w.grad.cpu().clone() for name, w in model.named_parameters() if w.grad is not None})
+
+    run = tiny.train(subject, *callbacks, tiny.on("pre_optimizer_step", note), **{**RUN, **changes})
+    run.gradients = gradients
+    return run
+
+
+def assert_identical(run, reference):
+    torch.testing.assert_close(run.gradients, reference.gradients, rtol=0, atol=0)
+    tiny.assert_same_run(run, reference)
+    assert tiny.losses(run, "eval_loss") == tiny.losses(reference, "eval_loss")
+
+
+def passes(subject):
+    """How many times the streamed layers have been moved."""
+    streamer = streamer_of(subject)
+    return streamer.bytes_moved / sum(layer.n_bytes for layer in streamer.layers.values())
+
+
+def slow_link(monkeypatch, pins=False, delay=0.004):
+    """Its copies land late, in memory that holds NaN until then. It counts the buffers that are alive."""
+
+    class SlowLink(link.CudaLink if tiny.GPU else link.Link):
+        alive, most_alive, threads = weakref.WeakSet(), 0, set()
+
+        def allocate(self, n_bytes):
+            buffer = super().allocate(n_bytes).fill_(255)
+            self.alive.add(buffer.untyped_storage())
+            SlowLink.most_alive = max(self.most_alive, len(self.alive))
+            return buffer
+
+        def copy(self, target, source):
+            self.threads.add(threading.current_thread().name.rpartition("_")[0])
+            time.sleep(delay)
+            super().copy(target, source)
+
+    SlowLink.pins = pins
+    monkeypatch.setattr(link, "link_to", SlowLink)
+    return SlowLink
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("hf_freeze-")]

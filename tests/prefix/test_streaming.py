@@ -1,0 +1,196 @@
+"""A streamed run is the resident run, bit for bit, and moves each layer once a window."""
+
+import math
+import threading
+
+import pytest
+
+from helpers import lookalikes, tiny
+from helpers.batches import padding, ragged
+from helpers.models import llava, with_images
+from helpers.streaming import assert_identical, loader, our_threads, passes, slow_link, streamed, train
+from hf_freeze import FreezeError, FreezeTopN
+from hf_freeze.prefix import host_memory, transfers
+from hf_freeze.prefix.run_ahead import RunAhead
+from hf_freeze.prefix.streamed_model import streamer_of
+
+EVALUATING = dict(eval_data=ragged(10, seed=1), eval_strategy="epoch", per_device_eval_batch_size=2)
+
+
+@pytest.fixture(autouse=True)
+def whole_epochs(monkeypatch):
+    """So that counts do not depend on the clock."""
+    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 10**6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("mixtral", {}),
+        ("gemma2", {"sliding_window": 3, "tie_word_embeddings": False}),
+        ("jamba", {}),
+        ("mamba", {}),
+        ("gpt2", {}),
+    ],
+)
+@pytest.mark.parametrize("mode", ["off", "default"])
+@pytest.mark.smoke
+def test_gradients_and_weights_are_those_of_a_resident_run(kind, changes, mode):
+    load, settings = loader(kind, **changes), {**EVALUATING, **tiny.checkpointing(mode)}
+    run = train(load(), streamed(), **settings)
+    assert_identical(run, train(load(), FreezeTopN(4), **settings))
+    # Of 20 batches: one by itself in training and in evaluation, and then a visit for each epoch of each.
+    assert passes(run.model) == 6
+
+
+@pytest.mark.parametrize("mode", ["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("n", [0, 3])
+@pytest.mark.parametrize("pins", [False, True])
+@pytest.mark.smoke
+def test_lora_streams_both_ways_over_a_slow_link_with_three_layers_at_most(mode, n, pins, monkeypatch, capsys):
+    load, settings = loader(), dict(max_steps=3, **tiny.checkpointing(mode))
+    reference = train(tiny.with_lora(load()), FreezeTopN(n), **settings)
+    link = slow_link(monkeypatch, pins, delay=0.02)
+    monkeypatch.setattr(transfers, "STAGING_BYTES", 8192)
+    assert_identical(train(tiny.with_lora(load()), streamed(n), **settings), reference)
+    assert 2 <= link.most_alive <= 3 and not link.alive and link.threads == {"hf_freeze-stream"} and not our_threads()
+    report = capsys.readouterr().err
+    assert ("pinned" if pins else "read from their files") in report and f"{n}-5 streamed in both directions" in report
+    assert "A batch of about" in report
+
+
+def test_crossed_layers_need_checkpointing_unless_they_fit():
+    load = loader()
+    with pytest.raises(FreezeError, match="layers 3-5.*--gradient_checkpointing"):
+        train(tiny.with_lora(load()), streamed(3))
+    run = train(tiny.with_lora(load()), streamed(3, gpu_memory="8GB"))
+    assert len(streamer_of(run.model).layers) == 3
+    assert_identical(run, train(tiny.with_lora(load()), FreezeTopN(3)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"per_device_train_batch_size": 1},
+        {"gradient_accumulation_steps": 4},
+        {"dataloader_num_workers": 1},
+        {"collator": padding("left")},
+        {"bf16": True},
+        {"dataloader_drop_last": True, "per_device_train_batch_size": 5},
+    ],
+)
+def test_windows_span_optimizer_steps(settings):
+    load = loader()
+    run = train(load(), streamed(), **settings)
+    assert_identical(run, train(load(), FreezeTopN(4), **settings))
+    assert passes(run.model) == 1 + math.ceil(run.state.epoch)
+
+
+def test_a_window_is_no_larger_than_memory_allows(monkeypatch):
+    load = loader()
+    reference = train(load(), FreezeTopN(4))
+    monkeypatch.setattr(host_memory, "room", lambda: 20 * 5000)
+    run = train(load(), streamed())
+    assert_identical(run, reference)
+    assert 3 < passes(run.model) < 10
+
+
+def test_fp32_masters_over_streamed_bf16_weights():
+    loader()().bfloat16().save_pretrained("half")
+
+    def load():
+        return tiny.AutoModelForCausalLM.from_pretrained("half", dtype="auto")
+
+    run = train(load(), streamed(trainable_dtype="float32"))
+    assert_identical(run, train(load(), FreezeTopN(4, trainable_dtype="float32")))
+    assert passes(run.model) == 3
+
+
+class OnTheFly(tiny.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        ids = inputs["input_ids"].flip(1)
+        return model(ids, labels=ids, use_cache=False).loss
+
+
+PLAIN = dict(data=tiny.samples(12), collator=None)
+
+
+@pytest.mark.parametrize(
+    ("build", "changes", "reason"),
+    [
+        (lambda: tiny.model(attention_dropout=0.1), {}, "is random"),
+        (lambda: tiny.model("mixtral", output_router_logits=True), {}, "output_router_logits"),
+        (tiny.model, {"kind": OnTheFly}, "made on the fly"),
+        (llava, {**PLAIN, "data": with_images()}, "given embeddings"),
+        (lookalikes.chatglm, {**PLAIN, **tiny.checkpointing("default")}, "not laid out"),
+    ],
+)
+def test_where_it_cannot_run_ahead_each_layer_is_loaded_as_called_and_that_is_said_once(build, changes, reason, capsys):
+    run = train(build(), streamed(2), **changes)
+    assert_identical(run, train(build(), FreezeTopN(2), **changes))
+    (note,) = [line for line in capsys.readouterr().err.splitlines() if "loaded as it is called" in line]
+    assert reason in note and "Each pass moves" in note and passes(run.model) == 10
+
+
+def test_a_cached_epoch_moves_no_weights_and_the_cache_works_on_its_own_thread(monkeypatch):
+    from hf_freeze.prefix import cache_store
+
+    moved, threads, digest = [], set(), cache_store._digest
+    monkeypatch.setattr(cache_store, "_digest", lambda *a: threads.add(threading.current_thread().name) or digest(*a))
+    load, each_epoch = loader(), tiny.on("epoch_end", lambda model, **_: moved.append(passes(model)))
+    run = train(load(), streamed(cache_dir="cache"), each_epoch, max_steps=90, learning_rate=1e-4)
+    tiny.assert_same_run(run, train(load(), FreezeTopN(4), max_steps=90, learning_rate=1e-4), 1e-5)
+    assert moved == [2] * 15 and threads == {"hf_freeze-cache_0"} and not our_threads()
+
+
+def first(model):
+    return model.model.layers[0]
+
+
+@pytest.mark.parametrize("pins", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, **_: first(model).mlp.up_proj.weight[3, 5].add_(1),
+        lambda model, **_: first(model).mlp.up_proj.weight.data.mul_(2),
+        lambda model, **_: setattr(first(model).mlp.up_proj.weight, "data", first(model).mlp.up_proj.weight * 2),
+        lambda model, **_: setattr(first(model).input_layernorm, "variance_epsilon", 0.1),
+        lambda model, **_: model.model.embed_tokens.weight.mul_(2),
+        lambda model, optimizer, **_: optimizer.param_groups[0]["params"].extend(
+            first(model).requires_grad_().parameters()
+        ),
+    ],
+    ids=["element", "data", "rebound", "setting", "embedding", "thawed"],
+)
+def test_a_change_in_the_middle_of_a_window_takes_effect_at_once(change, pins, monkeypatch):
+    load = loader()
+    slow_link(monkeypatch, pins, delay=0)
+    assert_identical(*(train(load(), ours, tiny.on("step_end", change, 3)) for ours in (streamed(), FreezeTopN(4))))
+
+
+def test_the_window_grows_with_the_time_that_a_copy_takes(monkeypatch):
+    def tokens_to_hide(delay):
+        slow_link(monkeypatch, delay=delay)
+        return streamer_of(train(loader()(), streamed(), max_steps=1).model).tokens_to_hide_a_copy
+
+    assert tokens_to_hide(0.3) > tokens_to_hide(0) > 0
+
+
+def test_an_interrupt_leaves_no_thread_and_no_lent_weight_and_the_run_resumes(monkeypatch):
+    load, calls = loader(), iter(range(99))
+    slow_link(monkeypatch)
+    subject, saving = load(), dict(save_strategy="steps", save_steps=3)
+    before = list(map(id, subject.parameters()))
+
+    def interrupt(*_):
+        if next(calls) == 8:
+            raise KeyboardInterrupt
+
+    subject.model.layers[1].mlp.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt), tiny.warned():
+        train(subject, streamed(cache_dir="cache", cache_size=1), **saving)
+    assert not our_threads() and list(map(id, subject.parameters())) == before
+    resumed = train(load(), streamed(), resume="out/checkpoint-3", **saving)
+    tiny.assert_same_weights(resumed.model, train(load(), FreezeTopN(4)).model)
