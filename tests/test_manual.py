@@ -19,6 +19,7 @@ from hf_freeze import verify_checkpoint
         ("with_callback", "base", "out/callback"),
         ("with_flag", "--model base --output_dir out --freeze_top_layers 2 --max_steps 2 --report_to none", "out"),
         ("with_lora", "base", "out/lora"),
+        ("streamed", "base", "out/streamed"),
     ],
 )
 def test_the_examples(name, words, output, monkeypatch, capsys):

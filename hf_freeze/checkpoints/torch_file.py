@@ -97,10 +97,11 @@ def read_distributed_file(path: Path, items: list[tuple[str, int, int]]) -> Cont
 
 def _read_item(path: Path, start: int, length: int) -> Contents:
     """A writer may compress its items, or store them as safetensors."""
+    is_there = file_size(path) >= start + length
     with path.open("rb") as file:
         file.seek(start)
         magic = file.read(2)
-    if file_size(path) >= start + length and any(magic) and magic not in (b"PK", b"\x80\x02"):
+    if is_there and any(magic) and magic not in (b"PK", b"\x80\x02"):
         raise NotChecked("unknown-form", "holds items in a form that we do not know")
     return read_torch_file(path, start, length)
 

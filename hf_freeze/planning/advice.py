@@ -55,6 +55,8 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, limit: int
     flags: dict[str, str] = {}
     optimizer = settings.argument("optim")
     for change, slot, propose in _REMEDIES:
+        if slot == "engine" and estimator.options.stream_weights:
+            continue
         if propose is _offload and flags.pop("optimizer", ""):
             # An 8-bit optimizer does not run on the CPU.
             settings = settings.with_arguments(optim=optimizer)

@@ -13,6 +13,7 @@ from .streamer import Streamer
 
 # Of what is free. A visit comes between steps, and its results wait on the host, so it adds nothing to a step's peak.
 _SHARE_OF_DEVICE, _SHARE_OF_HOST = 0.25, 0.05
+_LEAST_TOKENS = 2048  # since a small layer's times are mostly noise
 
 
 class RunAhead:
@@ -30,7 +31,7 @@ class RunAhead:
         self._controls[call.context] = replace(call, inputs=inputs), output.cpu()
 
     def window_tokens(self) -> int:
-        return self.streamer.link.headroom * self.streamer.tokens_to_hide_a_copy
+        return max(_LEAST_TOKENS, self.streamer.link.headroom * self.streamer.tokens_to_hide_a_copy)
 
     def visit(self, coming: Iterable[tuple[Coming, DecoderCall]], at_least: int, checks_rows: bool) -> None:
         """Fills in the first batches' outputs: `at_least` of them, and enough to hide the copies, memory allowing."""

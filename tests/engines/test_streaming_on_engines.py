@@ -1,0 +1,48 @@
+"""Streaming under DDP, and its refusal under the engines that place weights themselves."""
+
+import pytest
+import torch.distributed as dist
+
+from helpers import tiny, two_ranks
+from helpers.streaming import passes, streamed
+from helpers.two_ranks import load_base
+from hf_freeze import FreezeError, FreezeTopN
+
+pytestmark = pytest.mark.slow
+
+
+def streamed_and_resident(way):
+    def load():
+        # DDP gives every rank the first one's weights.
+        subject = tiny.model(seed=dist.get_rank()) if way == "unequal" else load_base()
+        return tiny.with_lora(subject) if way == "lora" else subject
+
+    results = []
+    for callback in (streamed(2), FreezeTopN(2)):
+        settings = dict(max_steps=10, save_strategy="steps", save_steps=5, eval_strategy="epoch", data=tiny.samples(30))
+        run = two_ranks.trainer("ddp", load, callback, **settings, **tiny.checkpointing("default"))
+        run.train()
+        two_ranks.assert_engine(run, "ddp")
+        ignored = getattr(run.model_wrapped, "parameters_to_ignore", ())
+        results.append((tiny.weights(run.model), tiny.losses(run, "eval_loss"), ignored and passes(run.model)))
+    return results
+
+
+@pytest.mark.parametrize("way", ["plain", "lora", "unequal"])
+def test_two_ranks_stream_to_the_resident_result(way):
+    tiny.saved_model()
+    for ours, theirs in two_ranks.launch(streamed_and_resident, way):
+        tiny.assert_same_weights(ours[0], theirs[0])
+        assert ours[1] == theirs[1] and ours[2]
+
+
+def refusal(engine):
+    with pytest.raises(FreezeError) as error:
+        two_ranks.trainer(engine, load_base, streamed(2)).train()
+    return str(error.value)
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+def test_an_engine_that_places_weights_is_refused_with_its_own_offload(engine):
+    tiny.saved_model()
+    assert all("offload" in text and "DDP" in text for text in two_ranks.launch(refusal, engine))

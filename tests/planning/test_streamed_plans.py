@@ -1,0 +1,58 @@
+"""The planner adds up the same stream plan that the run applies."""
+
+import pytest
+
+from helpers import tiny
+from helpers.models import ONE, reported
+from helpers.streaming import loader, streamed, train
+from hf_freeze import FreezeError, plan_memory
+from hf_freeze.prefix.streamed_model import streamer_of
+
+SMALL_CARD = {**ONE, "gpu_memory": "24GB", "dtype": "bf16", "stream_weights": True}
+
+
+def test_a_72b_model_fits_24_gb_and_the_plan_gives_the_hosts_share():
+    name = reported("qwen-72b")
+    plan = plan_memory(name, n=-1, also=["lm_head"], host_memory="256GB", **SMALL_CARD)
+    layer = 2 * (4 * 8192**2 + 3 * 8192 * 24576)
+    assert plan.fits and plan.parts["gathered_layers"] == pytest.approx(2 * layer, rel=0.01)
+    assert plan.host_bytes == plan.streamed_bytes == pytest.approx(79 * layer + 2 * 152064 * 8192, rel=0.01)
+    assert plan.visit_tokens == 11_000
+    from_files = plan_memory(name, n=-1, also=["lm_head"], host_memory="64GB", **SMALL_CARD)
+    assert from_files.fits and from_files.host_bytes < 2**30 and "from their files" in str(from_files.assumptions)
+
+
+def test_a_visit_of_experts_needs_more_tokens():
+    assert 35_000 < plan_memory(reported("wizardlm-8x22b"), n=-1, **SMALL_CARD).visit_tokens < 44_000
+
+
+def test_a_larger_card_keeps_more_of_loras_base():
+    plans = [
+        plan_memory(reported("llama-7b"), lora_rank=8, **{**SMALL_CARD, "gpu_memory": size})
+        for size in ("8GB", "12GB", "24GB")
+    ]
+    assert all(plan.fits for plan in plans)
+    assert plans[0].streamed_bytes > plans[1].streamed_bytes > plans[2].streamed_bytes == 2 * 32000 * 4096
+
+
+def test_sharding_is_refused():
+    with pytest.raises(FreezeError, match="offload_param"):
+        plan_memory(reported("llama-7b"), gpus=2, zero_stage=3, **SMALL_CARD)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_run_keeps_and_freezes_what_its_plan_says(lora):
+    load = loader(hidden_size=256, intermediate_size=512, num_hidden_layers=8, use_cache=False)
+    settings = dict(seq_len=10, per_device_train_batch_size=2, gradient_checkpointing=True, use_cpu=not tiny.GPU)
+    settings |= dict(stream_weights=True, **{"lora_rank": 4, "lora_targets": ["q_proj", "v_proj"]} if lora else {})
+    least = plan_memory("base", n=0 if lora else -3, gpu_memory="1MB", **settings)
+    limit, n = int(1.06 * (least.total + 7e6 * lora)), 0 if lora else "auto"
+    plan = plan_memory("base", n=n, gpu_memory=limit, **settings)
+    run = train(
+        tiny.with_lora(load()) if lora else load(),
+        streamed(n, gpu_memory=limit),
+        max_steps=2,
+        **tiny.checkpointing("default"),
+    )
+    streamer = streamer_of(run.model)
+    assert len(streamer.layers) == 5 and sum(weight.nbytes for weight in streamer.weights) == plan.streamed_bytes

@@ -1,0 +1,222 @@
+"""All else goes on working on a streamed model, and its frozen weights never leave the host but for a visit."""
+
+import copy
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM
+
+from helpers import tiny
+from helpers.batches import padding, ragged
+from helpers.damage import flip_a_bit
+from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, streamed, train
+from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
+from hf_freeze.models.mapped_files import span_of
+from hf_freeze.prefix import host_memory, streamed_saves
+from hf_freeze.prefix.streamed_model import streamer_of
+
+FROZEN = "model.layers.1.mlp.up_proj.weight"
+SAVING = dict(save_strategy="steps", save_steps=5)
+
+
+class Moves(TorchFunctionMode):
+    """On a CPU to() changes nothing, but it can be seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.moved = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.to and any(isinstance(arg, torch.device) for arg in args[1:]):
+            self.moved.add(args[0].data_ptr())
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("n", [4, "auto"])
+def test_no_frozen_layer_is_moved_by_trainer_accelerate_or_the_user(n):
+    subject = loader()()
+    addresses = {name: weight.data_ptr() for name, weight in subject.named_parameters()}
+    with Moves() as moves:
+        run = tiny.trainer(subject, streamed(n, gpu_memory="8GB"), **RUN, **SAVING)
+        run.evaluate(ragged(4))
+        if n != "auto":
+            run.train()
+            run.save_model()
+        subject.to(run.args.device)
+    moved = {name for name, address in addresses.items() if address in moves.moved}
+    assert not any(part in name for name in moved for part in ("embed_tokens", *(f"layers.{i}." for i in range(4))))
+    assert "lm_head.weight" in moved and subject.device.type == tiny.DEVICE
+
+
+def test_evaluate_predict_and_generate_during_and_after_training(capsys):
+    load, prompt = loader(), ragged()[0]["input_ids"][None].to(tiny.DEVICE)
+
+    def results(callback):
+        made = []
+
+        def generate(model, **_):
+            with torch.inference_mode():
+                made.append(model.generate(prompt, max_new_tokens=4, min_new_tokens=4, use_cache=True).tolist())
+
+        run = train(load(), callback, tiny.on("step_end", generate, 4), per_device_eval_batch_size=2)
+        generate(run.model)
+        return run, [made, run.evaluate(ragged(12))["eval_loss"], run.predict(ragged(12)).predictions.tolist()]
+
+    run, ours = results(streamed())
+    assert ours == results(FreezeTopN(4))[1]
+    assert capsys.readouterr().err.count("since generation") == 1
+
+
+def test_evaluation_after_training_runs_ahead(monkeypatch):
+    monkeypatch.setattr("hf_freeze.prefix.run_ahead.RunAhead.window_tokens", lambda _: 10**6)
+    run = train(loader()(), streamed(), per_device_eval_batch_size=1)
+    before = passes(run.model)
+    run.evaluate(ragged(12))
+    assert passes(run.model) == before + 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("slim", [False, True])
+@pytest.mark.parametrize("pins", [False, True])
+def test_saves_resume_and_the_best_model(kind, slim, pins, monkeypatch):
+    monkeypatch.setattr(streamed_saves, "_SMALLEST_SHARD", 1)
+    slow_link(monkeypatch, pins, delay=0)
+    load = loader(kind, tie_word_embeddings=kind == "mixtral")
+    best = dict(eval_data=ragged(4), eval_strategy="steps", eval_steps=5, load_best_model_at_end=True, **SAVING)
+    best |= dict(metric_for_best_model="loss", greater_is_better=True)
+    reference = train(load(), FreezeTopN(4), folder="plain", **best)
+    run = train(load(), streamed(slim_checkpoints=slim), **best)
+    run.save_model()
+    assert_identical(run, reference)
+    assert verify_checkpoint("out", base="base").findings == []
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out"), reference.model)
+    assert len(list(Path("out").glob("*.safetensors"))) >= 4
+    resumed = train(load(), streamed(slim_checkpoints=slim), resume="out/checkpoint-5", folder="again")
+    tiny.assert_same_weights(resumed.model, AutoModelForCausalLM.from_pretrained("plain/checkpoint-10"))
+
+
+def test_a_resume_leaves_frozen_weights_in_their_file():
+    load = loader(intermediate_size=512)
+    train(load(), streamed(), **SAVING)
+    weight = train(load(), streamed(), resume="out/checkpoint-5").model.get_parameter(FROZEN)
+    assert tiny.GPU or span_of(weight).is_untouched(slice(8192, -8192))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.smoke
+def test_saving_over_the_source_folder_damages_nothing(lora):
+    load, wrap = loader(), tiny.with_lora if lora else lambda subject: subject
+    settings = tiny.checkpointing("default")
+    reference, original = train(wrap(load()), FreezeTopN(4), **settings), tiny.weights(load())
+    expected = tiny.weights(reference.model), reference.evaluate(ragged(4))["eval_loss"]
+    run = train(wrap(load()), streamed(), **settings)
+    with tiny.warned():
+        run.save_model("base")
+    assert run.evaluate(ragged(4))["eval_loss"] == expected[1] and not list(Path("base").glob("_*"))
+    tiny.assert_same_weights(run.model, expected[0])
+    Path("base/adapter_config.json").unlink(missing_ok=True)
+    tiny.assert_same_weights(load(), original if lora else expected[0])
+
+
+@pytest.mark.parametrize(
+    "change", [lambda path: flip_a_bit(path, FROZEN), lambda path: os.truncate(path, path.stat().st_size - 8)]
+)
+def test_a_source_file_that_changes_is_an_error(change, monkeypatch):
+    slow_link(monkeypatch, delay=0)
+    with pytest.raises(FreezeError, match="model.safetensors has changed since the model was loaded"):
+        train(loader()(), streamed(), tiny.on("step_end", lambda **_: change(Path("base/model.safetensors")), 3))
+
+
+def test_deleting_the_source_file_does_no_harm():
+    load = loader()
+    reference = train(load(), FreezeTopN(4))
+    assert_identical(
+        train(load(), streamed(), tiny.on("step_end", lambda **_: os.unlink("base/model.safetensors"), 1)), reference
+    )
+
+
+def test_merging_casting_and_copying_afterwards():
+    load, ids = loader(), ragged()[0]["input_ids"][None].to(tiny.DEVICE)
+    runs = [
+        train(tiny.with_lora(load()), ours, **tiny.checkpointing("default")) for ours in (streamed(), FreezeTopN(4))
+    ]
+    ours, theirs = (run.model.merge_and_unload().eval() for run in runs)
+    torch.testing.assert_close(ours(ids).logits, theirs(ids).logits)
+    twin = copy.deepcopy(ours).to(tiny.DEVICE)
+    assert streamer_of(twin) is None and torch.equal(twin(ids).logits, ours(ids).logits)
+    torch.testing.assert_close(ours.bfloat16()(ids).logits, theirs.bfloat16()(ids).logits, atol=0.05, rtol=0)
+
+
+def test_a_second_trainer_goes_on_streaming_or_ends_it():
+    load = loader()
+    ours, theirs = (train(load(), callback).model for callback in (streamed(3), FreezeTopN(3)))
+    assert_identical(train(ours, streamed(4)), train(theirs, FreezeTopN(4)))
+    assert_identical(train(ours, FreezeTopN(4)), train(theirs, FreezeTopN(4)))
+    assert streamer_of(ours) is None and not any(
+        {"forward", "_apply"} & vars(layer).keys() for layer in ours.model.layers
+    )
+
+
+def test_model_init():
+    load = loader()
+    run = tiny.Trainer(
+        model_init=load,
+        args=tiny.arguments(max_steps=10),
+        train_dataset=ragged(12),
+        data_collator=padding(),
+        callbacks=[streamed()],
+    )
+    run.train()
+    assert passes(run.model) and tiny.losses(run) == pytest.approx(tiny.losses(train(load(), FreezeTopN(4))), abs=1e-4)
+
+
+def test_a_device_map_and_compilation_are_refused_with_the_alternative():
+    places = {
+        "model.embed_tokens": "cpu",
+        "model.layers": "disk",
+        "model.norm": "cpu",
+        "model.rotary_emb": "cpu",
+        "lm_head": "cpu",
+    }
+    mapped = AutoModelForCausalLM.from_pretrained(tiny.saved_model(), device_map=places, offload_folder="offload")
+    with pytest.raises(FreezeError, match="no device_map"):
+        tiny.trainer(mapped, streamed(2))
+    with pytest.raises(FreezeError, match="torch.compile"):
+        tiny.trainer(tiny.model(), streamed(2), torch_compile=True)
+
+
+def test_weights_are_pinned_at_their_size_and_only_where_there_is_room(monkeypatch, capsys):
+    load = loader()
+    slow_link(monkeypatch, pins=True, delay=0)
+    for layer in streamer_of(train(load(), streamed()).model).layers.values():
+        assert len(layer.pinned) <= sum(weight.nbytes + 512 for weight in layer.weights)
+        assert all(0 <= weight.data_ptr() - layer.pinned.data_ptr() < len(layer.pinned) for weight in layer.weights)
+    monkeypatch.setattr(host_memory, "room", lambda: 100_000)
+    assert all(layer.pinned is None for layer in streamer_of(train(load(), streamed()).model).layers.values())
+    assert "room to pin only" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/pod/job",
+            {
+                "pod/job/memory.max": "max",
+                "pod/memory.max": "9000",
+                "pod/memory.stat": "anon 1500\nshmem 500\nfile 7000",
+            },
+        ),
+        ("4:memory:/elsewhere", {"memory/memory.limit_in_bytes": "9000", "memory/memory.stat": "total_rss 2000"}),
+    ],
+)
+def test_a_containers_limit_is_heeded(membership, files, monkeypatch):
+    for name, text in {"membership": membership, **files}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text + "\n")
+    monkeypatch.setattr(host_memory, "MEMBERSHIP", Path("membership"))
+    monkeypatch.setattr(host_memory, "GROUPS", Path())
+    assert (host_memory.total(), host_memory.room()) == (9000, 7000)
