@@ -1,4 +1,4 @@
-"""verify_checkpoint beside a plain read and a torch.isfinite loop, on one core and from the page cache.
+"""verify_checkpoint beside a plain read and a torch.isfinite loop, and from the page cache.
 
 python benchmarks/verify_speed.py [--gigabytes 4]
 """

@@ -20,6 +20,12 @@ from hf_freeze import verify_checkpoint
         ("with_flag", "--model base --output_dir out --freeze_top_layers 2 --max_steps 2 --report_to none", "out"),
         ("with_lora", "base", "out/lora"),
         ("streamed", "base", "out/streamed"),
+        (
+            "large_model",
+            "--model base --output_dir out --freeze_top_layers -2 --lora_rank 4 --freeze_stream_weights "
+            "--gradient_checkpointing --max_steps 2 --report_to none",
+            "out",
+        ),
     ],
 )
 def test_the_examples(name, words, output, monkeypatch, capsys):
@@ -31,13 +37,16 @@ def test_the_examples(name, words, output, monkeypatch, capsys):
     assert Path(output, "hf_freeze.json").exists() and verify_checkpoint(output).verdict == "ok"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/freezing.md", "docs/storage.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/freezing.md", "docs/storage.md", "docs/streaming.md"]
+)
 def test_the_manuals_code_runs(page, capsys):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (tiny.ROOT / page).read_text())
     Path("ds.json").write_text(RUN_5)
     tiny.saved_model("out")
     for block in blocks:
-        exec(block, {"model": tiny.model(num_hidden_layers=48), "args": tiny.arguments(), "dataset": tiny.samples()})
+        given = dict(name="out", model=tiny.model(num_hidden_layers=48), args=tiny.arguments(), dataset=tiny.samples())
+        exec(block, given)
     assert blocks and "froze layers" in capsys.readouterr().err
 
 

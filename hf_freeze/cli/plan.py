@@ -80,7 +80,7 @@ def _describe(plan: "Plan") -> list[str]:
         f"With {plan.n} of {plan.depth} layers frozen, {count(plan.trainable_parameters)} of "
         f"{count(plan.total_parameters)} parameters train. On each GPU (the parts do not all peak together):",
         *(f"  {name:24}{size(n_bytes):>11}" for name, n_bytes in rows.items()),
-        f"Offloaded to the host: {size(plan.host_bytes)}. Disk for each checkpoint: {size(plan.checkpoint_bytes)}.",
+        f"On the host: {size(plan.host_bytes)}. Disk for each checkpoint: {size(plan.checkpoint_bytes)}.",
         "",
         *_chart(plan),
         "",

@@ -33,8 +33,9 @@ def trace_step(
             module.training = True  # train() would also fetch kernels for the device
         _stand_in_weights(model, step.narrowed, undo, log, set(selection.trainable), dtypes, skipped)
         if step.checkpointing:
-            model.gradient_checkpointing_enable()
-            undo.callback(model.gradient_checkpointing_disable)
+            switch = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+            getattr(model, f"{switch}_checkpointing_enable")()
+            undo.callback(getattr(model, f"{switch}_checkpointing_disable"))
         if selection.frozen:
             undo.callback(BackwardStop(model, selection.stack).remove)
         last: list[Any] = [None]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from ..models.tree import parameters_by_name
 from ..text import cause, size
 from . import narrowing
 from .held_weights import HeldWeights
-from .stream_plan import StreamPlan, plan_stream, refuse_what_cannot_stream
+from .stream_plan import Streamable, StreamPlan, refuse_run_that_cannot_stream
 
 SAMPLED_ELEMENTS = 2**16  # enough to meet a value that another 16-bit dtype cannot hold
 ExactnessTest = Callable[[str, torch.dtype], bool]
@@ -33,6 +33,7 @@ class LoadedWeights:
         weights, held = parameters_by_name(model), HeldWeights.of(model)
         self.dtypes = {name: held.loaded_dtype(weight) for name, weight in weights.items()}
         self.sizes = {name: full_numel(weight) for name, weight in weights.items()}
+        self.streamable = cache(partial(Streamable, model))
 
     @classmethod
     def in_memory(cls, model: nn.Module, device: torch.device) -> "LoadedWeights":
@@ -94,11 +95,11 @@ def plan_storage(
 def _streamed(
     loaded: LoadedWeights, selection: Selection | None, options: FreezeOptions, settings: RunSettings
 ) -> StreamPlan:
-    refuse_what_cannot_stream(loaded.model, settings)
+    refuse_run_that_cannot_stream(settings)
     stack = selection.stack if selection else find_stack(loaded.model, options.layers_path)
     if selection is None:
-        return plan_stream(loaded.model, stack, loaded.dtypes, stack.depth)
-    plan = plan_stream(loaded.model, stack, selection.frozen, selection.first_crossed)
+        return loaded.streamable(stack).plan(loaded.dtypes, stack.depth)
+    plan = loaded.streamable(stack).plan(selection.frozen, selection.first_crossed)
     # Without checkpointing, autograd would hold on to every layer that it was lent.
     return plan if settings.checkpointing else plan.keeping(math.inf)
 

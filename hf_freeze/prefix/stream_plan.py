@@ -73,8 +73,7 @@ class StreamPlan:
         return self
 
 
-def refuse_what_cannot_stream(model: nn.Module, settings: RunSettings) -> None:
-    odd = [name for name, weight in parameters_by_name(model).items() if type(weight) is not nn.Parameter]
+def refuse_run_that_cannot_stream(settings: RunSettings) -> None:
     if reason := engine_for(settings).why_not_streamed:
         raise FreezeError(f"stream_weights does not work under {reason} Or launch with torchrun alone, for DDP.")
     if settings.data_parallel:
@@ -84,11 +83,6 @@ def refuse_what_cannot_stream(model: nn.Module, settings: RunSettings) -> None:
         )
     if settings.compiles:
         raise FreezeError(f"stream_weights does not work with torch.compile. Switch that off. {_WITHOUT}")
-    if odd:
-        raise FreezeError(
-            f"stream_weights cannot move quantized or sharded weights ({some(odd, 2)}). Load the model in 16 bits, "
-            f"with no quantization_config. {_WITHOUT}"
-        )
 
 
 def refuse_placed_model(model: nn.Module, device: torch.device, is_streamed: bool) -> None:
@@ -103,25 +97,36 @@ def refuse_placed_model(model: nn.Module, device: torch.device, is_streamed: boo
         raise FreezeError(f"stream_weights works on CUDA and on a CPU, not on {device.type}. Leave it out.")
 
 
-def plan_stream(model: nn.Module, stack: Stack, frozen: Collection[str], first_crossed: int) -> StreamPlan:
-    modules, weights, frozen = modules_by_path(model), parameters_by_name(model), set(frozen)
-    layers: dict[str, int | None] = dict.fromkeys(_embeddings(model, stack))
-    layers |= {path: index for index, paths in enumerate(stack.layers) for path in paths}
-    # A weight that two of them share, or that the head is tied to, is needed in between.
-    homes = {
-        (w, next(filter(layers.__contains__, lineage(a)), None))
-        for a, w in parameters_by_name(model, aliases=True).items()
-    }
-    uses, names = Counter(weight for weight, _ in homes), {weight: name for name, weight in weights.items()}
-    parts = []
-    for path, index in layers.items():
-        own = [w for w in modules[path].parameters() if names[w] in frozen and uses[w] == 1 and w.is_contiguous()]
-        if any(weight.ndim > 1 for weight in own):
-            is_crossed = index is not None and index >= first_crossed
-            parts.append(
-                StreamedPart(path, tuple(map(names.__getitem__, own)), sum(w.nbytes for w in own), index, is_crossed)
+class Streamable:
+    """Reads the structure once, and then plans for any frozen set."""
+
+    def __init__(self, model: nn.Module, stack: Stack) -> None:
+        self.weights = weights = parameters_by_name(model)
+        if odd := [name for name, weight in weights.items() if type(weight) is not nn.Parameter]:
+            raise FreezeError(
+                f"stream_weights cannot move quantized or sharded weights ({some(odd, 2)}). Load the model in 16 bits, "
+                f"with no quantization_config. {_WITHOUT}"
             )
-    return StreamPlan(tuple(parts))
+        self.layers: dict[str, int | None] = dict.fromkeys(_embeddings(model, stack))
+        self.layers |= {path: index for index, paths in enumerate(stack.layers) for path in paths}
+        # A weight that two of them share, or that the head is tied to, is needed in between.
+        aliases = parameters_by_name(model, aliases=True).items()
+        homes = {(w, next(filter(self.layers.__contains__, lineage(alias)), None)) for alias, w in aliases}
+        uses, names = Counter(weight for weight, _ in homes), {weight: name for name, weight in weights.items()}
+        modules = modules_by_path(model)
+        self.movable = {
+            path: [names[w] for w in modules[path].parameters() if uses[w] == 1 and w.is_contiguous()]
+            for path in self.layers
+        }
+
+    def plan(self, frozen: Collection[str], first_crossed: int) -> StreamPlan:
+        parts, frozen = [], set(frozen)
+        for path, index in self.layers.items():
+            names = tuple(name for name in self.movable[path] if name in frozen)
+            if any(self.weights[name].ndim > 1 for name in names):
+                n_bytes = sum(self.weights[name].nbytes for name in names)
+                parts.append(StreamedPart(path, names, n_bytes, index, index is not None and index >= first_crossed))
+        return StreamPlan(tuple(parts))
 
 
 def _embeddings(model: nn.Module, stack: Stack) -> list[str]:
