@@ -41,10 +41,12 @@ class SetUp:
     optim: str = "adamw_torch_fused"
     batch_size: int = 2
     seq_len: int = 256
+    train_every: int = 1
 
     def __str__(self):
         parts = [self.model, f"{self.n} frozen", self.precision, "checkpointed" * self.checkpointing]
         parts += ["LoRA" * bool(self.lora), "accumulated" * (self.accumulation > 1)]
+        parts += [f"train_every={self.train_every}" * (self.train_every > 1)]
         return ", ".join(filter(None, [*parts, self.optim * (self.optim != "adamw_torch_fused")]))
 
 
@@ -78,6 +80,7 @@ def compare(setup):
     config = transformers.AutoConfig.for_model(kind, **{**BASE, **changes}, dtype="bfloat16")
     dtype = torch.bfloat16 if setup.precision in ("bf16", "masters") else torch.float32
     options = dict(n=setup.n, trainable_dtype="float32" if setup.precision == "masters" else None)
+    options["train_every"] = setup.train_every
     settings = dict(
         per_device_train_batch_size=setup.batch_size,
         gradient_accumulation_steps=setup.accumulation,

@@ -1,222 +1,150 @@
-"""Does freezing cost quality? Test loss of untuned, full, frozen and LoRA fine-tunes on one token budget.
+"""Which layers should train? Test loss of the last layers, spaced layers and LoRA, at equal trainable parameters.
 
-    python benchmarks/quality.py --data train.jsonl --test test.jsonl --out out/quality
+    python benchmarks/quality.py --data gsm8k/train.jsonl --test gsm8k/test.jsonl
 
-Each line of a file is a JSON object; the loss is taken on --answer_key, given --prompt_key. Every method searches for
-its learning rate on the first seed, and the best on a validation split is repeated on the other seeds. Finished runs
-are kept in --out, so an interrupted benchmark carries on.
+The tasks are the answers in those files, and Python's documentation as plain text. Each method searches for its own
+learning rate on a validation split, and the best is repeated on further seeds. Finished runs are kept in --out, so an
+interrupted benchmark carries on, and several copies of the command share the work.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
-import random
-import resource
+import os
 import statistics
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
-MORE_RATES = 3
+import torch
+import transformers
+from filelock import FileLock, Timeout
+
+from quality_run import Job, fine_tune
+
+RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+UNTUNED, FULL, LAST = "untuned", "full", "last layers"
+SPACED, SPACED_LATE = "spaced", "spaced, first quarter frozen"
+LORA, LORA_LATE = "LoRA", "LoRA, first quarter frozen"
+FIRST_RATE = {FULL: 3e-4, LAST: 1e-3, SPACED_LATE: 1e-3, LORA_LATE: 3e-3}
+SEARCHED_AS = {SPACED: SPACED_LATE, LORA: LORA_LATE}  # a method's rate is sought where its runs are shortest
+REPEATED = (LAST, SPACED_LATE, LORA)  # the manual's advice rests on these
 
 
-def read_samples(path, options, tokenizer):
-    samples = []
-    for number, line in enumerate(Path(path).read_text(encoding="utf-8-sig").split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-            prompt = tokenizer(f"{record[options.prompt_key]}\n" if options.prompt_key else "")["input_ids"]
-            answer = tokenizer(record[options.answer_key], add_special_tokens=False)["input_ids"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise SystemExit(f"{path}:{number}: {error!r}. See --prompt_key and --answer_key.") from error
-        answer.append(tokenizer.eos_token_id)
-        if len(prompt) + len(answer) <= options.max_length:
-            samples.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
-    return samples
+def methods(job):
+    """About an eighth of the layers train, and at least three. LoRA's rank gives it as many parameters."""
+    depth = transformers.AutoConfig.from_pretrained(job.model).num_hidden_layers
+    layers, quarter = max(3, round(depth / 8)), depth // 4
+    jobs = {UNTUNED: job, FULL: job, LAST: replace(job, n=depth - layers)}
+    for name, n in ((SPACED, 0), (SPACED_LATE, quarter)):
+        jobs[name] = replace(job, n=n, train_every=(depth - 1 - n) // (layers - 1))
+    return jobs | {LORA: replace(job, lora_layers=layers), LORA_LATE: replace(job, n=quarter, lora_layers=layers)}
 
 
-def first_tokens(samples, budget):
-    chosen = []
-    for sample in samples:
-        budget -= len(sample["input_ids"])
-        if budget < 0:
-            break
-        chosen.append(sample)
-    return chosen
+class Runs:
+    def __init__(self, folder, waits):
+        """Without `waits`, a run that another process has taken raises Timeout."""
+        self.folder, self.timeout = folder, -1 if waits else 0
+
+    def path(self, job):
+        name = f"{Path(job.model).name}_{job.task}_{job.n}_{job.train_every}_{job.lora_layers}_{job.rate:g}_{job.seed}"
+        return self.folder / f"{name}.json"
+
+    def finished(self, job):
+        result = json.loads(self.path(job).read_text()) if self.path(job).exists() else None
+        return result if result and result["job"] == asdict(job) else None
+
+    def __call__(self, job, to_beat=math.inf):
+        path = self.path(job)
+        with FileLock(path.with_suffix(".lock"), timeout=self.timeout):
+            if not self.finished(job):
+                with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("forkserver")) as process:
+                    result = process.submit(fine_tune, job, to_beat).result()
+                path.with_suffix(".part").write_text(json.dumps({**result, "job": asdict(job)}))
+                path.with_suffix(".part").replace(path)
+        return self.finished(job)
 
 
-def loss_per_token(model, samples):
-    import torch
-
-    model.eval()
-    total = tokens = 0
-    with torch.no_grad():
-        for sample in samples:
-            batch = {key: torch.tensor([value], device=model.device) for key, value in sample.items()}
-            scored = int((batch["labels"][:, 1:] != -100).sum())
-            total += model(**batch).loss.item() * scored
-            tokens += scored
-    return total / tokens
-
-
-def run(options, method, rate, seed):
-    """One fine-tune, in a process of its own so that its peak memory is its own."""
-    import torch
-    import transformers
-
-    from hf_freeze import freeze
-
-    torch.set_num_threads(options.threads)
-    transformers.set_seed(seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model.config.use_cache = False
-    samples = read_samples(options.data, options, tokenizer)
-    random.Random(0).shuffle(samples)
-    validation, pool = samples[: options.validation_samples], samples[options.validation_samples :]
-    test = read_samples(options.test, options, tokenizer)[: options.test_samples]
-    random.Random(seed).shuffle(pool)
-    if method == "lora":
-        from peft import LoraConfig, get_peft_model
-
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    elif method.startswith("frozen"):
-        freeze(model, int(method.partition("-")[2]))
-
-    gpu = torch.cuda.is_available()
-    # Processor time, unlike the wall clock, does not depend on what else the machine runs.
-    clock = time.perf_counter if gpu else time.process_time
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=1,
-            gradient_accumulation_steps=options.batch_size,
-            num_train_epochs=1,
-            learning_rate=rate,
-            warmup_steps=2,
-            seed=seed,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            use_cpu=not gpu,
-        )
-        trainer = transformers.Trainer(model, arguments, train_dataset=first_tokens(pool, options.tokens))
-        started = clock()
-        if method != "untuned":
-            trainer.train()
-        seconds = clock() - started
-    peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {
-        "seconds": seconds,
-        "peak_bytes": peak,
-        "trainable": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        "validation_loss": loss_per_token(model, validation) if seed == 0 else None,
-        "test_loss": loss_per_token(model, test),
-    }
+def best_rate(run, job, first):
+    """Walks from the best so far, or from `first`, until both neighbours are worse."""
+    if not any(run.finished(replace(job, rate=rate)) for rate in RATES):
+        run(replace(job, rate=first))
+    while True:
+        results = {index: run.finished(replace(job, rate=rate)) for index, rate in enumerate(RATES)}
+        least, best = min((result["validation_loss"], index) for index, result in results.items() if result)
+        untried = [index for index in (best - 1, best + 1) if index in results and not results[index]]
+        if not untried:
+            return RATES[best]
+        run(replace(job, rate=RATES[untried[0]]), to_beat=least)
 
 
-def stored_run(options, method, rate, seed):
-    path = options.out / f"{method}_{rate:g}_{seed}.json"
-    design = ("model", "data", "test", "prompt_key", "answer_key", "tokens", "batch_size", "max_length")
-    settings = {name: str(getattr(options, name)) for name in (*design, "validation_samples", "test_samples")}
-    if not path.exists() or json.loads(path.read_text())["settings"] != settings:
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-            result = process.submit(run, options, method, rate, seed).result()
-        path.write_text(json.dumps({**result, "settings": settings}))
-    return json.loads(path.read_text())
-
-
-def best_rate(options, method):
-    """The rate with the least validation loss. While that is the lowest or highest tried, one beyond it is tried."""
-    rates = sorted(options.lora_rates if method == "lora" else options.rates)
-    for _ in range(MORE_RATES + 1):
-        best = min(rates, key=lambda rate: stored_run(options, method, rate, 0)["validation_loss"])
-        if len(rates) == 1 or best not in (rates[0], rates[-1]):
-            break
-        rates = sorted([*rates, float(f"{best * (0.32 if best == rates[0] else 3.2):.0e}")])
-    return best
-
-
-def measure(options, method):
-    if method == "untuned":
-        return {"method": method, "rate": None, "runs": [{**stored_run(options, method, 0, 0), "trainable": 0}]}
-    best = best_rate(options, method)
-    runs = [stored_run(options, method, best, seed) for seed in range(options.seeds)]
-    return {"method": method, "rate": best, "runs": runs}
-
-
-def summary(row):
-    losses = [run["test_loss"] for run in row["runs"]]
-    return {
-        "loss": statistics.mean(losses),
-        "spread": statistics.stdev(losses) if len(losses) > 1 else 0.0,
-        "gib": statistics.mean(run["peak_bytes"] for run in row["runs"]) / 2**30,
-        "seconds": statistics.mean(run["seconds"] for run in row["runs"]),
-    }
+def measure(run, jobs, method, seeds):
+    searched = SEARCHED_AS.get(method, method)
+    rate = 0 if method == UNTUNED else best_rate(run, jobs[searched], FIRST_RATE[searched])
+    runs = [run(replace(jobs[method], rate=rate, seed=seed)) for seed in range(seeds if method in REPEATED else 1)]
+    means = {key: statistics.mean(result[key] for result in runs) for key in ("test_loss", "peak_bytes", "seconds")}
+    return {**runs[0], **means, "rate": rate, "losses": [result["test_loss"] for result in runs]}
 
 
 def table(rows):
-    lines = ["| Method | Trainable | Rate | Test loss | Peak memory | Training time |", "|---|---|---|---|---|---|"]
-    for row in rows:
-        figures = summary(row)
-        if row["rate"] is None:
-            lines.append(f"| {row['method']} | | | {figures['loss']:.3f} | | |")
-        else:
-            lines.append(
-                f"| {row['method']} | {row['runs'][0]['trainable'] / 1e6:.1f} M | {row['rate']:g} | "
-                f"{figures['loss']:.3f} ± {figures['spread']:.3f} | {figures['gib']:.2f} GiB | "
-                f"{figures['seconds']:.0f} s |"
-            )
+    untuned, full = rows[UNTUNED]["test_loss"], rows[FULL]["test_loss"]
+    lines = ["| Method | Layers | Trainable | Rate | Test loss | Of full's gain | Memory | Time |", "|---" * 8 + "|"]
+    lines.append(f"| {UNTUNED} | | | | {untuned:.3f} | | | |")
+    for method, row in ((method, row) for method, row in rows.items() if method != UNTUNED):
+        losses, kept = ", ".join(f"{loss:.3f}" for loss in row["losses"]), untuned - row["test_loss"]
+        lines.append(
+            f"| {method} | {row['layers']} | {row['trainable'] / 1e6:.1f} M | {row['rate']:g} | {losses} | "
+            f"{kept / (untuned - full):.0%} | {row['peak_bytes'] / 2**30:.2f} GiB | {row['seconds']:.0f} s |"
+        )
     return "\n".join(lines)
 
 
-def plot(rows, path):
+def plot(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for panel, key, label in zip(panels, ("gib", "seconds"), ("peak memory (GiB)", "training time (s)"), strict=True):
-        for row in rows:
-            figures = summary(row)
-            if row["rate"] is None:
-                panel.axhline(figures["loss"], color="grey", linestyle=":", label=row["method"])
-            else:
-                panel.errorbar(figures[key], figures["loss"], figures["spread"], fmt="o", label=row["method"])
-        panel.set(xlabel=label, xlim=(0, panel.get_xlim()[1] * 1.05))
-    panels[0].set_ylabel("test loss per token")
-    panels[0].legend(loc="center left")
-    figure.savefig(path, dpi=110)
+    figure = Figure(figsize=(3.2 * len(results), 6.2), layout="constrained")
+    columns = figure.subplots(2, len(results), sharey="col", squeeze=False).T
+    axes = (("peak_bytes", 2**30, "peak memory (GiB)"), ("seconds", 1, "training time (s)"))
+    for (title, rows), panels in zip(results.items(), columns, strict=True):
+        for panel, (key, unit, label) in zip(panels, axes, strict=True):
+            for method, marker in zip(list(rows)[1:], "*sDdoP", strict=True):
+                losses = rows[method]["losses"]
+                panel.plot([rows[method][key] / unit] * len(losses), losses, marker, markersize=8, label=method)
+            panel.set(xlabel=label, ylabel="test loss", xlim=(0, panel.get_xlim()[1] * 1.05))
+        panels[0].set_title(title)
+    figure.legend(*columns[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.savefig(path, dpi=90)
 
 
-def main(argv=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--data", required=True, help="JSONL to train and validate on")
-    parser.add_argument("--test", required=True, help="JSONL to test on")
-    parser.add_argument("--prompt_key", default="question", help="'' for plain text")
-    parser.add_argument("--answer_key", default="answer")
-    parser.add_argument("--frozen", type=int, nargs="+", default=[15, 26])
-    parser.add_argument("--tokens", type=int, default=12_000, help="training tokens in each run")
-    parser.add_argument("--batch_size", type=int, default=4)
-    parser.add_argument("--max_length", type=int, default=320, help="longer samples are left out")
-    parser.add_argument("--validation_samples", type=int, default=32)
-    parser.add_argument("--test_samples", type=int, default=64)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4])
-    parser.add_argument("--lora_rates", type=float, nargs="+", default=[1e-3, 3e-3])
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
-    parser.add_argument("--threads", type=int, default=1, help="threads in each run")
+    parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+    parser.add_argument("--data", required=True, help="JSONL with a question and an answer a line")
+    parser.add_argument("--test", required=True, help="the same, to test on")
+    parser.add_argument("--tokens", type=int, default=0 if torch.cuda.is_available() else 45_000, help="0: an epoch")
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--out", type=Path, default=Path("out/quality"))
-    options = parser.parse_args(argv)
+    options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    methods = ["untuned", "full", *(f"frozen-{n}" for n in options.frozen), "lora"]
-    with ThreadPoolExecutor(options.jobs) as pool:
-        rows = list(pool.map(lambda method: measure(options, method), methods))
-    plot(rows, options.out / "quality.png")
-    print(table(rows))
+    os.environ |= {"THP_MEM_ALLOC_ENABLE": "1", "OMP_NUM_THREADS": "1"}
+    multiprocessing.set_forkserver_preload(["quality_run"])
+    studies = {
+        f"{Path(model).name}, {task}": methods(Job(model, task, files, options.tokens))
+        for task, files in (("answers", [options.data, options.test]), ("text", []))
+        for model in options.models
+    }
+    # First whatever no other copy is at, and every first seed before any second.
+    for seeds, _, jobs in product((1, options.seeds), range(2), studies.values()):
+        for method in jobs:
+            with suppress(Timeout):
+                measure(Runs(options.out, waits=False), jobs, method, seeds)
+    run = Runs(options.out, waits=True)
+    results = {title: {m: measure(run, jobs, m, options.seeds) for m in jobs} for title, jobs in studies.items()}
+    plot(results, options.out / "quality.png")
+    print(*(f"{title}:\n\n{table(rows)}\n" for title, rows in results.items()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The demo's two fine-tunes. Each has a process of its own, so that its peak memory is its own."""
+"""The demo's three fine-tunes. Each has a process of its own, so that its peak memory is its own."""
 
 import multiprocessing
 import random
@@ -15,16 +15,17 @@ from .findings import tell
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 _STEPS, _BATCH_SIZE, _SEQ_LEN, _HELD_OUT = 24, 2, 128, 12
+_RUNS = {"full": (0.0, 1), "frozen": (0.5, 1), "spaced": (0.25, 3)}  # the share frozen, and train_every
 _PROMPT = 'The "with" statement is used to'
 
 
 def compare(tiny: bool) -> dict[str, Any]:
     source = None if tiny else _download()
     runs = {}
-    for name, share in (("full", 0.0), ("frozen", 0.5)):
+    for name, freezing in _RUNS.items():
         tell(f"demo: the {name} fine-tune")
         with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-            runs[name] = process.submit(_fine_tune, source, share).result()
+            runs[name] = process.submit(_fine_tune, source, *freezing).result()
     device = runs["full"]["device"]
     memory = "GPU tensors" if device == "cuda" else "whole process"
     model = MODEL if source else "A tiny random Llama"
@@ -65,7 +66,7 @@ def _samples(tokenizer: Any) -> list[dict[str, list[int]]]:
     return [{"input_ids": block, "labels": block} for block in blocks]
 
 
-def _fine_tune(source: str | None, share: float) -> dict[str, Any]:
+def _fine_tune(source: str | None, share: float, train_every: int) -> dict[str, Any]:
     import transformers
 
     from .checkpoints.verify import verify_checkpoint
@@ -85,7 +86,7 @@ def _fine_tune(source: str | None, share: float) -> dict[str, Any]:
         quiet = {"report_to": [], "dataloader_pin_memory": False, "disable_tqdm": not sys.stderr.isatty()}
         schedule = {"max_steps": _STEPS, "learning_rate": 2e-4 if source else 3e-3, "logging_steps": 8}
         arguments = transformers.TrainingArguments(folder, save_strategy="no", **settings, **quiet, **schedule)
-        callbacks = [Clock(), FreezeTopN(share)] if share else [Clock()]
+        callbacks = [Clock(), FreezeTopN(share, train_every=train_every)] if share else [Clock()]
         data = {"train_dataset": samples[_HELD_OUT:], "eval_dataset": samples[:_HELD_OUT]}
         trainer = transformers.Trainer(model, arguments, callbacks=callbacks, **data)
         before = trainer.evaluate()["eval_loss"]
@@ -93,6 +94,8 @@ def _fine_tune(source: str | None, share: float) -> dict[str, Any]:
         result = {
             "device": arguments.device.type,
             "frozen_layers": int(model.config.num_hidden_layers * share),
+            "train_every": train_every,
+            "trainable_parameters": model.num_parameters(only_trainable=True),
             "peak_bytes": _peak_bytes(arguments.device.type),
             "step_seconds": statistics.median(later - earlier for earlier, later in pairwise(step_ends)),
             "loss_before": before,

@@ -107,6 +107,9 @@ class Draw:
             self.options["cache_dir"] = "cache"
         if self.callbacks == "an AveragedModel":
             self.options["untie_head"] = False  # a copy made beforehand would lack the head
+        self.options["train_every"] = chance.choice([1, 1, 2, 3])
+        if chance.random() < 0.3 and self.checkpointing != "off":
+            self.options["stream_weights"] = True
 
     def model(self):
         build = tiny.model if self.loaded_in == "fp32" else from_bf16
@@ -116,8 +119,9 @@ class Draw:
 
     def twin_model(self):
         subject = untied(self.model()) if self.options["untie_head"] else self.model()
-        layers = [f"{'h' if self.kind == 'gpt2' else 'layers'}.{index}" for index in range(self.n)]
-        tiny.by_hand(subject, *(FEEDERS.get(self.kind, ["embed_tokens"]) + layers if self.n else ()))
+        frozen = [index for index in range(4) if index < self.n or (3 - index) % self.options["train_every"]]
+        layers = [f"{'h' if self.kind == 'gpt2' else 'layers'}.{index}" for index in frozen]
+        tiny.by_hand(subject, *(FEEDERS.get(self.kind, ["embed_tokens"]) + layers if layers else ()))
         for weight in subject.parameters():
             weight.data = (
                 weight.data.float() if weight.requires_grad and "trainable_dtype" in self.options else weight.data

@@ -26,6 +26,7 @@ class Record:
     frozen_keys: list[str] = field(default_factory=list)  # the same weights, as the files name them
     frozen_layers: int | None = None
     digests: Digests = field(default_factory=dict)  # by file, then by tensor
+    train_every: int = 1  # absent from the first release's records
 
     def write(self, folder: Path) -> None:
         """In place, since some disks have no rename. A save is sound without it, so it never fails one."""
@@ -38,7 +39,7 @@ class Record:
 def read_record(folder: Path) -> Record | None:
     if not (folder / RECORD_NAME).exists():
         return None
-    raw = read_json(folder / RECORD_NAME)
+    raw = {"train_every": 1, **read_json(folder / RECORD_NAME)}
     if raw.get("format_version") != FORMAT_VERSION:
         raise Damaged("record", f"has format_version {raw.get('format_version')!r:.20}; upgrade hf_freeze to read it")
     names = [item.name for item in fields(Record)]
@@ -58,6 +59,8 @@ def _well_formed(raw: dict[str, Any]) -> bool:
     return (
         all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
         and isinstance(raw["frozen_layers"], int | None)
+        and type(raw["train_every"]) is int
+        and raw["train_every"] > 0
         and isinstance(raw["digests"], dict)
         and all(isinstance(entries, dict) for entries in raw["digests"].values())
     )

@@ -1,8 +1,8 @@
-"""Fine-tune a small model in full and half frozen, side by side."""
+"""Fine-tune a small model in full, half frozen and with spaced layers, side by side."""
 
 from typing import TextIO
 
-from ..text import size
+from ..text import count, size
 from .output import FINE, Parser, print_result
 
 
@@ -14,16 +14,18 @@ def main(words: list[str], stdout: TextIO) -> int:
     from ..demo import compare
 
     result = compare(options.tiny)
-    full, frozen = result["full"], result["frozen"]
+    frozen, spaced = result["frozen"], result["spaced"]
+    runs = (result["full"], frozen, spaced)
+    first = [f"{run['frozen_layers']} layers frozen" for run in runs]
     rows = [
-        ("", "full", f"{frozen['frozen_layers']} layers frozen"),
-        (f"peak memory ({result['memory']})", size(full["peak_bytes"]), size(frozen["peak_bytes"])),
-        ("step time", f"{full['step_seconds']:.2f} s", f"{frozen['step_seconds']:.2f} s"),
-        ("held-out loss before", f"{full['loss_before']:.3f}", f"{frozen['loss_before']:.3f}"),
-        ("held-out loss after", f"{full['loss_after']:.3f}", f"{frozen['loss_after']:.3f}"),
+        ("", "full", first[1], f"{first[2]}, train_every={spaced['train_every']}"),
+        ("trainable parameters", *(count(run["trainable_parameters"]) for run in runs)),
+        (f"peak memory ({result['memory']})", *(size(run["peak_bytes"]) for run in runs)),
+        ("step time", *(f"{run['step_seconds']:.2f} s" for run in runs)),
+        *((f"held-out loss {when}", *(f"{run[f'loss_{when}']:.3f}" for run in runs)) for when in ("before", "after")),
     ]
     lines = [f"\n{result['model']}, {result['steps']} steps on Python's documentation, on {result['device']}"]
-    lines += [f"{label:36}{left:>12}{right:>20}" for label, left, right in rows]
+    lines += ["{:28}{:>10}{:>20}{:>34}".format(*row) for row in rows]
     lines += [f"\nFrom the frozen run's model, saved, verified ({frozen['verdict']}) and reloaded:", frozen["sample"]]
     print_result(stdout, *lines, as_json={**result, "findings": []} if options.json else None)
     return FINE

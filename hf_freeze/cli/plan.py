@@ -8,7 +8,7 @@ from ..config.options import FreezeOptions
 from ..config.parsing import switch
 from ..config.settings import DEFAULTS, split_flags
 from ..findings import Finding, FreezeError
-from ..text import count, size, some, suggestion
+from ..text import count, size, some, spans, suggestion
 from .output import FINE, FOUND, Parser, print_result
 
 if TYPE_CHECKING:
@@ -73,11 +73,13 @@ def _describe(plan: "Plan") -> list[str]:
     rows |= {"peak of the tensors": plan.peak_tensor_bytes, "overhead": plan.overhead_bytes, "in all": plan.total}
     fewest = f"Fewest frozen layers that fit: {plan.smallest_n}."
     fewest = "No number of frozen layers is enough by itself." if plan.smallest_n is None else fewest
+    spaced = spans(range(plan.depth - 1, plan.n - 1, -plan.train_every))
+    spacing = f" and train_every={plan.train_every} (layers {spaced} train)" if plan.train_every > 1 else ""
     lines = [
         "Assumed:",
         *(f"  {line}" for line in plan.assumptions),
         "",
-        f"With {plan.n} of {plan.depth} layers frozen, {count(plan.trainable_parameters)} of "
+        f"With {plan.n} of {plan.depth} layers frozen{spacing}, {count(plan.trainable_parameters)} of "
         f"{count(plan.total_parameters)} parameters train. On each GPU (the parts do not all peak together):",
         *(f"  {name:24}{size(n_bytes):>11}" for name, n_bytes in rows.items()),
         f"On the host: {size(plan.host_bytes)}. Disk for each checkpoint: {size(plan.checkpoint_bytes)}.",

@@ -38,7 +38,7 @@ def values_for(kind: type[Options], flags: Any) -> dict[str, Any]:
 
 def options_from(flags: Any) -> list[Options]:
     """Checks every value. Nothing is asked for unless there is something to freeze."""
-    if flags.freeze_top_layers is None and not flags.freeze_also:
+    if flags.freeze_top_layers is None and not flags.freeze_also and flags.freeze_train_every in (1, None):
         for name, (_, option) in FLAGS.items():
             if getattr(flags, name) not in (option.default, None, [], False):
                 raise FreezeError(f"--{name} has no effect without --freeze_top_layers (0 freezes nothing).")

@@ -1,14 +1,25 @@
 """Every option, declared once. The callbacks' arguments, the flags and plan_memory's keywords all come from here."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..findings import FreezeError
 from ..text import suggestion
-from .parsing import Amount, folder_path, module_path, parse_amount, parse_size, positive_int, split_names, switch
+from .parsing import (
+    AUTO,
+    Amount,
+    folder_path,
+    module_path,
+    parse_amount,
+    parse_size,
+    parse_spacing,
+    positive_int,
+    split_names,
+    switch,
+)
 
 LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-override decay-length inert-checkpointing
     inert-offload single-process zero-init bf16-rounding unloadable-save clipping-ignored syntax duplicate-key
@@ -87,3 +98,18 @@ class FreezeOptions(Options):
     trainable_dtype: str | None = _option(None, _float32, "float32: fp32 masters for what trains, in a 16-bit model.")
     untie_head: bool = _option(False, switch, "Give a tied head its own trainable copy; the embeddings stay frozen.")
     stream_weights: bool = _option(False, switch, "Keep frozen weights off the GPU, and pass them through it by layer.")
+    train_every: int | str = _option(
+        1,
+        parse_spacing,
+        "After the first N, train only the last layer and every k-th before it: k, or auto.",
+        type=int | str | None,
+    )
+
+    @property
+    def is_auto(self) -> bool:
+        return AUTO in (self.n, self.train_every)
+
+    def decided(self, n: Amount, train_every: int | str) -> "FreezeOptions":
+        """With these in place of "auto"."""
+        chosen = {"n": n, "train_every": train_every}
+        return replace(self, **{name: value for name, value in chosen.items() if getattr(self, name) == AUTO})  # type: ignore[arg-type]

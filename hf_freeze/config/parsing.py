@@ -47,6 +47,15 @@ def layer_count(n: Amount, depth: int, layers_path: str) -> int:
     return n if n >= 0 else depth + n
 
 
+def parse_spacing(given: Any, option: str) -> int | str:
+    if isinstance(given, str) and given.strip().lower() == AUTO:
+        return AUTO
+    try:
+        return positive_int(given, option)
+    except FreezeError:
+        raise FreezeError(f"{option} must be a whole number above 0, or 'auto', not {given!r}.") from None
+
+
 def split_names(given: Patterns, option: str) -> tuple[str, ...]:
     """One name, several, or several joined by commas."""
     items = [] if given is None else [given] if isinstance(given, str) or not isinstance(given, Iterable) else given

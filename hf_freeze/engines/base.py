@@ -79,9 +79,10 @@ class Engine:
         """For the length of the run, once the engine is built."""
         return nullcontext()
 
-    def breaks_on_reentrant_checkpoints(self, wrapped: nn.Module) -> bool:
-        """DDP's search for unused weights cannot see into them, and then finds a weight "marked as ready twice"."""
-        return isinstance(wrapped, DistributedDataParallel) and wrapped.find_unused_parameters
+    def checkpoint_overrides(self, wrapped: nn.Module) -> dict[str, Any]:
+        """DDP's search for unused weights cannot see into a reentrant one, and finds them "marked as ready twice"."""
+        searches = isinstance(wrapped, DistributedDataParallel) and wrapped.find_unused_parameters
+        return {"use_reentrant": False} if searches else {}
 
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         """Whether ranks fall out of step when a trainable weight gets no gradient on one of them."""

@@ -15,6 +15,7 @@ from ..config.settings import RunSettings, lookup, truth
 from ..config.sources import SettingsAndFindings, with_config
 from ..findings import Finding, FreezeError
 from ..models.patching import around, replaced
+from ..versions import older_than
 from . import ranks
 from .base import Engine, ModelParts
 from .tensors import gathered
@@ -54,6 +55,10 @@ class DeepSpeed(Engine):
         except FreezeError:
             findings = []
         return replace(settings, deepspeed=self.config), findings
+
+    def checkpoint_overrides(self, wrapped: nn.Module) -> dict[str, Any]:
+        """An older ZeRO-3 empties a recomputed frozen weight before torch compares shapes, and refills it for use."""
+        return {"determinism_check": "none"} if self.stage == 3 and older_than("deepspeed", "0.20") else {}
 
     def prepare(self, parts: ModelParts) -> list[Finding]:
         if self.stage == 3:

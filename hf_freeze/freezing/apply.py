@@ -41,10 +41,17 @@ class FreezeResult:
 
 
 def freeze(
-    model: nn.Module, n: Amount, *, also: Patterns = (), keep: Patterns = (), layers_path: str | None = None
+    model: nn.Module,
+    n: Amount,
+    *,
+    also: Patterns = (),
+    keep: Patterns = (),
+    layers_path: str | None = None,
+    train_every: int = 1,
 ) -> FreezeResult:
     """Freeze the first `n` layers and all that feeds them. Call it before the optimizer or any wrapper is built."""
-    selection = select(model, FreezeOptions(n, also=also, keep=keep, layers_path=layers_path))  # type: ignore[arg-type]
+    options = FreezeOptions(n, also=also, keep=keep, layers_path=layers_path, train_every=train_every)  # type: ignore[arg-type]
+    selection = select(model, options)
     freeze_weights(model, selection)
     mark_leaves(_expert_modules(model, selection))
     tell(describe(model, selection), *frozen_new_tokens(model, selection), *earlier_freeze(model, selection))

@@ -22,12 +22,12 @@ from ..models.tree import is_within, lineage, modules_by_path, needs_gradient, t
 from .stack import Stack
 
 _UNDO = "_hf_freeze_undo"
+Overrides = dict[str, Any]  # keywords of checkpoint() that the engine needs, and that change no result
 
 
 class BackwardStop:
-    def __init__(self, model: nn.Module, stack: Stack, may_reenter: bool = True) -> None:
-        """Without `may_reenter`, a reentrant checkpoint is replaced by the other kind, which has the same results."""
-        modules, self.may_reenter = modules_by_path(model), may_reenter
+    def __init__(self, model: nn.Module, stack: Stack, overrides: Overrides | None = None) -> None:
+        modules, self.overrides = modules_by_path(model), overrides or {}
         self.checkpointing = [module for module in modules.values() if hasattr(module, "gradient_checkpointing")]
         self.sources = [
             (module, module.register_forward_hook(_drop_idle_gradient, with_kwargs=True))
@@ -43,7 +43,7 @@ class BackwardStop:
             parent = modules[parent_path]
             self.handles += [
                 parent.register_forward_pre_hook(
-                    partial(_take_over_checkpointing, name, may_reenter), with_kwargs=True
+                    partial(_take_over_checkpointing, name, self.overrides), with_kwargs=True
                 ),
                 parent.register_forward_hook(_hand_back_checkpointing, always_call=True),
             ]
@@ -60,7 +60,7 @@ class BackwardStop:
         for module in self.checkpointing:
             function = torch_internals.checkpoint_function(module)
             if function is not None and not isinstance(function, _CheckpointGate):
-                torch_internals.set_checkpoint_function(module, _CheckpointGate(module, function, self.may_reenter))
+                torch_internals.set_checkpoint_function(module, _CheckpointGate(module, function, self.overrides))
 
     def remove(self) -> None:
         for handle in self.handles:
@@ -111,11 +111,10 @@ def leaves_behind(output: torch.Tensor) -> list[torch.Tensor]:
 class _CheckpointGate:
     """Stands in for a module's checkpoint function."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any], may_reenter: bool) -> None:
-        self.module, self.original, self.checkpoint = module, function, function
-        self.reentrant = getattr(function, "keywords", {}).get("use_reentrant") is not False
-        if self.reentrant and not may_reenter and isinstance(function, partial):
-            self.checkpoint, self.reentrant = partial(function, use_reentrant=False), False
+    def __init__(self, module: nn.Module, function: Callable[..., Any], overrides: Overrides) -> None:
+        self.module, self.original = module, function
+        self.checkpoint = partial(function, **overrides) if overrides and isinstance(function, partial) else function
+        self.reentrant = getattr(self.checkpoint, "keywords", {}).get("use_reentrant") is not False
         self.parts = [part for part in list(module.modules())[1:] if hasattr(part, "gradient_checkpointing")]
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -145,14 +144,14 @@ def _ask_for_gradient(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @torch.compiler.disable
-def _take_over_checkpointing(stack_name: str, may_reenter: bool, parent: nn.Module, args: Any, kwargs: Any) -> Any:
+def _take_over_checkpointing(stack_name: str, overrides: Overrides, parent: nn.Module, args: Any, kwargs: Any) -> Any:
     """Older code calls checkpoint() from the parent's loop, out of our reach. For this pass each layer does it."""
     if not (parent.training and getattr(parent, "gradient_checkpointing", False)):
         return None
     undo = vars(parent)[_UNDO] = ExitStack()
     undo.enter_context(replaced(parent, "gradient_checkpointing", False))
     for layer in map(unwrapped, getattr(parent, stack_name).children()):
-        undo.enter_context(replaced(layer, "forward", partial(_checkpointed, may_reenter, layer, layer.forward)))
+        undo.enter_context(replaced(layer, "forward", partial(_checkpointed, overrides, layer, layer.forward)))
     # The parent would have switched its cache off on seeing the flag.
     names = list(inspect.signature(parent.forward).parameters)
     if "use_cache" not in names:
@@ -168,11 +167,13 @@ def _hand_back_checkpointing(parent: nn.Module, *_: Any) -> None:
     vars(parent).pop(_UNDO, ExitStack()).close()
 
 
-def _checkpointed(may_reenter: bool, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    overrides: Overrides, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Reentrant like the code it replaces, unless a gradient has to pass where that kind does not look.
     reentrant = bool(args) and isinstance(args[0], torch.Tensor) and not needs_gradient((args[1:], kwargs))
-    return _CheckpointGate(layer, partial(checkpoint, use_reentrant=reentrant), may_reenter)(
+    return _CheckpointGate(layer, partial(checkpoint, use_reentrant=reentrant), overrides)(
         partial(forward, **kwargs), *args
     )

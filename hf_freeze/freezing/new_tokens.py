@@ -18,7 +18,7 @@ def frozen_new_tokens(model: nn.Module, selection: Selection, tokenizer: Any = N
     modules = modules_by_path(model)
     owner = modules[selection.stack.model_path]
     embedding = token_embedding(owner)
-    if not selection.n or embedding is None or trains(embedding) or not hasattr(embedding, "weight"):
+    if not selection.freezes_input or embedding is None or trains(embedding) or not hasattr(embedding, "weight"):
         return []
     added = _added_to_tokenizer(getattr(tokenizer, "tokenizer", tokenizer))
     if not added and not _was_resized(owner, embedding.weight):

@@ -8,18 +8,18 @@ from ..engines.tensors import full_numel
 from ..models.tree import is_within, modules_by_path, parameters_by_name
 from ..text import count, size, some, spans
 from .selection import Selection
+from .spacing import one_kind_only, pointer_to_spacing
 
 
 def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.Parameter], int] | None = None) -> str:
     """`state_bytes` is what an element costs to train; by default, a gradient and two moments in its own dtype."""
     stack = selection.stack
     share = selection.frozen_parameters / selection.total_parameters
-    layers = f"layers {spans(range(selection.n))}" if selection.n else "no layers"
     weights = [weight for weight in map(parameters_by_name(model).get, selection.frozen) if weight is not None]
     cost = state_bytes or (lambda weight: 3 * weight.element_size())
     saved = sum(full_numel(weight) * cost(weight) for weight in weights if weight.is_floating_point())
     lines = [
-        f"froze {layers} of {stack.depth} in {stack.path}" + (" (the input side)" if selection.n else ""),
+        _headline(selection),
         f"trainable layers: {spans(set(range(stack.depth)) - set(selection.frozen_layers)) or 'none'}",
     ]
     if selection.frozen_feeders:
@@ -39,13 +39,30 @@ def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.P
             f"not frozen: the running statistics of {len(drifting)} batch norms ({some(drifting, 2)}), which go on "
             "changing; to hold them, call .eval() on those modules in a forward pre-hook"
         )
-    if selection.trainable_upstream:
+    if selection.trainable_upstream and selection.n:
         lines.append(_crossing(selection))
-    return "\n  ".join(lines)
+    if between := _between(selection):
+        lines += [f"backward crosses {between} frozen layers between those that train. {CROSSING_COST}"]
+    advice = one_kind_only(model, selection) if between else pointer_to_spacing(model, selection)
+    return "\n  ".join([*lines, advice] if advice else lines)
+
+
+def _between(selection: Selection) -> int:
+    return selection.stack.depth - selection.n - len(selection.spaced)
+
+
+def _headline(selection: Selection) -> str:
+    place, between = f"of {selection.stack.depth} in {selection.stack.path}", _between(selection)
+    spacing = f"(train_every={selection.train_every})"
+    if not selection.n:
+        return f"froze {between} layers {place} {spacing}" if between else f"froze no layers {place}"
+    first = f"froze layers {spans(range(selection.n))} {place} (the input side)"
+    return f"{first}, and {between} more {spacing}" if between else first
 
 
 def _drifting_statistics(model: nn.Module, selection: Selection) -> list[str]:
-    homes = [*selection.stack.feeders, *(path for paths in selection.stack.layers[: selection.n] for path in paths)]
+    layers = (paths for index, paths in enumerate(selection.stack.layers) if index not in selection.spaced)
+    homes = [*selection.stack.feeders, *(path for paths in layers for path in paths)]
     tracking = (
         path for path, module in modules_by_path(model).items() if getattr(module, "track_running_stats", False)
     )
@@ -53,7 +70,7 @@ def _drifting_statistics(model: nn.Module, selection: Selection) -> list[str]:
     return [
         path
         for path in tracking
-        if f"{path}.weight" in frozen or (selection.n and any(is_within(path, h) for h in homes))
+        if f"{path}.weight" in frozen or (selection.freezes_input and any(is_within(path, h) for h in homes))
     ]
 
 

@@ -20,7 +20,8 @@ from .stack import Stack, find_stack
 class Selection:
     stack: Stack
     request: FreezeOptions
-    n: int
+    n: int  # the layers before the first that the request lets train; spacing can make them more than were asked for
+    train_every: int
     frozen: tuple[str, ...]  # every parameter that does not train, whoever froze it
     requested: tuple[str, ...]  # those that the request freezes; the user may have plans for the others
     trainable: tuple[str, ...]
@@ -33,12 +34,21 @@ class Selection:
     first_crossed: int  # the layer at which backward stops
 
     @property
+    def freezes_input(self) -> bool:
+        return bool(self.n) or self.train_every > 1
+
+    @property
+    def spaced(self) -> range:
+        """The layers that the request lets train."""
+        return range(self.n, self.stack.depth, self.train_every)
+
+    @property
     def total_parameters(self) -> int:
         return self.frozen_parameters + self.trainable_parameters
 
 
 def select(model: nn.Module, request: FreezeOptions) -> Selection:
-    selection = Selector(model, request).select(request.n)
+    selection = Selector(model, request).select(request.n, request.train_every)
     if not selection.trainable:
         raise FreezeError(
             f"Nothing is left to train with {selection.n} of {selection.stack.depth} layers frozen: all "
@@ -49,7 +59,7 @@ def select(model: nn.Module, request: FreezeOptions) -> Selection:
 
 
 class Selector:
-    """Reads the structure once, and then answers for any n."""
+    """Reads the structure once, and then answers for any n and spacing."""
 
     def __init__(self, model: nn.Module, request: FreezeOptions) -> None:
         self.request = request
@@ -77,17 +87,24 @@ class Selector:
         aliases = (matching(pattern, self.first_name, self.stack.path, option) for pattern in patterns)
         return {self.first_name[alias] for found in aliases for alias in found}
 
-    def select(self, amount: Amount) -> Selection:
-        n = layer_count(amount, self.stack.depth, self.stack.path)
-        upstream = set().union(self.feeding, *self.layers[:n]) if n else set()
-        shared_with_later = set().union(*self.layers[n:])
-        chosen = ((upstream - shared_with_later - self.wished) | self.also) - self.keep
+    def select(self, amount: Amount, train_every: int | str = 1) -> Selection:
+        depth = self.stack.depth
+        if isinstance(train_every, str):
+            raise FreezeError(
+                "train_every='auto' needs a run to plan for: use FreezeTopN, or take k from plan_memory()."
+            )
+        training = range(depth - 1, layer_count(amount, depth, self.stack.path) - 1, -train_every)
+        n = min(training, default=depth)
+        upstream = set().union(self.feeding, *self.layers[:n]) if n or train_every > 1 else set()
+        needed_later = set().union(*(self.layers[index] for index in training))
+        chosen = ((upstream.union(*self.layers[n:]) - needed_later - self.wished) | self.also) - self.keep
         frozen = chosen | self.already_frozen
         frozen_size = sum(self.sizes[name] for name in frozen)
         return Selection(
             stack=self.stack,
             request=self.request,
             n=n,
+            train_every=train_every,
             frozen=tuple(name for name in self.weights if name in frozen),
             requested=tuple(name for name in self.weights if name in chosen),
             trainable=tuple(name for name in self.weights if name not in frozen),

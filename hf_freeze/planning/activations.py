@@ -16,6 +16,7 @@ from torch import nn
 from ..engines.tensors import full_shape
 from ..freezing.selection import Selection
 from ..models.tree import is_within, join, modules_by_path, text_config
+from ..text import cause
 from .allocations import Event
 
 BEFORE, HEAD, AFTER = "before the layers", "head and loss", "after the layers' backward"
@@ -54,6 +55,30 @@ def trace_roles(selection: Selection, shapes: list[Hashable]) -> list[Hashable]:
         roles.append((shape, names, upstream, index == 0, index == len(shapes) - 1))
         upstream = upstream or bool(names)
     return roles
+
+
+class Peaks:
+    """From traces, and from a formula once one has failed."""
+
+    def __init__(self, model: nn.Module, trace: Trace | None) -> None:
+        self.model, self.trace = model, trace
+        self.failure: str | None = None
+        self._finders: dict[tuple[Step, str | None], PeakFinder] = {}
+
+    @property
+    def are_traced(self) -> bool:
+        return self.trace is not None and self.failure is None
+
+    def peak(
+        self, step: Step, precision: str | None, selection: Selection, dtypes: dict[str, torch.dtype], share: float
+    ) -> Peak:
+        if self.trace and self.failure is None:
+            try:
+                finder = self._finders.setdefault((step, precision), PeakFinder(self.model, step, self.trace))
+                return finder.peak(selection, dtypes, share)
+            except Exception as error:
+                self.failure = cause(error)
+        return rough_peak(self.model, selection, step, 2 if precision else next(iter(dtypes.values())).itemsize)
 
 
 class PeakFinder:

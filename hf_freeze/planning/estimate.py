@@ -1,13 +1,16 @@
 """Weights, engine and activations put together: memory for one run at any number of frozen layers."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..checkpoints.slim import why_not_slim
 from ..config.options import FreezeOptions
+from ..config.parsing import AUTO, layer_count
 from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
 from ..freezing.selection import Selection, Selector
@@ -16,8 +19,7 @@ from ..models.tree import text_config
 from ..prefix.narrowing import AUTOCAST
 from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
 from ..prefix.stream_plan import StreamPlan
-from ..text import cause
-from .activations import Peak, PeakFinder, Step, Trace, rough_peak
+from .activations import Peak, Peaks, Step, Trace
 from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states
 
 # Assumed, not measured: the CUDA context with its libraries, and what the caching allocator loses to fragmentation.
@@ -32,6 +34,7 @@ FLOPS_PER_LINK_BYTE = 11_000
 @dataclass(frozen=True)
 class Estimate:
     n: int
+    train_every: int
     parts: dict[str, int]  # each at its largest; they are not all there at once
     peak_tensor_bytes: int
     overhead_bytes: int
@@ -51,17 +54,42 @@ class Estimator:
         self, model: nn.Module, loaded: LoadedWeights, options: FreezeOptions, seq_len: int, trace: Trace | None
     ) -> None:
         """`model` is on the meta device, in the dtype that it is loaded in. Without `trace`, estimates are rough."""
-        self.trace = trace
+        self.peaks = Peaks(model, trace)
         self.limit: int | None = None  # of the device, which keeps as many streamed layers as it has room for
         self.model, self.loaded, self.options, self.seq_len = model, loaded, options, seq_len
         self.selector = selector = Selector(model, options)
-        self.select = cache(selector.select)
+        self._select = cache(selector.select)
         units = {name: index for index, names in enumerate(selector.layers) for name in names}
         self._weight = cache(
             lambda name, size, trains: Weight(full_shape(selector.weights[name]), size, trains, units.get(name))
         )
-        self.trace_failure: str | None = None
-        self._finders: dict[tuple[Step, str | None], PeakFinder] = {}
+
+    def with_options(self, **changes: Any) -> "Estimator":
+        """It shares all that has been traced."""
+        other = copy.copy(self)
+        other.options = replace(self.options, **changes)
+        return other
+
+    def without_tracing(self) -> "Estimator":
+        other = copy.copy(self)
+        other.peaks = Peaks(self.model, None)
+        return other
+
+    def select(self, n: int) -> Selection:
+        return self._select(n, self.options.train_every)
+
+    def choose(self, settings: RunSettings, limit: float) -> tuple[int, int]:
+        """N and the spacing, with the least that fits in place of "auto". If nothing does, the most."""
+        n, train_every, stack = self.options.n, self.options.train_every, self.selector.stack
+        if isinstance(train_every, int) and n == AUTO:
+            fewest = self.smallest_fit(settings, limit)
+            return max(self.choices(), default=0) if fewest is None else fewest, train_every
+        n = stack.depth // 4 if n == AUTO else layer_count(n, stack.depth, stack.path)
+        if isinstance(train_every, int):
+            return n, train_every
+        widest = max(1, stack.depth - n)
+        fitting = (k for k in range(1, widest) if self.with_options(train_every=k).estimate(settings, n).total <= limit)
+        return n, next(fitting, widest)
 
     def choices(self) -> list[int]:
         """Every n that leaves a layer to train."""
@@ -94,14 +122,13 @@ class Estimator:
         step = self._peak(settings, selection, computed, states.gradient_share, storage.autocast)
         parts = {name: int(size) for name, size in vars(states).items() if name not in ("gradient_share", "on_host")}
         resident = sum(parts.values()) - states.gradients - states.optimizer_step
-        in_backward = step.total + (
-            0 if states.gradient_share and self.trace and not self.trace_failure else states.gradients
-        )
+        in_backward = step.total + (0 if states.gradient_share and self.peaks.are_traced else states.gradients)
         peak = int(resident + max(in_backward, states.gradients + states.optimizer_step))
         on_gpu = not settings.argument("use_cpu")
         slim = self.options.slim_checkpoints and not why_not_slim(self.model, settings)
         return Estimate(
             n=n,
+            train_every=selection.train_every,
             parts={**parts, "activations": step.activations, "logits": step.logits},
             peak_tensor_bytes=peak,
             overhead_bytes=int(CONTEXT_BYTES + ALLOCATOR_SHARE * peak) if on_gpu else 0,
@@ -156,14 +183,7 @@ class Estimator:
             settings.checkpointing,
             on_gpu,
         )
-        if self.trace and self.trace_failure is None:
-            try:
-                finder = self._finders.setdefault((step, settings.precision), PeakFinder(self.model, step, self.trace))
-                return finder.peak(selection, dtypes, share)
-            except Exception as error:
-                self.trace_failure = cause(error)
-        item_size = 2 if settings.precision else next(iter(dtypes.values())).itemsize
-        return rough_peak(self.model, selection, step, item_size)
+        return self.peaks.peak(step, settings.precision, selection, dtypes, share)
 
 
 def without_offload(settings: RunSettings) -> RunSettings:

@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from ..config.options import FreezeOptions
-from ..config.parsing import AUTO
 from ..config.settings import RunSettings
 from ..engines import ranks
 from ..engines.tensors import full_shape
@@ -51,7 +50,7 @@ class LivePlanner:
     @cached_property
     def estimator(self) -> Estimator:
         """It holds nothing of the live model, so it may be used while that trains."""
-        exhaustive = self.options.n == AUTO
+        exhaustive = self.options.is_auto
         seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive), default=0)
         if not seq_len:
             raise FreezeError(
@@ -63,10 +62,13 @@ class LivePlanner:
         estimator.limit = self.limit
         return estimator
 
-    def room_to_spare(self, settings: RunSettings, n: int) -> float | None:
+    def _spaced(self, train_every: int) -> Estimator:
+        return self.estimator.with_options(train_every=train_every)
+
+    def room_to_spare(self, settings: RunSettings, n: int, train_every: int) -> float | None:
         """For streamed layers that backward crosses. None if it cannot be told."""
         try:
-            return self.estimator.room_to_spare(settings, n) if self.limit else None
+            return self._spaced(train_every).room_to_spare(settings, n) if self.limit else None
         except Exception as error:
             tell(
                 Finding(
@@ -82,31 +84,35 @@ class LivePlanner:
             raise RuntimeError("the run has ended")
         return trace_process.shared.trace(*arguments)
 
-    def choose_n(self, settings: RunSettings) -> int:
-        """For "auto". All ranks call it, and get the answer for the smallest card."""
+    def choose(self, settings: RunSettings) -> tuple[int, int]:
+        """N and the spacing, for "auto". All ranks call it, and get the answer for the smallest card."""
         self.limit = min(filter(None, ranks.gather(self.limit)), default=None)
-        return ranks.from_first_rank(lambda: self._fewest_that_fit(settings))
+        return ranks.from_first_rank(lambda: self._least_that_fits(settings))
 
-    def _fewest_that_fit(self, settings: RunSettings) -> int:
+    def _least_that_fits(self, settings: RunSettings) -> tuple[int, int]:
         if self.limit is None:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
-        estimator = self.estimator
-        n = estimator.smallest_fit(settings, self.limit * (1 - AUTO_MARGIN))
-        needed = size(estimator.estimate(settings, max(estimator.choices(), default=0) if n is None else n).total)
-        if n is None:
+        estimator, room = self.estimator, self.limit * (1 - AUTO_MARGIN)
+        n, train_every = estimator.choose(settings, room)
+        needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
+        if needed > room:
             raise FreezeError(
                 f"'auto' found no number of frozen layers that fits {size(self.limit)} with {AUTO_MARGIN:.0%} to "
-                f"spare: all but one frozen needs {needed}. `hf-freeze plan` lists the other ways to fit."
+                f"spare: all but one frozen needs {size(needed)}. `hf-freeze plan` lists the other ways to fit."
             )
-        if estimator.trace_failure:
-            tell(f"auto: activations come from a rough formula, as tracing failed ({estimator.trace_failure})")
-        tell(f"auto: {n} frozen layers need {needed} of {size(self.limit)}, at {estimator.seq_len} tokens a sample")
-        return n
+        if failure := estimator.peaks.failure:
+            tell(f"auto: activations come from a rough formula, as tracing failed ({failure})")
+        spacing = "" if self.options.train_every == 1 else f" and train_every={train_every}"
+        tell(
+            f"auto: {n} frozen layers{spacing} need {size(needed)} of {size(self.limit)}, at {estimator.seq_len} "
+            "tokens a sample"
+        )
+        return n, train_every
 
-    def start_prediction(self, settings: RunSettings, n: int) -> None:
+    def start_prediction(self, settings: RunSettings, n: int, train_every: int) -> None:
         """Whether the run fits, and what its offload is worth. Training does not wait for the answer."""
         try:
-            estimator: Estimator | Exception = self.estimator
+            estimator: Estimator | Exception = self._spaced(train_every)
         except Exception as error:
             estimator = error
         thread = ThreadPoolExecutor(1, "hf_freeze")
@@ -122,8 +128,7 @@ class LivePlanner:
         try:
             if isinstance(estimator, Exception):
                 raise estimator
-            rough = copy.copy(estimator)
-            rough.trace = None
+            rough = estimator.without_tracing()
             # With room to spare, no process is started.
             if rough.estimate(without_offload(settings), n).total < self.limit * _ROOMY:
                 estimator = rough
@@ -153,11 +158,12 @@ class LivePlanner:
             trace_process.shared.stop()
         return findings
 
-    def after_running_out(self, settings: RunSettings, n: int) -> str:
+    def after_running_out(self, settings: RunSettings, n: int, train_every: int) -> str:
         self.take_prediction(wait=True)
         try:
-            below = self.estimator.estimate(settings, n).total * _STEP_BELOW_FAILURE
-            hint = advice.how_to_fit(self.estimator.smallest_fit(settings, min(below, self.limit or below)))
+            estimator = self._spaced(train_every)
+            below = estimator.estimate(settings, n).total * _STEP_BELOW_FAILURE
+            hint = advice.how_to_fit(estimator.smallest_fit(settings, min(below, self.limit or below)))
         except Exception:
             hint = "`hf-freeze plan` says how many layers to freeze."
         return f"out of memory with {n} layers frozen. {hint}"

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..checkpoints.layout import safetensors_in
 from ..config.options import FreezeOptions
-from ..config.parsing import AUTO, Amount, Patterns, layer_count, parse_size, positive_int, split_names
+from ..config.parsing import Amount, Patterns, parse_size, positive_int, split_names
 from ..config.settings import DEFAULTS, RunSettings, known_arguments
 from ..config.sources import Config, from_arguments, misspelt_flags, with_config
 from ..findings import Finding, FreezeError
@@ -97,11 +97,8 @@ def plan_memory(
         untie_head(built)
     estimator = Estimator(built, LoadedWeights(built, is_exact), options, seq_len, trace)
     stack, estimator.limit = estimator.selector.stack, limit
-    if options.n == AUTO:
-        chosen = estimator.smallest_fit(settings, limit * (1 - AUTO_MARGIN))
-        frozen_layers = estimator.choices()[-1] if chosen is None else chosen
-    else:
-        frozen_layers = layer_count(options.n, stack.depth, stack.path)
+    frozen_layers, train_every = estimator.choose(settings, limit * (1 - AUTO_MARGIN))
+    estimator = estimator.with_options(train_every=train_every)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
     estimate = estimator.estimate(settings, frozen_layers)
     verdict = advice.offload_verdict(estimator, settings, frozen_layers, limit)
@@ -120,7 +117,7 @@ def plan_memory(
         smallest_n=next((choice for choice, total in by_n.items() if total <= limit), None),
         gpu_memory_bytes=limit,
         total_parameters=estimator.select(frozen_layers).total_parameters,
-        traced=estimator.trace_failure is None,
+        traced=estimator.peaks.failure is None,
         by_n=by_n,
         alternatives=[] if fits else advice.alternatives(estimator, settings, frozen_layers, limit),
         assumptions=assumptions + _assumptions(estimator, settings, frozen_layers, limit, host),
@@ -215,6 +212,6 @@ def _assumptions(estimator: Estimator, settings: RunSettings, n: int, limit: int
         lines.append(f"overhead is assumed, not measured: {size(CONTEXT_BYTES)} of context and {ALLOCATOR_SHARE:.0%}")
     storage = estimator.storage(settings, n)
     lines += [note.message for note in (*storage.notes, *storage.stream.notes)]
-    if estimator.trace_failure:
-        lines.append(f"activations come from a rougher formula, as tracing failed ({estimator.trace_failure})")
+    if estimator.peaks.failure:
+        lines.append(f"activations come from a rougher formula, as tracing failed ({estimator.peaks.failure})")
     return lines

@@ -21,7 +21,7 @@ def why_impure(model: nn.Module, selection: Selection) -> str | None:
     config = text_config(modules_by_path(model)[selection.stack.model_path])
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
     if not selection.n:
-        return "no layer is frozen"
+        return "the first layer trains" if selection.freezes_input else "no layer is frozen"
     if selection.trainable_upstream:
         return f"{some(selection.trainable_upstream, 1)} trains upstream of the boundary"
     if len(selection.stack.layers[0]) > 1:

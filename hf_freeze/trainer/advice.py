@@ -38,7 +38,7 @@ class Advice:
             return findings, True
         # The prediction has the word on an offload.
         others = [finding for finding in findings if finding.code != "offload"]
-        planner.start_prediction(settings, self.setup.n)
+        planner.start_prediction(settings, *self.setup.choice)
         if self.options and self.options.strict:
             return others + planner.take_prediction(wait=True), True
         return others, others == findings

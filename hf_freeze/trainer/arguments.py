@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainingArguments
 
 from ..config.flags import FreezeFlags, options_from
-from ..config.parsing import parse_amount
+from ..config.parsing import parse_amount, parse_spacing
 from . import entry_points
 from .callbacks import callback_for
 
@@ -24,6 +24,8 @@ class FreezeArguments(FreezeFlags):
         options_from(self)
         if (n := vars(self)["freeze_top_layers"]) is not None:
             self.freeze_top_layers = parse_amount(n)
+        if (spacing := vars(self)["freeze_train_every"]) is not None:
+            self.freeze_train_every = parse_spacing(spacing, "freeze_train_every")
         if hasattr(super(), "__post_init__"):
             super().__post_init__()
 

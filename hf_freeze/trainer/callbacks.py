@@ -37,6 +37,7 @@ class FreezeTopN(_Callback):
     """Freeze the first `n` decoder layers (the input side) and all that feeds them.
 
     `n` is a count (40), a count to leave trainable (-8), a share (0.5), or "auto" for the fewest that fit.
+    With `train_every=k`, only the last of the other layers and every k-th before it train.
     It brings VerifyCheckpoints and LintConfig along, unless `verify` or `lint` is false.
     """
 

@@ -27,7 +27,7 @@ class Resume:
         self.trainer = trainer
         self.folder: Path | None = None
         self.record: Record | None = None
-        self.frozen_layers: int | None = None
+        self.choice: tuple[int, int] | None = None  # the N and the spacing of the run that saved it
         self.verified: Verification | None = None
 
     def choose(self, given: Any) -> Any:
@@ -42,7 +42,8 @@ class Resume:
         if self.folder is None:
             return given
         self.record = ranks.gather(usable_record(self.folder) if ranks.rank() == 0 else None)[0]
-        self.frozen_layers = self.record.frozen_layers if self.record else None
+        if self.record and self.record.frozen_layers is not None:
+            self.choice = self.record.frozen_layers, self.record.train_every
         return str(self.folder)
 
     def _newest_sound(self) -> Path | None:
@@ -99,7 +100,9 @@ class Resume:
         differences = (
             f"Frozen only then: {some(sorted(then - now)) or 'none'}. Only now: {some(sorted(now - then)) or 'none'}."
         )
-        layers = "" if self.frozen_layers is None else f" (freeze_top_layers was {self.frozen_layers})"
+        n, train_every = self.choice or (None, 1)
+        spacing = f", and train_every {train_every}" if train_every > 1 else ""
+        layers = "" if n is None else f" (freeze_top_layers was {n}{spacing})"
         return FreezeError(
             f"{self.folder} was saved with another frozen set, so its optimizer state belongs to other weights. "
             f"{differences} Resume with the same options{layers}, or start a new run from it with from_pretrained()."

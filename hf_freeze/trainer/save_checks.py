@@ -45,8 +45,8 @@ def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -
 
 
 def record_of(trainer: ManagedTrainer) -> Record:
-    selection = trainer.history.selection
-    return Record(frozen=frozen_names(trainer.model), frozen_layers=selection.n if selection else None)
+    record, selection = Record(frozen=frozen_names(trainer.model)), trainer.history.selection
+    return replace(record, frozen_layers=selection.n, train_every=selection.train_every) if selection else record
 
 
 def verify_save(

@@ -9,7 +9,6 @@ from torch import nn
 
 from ..checkpoints.losses import lost_in_saves
 from ..config.options import FreezeOptions
-from ..config.parsing import AUTO
 from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
@@ -45,8 +44,9 @@ class ModelSetup:
         return describe_run(self.trainer)[0]
 
     @property
-    def n(self) -> int:
-        return selection.n if (selection := self.trainer.history.selection) else 0
+    def choice(self) -> tuple[int, int]:
+        """The N and the spacing in force."""
+        return (selection.n, selection.train_every) if (selection := self.trainer.history.selection) else (0, 1)
 
     @cached_property
     def planner(self) -> LivePlanner:
@@ -59,7 +59,7 @@ class ModelSetup:
         if not trainer.freezing:
             return
         self._untie()
-        selection = None if self.options.n == AUTO else self._freeze(self.options)
+        selection = None if self.options.is_auto else self._freeze(self.options)
         # With no N, what will train is narrowed too, so that is for a model that would otherwise fill the card.
         is_due = selection or self._room_left() < self._weight_bytes() / 4
         if self.options.stream_weights or (is_due and not trainer.engine.shards_weights):
@@ -67,15 +67,16 @@ class ModelSetup:
             plan = self._plan_storage(selection, replace(self.options, trainable_dtype=None))
             HeldWeights.of(trainer.model).apply(trainer.model, plan, device=trainer.args.device)
 
-    def freeze_and_hold(self, resumed_n: int | None) -> None:
+    def freeze_and_hold(self, resumed: tuple[int, int] | None) -> None:
         """All ranks call it. It may be called again, and changes only what has drifted since."""
         trainer, options = self.trainer, self.options
         if not trainer.freezing:
             return
         self._untie()
-        if options.n == AUTO:
-            n = ranks.gather(self.n if resumed_n is None and trainer.history.selection else resumed_n)[0]
-            options = replace(options, n=self.planner.choose_n(self.settings) if n is None else n)
+        if options.is_auto:
+            earlier = trainer.history.selection
+            known = ranks.gather(resumed or (earlier and (earlier.request.n, earlier.train_every)))[0]
+            options = options.decided(*known or self.planner.choose(self.settings))
         selection = ranks.run_or_fail_together(lambda: self._freeze(options))
         if not trainer.is_sharded:
             # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
@@ -133,7 +134,7 @@ class ModelSetup:
         plan = self._plan_storage(selection, options)
         if not (plan.stream.crossed or plan.stream.kept):
             return plan
-        room = self.planner.room_to_spare(self.settings, selection.n)
+        room = self.planner.room_to_spare(self.settings, selection.n, selection.train_every)
         if plan.stream.kept and (room is None or room < 0):
             layers = spans({part.layer or 0 for part in plan.stream.kept})
             raise FreezeError(
@@ -175,7 +176,7 @@ class ModelSetup:
     def explain(self, error: RuntimeError) -> None:
         """Add to the message, and leave the type: callers catch it by that."""
         if isinstance(error, torch.OutOfMemoryError):
-            error.args = (f"{error}\nhf_freeze: {self.planner.after_running_out(self.settings, self.n)}",)
+            error.args = (f"{error}\nhf_freeze: {self.planner.after_running_out(self.settings, *self.choice)}",)
         elif self.storage.dtypes.keys() - self.storage.masters.keys() and _DTYPE_CLASH.search(str(error)):
             hint = "If that is the cause, pass store_16bit=False (--freeze_store_16bit false)."
             error.args = (f"{error}\nhf_freeze: frozen weights are held in 16 bits. {hint}",)

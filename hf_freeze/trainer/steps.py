@@ -1,6 +1,6 @@
 """What the freeze keeps in the model while it trains, and what it checks at each step."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from ..freezing.head import TwinTokens
 from ..freezing.selection import Selection
 from ..freezing.thaws import ThawWatch
 from ..freezing.towers import towers_in_step
+from ..models.patching import around
 from .managed import ManagedTrainer
 
 _TWIN_CHECK = "The search for twin tokens"
@@ -40,8 +41,8 @@ class FrozenSteps:
             undo.enter_context(engine.backward_ends_at(layers[selection.n]))
         if engine.shards_weights and ranks.world_size() > 1:
             undo.enter_context(towers_in_step(model, selection.stack, trainer.args.device))
-        may_reenter = not engine.breaks_on_reentrant_checkpoints(trainer.wrapped)
-        hooks: list[Any] = [BackwardStop(model, selection.stack, may_reenter)] if selection.frozen else []
+        overrides = engine.checkpoint_overrides(trainer.wrapped)
+        hooks: list[Any] = [BackwardStop(model, selection.stack, overrides)] if selection.frozen else []
         if ranks.world_size() > 1 and engine.needs_every_gradient(trainer.wrapped):
             hooks += give_every_expert_a_gradient(model, self.experts)
         # A weight that is thawed later is not in an engine's buckets, so there it stays out of the optimizer too.
@@ -49,6 +50,13 @@ class FrozenSteps:
         self.thaws = ThawWatch(model, selection, history.were_trainable, trainer.optimizer, pruned)
         for hook in [*hooks, self.thaws]:
             undo.callback(hook.remove)
+        if self.thaws.freezes_again:
+            undo.enter_context(around(trainer.accelerator, "backward", self._backward))
+
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A frozen layer that is recomputed must be as it was in forward, though PEFT has thawed its adapters since."""
+        self.thaws.check()
+        return backward(*args, **kwargs)
 
     @tolerating_failure("The audit")
     def start_audit(self, thawed_earlier: Collection[str]) -> None:

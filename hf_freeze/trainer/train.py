@@ -59,7 +59,7 @@ class TrainCall(TrainerCallback):
     def load_checkpoint(self, original: Step, folder: str, *args: Any, **kwargs: Any) -> None:
         # The weights take their final shapes and dtypes first, or loading would round them.
         if not self.trainer.engine.resumes_by_itself:
-            self.setup.freeze_and_hold(self.resume.frozen_layers)
+            self.setup.freeze_and_hold(self.resume.choice)
         original(folder, *args, **kwargs)
         self.resume.restore_renamed(folder)
 
@@ -68,7 +68,7 @@ class TrainCall(TrainerCallback):
         trainer = self.trainer
         with ExitStack() as undo, trainer.listening(self):
             # First the freeze, since what is resumed, linted and saved depends on what trains.
-            self.setup.freeze_and_hold(self.resume.frozen_layers)
+            self.setup.freeze_and_hold(self.resume.choice)
             self.resume.before_engine()
             # The linter sees the settings as the user left them, before an engine's are mended.
             self.advice.lint()

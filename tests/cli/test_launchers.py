@@ -101,7 +101,8 @@ def test_offline_the_demo_says_so_and_runs_tiny():
     result = tiny.command("demo", "--json", env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": "empty"})
     assert "running --tiny instead" in result.stderr
     demo = json.loads(result.stdout)
-    assert all(demo[run]["loss_after"] < demo[run]["loss_before"] - 1 for run in ("full", "frozen"))
+    assert all(demo[run]["loss_after"] < demo[run]["loss_before"] - 1 for run in ("full", "frozen", "spaced"))
+    assert demo["spaced"]["trainable_parameters"] < demo["frozen"]["trainable_parameters"]
     assert demo["frozen"]["verdict"] == "ok" and demo["frozen"]["sample"].startswith('The "with"')
 
 

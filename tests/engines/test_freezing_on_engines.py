@@ -10,7 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from helpers import lookalikes, tiny, two_ranks
-from helpers.models import llava, with_images
+from helpers.models import DEEP, llava, spaced_by_hand, with_images
 from helpers.two_ranks import ENGINES, SHARDED, broken_and_unbroken, launch, load_base, observe
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.models.tree import tensors_in
@@ -60,6 +60,26 @@ def test_state_weights_and_report(engine):
     assert report.count(f"{trainable:,} of {total:,} parameters") == report.count("backward stopped at layer 2") == 3
     assert f"{total - trainable:,} frozen" in report and "audit-skipped" not in report
     assert "hf_freeze:" not in other_rank[-1]["printed"]
+
+
+def spaced_by_hand_and_ours(engine):
+    reference = observe(engine, lambda: spaced_by_hand(load_base()), **ACCUMULATING)
+    return reference, [
+        observe(engine, load_base, FreezeTopN(2, train_every=2), **ACCUMULATING, **tiny.checkpointing(mode))
+        for mode in ("off", "reentrant", "non-reentrant")
+    ]
+
+
+@pytest.mark.parametrize(
+    "engine", ["ddp", "zero1", "zero2", pytest.param("zero3", marks=pytest.mark.smoke), "fsdp2", "fsdp1"]
+)
+def test_spaced_layers(engine):
+    tiny.saved_model(**DEEP)
+    reference, runs = launch(spaced_by_hand_and_ours, engine)[0]
+    for run in runs:
+        tiny.assert_same_weights(run["weights"], reference["weights"], 1e-5 if engine == "fsdp1" else 0)
+        assert_holds_only(run["sizes"], engine, *counts(spaced_by_hand(load_base())))
+    assert runs[-1]["printed"].count("backward stopped at layer 3") == 3
 
 
 def gathered_elements(engine, mode):

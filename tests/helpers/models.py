@@ -69,3 +69,11 @@ def untied(subject):
     subject.lm_head.weight = torch.nn.Parameter(subject.lm_head.weight.detach().clone())
     subject.config.tie_word_embeddings = False
     return subject
+
+
+DEEP = dict(num_hidden_layers=8)
+
+
+def spaced_by_hand(subject):
+    """What FreezeTopN(2, train_every=2) does to eight layers."""
+    return tiny.by_hand(subject, *tiny.llama_prefix(3), "layers.4", "layers.6")

@@ -26,6 +26,8 @@ def finding(plan, code):
         SetUp("dense", 4, True, "mixed", seq_len=96),
         SetUp("dense", 4, True, "masters", seq_len=96),
         SetUp("MoE", 4, seq_len=96),
+        SetUp("dense", 2, seq_len=96, train_every=2),
+        SetUp("dense", 0, True, "mixed", seq_len=96, train_every=3),
         SetUp("tied", 6, True, lora=8, accumulation=2, seq_len=96),
     ],
     ids=str,

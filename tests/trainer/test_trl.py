@@ -35,12 +35,13 @@ def test_sft_trainer_with_the_flags_mixed_in():
     tiny.assert_same_run(run, reference)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_dpo_trainer_leaves_the_reference_model_alone(lora):
+@pytest.mark.parametrize(("lora", "train_every"), [(False, 1), (True, 1), (True, 2)])
+def test_dpo_trainer_leaves_the_reference_model_alone(lora, train_every):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
-    folder = tiny.saved_model()
+    folder = tiny.saved_model(num_hidden_layers=5)
+    frozen = [*tiny.llama_prefix(), *["layers.3"] * (train_every - 1)]
     pairs = Dataset.from_list([{"prompt": f"say {index}", "chosen": " yes", "rejected": " no"} for index in range(4)])
 
     def run_with(prepare, *callbacks):
@@ -59,11 +60,11 @@ def test_dpo_trainer_leaves_the_reference_model_alone(lora):
 
     def by_hand(policy):
         # Again before each pass, since PEFT thaws the adapters after each of the reference model's.
-        policy.register_forward_pre_hook(lambda *_: tiny.by_hand(policy, *tiny.llama_prefix()) and None)
-        return tiny.by_hand(policy, *tiny.llama_prefix())
+        policy.register_forward_pre_hook(lambda *_: tiny.by_hand(policy, *frozen) and None)
+        return tiny.by_hand(policy, *frozen)
 
     with tiny.warned() as warnings:
-        run = run_with(lambda policy: policy, FreezeTopN(2, cache_dir="cache"))
+        run = run_with(lambda policy: policy, FreezeTopN(2, train_every=train_every, cache_dir="cache"))
     tiny.assert_same_run(run, run_with(by_hand), 1e-5)
     assert not warnings
     if not lora:

@@ -1,0 +1,49 @@
+"""What the report says of where the trainable layers lie."""
+
+from collections import Counter
+
+from torch import nn
+
+from ..models.adapters import has_adapters
+from ..models.tree import modules_by_path, text_config
+from ..text import some
+from .selection import Selection
+from .stack import Stack
+
+
+def layer_kinds(model: nn.Module, stack: Stack) -> list[str]:
+    """By what the config calls each layer, and by the parts that not all of them have."""
+    modules = modules_by_path(model)
+    config = text_config(modules[stack.model_path])
+    lists = (getattr(config, key, None) for key in ("layer_types", "layers_block_type", "attention_layers"))
+    named = next((names for names in lists if isinstance(names, list) and len(names) == stack.depth), None)
+    parts = [{type(part).__name__ for path in paths for part in modules[path].children()} for paths in stack.layers]
+    common = set.intersection(*parts)
+    return [
+        " ".join([*named[i : i + 1], *sorted(own - common)] if named else sorted(own - common)) or "plain"
+        for i, own in enumerate(parts)
+    ]
+
+
+def one_kind_only(model: nn.Module, selection: Selection) -> str | None:
+    kinds, depth, k = layer_kinds(model, selection.stack), selection.stack.depth, selection.train_every
+    trained, counts = {kinds[index] for index in selection.spaced}, Counter(kinds)
+    missed = sorted(kind for kind in set(kinds[selection.n :]) - trained if counts[kind] > 1)
+    if len(trained) > 1 or not missed:
+        return None
+    others = sorted(range(2, depth), key=lambda other: (abs(other - k), -other))
+    mixing = next((other for other in others if len(set(kinds[selection.n :][::-other])) > 1), None)
+    fix = f"; train_every={mixing} takes in more" if mixing else ""
+    return f"train_every={k} picks one kind of layer only ({trained.pop()}), and none of: {some(missed)}{fix}"
+
+
+def pointer_to_spacing(model: nn.Module, selection: Selection) -> str | None:
+    """For whole layers only: adapters are small enough to go on all of them."""
+    depth, count = selection.stack.depth, len(selection.spaced)
+    if selection.train_every > 1 or not 0 < count <= depth / 4 or has_adapters(model):
+        return None
+    advice = "layers that are spaced through the depth tend to learn more than the last ones, in a slower step"
+    if count == 1:
+        return f"{advice}: see train_every"
+    k = (depth - 1 - depth // 4) // (count - 1)
+    return f"{advice}: FreezeTopN({depth - 1 - k * (count - 1)}, train_every={k}) trains as many"
