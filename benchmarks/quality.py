@@ -9,7 +9,6 @@ interrupted benchmark carries on, and several copies of the command share the wo
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
 import statistics
@@ -23,7 +22,7 @@ import torch
 import transformers
 from filelock import FileLock, Timeout
 
-from quality_run import Job, fine_tune
+from quality_run import Job, fine_tune, peak_memory
 
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 UNTUNED, FULL, LAST = "untuned", "full", "last layers"
@@ -31,6 +30,11 @@ SPACED, SPACED_LATE = "spaced", "spaced, first quarter frozen"
 LORA, LORA_LATE = "LoRA", "LoRA, first quarter frozen"
 FIRST_RATE = {FULL: 3e-4, LAST: 1e-3, SPACED_LATE: 1e-3, LORA_LATE: 3e-3}
 SEARCHED_AS = {SPACED: SPACED_LATE, LORA: LORA_LATE}  # a method's rate is sought where its runs are shortest
+# Giving memory back and faulting it in again would take a fifth of a run.
+ONE_CORE = {
+    "OMP_NUM_THREADS": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1",
+}
 REPEATED = (LAST, SPACED_LATE, LORA)  # the manual's advice rests on these
 
 
@@ -49,23 +53,24 @@ class Runs:
         """Without `waits`, a run that another process has taken raises Timeout."""
         self.folder, self.timeout = folder, -1 if waits else 0
 
-    def path(self, job):
-        name = f"{Path(job.model).name}_{job.task}_{job.n}_{job.train_every}_{job.lora_layers}_{job.rate:g}_{job.seed}"
-        return self.folder / f"{name}.json"
+    def path(self, job, work):
+        parts = (Path(job.model).name, job.task, job.n, job.train_every, job.lora_layers, f"{job.rate:g}", job.seed)
+        return self.folder / work.__name__ / f"{'_'.join(map(str, parts))}.json"
 
-    def finished(self, job):
-        result = json.loads(self.path(job).read_text()) if self.path(job).exists() else None
+    def finished(self, job, work=fine_tune):
+        path = self.path(job, work)
+        result = json.loads(path.read_text()) if path.exists() else None
         return result if result and result["job"] == asdict(job) else None
 
-    def __call__(self, job, to_beat=math.inf):
-        path = self.path(job)
+    def __call__(self, job, work=fine_tune, **arguments):
+        path = self.path(job, work)
         with FileLock(path.with_suffix(".lock"), timeout=self.timeout):
-            if not self.finished(job):
+            if not self.finished(job, work):
                 with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("forkserver")) as process:
-                    result = process.submit(fine_tune, job, to_beat).result()
+                    result = process.submit(work, job, **arguments).result()
                 path.with_suffix(".part").write_text(json.dumps({**result, "job": asdict(job)}))
                 path.with_suffix(".part").replace(path)
-        return self.finished(job)
+        return self.finished(job, work)
 
 
 def best_rate(run, job, first):
@@ -85,8 +90,17 @@ def measure(run, jobs, method, seeds):
     searched = SEARCHED_AS.get(method, method)
     rate = 0 if method == UNTUNED else best_rate(run, jobs[searched], FIRST_RATE[searched])
     runs = [run(replace(jobs[method], rate=rate, seed=seed)) for seed in range(seeds if method in REPEATED else 1)]
-    means = {key: statistics.mean(result[key] for result in runs) for key in ("test_loss", "peak_bytes", "seconds")}
-    return {**runs[0], **means, "rate": rate, "losses": [result["test_loss"] for result in runs]}
+    losses = [result["test_loss"] for result in runs]
+    row = {**runs[0], "rate": rate, "losses": losses, "test_loss": statistics.mean(losses)}
+    if method == UNTUNED:
+        return row
+    # Every rate takes the same work, so the quickest run is the least disturbed.
+    timed = [*runs, *filter(None, (run.finished(replace(jobs[method], rate=other)) for other in RATES))]
+    return (
+        row
+        | {"seconds": min(result["seconds"] for result in timed)}
+        | run(replace(jobs[method], rate=1e-4), peak_memory)
+    )
 
 
 def table(rows):
@@ -129,7 +143,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("out/quality"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    os.environ |= {"THP_MEM_ALLOC_ENABLE": "1", "OMP_NUM_THREADS": "1"}
+    os.environ |= ONE_CORE
     multiprocessing.set_forkserver_preload(["quality_run"])
     studies = {
         f"{Path(model).name}, {task}": methods(Job(model, task, files, options.tokens))

@@ -1,9 +1,8 @@
-"""One fine-tune of quality.py, in a process of its own so that its peak memory is its own."""
+"""One fine-tune of quality.py, which gives each a process of its own."""
 
 import json
 import math
 import random
-import resource
 import sys
 import tempfile
 import time
@@ -21,7 +20,9 @@ from hf_freeze import FreezeTopN
 from hf_freeze.config.options import FreezeOptions
 from hf_freeze.freezing.selection import Selector, select
 from hf_freeze.text import spans
+from live_bytes import allocations
 
+GPU = torch.cuda.is_available()
 BATCH_SIZE, VALIDATION_SAMPLES, TEST_SAMPLES = 4, 24, 64
 LONGEST_ANSWERED, TEXT_BLOCK = 320, 176
 
@@ -64,22 +65,23 @@ def text_blocks(tokenizer):
     return [{"input_ids": block, "labels": block} for block in blocks]
 
 
-def splits(job, tokenizer):
+def splits(job):
     """Batches to train, validate and test on. The seed chooses the first alone."""
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
     pool = read_records(job.files[0]) if job.files else text_blocks(tokenizer)
     random.Random(0).shuffle(pool)
     test = read_records(job.files[1]) if job.files else [pool.pop() for _ in range(TEST_SAMPLES)]
     validation = [pool.pop() for _ in range(VALIDATION_SAMPLES)]
     random.Random(job.seed).shuffle(pool)
     pool, validation, test = (answered(part, tokenizer) if job.files else part for part in (pool, validation, test))
-    train, tokens = [], 0
+    chosen, tokens = [], 0
     for sample in pool:
-        train.append(sample)
+        chosen.append(sample)
         if 0 < job.tokens <= (tokens := tokens + len(sample["input_ids"])):
             break
     if tokens < job.tokens:
         raise SystemExit(f"The {job.task} task has only {tokens:,} tokens. Lower --tokens.")
-    return [batched(part, job.seed) for part in (train, validation, islice(test, TEST_SAMPLES))]
+    return [batched(part, job.seed) for part in (chosen, validation, islice(test, TEST_SAMPLES))]
 
 
 def batched(samples, seed):
@@ -127,40 +129,50 @@ def loss_per_token(model, batches):
     return sum(loss.item() * tokens for loss, tokens in losses) / sum(tokens for _, tokens in losses)
 
 
-def fine_tune(job, to_beat):
-    """A run that does not beat that validation loss is not tested."""
+def train(job, batches, **settings):
+    """The trained model."""
     sys.stdout = sys.stderr
-    torch.set_num_threads(1)
     set_seed(job.seed)
-    train, validation, test = splits(job, AutoTokenizer.from_pretrained(job.model))
-    gpu = torch.cuda.is_available()
-    attention = "sdpa" if gpu else "eager"  # the faster in bf16
+    attention = "sdpa" if GPU else "eager"  # the faster in bf16
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16, attn_implementation=attention)
     model.config.use_cache = False
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # out of its file, so that it counts as memory
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):  # no sample is seen twice
             module.p = 0.0
     model = with_lora(model, job) if job.lora_layers else model
-    # Processor time, unlike the wall clock, does not depend on what else the machine runs.
-    clock = time.perf_counter if gpu else time.process_time
-    settings = dict(per_device_train_batch_size=1, num_train_epochs=1, remove_unused_columns=False)
-    settings |= dict(learning_rate=job.rate, warmup_steps=4, seed=job.seed, bf16=True, use_cpu=not gpu)
+    settings |= dict(per_device_train_batch_size=1, num_train_epochs=1, remove_unused_columns=False)
+    settings |= dict(learning_rate=job.rate, warmup_steps=4, seed=job.seed, bf16=True, use_cpu=not GPU)
     freezing = FreezeTopN(job.n, train_every=job.train_every, trainable_dtype="float32", verify=False, lint=False)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, save_strategy="no", report_to=[], disable_tqdm=True, **settings)
-        trainer = BatchTrainer(model, arguments, lambda batches: batches[0], train, callbacks=[freezing])
-        started = clock()
-        if job.rate:
+        trainer = BatchTrainer(model, arguments, lambda batches: batches[0], batches, callbacks=[freezing])
+        if batches:
             trainer.train()
-    seconds = clock() - started
-    peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    frozen = select(model, FreezeOptions(0))
-    validation_loss = loss_per_token(model, validation)
+    return model
+
+
+def peak_memory(job):
+    """Of tensors, in two steps on the largest batch, under gradient checkpointing."""
+    largest = max(splits(job)[0], key=lambda batch: batch["input_ids"].numel())
+    with allocations() as measured:
+        train(job, [largest] * 2, gradient_checkpointing=True)
+    return {"peak_bytes": measured.peak}
+
+
+def fine_tune(job, to_beat=math.inf):
+    """A run that does not beat that validation loss is not tested."""
+    batches, validation, test = splits(job)
+    # Processor time, unlike the wall clock, does not depend on what else the machine runs.
+    clock = time.perf_counter if GPU else time.process_time
+    started, model = clock(), train(job, batches if job.rate else [])
+    seconds, validation_loss = clock() - started, loss_per_token(model, validation)
+    trained = select(model, FreezeOptions(0))
     return {
         "seconds": seconds,
-        "peak_bytes": peak,
-        "trainable": frozen.trainable_parameters,
-        "layers": spans(set(range(frozen.stack.depth)) - set(frozen.frozen_layers)),
+        "trainable": trained.trainable_parameters,
+        "layers": spans(set(range(trained.stack.depth)) - set(trained.frozen_layers)),
         "validation_loss": math.inf if math.isnan(validation_loss) else validation_loss,
         "test_loss": loss_per_token(model, test) if validation_loss <= to_beat else None,
     }

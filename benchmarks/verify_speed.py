@@ -1,4 +1,4 @@
-"""verify_checkpoint beside a plain read and a torch.isfinite loop, and from the page cache.
+"""verify_checkpoint beside a plain read and a torch.isfinite loop, from the page cache.
 
 python benchmarks/verify_speed.py [--gigabytes 4]
 """

@@ -37,11 +37,16 @@ def one_kind_only(model: nn.Module, selection: Selection) -> str | None:
     return f"train_every={k} picks one kind of layer only ({trained.pop()}), and none of: {some(missed)}{fix}"
 
 
+def is_short_tail(model: nn.Module, selection: Selection) -> bool:
+    """The last quarter or less, of whole layers: adapters are small enough to go on all of them."""
+    is_short = 0 < len(selection.spaced) <= selection.stack.depth / 4
+    return is_short and selection.train_every == 1 and not has_adapters(model)
+
+
 def pointer_to_spacing(model: nn.Module, selection: Selection) -> str | None:
-    """For whole layers only: adapters are small enough to go on all of them."""
-    depth, count = selection.stack.depth, len(selection.spaced)
-    if selection.train_every > 1 or not 0 < count <= depth / 4 or has_adapters(model):
+    if not is_short_tail(model, selection):
         return None
+    depth, count = selection.stack.depth, len(selection.spaced)
     advice = "layers that are spaced through the depth tend to learn more than the last ones, in a slower step"
     if count == 1:
         return f"{advice}: see train_every"

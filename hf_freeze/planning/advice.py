@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..config.parsing import AUTO
 from ..config.settings import OffloadVerdict, RunSettings
 from ..findings import Finding
+from ..freezing.spacing import is_short_tail
 from ..text import size
 from .estimate import Estimate, Estimator, without_offload
 
@@ -29,10 +31,20 @@ def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: 
     return OffloadVerdict(fits, None if fits else estimator.smallest_fit(bare, limit))
 
 
-def how_to_fit(smallest_n: int | None) -> str:
-    if smallest_n is None:
+def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str:
+    n = estimator.smallest_fit(settings, limit)
+    if n is None:
         return "Freezing alone is not enough. Try the other ways to fit in the output of `hf-freeze plan`."
-    return f"Freeze {smallest_n} layers: FreezeTopN({smallest_n}) or --freeze_top_layers {smallest_n}."
+    tail, last = estimator.select(n), f"{n} layers: FreezeTopN({n}) or --freeze_top_layers {n}."
+    if is_short_tail(estimator.model, tail):
+        first, k = estimator.with_options(n=AUTO, train_every=AUTO).choose(settings, limit)
+        # The quality benchmark speaks only for about as many layers.
+        if len(range(first, tail.stack.depth, k)) >= max(2, 0.75 * len(tail.spaced)):
+            spaced = f"FreezeTopN({first}, train_every={k}) or --freeze_top_layers {first} --freeze_train_every {k}"
+            return (
+                f"Space the trainable layers: {spaced}. Or, for a faster step that tends to learn less, freeze {last}"
+            )
+    return f"Freeze {last}"
 
 
 def fit_findings(
@@ -43,7 +55,7 @@ def fit_findings(
             f"With {estimate.n} layers frozen this run is predicted to need {size(estimate.total)} on each device, "
             f"and will not fit in {size(limit)}."
         )
-        yield Finding("does-not-fit", "warning", message, how_to_fit(estimator.smallest_fit(settings, limit)))
+        yield Finding("does-not-fit", "warning", message, how_to_fit(estimator, settings, limit))
     if host_memory is not None and estimate.host_bytes > host_memory:
         message = f"What is offloaded needs {size(estimate.host_bytes)} of host memory; there is {size(host_memory)}."
         yield Finding("host-memory", "warning", message, "Freeze more layers, offload less, or offload to NVMe.")

@@ -163,7 +163,7 @@ class LivePlanner:
         try:
             estimator = self._spaced(train_every)
             below = estimator.estimate(settings, n).total * _STEP_BELOW_FAILURE
-            hint = advice.how_to_fit(estimator.smallest_fit(settings, min(below, self.limit or below)))
+            hint = advice.how_to_fit(estimator, settings, min(below, self.limit or below))
         except Exception:
             hint = "`hf-freeze plan` says how many layers to freeze."
         return f"out of memory with {n} layers frozen. {hint}"

@@ -1,6 +1,7 @@
 """The planner against real runs, on the reported runs at full size, and under Trainer."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,21 @@ def test_the_ways_to_fit_come_least_harmful_first():
         pasted = plan_memory("llama-7b", gpus=2, gpu_memory="24GB", seq_len=1024, bf16=True, args=way.flags)
         assert (pasted.fits, pasted.peak_tensor_bytes) == (way.fits, way.peak_tensor_bytes)
     assert plan.alternatives[-1].fits
+
+
+def test_spaced_layers_are_advised_before_a_short_tail_and_they_fit():
+    settings = {**ONE, "gpus": 1, "gpu_memory": "24GB", "dtype": "bf16"}
+    plan = plan_memory(reported("llama-7b"), **settings)
+    advice = finding(plan, "does-not-fit").fix
+    (n, k), (tail,) = (
+        re.findall(r"FreezeTopN\((\d+), train_every=(\d+)", advice)[0],
+        re.findall(r"(\d+) layers", advice),
+    )
+    assert advice.startswith("Space") and (int(n), int(tail)) == (8, plan.smallest_n)
+    assert [plan_memory("llama-7b", n=n, train_every=int(k) - less, **settings).fits for less in (0, 1)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_model_that_cannot_be_traced_gets_the_rougher_formula():
