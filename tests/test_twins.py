@@ -4,6 +4,7 @@
 """
 
 import random
+import re
 import shutil
 
 import pytest
@@ -154,7 +155,7 @@ class Draw:
 
 
 @pytest.mark.smoke
-def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed):
+def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys):
     draw = Draw(seed)
     print(vars(draw))
     try:
@@ -162,6 +163,7 @@ def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed):
     except Exception as error:
         pytest.skip(f"stock Trainer fails too: {error!r:.200}")
     run = draw.run("out", draw.model, FreezeTopN(draw.n, **draw.options), **tiny.checkpointing(draw.checkpointing))
+    assert not re.findall(r".*(?:not-checked|not predicted).*", capsys.readouterr().err)  # a failure of our own
     report = verify_checkpoint("out")
     assert report.verdict == "ok", report.findings
     # On transformers 5, stock Trainer does not load a checkpoint's experts, and we do.

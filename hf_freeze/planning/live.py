@@ -179,7 +179,7 @@ def _meta_twin(model: nn.Module, were_trainable: Collection[str]) -> nn.Module:
         stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or name in were_trainable)
     # Hooks, and what was set on an instance to be called, may hold anything at all.
     for module in model.modules():
-        stand_ins |= {id(table): {} for table in hook_tables(module)}
+        stand_ins |= {id(table): type(table)() for table in hook_tables(module)}
         stand_ins |= {id(value): None for value in vars(module).values() if _is_function(value)}
     stand_ins[id(held)] = HeldWeights()
     return copy.deepcopy(model, stand_ins)

@@ -167,6 +167,15 @@ def test_auto_freezes_the_fewest_that_fit_and_resume_keeps_the_choice():
     tiny.assert_same_weights(resumed.model, expected.model)
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_auto_plans_for_a_model_that_holds_a_hooks_handle(lora, capsys):
+    subject = tiny.with_lora(tiny.model()) if lora else tiny.model()
+    subject.enable_input_require_grads()
+    tiny.train(subject, FreezeTopN("auto", gpu_memory="80GB"), max_steps=1, **tiny.checkpointing("default"))
+    printed = capsys.readouterr().err
+    assert "auto: 0 frozen layers" in printed and "rough" not in printed and "not predicted" not in printed
+
+
 def test_auto_asks_for_what_it_cannot_know():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

@@ -46,7 +46,7 @@ def test_a_run_keeps_and_freezes_what_its_plan_says(lora):
     settings = dict(seq_len=10, per_device_train_batch_size=2, gradient_checkpointing=True, use_cpu=not tiny.GPU)
     settings |= dict(stream_weights=True, **{"lora_rank": 4, "lora_targets": ["q_proj", "v_proj"]} if lora else {})
     least = plan_memory("base", n=0 if lora else -3, gpu_memory="1MB", **settings)
-    limit, n = int(1.06 * (least.total + 7e6 * lora)), 0 if lora else "auto"
+    limit, n = int(1.06 * (least.total + 8e6 * lora)), 0 if lora else "auto"
     plan = plan_memory("base", n=n, gpu_memory=limit, **settings)
     run = train(
         tiny.with_lora(load()) if lora else load(),
