@@ -103,6 +103,7 @@ class RunSettings:
     fsdp: Mapping[str, Any] | None = None  # keys without their "fsdp_" prefix
     world_size: int | None = None
     data_parallel: bool = False  # one process drives several GPUs through nn.DataParallel
+    checkpoints_every_layer: bool = True  # if it checkpoints at all
     total_steps: int | None = None
     rate_curve: Sequence[float] | None = None  # the user's own scheduler, sampled evenly over the run
     model: ModelFacts | None = None

@@ -103,6 +103,11 @@ class Estimator:
         least = self._estimate(settings, n, plan_storage(self.loaded, self.select(n), self.options, settings))
         return ((self.limit or 0) * (1 - AUTO_MARGIN) - least.total) / (1 + ALLOCATOR_SHARE)
 
+    def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
+        """What a batch of so many tokens needs beyond a training step. Its logits are most of that."""
+        trained = self.seq_len * settings.argument("per_device_train_batch_size")
+        return max(0, self.estimate(settings, n).parts["logits"] * (tokens / trained - 1))
+
     def storage(self, settings: RunSettings, n: int) -> StoragePlan:
         plan = partial(plan_storage, self.loaded, self.select(n), self.options, settings)
         least = plan()

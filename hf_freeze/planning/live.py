@@ -19,14 +19,16 @@ from ..config.settings import RunSettings
 from ..engines import ranks
 from ..engines.tensors import full_shape
 from ..findings import Finding, FreezeError, tell
+from ..freezing.selection import Selection
 from ..lint.memory_rules import offload
 from ..models.torch_internals import hook_tables
 from ..models.tree import parameters_by_name
 from ..prefix.held_weights import HeldWeights
+from ..prefix.link import link_to
 from ..prefix.storage_plan import LoadedWeights
 from ..text import cause, size
 from . import advice, hardware, trace_process
-from .estimate import AUTO_MARGIN, Estimator, without_offload
+from .estimate import AUTO_MARGIN, CONTEXT_BYTES, Estimator, without_offload
 
 # After a real out-of-memory error, aim at least this far below what was predicted for the run that failed.
 _STEP_BELOW_FAILURE = 0.85
@@ -65,19 +67,34 @@ class LivePlanner:
     def _spaced(self, train_every: int) -> Estimator:
         return self.estimator.with_options(train_every=train_every)
 
-    def room_to_spare(self, settings: RunSettings, n: int, train_every: int) -> float | None:
-        """For streamed layers that backward crosses. None if it cannot be told."""
-        try:
-            return self._spaced(train_every).room_to_spare(settings, n) if self.limit else None
-        except Exception as error:
-            tell(
-                Finding(
-                    "stream",
-                    "note",
-                    f"No frozen layer is kept on the device, as memory was not predicted. {cause(error)}",
-                )
-            )
+    def room_to_spare(
+        self, settings: RunSettings, selection: Selection, eval_data: Any, eval_batch: int
+    ) -> float | None:
+        """For streamed layers that backward crosses; negative if the run does not fit, and None if that is unknown.
+
+        They stay for good, so the longest sample, the evaluation and all else on the device come first.
+        """
+        if not self.limit:
             return None
+        try:
+            estimator = self._spaced(selection.train_every)
+            estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive=True))
+            room = estimator.room_to_spare(settings, selection.n)
+            sets = eval_data.values() if isinstance(eval_data, Mapping) else [eval_data] * (eval_data is not None)
+            lengths = (max(sequence_lengths(data, exhaustive=True), default=estimator.seq_len) for data in sets)
+            evaluation = estimator.more_to_evaluate(settings, selection.n, eval_batch * max(lengths, default=0))
+            return min(room, max(0, room - evaluation - self._held_by_others()))
+        except Exception as error:
+            message = f"No frozen layer is kept on the device, as memory was not predicted. {cause(error)}"
+            tell(Finding("stream", "note", message))
+            return None
+
+    def _held_by_others(self) -> int:
+        """Such as a reference model, or another process."""
+        if self.device.type != "cuda" or not self.limit:
+            return 0
+        ours = sum(weight.nbytes for weight in self.model.parameters() if weight.is_cuda)
+        return max(0, self.limit - link_to(self.device).room(self.limit) - ours - CONTEXT_BYTES)
 
     def _trace(self, *arguments: Any) -> Any:
         if self._is_closed:

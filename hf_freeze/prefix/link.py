@@ -3,11 +3,16 @@
 import mmap
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from . import host_memory
+
+T = TypeVar("T")
 
 
 class Link:
@@ -27,12 +32,12 @@ class Link:
 
     def host_buffer(self, n_bytes: int) -> np.ndarray:
         """Of exactly this size, where torch's pinned memory would round up to a power of two."""
-        whole = np.empty(n_bytes + 2 * mmap.PAGESIZE, np.uint8)
-        start = -whole.ctypes.data % mmap.PAGESIZE
-        self._pin(whole, whole.ctypes.data + start, n_bytes)
-        return whole[start : start + n_bytes]
+        pages = mmap.mmap(-1, n_bytes, access=mmap.ACCESS_COPY)
+        buffer = np.frombuffer(pages, np.uint8)
+        self._pin(pages, buffer)
+        return buffer
 
-    def _pin(self, owner: np.ndarray, address: int, n_bytes: int) -> None:
+    def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
         pass
 
     def mark(self) -> Callable[[], None]:
@@ -61,17 +66,28 @@ class CudaLink(Link):
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)
 
-    def _pin(self, owner: np.ndarray, address: int, n_bytes: int) -> None:
-        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, n_bytes, 0)))
-        weakref.finalize(owner, torch.cuda.cudart().cudaHostUnregister, address).atexit = False
+    def _on_this_card(self, call: Callable[..., T], *args: Any) -> T:
+        """A new thread starts on card 0, and would make a context there."""
+        torch.cuda.set_device(self.device)
+        return call(*args)
+
+    def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
+        runtime, address = torch.cuda.cudart(), buffer.ctypes.data
+        # A failure stays on its thread, and the next kernel there would report it.
+        with ThreadPoolExecutor(1, "hf_freeze-pin") as thread:
+            status = thread.submit(self._on_this_card, runtime.cudaHostRegister, address, buffer.nbytes, 0).result()
+        torch.cuda.check_error(int(status))
+        weakref.finalize(buffer, runtime.cudaHostUnregister, address).atexit = False
+        if hasattr(mmap, "MADV_DONTFORK"):  # or Linux copies pinned pages for each worker of a data loader
+            pages.madvise(mmap.MADV_DONTFORK)
 
     def mark(self) -> Callable[[], None]:
         event = torch.cuda.Event(blocking=True)
         event.record(torch.cuda.current_stream(self.device))
-        return event.synchronize
+        return partial(self._on_this_card, event.synchronize)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with torch.cuda.stream(self._stream):
+        with self._on_this_card(torch.cuda.stream, self._stream):
             target.copy_(source, non_blocking=True)
         self._stream.synchronize()
 
@@ -79,8 +95,7 @@ class CudaLink(Link):
         return tensor.to("cpu", non_blocking=True)
 
     def ready_to_send(self, tensor: torch.Tensor) -> torch.Tensor:
-        with torch.cuda.stream(self._stream):  # which also picks the card, on a thread that has none yet
-            return tensor.pin_memory()
+        return self._on_this_card(tensor.pin_memory)
 
     def room(self, limit: int | None) -> int:
         free, allocated = torch.cuda.mem_get_info(self.device)[0], torch.cuda.memory_allocated(self.device)
@@ -88,4 +103,6 @@ class CudaLink(Link):
 
 
 def link_to(device: torch.device) -> Link:
-    return CudaLink(device) if device.type == "cuda" else Link(device)
+    if device.type != "cuda":
+        return Link(device)
+    return CudaLink(torch.empty(0, device=device).device)  # with its index

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import nn
@@ -62,15 +63,15 @@ class StreamPlan:
         return [Finding("stream", "note", f"frozen weights of layers {listed}")] if listed else []
 
     def keeping(self, room: float) -> "StreamPlan":
-        """Evenly spaced, so that each copy that remains has more computing to hide behind."""
+        """Spread out, so that each copy that remains has more computing to hide behind.
+
+        More room only adds to those kept, since a later plan sends none back.
+        """
         crossed = self.crossed
-        for count in range(len(crossed), 0, -1):
-            kept = tuple(crossed[index * len(crossed) // count] for index in range(count))
-            if sum(part.n_bytes for part in kept) <= room:
-                return replace(
-                    self, parts=tuple(part for part in self.parts if part not in kept), kept=self.kept + kept
-                )
-        return self
+        order = [crossed[index] for index in sorted(range(len(crossed)), key=lambda index: f"{index:016b}"[::-1])]
+        totals = accumulate(part.n_bytes for part in order)
+        kept = tuple(part for part, total in zip(order, totals, strict=True) if total <= room)
+        return replace(self, parts=tuple(part for part in self.parts if part not in kept), kept=self.kept + kept)
 
 
 def refuse_run_that_cannot_stream(settings: RunSettings) -> None:

@@ -29,6 +29,7 @@ class Streamer:
         self._timed: nn.Module | None = None
         self._copy_seconds = self._token_seconds = 0.0  # a byte, and a token of the timed layer
         self._told: set[str] = set()
+        self._awaits_n = False
         self.use(torch.device("cpu"))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,6 +63,7 @@ class Streamer:
         self._timed = max(
             reversed(self.layers), key=lambda m: (m not in self._crossed, self.layers[m].n_bytes), default=None
         )
+        self._awaits_n = any(weight.requires_grad for weight in self.weights)  # under "auto", until train()
         find_files(self.weights)
         self._hand_over(set(before).difference(self.weights))
 
@@ -84,7 +86,7 @@ class Streamer:
                 for layer in waiting:
                     layer.pin(self.link)
                 where = "pinned"
-            except (RuntimeError, MemoryError) as error:
+            except (RuntimeError, OSError) as error:
                 where += f", as pinning failed ({cause(error)})"
         return Finding(
             "stream", "note", f"{size(sum(w.nbytes for w in self.weights))} of frozen weights stay on the host, {where}"
@@ -118,7 +120,8 @@ class Streamer:
         """PEFT also thaws adapters in passing, in evaluation and between forward and backward."""
         table = self.layers if module in self.layers else self.embeddings
         thawed = {weight for weight in table[module].weights if weight.requires_grad}
-        if thawed and (module.training or torch.is_grad_enabled()) and not is_in_backward():
+        is_needed = module.training or (torch.is_grad_enabled() and not self._awaits_n)
+        if thawed and is_needed and not is_in_backward():
             self.settle()
             self._hand_over(thawed)
             table[module] = HostLayer(module, [weight for weight in table[module].weights if weight not in thawed])

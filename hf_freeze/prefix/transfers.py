@@ -19,11 +19,17 @@ class Staging:
         for _ in range(STAGING_BUFFERS):
             self.free.put(None)  # made when first needed
 
+    def _new_buffer(self) -> torch.Tensor:
+        try:
+            return torch.from_numpy(self.link.host_buffer(STAGING_BYTES))
+        except RuntimeError:  # nothing more can be pinned, which is only slower
+            return torch.empty(STAGING_BYTES, dtype=torch.uint8)
+
     def send(self, layer: HostLayer, start: int, target: torch.Tensor, wait: Callable[[], None]) -> float:
         """Gives the seconds that it worked."""
         buffer = self.free.get()
         try:
-            buffer = torch.from_numpy(self.link.host_buffer(STAGING_BYTES)) if buffer is None else buffer
+            buffer = self._new_buffer() if buffer is None else buffer
             started = time.perf_counter()
             layer.read(start, buffer[: len(target)])
             return time.perf_counter() - started + _copy(self.link, target, buffer[: len(target)], wait)

@@ -102,6 +102,7 @@ class TrainerAccess:
     scheduler = property(attrgetter("_trainer.lr_scheduler"))
     tokenizer = property(attrgetter("_trainer.processing_class"))
     collator = property(attrgetter("_trainer.data_collator"))
+    eval_dataset = property(attrgetter("_trainer.eval_dataset"))
     dataset = property(attrgetter("_trainer.train_dataset"))
 
     def __init__(self, trainer: Any) -> None:
@@ -150,6 +151,10 @@ class TrainerAccess:
             for name in ("compute_loss", "compute_loss_func", "_loss_function")
         )
         return not any(steps) and not any(assigned)
+
+    @property
+    def predicts_its_own_way(self) -> bool:
+        return _overrides(self._trainer, "prediction_step")
 
     @property
     def saves_its_own_way(self) -> bool:

@@ -131,7 +131,12 @@ class PrefixSteps:
         if self.queue:
             self.queue.begin_batch()
         gives_logits = not prediction_loss_only and self.reads is Reads.LABELLED_POSITIONS
-        with replaced(self, "reads", Reads.ALL_POSITIONS if gives_logits else self.reads):
+        with ExitStack() as undo:
+            undo.enter_context(replaced(self, "reads", Reads.ALL_POSITIONS if gives_logits else self.reads))
+            # With no labels, Trainer calls the model itself. A subclass may generate here.
+            if self.runner and labels_of(inputs) is None and not self.trainer.predicts_its_own_way:
+                undo.enter_context(self.runner.active(Turn(None, self.reads, self.queue)))
+                undo.enter_context(replaced(self, "runner", None))
             return original(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def compute_loss(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

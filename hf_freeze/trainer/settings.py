@@ -19,6 +19,7 @@ def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
         fsdp={} if wants_fsdp else None,
         world_size=args.world_size,
         data_parallel=args.n_gpu > 1,
+        checkpoints_every_layer=_checkpoints_every_layer(trainer),
         total_steps=_total_steps(trainer),
     )
     return trainer.engine.describe(settings)
@@ -41,6 +42,15 @@ def _arguments(trainer: TrainerAccess) -> dict[str, Any]:
             arguments["learning_rate"] = float(group.get("initial_lr") or group.get("lr") or 0)
             arguments |= {"adam_epsilon": group["eps"]} if is_torch_adam else {}
     return arguments
+
+
+def _checkpoints_every_layer(trainer: TrainerAccess) -> bool:
+    if (getattr(trainer.args, "activation_checkpointing_kwargs", None) or {}).get("every_n_layers", 1) > 1:
+        return False
+    flags = {
+        (type(m), m.gradient_checkpointing) for m in trainer.model.modules() if "gradient_checkpointing" in vars(m)
+    }
+    return not any((kind, False) in flags for kind, is_on in flags if is_on)
 
 
 def _total_steps(trainer: TrainerAccess) -> int | None:

@@ -64,7 +64,10 @@ class ModelSetup:
         is_due = selection or self._room_left() < self._weight_bytes() / 4
         if self.options.stream_weights or (is_due and not trainer.engine.shards_weights):
             # Masters wait for train(), so that until then the model is the one that was loaded.
-            plan = self._plan_storage(selection, replace(self.options, trainable_dtype=None))
+            options = replace(self.options, trainable_dtype=None)
+            # So do the layers that backward crosses: whether they must go to the device is not known yet.
+            settings = replace(self.settings.with_arguments(gradient_checkpointing=True), checkpoints_every_layer=True)
+            plan = self._plan_storage(selection, options, settings)
             HeldWeights.of(trainer.model).apply(trainer.model, plan, device=trainer.args.device)
 
     def freeze_and_hold(self, resumed: tuple[int, int] | None) -> None:
@@ -122,26 +125,29 @@ class ModelSetup:
         ModelSetup.has_frozen_a_model = True
         return selection
 
-    def _plan_storage(self, selection: Selection | None, options: FreezeOptions, room: float = 0) -> StoragePlan:
+    def _plan_storage(
+        self, selection: Selection | None, options: FreezeOptions, settings: RunSettings, room: float = 0
+    ) -> StoragePlan:
         model, device = self.trainer.model, self.trainer.args.device
-        plan = plan_storage(LoadedWeights.in_memory(model, device), selection, options, self.settings, room)
+        plan = plan_storage(LoadedWeights.in_memory(model, device), selection, options, settings, room)
         if options.stream_weights and not self.trainer.history.is_placed_by_us:
             refuse_placed_model(model, device, is_streamed=streamer_of(model) is not None)
             self.trainer.history.is_placed_by_us = True
         return plan
 
     def _plan_for_training(self, selection: Selection, options: FreezeOptions) -> StoragePlan:
-        plan = self._plan_storage(selection, options)
+        plan = self._plan_storage(selection, options, self.settings)
         if not (plan.stream.crossed or plan.stream.kept):
             return plan
-        room = self.planner.room_to_spare(self.settings, selection.n, selection.train_every)
+        evaluation = self.trainer.eval_dataset, self.trainer.args.per_device_eval_batch_size
+        room = self.planner.room_to_spare(self.settings, selection, *evaluation)
         if plan.stream.kept and (room is None or room < 0):
             layers = spans({part.layer or 0 for part in plan.stream.kept})
             raise FreezeError(
                 f"Backward crosses frozen weights in layers {layers}, and they can be streamed only under gradient "
-                "checkpointing. Pass --gradient_checkpointing."
+                "checkpointing of every layer. Pass --gradient_checkpointing, with no every_n_layers."
             )
-        return self._plan_storage(selection, options, room) if room and room > 0 else plan
+        return self._plan_storage(selection, options, self.settings, room) if room else plan
 
     @tolerating_failure("The search for weights that a save would lose")
     def warn_of_losses(self) -> None:

@@ -1,5 +1,7 @@
 """Streaming under DDP, and its refusal under the engines that place weights themselves."""
 
+from pathlib import Path
+
 import pytest
 import torch.distributed as dist
 
@@ -34,6 +36,23 @@ def test_two_ranks_stream_to_the_resident_result(way):
     for ours, theirs in two_ranks.launch(streamed_and_resident, way):
         tiny.assert_same_weights(ours[0], theirs[0])
         assert ours[1] == theirs[1] and ours[2]
+
+
+def saved_over_the_source_by_every_rank():
+    run = two_ranks.trainer("ddp", load_base, streamed(2))
+    run.train()
+    moved = []
+    Path.rename = lambda path, target, rename=Path.rename: moved.append(path) or rename(path, target)
+    run.model.save_pretrained("base")
+    assert bool(moved) == (dist.get_rank() == 0)
+    return tiny.weights(run.model)
+
+
+@pytest.mark.skipif(not tiny.V5, reason="on transformers 4 every rank writes")
+def test_a_rank_that_does_not_write_leaves_the_files_alone():
+    tiny.saved_model()
+    trained = two_ranks.launch(saved_over_the_source_by_every_rank, timeout=60)[0]
+    tiny.assert_same_weights(load_base(), trained)
 
 
 def refusal(engine):

@@ -56,3 +56,17 @@ def test_a_run_keeps_and_freezes_what_its_plan_says(lora):
     )
     streamer = streamer_of(run.model)
     assert len(streamer.layers) == 5 and sum(weight.nbytes for weight in streamer.weights) == plan.streamed_bytes
+
+
+def test_kept_layers_leave_room_for_the_longest_sample_and_for_evaluation():
+    load = loader(vocab_size=4000, hidden_size=128, intermediate_size=256, use_cache=False)
+    settings = dict(seq_len=10, per_device_train_batch_size=2, gradient_checkpointing=True, use_cpu=not tiny.GPU)
+    limit = int(1.1 * plan_memory("base", gpu_memory="8GB", lora_rank=4, **settings).total)
+
+    def streamed_layers(**changes):
+        settings = dict(max_steps=1, **tiny.checkpointing("default"), **changes)
+        return len(streamer_of(train(tiny.with_lora(load()), streamed(1, gpu_memory=limit), **settings).model).layers)
+
+    assert streamed_layers(data=tiny.samples(9000)) == 1
+    assert streamed_layers(data=tiny.samples(9000) + tiny.samples(1, length=300)) == 6
+    assert streamed_layers(eval_data=tiny.samples(), per_device_eval_batch_size=64) == 6

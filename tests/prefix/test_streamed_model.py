@@ -78,6 +78,31 @@ def test_evaluation_after_training_runs_ahead(monkeypatch):
     assert passes(run.model) == before + 2
 
 
+def test_prediction_without_labels_runs_ahead():
+    load, data = loader(), [{"input_ids": sample["input_ids"]} for sample in tiny.samples(8)]
+    ours, theirs = (tiny.trainer(load(), c, per_device_eval_batch_size=1) for c in (streamed(), FreezeTopN(4)))
+    torch.testing.assert_close(ours.predict(data).predictions, theirs.predict(data).predictions, rtol=0, atol=0)
+    assert passes(ours.model) <= 3
+
+
+def test_nothing_moves_before_train_has_decided():
+    undecided = tiny.trainer(loader()(), streamed("auto")).model
+    undecided(tiny.samples()[0]["input_ids"][None].to(tiny.DEVICE))
+    unchecked = tiny.trainer(tiny.with_lora(loader(folder="second")()), streamed(0)).model
+    for subject in (undecided, unchecked):
+        assert [len(layer.weights) for layer in streamer_of(subject).layers.values()] == [9] * 6
+
+
+def test_a_link_that_can_pin_nothing_still_streams(monkeypatch, capsys):
+    def refuse(*_):
+        raise RuntimeError("out of memory")
+
+    load = loader()
+    monkeypatch.setattr(slow_link(monkeypatch, pins=True, delay=0), "_pin", refuse)
+    assert_identical(train(load(), streamed()), train(load(), FreezeTopN(4)))
+    assert "as pinning failed" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 @pytest.mark.parametrize("slim", [False, True])
 @pytest.mark.parametrize("pins", [False, True])
@@ -119,6 +144,23 @@ def test_saving_over_the_source_folder_damages_nothing(lora):
     tiny.assert_same_weights(run.model, expected[0])
     Path("base/adapter_config.json").unlink(missing_ok=True)
     tiny.assert_same_weights(load(), original if lora else expected[0])
+
+
+@pytest.mark.parametrize("folder", ["base", "other"])
+@pytest.mark.parametrize("variant", [None, "tuned"])
+def test_a_save_in_shards_replaces_a_single_file_of_its_own_name_and_no_other(folder, variant, monkeypatch):
+    monkeypatch.setattr(streamed_saves, "_SMALLEST_SHARD", 1)
+    slow_link(monkeypatch, pins=folder == "base" and not variant, delay=0)
+    subject = train(loader(tie_word_embeddings=True)(), streamed(), max_steps=2).model
+    if folder == "other":
+        tiny.model().save_pretrained(folder, variant=variant)
+    bystanders = [Path(folder, name) for name in ("model.safetensors.bak", "model.fp16.safetensors", "model_v1.bin")]
+    for path in bystanders:
+        path.touch()
+    subject.save_pretrained(folder, variant=variant)
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained(folder, variant=variant), subject)
+    assert all(path.exists() for path in bystanders)
+    assert Path("base/model.safetensors").exists() == (folder != "base" or variant is not None)
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,13 @@ def test_lora_streams_both_ways_over_a_slow_link_with_three_layers_at_most(mode,
     assert "A batch of about" in report
 
 
+@pytest.mark.skipif(not tiny.V5, reason="every_n_layers came with transformers 5")
+def test_checkpointing_some_layers_is_not_enough_for_crossed_ones():
+    some = dict(activation_checkpointing=True, activation_checkpointing_kwargs={"every_n_layers": 2})
+    with pytest.raises(FreezeError, match="every_n_layers"):
+        train(tiny.with_lora(loader()()), streamed(3), **some)
+
+
 def test_crossed_layers_need_checkpointing_unless_they_fit():
     load = loader()
     with pytest.raises(FreezeError, match="layers 3-5.*--gradient_checkpointing"):
