@@ -197,7 +197,8 @@ def without_offload(settings: RunSettings) -> RunSettings:
 
     if settings.fsdp is not None:
         return replace(settings, fsdp=cleaned(dict(settings.fsdp)))
-    config = dict(settings.deepspeed or {})
+    if (config := settings.deepspeed) is None:
+        return settings
     return replace(settings, deepspeed={**config, "zero_optimization": cleaned(config.get("zero_optimization"))})
 
 

@@ -363,7 +363,8 @@ def with_images_on_some_ranks(engine, keep=()):
         return tiny.transformers.LlavaForConditionalGeneration.from_pretrained("base")
 
     turns = itertools.count()
-    run = two_ranks.trainer(engine, load, FreezeTopN(2, keep=keep), data=with_images())
+    # A large epsilon, or Adam would magnify what stock engines differ by in a gradient near zero.
+    run = two_ranks.trainer(engine, load, FreezeTopN(2, keep=keep), data=with_images(), adam_epsilon=1e-4)
     run.data_collator = collate
     try:
         run.train()
@@ -377,7 +378,7 @@ def with_images_on_some_ranks(engine, keep=()):
 def test_images_on_some_ranks_only_do_not_hang_a_frozen_tower(engine):
     llava().save_pretrained("base")
     expected = launch(with_images_on_some_ranks, "ddp")[0]
-    tiny.assert_same_weights(launch(with_images_on_some_ranks, engine, timeout=90)[0], expected, 1e-3)
+    tiny.assert_same_weights(launch(with_images_on_some_ranks, engine, timeout=90)[0], expected, 3e-4)
 
 
 def test_images_on_some_ranks_only_name_a_projector_that_trains():

@@ -82,6 +82,7 @@ def test_run_equals_a_plain_one_frozen_by_hand(name, capsys):
 
 
 @pytest.mark.parametrize("mode", ["off", "default"])
+@pytest.mark.slow
 def test_a_compiled_model(mode, capsys):
     reference = tiny.train(tiny.by_hand(tiny.model(), *LLAMA))
     compiled = torch.compile(tiny.model(), backend="eager")

@@ -32,7 +32,7 @@ def test_it_trains_as_by_hand_saves_and_loads(bits):
     assert run.model.is_quantized and not warnings and verify_checkpoint("out").verdict == "ok"
     ids, loaded = (
         tiny.samples()[0]["input_ids"][None].to(tiny.DEVICE),
-        AutoModelForCausalLM.from_pretrained("out", device_map=tiny.DEVICE),
+        AutoModelForCausalLM.from_pretrained("out", dtype=torch.float32, device_map=tiny.DEVICE),
     )
     torch.testing.assert_close(loaded(ids).logits, run.model.eval()(ids).logits, atol=1e-2, rtol=0)
 

@@ -38,6 +38,7 @@ def test_the_peak_is_that_of_a_real_run(setup):
     assert plan.traced and plan.peak_tensor_bytes == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.slow
 def test_reported_run_1_fits_at_full_size():
     qwen = plan_memory(reported("qwen-72b"), gpus=8, zero_stage=3, **ONE)
     assert qwen.traced and qwen.total_parameters == 72_287_920_128 and not qwen.fits
@@ -46,6 +47,7 @@ def test_reported_run_1_fits_at_full_size():
     assert mixtral.traced and mixtral.total_parameters == 140_620_634_112 and mixtral.fits
 
 
+@pytest.mark.slow
 def test_reported_run_2_needs_checkpointing_and_no_offload():
     config = {**BOTH_OFFLOADS, "fp16": {"enabled": True}, "activation_checkpointing": {"cpu_checkpointing": True}}
     settings = dict(gpus=4, gpu_memory="24GB", host_memory="256GB", seq_len=2048, per_device_train_batch_size=1)
@@ -56,6 +58,7 @@ def test_reported_run_2_needs_checkpointing_and_no_offload():
     assert mended.fits and "fits without offload" in finding(mended, "offload").fix
 
 
+@pytest.mark.slow
 def test_reported_run_3_is_told_what_its_offload_is_worth():
     settings = {**ONE, "gpus": 8, "gradient_checkpointing": False, "gpu_memory": "79.35GiB"}
     bare = plan_memory(reported("deepseek-33b"), zero_stage=3, **settings)
@@ -68,6 +71,7 @@ def test_reported_run_3_is_told_what_its_offload_is_worth():
     assert finding(small, "offload").severity == "note" and "host-memory" in tiny.codes(small.findings)
 
 
+@pytest.mark.slow
 def test_reported_run_4_shards_nothing_and_is_given_its_n():
     settings = {**ONE, "gpus": 1, "fsdp": "full_shard auto_wrap", "dtype": "float32", "seq_len": 512}
     plan = plan_memory(reported("llama-7b"), **settings)
@@ -77,6 +81,7 @@ def test_reported_run_4_shards_nothing_and_is_given_its_n():
     assert not plan_memory("llama-7b", n=plan.smallest_n - 1, **settings).fits
 
 
+@pytest.mark.slow
 def test_the_ways_to_fit_come_least_harmful_first():
     plan = plan_memory(reported("llama-7b"), gpus=2, gpu_memory="24GB", seq_len=1024, bf16=True)
     assert [way.change.split()[-1] for way in plan.alternatives] == [

@@ -22,10 +22,12 @@ def test_a_72b_model_fits_24_gb_and_the_plan_gives_the_hosts_share():
     assert from_files.fits and from_files.host_bytes < 2**30 and "from their files" in str(from_files.assumptions)
 
 
+@pytest.mark.slow
 def test_a_visit_of_experts_needs_more_tokens():
     assert 35_000 < plan_memory(reported("wizardlm-8x22b"), n=-1, **SMALL_CARD).visit_tokens < 44_000
 
 
+@pytest.mark.slow
 def test_a_larger_card_keeps_more_of_loras_base():
     plans = [
         plan_memory(reported("llama-7b"), lora_rank=8, **{**SMALL_CARD, "gpu_memory": size})
@@ -58,6 +60,7 @@ def test_a_run_keeps_and_freezes_what_its_plan_says(lora):
     assert len(streamer.layers) == 5 and sum(weight.nbytes for weight in streamer.weights) == plan.streamed_bytes
 
 
+@pytest.mark.slow
 def test_kept_layers_leave_room_for_the_longest_sample_and_for_evaluation():
     load = loader(vocab_size=4000, hidden_size=128, intermediate_size=256, use_cache=False)
     settings = dict(seq_len=10, per_device_train_batch_size=2, gradient_checkpointing=True, use_cpu=not tiny.GPU)

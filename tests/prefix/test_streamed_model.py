@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,8 @@ class Moves(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.to and any(isinstance(arg, torch.device) for arg in args[1:]):
-            self.moved.add(args[0].data_ptr())
+            with suppress(RuntimeError):  # a mask under vmap has no address
+                self.moved.add(args[0].data_ptr())
         return function(*args, **kwargs or {})
 
 

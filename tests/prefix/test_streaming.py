@@ -40,7 +40,11 @@ def whole_epochs(monkeypatch):
 def test_gradients_and_weights_are_those_of_a_resident_run(kind, changes, mode):
     load, settings = loader(kind, **changes), {**EVALUATING, **tiny.checkpointing(mode)}
     run = train(load(), streamed(), **settings)
-    assert_identical(run, train(load(), FreezeTopN(4), **settings))
+    # Out of their file, as on any device: a CPU's product with one token depends on the weight's alignment.
+    resident = load()
+    for weight in resident.base_model.get_submodule("h" if kind == "gpt2" else "layers")[:4].parameters():
+        weight.data = weight.data.clone()
+    assert_identical(run, train(resident, FreezeTopN(4), **settings))
     # Of 20 batches: one by itself in training and in evaluation, and then a visit for each epoch of each.
     assert passes(run.model) == 6
 

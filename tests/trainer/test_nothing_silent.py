@@ -90,6 +90,7 @@ tiny.train(tiny.model(), FreezeTopN(2), kind=dying, max_steps=6, save_strategy="
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_rename", [True, False])
+@pytest.mark.slow
 def test_a_killed_save_leaves_no_mixture_that_resumes(has_rename):
     tiny.train(tiny.model(seed=5), FreezeTopN(2), **{**SAVING, "max_steps": 4})
     old = contents()
