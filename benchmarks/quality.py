@@ -3,7 +3,7 @@
     python benchmarks/quality.py --data gsm8k/train.jsonl --test gsm8k/test.jsonl
 
 The tasks are the answers in those files, and Python's documentation as plain text. Each method searches for its own
-learning rate on a validation split, and the best is repeated on further seeds. Finished runs are kept in --out, so an
+learning rate on a validation split, and the best is repeated on further seeds. Finished runs are kept in --runs, so an
 interrupted benchmark carries on, and several copies of the command share the work.
 """
 
@@ -15,12 +15,14 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import torch
 import transformers
 from filelock import FileLock, Timeout
+from xxhash import xxh3_64_hexdigest
 
 from quality_run import Job, fine_tune, peak_memory
 
@@ -49,27 +51,30 @@ def methods(job):
 
 
 class Runs:
-    def __init__(self, folder, waits):
-        """Without `waits`, a run that another process has taken raises Timeout."""
-        self.folder, self.timeout = folder, -1 if waits else 0
+    """Finished runs, a line each."""
 
-    def path(self, job, work):
-        parts = (Path(job.model).name, job.task, job.n, job.train_every, job.lora_layers, f"{job.rate:g}", job.seed)
-        return self.folder / work.__name__ / f"{'_'.join(map(str, parts))}.json"
+    def __init__(self, path, locks, waits):
+        """Without `waits`, a run that another process has taken raises Timeout."""
+        self.path, self.locks, self.timeout = path, locks, -1 if waits else 0
+
+    @staticmethod
+    def key(job, work):
+        data = [xxh3_64_hexdigest(Path(file).read_bytes()) for file in job.files]
+        return {"work": work.__name__, **asdict(job), "files": data}
 
     def finished(self, job, work=fine_tune):
-        path = self.path(job, work)
-        result = json.loads(path.read_text()) if path.exists() else None
-        return result if result and result["job"] == asdict(job) else None
+        lines = self.path.read_text("utf-8-sig").splitlines() if self.path.exists() else []
+        key = self.key(job, work)
+        return next((result for result in map(json.loads, lines) if result["job"] == key), None)
 
     def __call__(self, job, work=fine_tune, **arguments):
-        path = self.path(job, work)
-        with FileLock(path.with_suffix(".lock"), timeout=self.timeout):
+        key = self.key(job, work)
+        with FileLock(self.locks / xxh3_64_hexdigest(json.dumps(key).encode()), timeout=self.timeout):
             if not self.finished(job, work):
                 with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("forkserver")) as process:
                     result = process.submit(work, job, **arguments).result()
-                path.with_suffix(".part").write_text(json.dumps({**result, "job": asdict(job)}))
-                path.with_suffix(".part").replace(path)
+                with self.path.open("a") as file:
+                    file.write(json.dumps({"job": key, **result}) + "\n")
         return self.finished(job, work)
 
 
@@ -136,26 +141,30 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+    parser.add_argument("--tasks", nargs="+", choices=["answers", "text"], default=["answers", "text"])
     parser.add_argument("--data", required=True, help="JSONL with a question and an answer a line")
     parser.add_argument("--test", required=True, help="the same, to test on")
     parser.add_argument("--tokens", type=int, default=0 if torch.cuda.is_available() else 45_000, help="0: an epoch")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--out", type=Path, default=Path("out/quality"))
+    parser.add_argument("--runs", type=Path, help="default: runs.jsonl in --out")
     options = parser.parse_args()
+    store = partial(Runs, options.runs or options.out / "runs.jsonl", options.out / "locks")
     options.out.mkdir(parents=True, exist_ok=True)
     os.environ |= ONE_CORE
     multiprocessing.set_forkserver_preload(["quality_run"])
+    files = {"answers": [options.data, options.test], "text": []}
     studies = {
-        f"{Path(model).name}, {task}": methods(Job(model, task, files, options.tokens))
-        for task, files in (("answers", [options.data, options.test]), ("text", []))
+        f"{Path(model).name}, {task}": methods(Job(model, task, files[task], options.tokens))
+        for task in options.tasks
         for model in options.models
     }
     # First whatever no other copy is at, and every first seed before any second.
     for seeds, _, jobs in product((1, options.seeds), range(2), studies.values()):
         for method in jobs:
             with suppress(Timeout):
-                measure(Runs(options.out, waits=False), jobs, method, seeds)
-    run = Runs(options.out, waits=True)
+                measure(store(waits=False), jobs, method, seeds)
+    run = store(waits=True)
     results = {title: {m: measure(run, jobs, m, options.seeds) for m in jobs} for title, jobs in studies.items()}
     plot(results, options.out / "quality.png")
     print(*(f"{title}:\n\n{table(rows)}\n" for title, rows in results.items()), sep="\n")

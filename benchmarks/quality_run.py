@@ -23,6 +23,7 @@ from hf_freeze.text import spans
 from live_bytes import allocations
 
 GPU = torch.cuda.is_available()
+FAST_BF16 = GPU or torch.cpu._is_avx512_bf16_supported()  # other processors take three times as long as in fp32
 BATCH_SIZE, VALIDATION_SAMPLES, TEST_SAMPLES = 4, 24, 64
 LONGEST_ANSWERED, TEXT_BLOCK = 320, 176
 
@@ -124,17 +125,17 @@ class BatchTrainer(Trainer):
 
 @torch.no_grad()
 def loss_per_token(model, batches):
-    with torch.autocast(model.device.type, torch.bfloat16):
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=FAST_BF16):
         losses = [loss_of(model.eval(), batch) for batch in batches]
     return sum(loss.item() * tokens for loss, tokens in losses) / sum(tokens for _, tokens in losses)
 
 
-def train(job, batches, **settings):
+def train(job, batches, bf16, **settings):
     """The trained model."""
     sys.stdout = sys.stderr
     set_seed(job.seed)
-    attention = "sdpa" if GPU else "eager"  # the faster in bf16
-    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16, attn_implementation=attention)
+    dtype, attention = torch.bfloat16 if bf16 else torch.float32, "eager" if bf16 and not GPU else "sdpa"  # the faster
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, attn_implementation=attention)
     model.config.use_cache = False
     for weight in model.parameters():
         weight.data = weight.data.clone()  # out of its file, so that it counts as memory
@@ -143,7 +144,7 @@ def train(job, batches, **settings):
             module.p = 0.0
     model = with_lora(model, job) if job.lora_layers else model
     settings |= dict(per_device_train_batch_size=1, num_train_epochs=1, remove_unused_columns=False)
-    settings |= dict(learning_rate=job.rate, warmup_steps=4, seed=job.seed, bf16=True, use_cpu=not GPU)
+    settings |= dict(learning_rate=job.rate, warmup_steps=4, seed=job.seed, bf16=bf16, use_cpu=not GPU)
     freezing = FreezeTopN(job.n, train_every=job.train_every, trainable_dtype="float32", verify=False, lint=False)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, save_strategy="no", report_to=[], disable_tqdm=True, **settings)
@@ -157,7 +158,7 @@ def peak_memory(job):
     """Of tensors, in two steps on the largest batch, under gradient checkpointing."""
     largest = max(splits(job)[0], key=lambda batch: batch["input_ids"].numel())
     with allocations() as measured:
-        train(job, [largest] * 2, gradient_checkpointing=True)
+        train(job, [largest] * 2, bf16=True, gradient_checkpointing=True)
     return {"peak_bytes": measured.peak}
 
 
@@ -166,10 +167,11 @@ def fine_tune(job, to_beat=math.inf):
     batches, validation, test = splits(job)
     # Processor time, unlike the wall clock, does not depend on what else the machine runs.
     clock = time.perf_counter if GPU else time.process_time
-    started, model = clock(), train(job, batches if job.rate else [])
+    started, model = clock(), train(job, batches if job.rate else [], FAST_BF16)
     seconds, validation_loss = clock() - started, loss_per_token(model, validation)
     trained = select(model, FreezeOptions(0))
     return {
+        "bf16": FAST_BF16,
         "seconds": seconds,
         "trainable": trained.trainable_parameters,
         "layers": spans(set(range(trained.stack.depth)) - set(trained.frozen_layers)),
