@@ -1,69 +1,72 @@
-"""Will it fit, and how many layers must be frozen?"""
+"""Will it fit, and what is the best run that does?"""
 
-import re
+import gc
 from typing import TYPE_CHECKING, TextIO
 
-from ..config.flags import FLAGS, take_flags, values_for
-from ..config.options import FreezeOptions
+from ..config.commands import read_command
+from ..config.flags import FLAGS, take_flags
 from ..config.parsing import switch
-from ..config.settings import DEFAULTS, split_flags
-from ..findings import Finding, FreezeError
-from ..text import count, size, some, spans, suggestion
+from ..config.settings import split_flags
+from ..findings import FreezeError
+from ..text import count, nearest, size, some, spans
 from .output import FINE, FOUND, Parser, print_result
 
 if TYPE_CHECKING:
     from ..planning.plan import Plan
 
 _CHART_ROWS, _CHART_WIDTH = 12, 44
-_NOT_MODELLED = re.compile(r"load_in_|bnb_|quantiz|^bits$|liger|unsloth|attn_impl|flash_attn|galore|parallel")
-_OTHER_LENGTHS = ("max_length", "max_seq_length", "model_max_length", "block_size", "cutoff_len")
-_ASK_FOR_LORA = ("use_peft", "use_lora", "lora_alpha")
+_RUN_FLAGS = """flags that describe the run (also as LLaMA-Factory, ms-swift and axolotl spell them):
+  --seq_len N                  the longest sequence, in tokens
+  --gpus N                     GPUs in all (default: those found here); --nnodes for hybrid sharding
+  --dtype NAME                 that the weights are loaded in: float32, bfloat16 or float16
+  --lora_rank R                a LoRA run, with --lora_target_modules NAME ...
+  --load_in_4bit, --load_in_8bit, --bnb_4bit_use_double_quant
+  --attn_implementation NAME   eager, sdpa or flash_attention_2
+  --use_liger_kernel           Liger's kernels and fused loss
+  --chunked_loss               the loss of TRL's SFTTrainer
+  --padded false               the samples of a batch are all of one length"""
 
 
 def _parser() -> Parser:
     about = f"{__doc__}\nMODEL is a Hub id, a folder or a config.json. Paste your own flags after it."
-    parser = Parser("plan MODEL --seq_len N [options] [Trainer and --freeze flags]", about)
-    parser.flag("seq_len", *_OTHER_LENGTHS, metavar="N", help="the longest sequence, in tokens")
-    parser.flag("gpus", "num_processes", "nproc_per_node", metavar="N", help="GPUs in all (default: those found here)")
-    parser.flag("gpu_memory", metavar="SIZE", help="of each, such as 80GB (default: as found here)")
-    parser.flag("host_memory", metavar="SIZE", help="of all the machines together, to check an offload against")
-    parser.flag("dtype", "torch_dtype", help="that the weights are loaded in: float32, bfloat16 or float16")
+    parser = Parser("plan MODEL --seq_len N [options] [Trainer and --freeze flags]", about, epilog=_RUN_FLAGS)
+    parser.flag("gpu_memory", metavar="SIZE", help="of each, such as 80GB or L4 (default: as found here)")
+    parser.flag("host_memory", metavar="SIZE", help="of all the machines together")
+    parser.flag("disk", metavar="SIZE", help="free for the model and its checkpoints")
     parser.flag("zero_stage", type=int, metavar="S", help="in place of a DeepSpeed config")
     parser.flag("config_file", metavar="FILE", help="an accelerate YAML")
-    parser.flag("lora_rank", "lora_r", metavar="R", help="plan a LoRA run")
-    parser.flag("lora_target_modules", "lora_targets", nargs="+", default=(), metavar="NAME")
     parser.flag("trust_remote_code", nargs="?", const=True, default=False, metavar="true", help="run its own code")
     return parser
 
 
 def main(words: list[str], stdout: TextIO) -> int:
     parser = _parser()
-    freezing, words = take_flags(words)
-    options, rest = parser.parse_known_args(words)
-    given = {"seq_len": options.seq_len, "gpu_memory": options.gpu_memory}
-    ours = values_for(FreezeOptions, freezing) | {name: value for name, value in given.items() if value}
-    if not rest or rest[0].startswith("-") or "seq_len" not in ours:
+    options, words = parser.parse_known_args(words)
+    freezing, rest = take_flags(words)
+    command = read_command(dict(split_flags(rest)))
+    model = rest[0] if rest and not rest[0].startswith("-") else command.model
+    seq_len = max(command.lengths.values(), default=freezing.freeze_seq_len)
+    if not model or not seq_len:
         parser.error("Name the model first, and give --seq_len")
-    ignored = [name for name, _ in split_flags(rest) if name not in DEFAULTS]
-    for name in (name for name in ignored if name.startswith("freeze")):
-        if hint := suggestion(name, FLAGS):
-            raise FreezeError(f"--{name} is not a flag.{hint}")
-    if (options.lora_target_modules or set(ignored).intersection(_ASK_FOR_LORA)) and options.lora_rank is None:
-        parser.error("To plan a LoRA run, give --lora_rank")
+    for flag in (flag for flag in command.unread if flag.startswith("--freeze")):
+        if near := nearest(flag[2:], FLAGS, limit=1, cutoff=0.85):
+            raise FreezeError(f"{flag} is not a flag. Did you mean {near[0]!r}?")
+
+    gc.set_threshold(100_000)  # the imports and the model make many objects, and little garbage
 
     from ..planning.plan import plan_memory
     from ..planning.tracing import trace_step
 
-    ours |= {name: vars(options)[name] for name in ("gpus", "host_memory", "dtype", "zero_stage", "lora_rank")}
-    ours |= {"config": options.config_file, "lora_targets": options.lora_target_modules}
-    ours["trust_remote_code"] = switch(options.trust_remote_code, "--trust_remote_code")
-    # This process is as clean as a child would be.
-    plan = plan_memory(rest[0], args=rest[1:], _trace=trace_step, **ours)
-    if unmodelled := [f"--{name}" for name in ignored if _NOT_MODELLED.search(name)]:
-        message = f"The plan is for a run without {some(unmodelled, 9)}, whose effect on memory is not modelled."
-        plan.findings.append(Finding("not-modelled", "warning", message))
-    if ignored := [name for name in ignored if f"--{name}" not in unmodelled and name not in _ASK_FOR_LORA]:
-        plan.assumptions.append(f"taken to have no bearing on memory: {some((f'--{name}' for name in ignored), 30)}")
+    given = {name: vars(options)[name] for name in ("gpu_memory", "host_memory", "disk", "zero_stage")}
+    plan = plan_memory(
+        model,
+        seq_len=seq_len,
+        args=words,
+        config=options.config_file,
+        trust_remote_code=switch(options.trust_remote_code, "--trust_remote_code"),
+        _trace=trace_step,  # this process is as clean as a child would be
+        **{name: value for name, value in given.items() if value is not None},
+    )
     print_result(stdout, *_describe(plan), *plan.findings, as_json=plan.to_dict() if options.json else None)
     return FINE if plan.fits and all(finding.severity != "error" for finding in plan.findings) else FOUND
 
@@ -71,8 +74,6 @@ def main(words: list[str], stdout: TextIO) -> int:
 def _describe(plan: "Plan") -> list[str]:
     rows = {name.replace("_", " "): n_bytes for name, n_bytes in plan.parts.items()}
     rows |= {"peak of the tensors": plan.peak_tensor_bytes, "overhead": plan.overhead_bytes, "in all": plan.total}
-    fewest = f"Fewest frozen layers that fit: {plan.smallest_n}."
-    fewest = "No number of frozen layers is enough by itself." if plan.smallest_n is None else fewest
     spaced = spans(range(plan.depth - 1, plan.n - 1, -plan.train_every))
     spacing = f" and train_every={plan.train_every} (layers {spaced} train)" if plan.train_every > 1 else ""
     lines = [
@@ -86,13 +87,42 @@ def _describe(plan: "Plan") -> list[str]:
         "",
         *_chart(plan),
         "",
-        f"It {'fits' if plan.fits else 'does not fit'}: {size(plan.total)} of {size(plan.gpu_memory_bytes)}. {fewest}",
+        _verdict(plan),
     ]
-    if plan.alternatives:
-        lines += ["", "Other ways to fit, least harmful first, each on top of those before it:"]
-    for way in plan.alternatives:
-        outcome = "not enough" if way.smallest_n is None else f"fits with {way.smallest_n} layers frozen"
-        lines += [f"  {way.change}: {'fits' if way.fits else outcome}", f"      {way.flags}"]
+    return lines + _recipes(plan)
+
+
+def _verdict(plan: "Plan") -> str:
+    codes, need = {finding.code for finding in plan.findings}, f"{size(plan.total)} of {size(plan.gpu_memory_bytes)}"
+    if plan.not_modelled:
+        verdict = "It should fit" if plan.fits else "Whether it fits is not known"
+        return f"{verdict}: {need}, leaving out {some(plan.not_modelled, 9)}, which is not modelled."
+    verdict = "does not fit" if not plan.fits else "fits narrowly" if "narrow-fit" in codes else "fits"
+    host = f", and {size(plan.host_bytes)} on the host" if "host-memory" in codes else ""
+    fewest = f"Fewest frozen layers that fit: {plan.smallest_n}."
+    fewest = "No number of frozen layers is enough by itself." if plan.smallest_n is None else fewest
+    return f"It {verdict}: {need}{host}. {fewest}"
+
+
+def _recipes(plan: "Plan") -> list[str]:
+    lines = ["", "The best recipes that fit, by the quality that they keep and then by speed:"] if plan.recipes else []
+    for rank, recipe in enumerate(plan.recipes, 1):
+        lines += [
+            f"  {rank}. {recipe.name}",
+            f"     {count(recipe.trainable_parameters)} parameters train, in layers {spans(recipe.layers)}",
+            f"     {size(recipe.gpu_bytes)} on each GPU, {size(recipe.host_bytes)} on the host, "
+            f"{size(recipe.disk_bytes)} of disk",
+            *(f"     - {caveat}" for caveat in recipe.caveats),
+            f"     {recipe.flags}",
+        ]
+    if plan.recipes and not plan.recipes[0].whole_layers and len(plan.recipes[0].layers) == plan.depth:
+        lines.append("Here LoRA on every layer is the better choice: freezing more would only cost quality.")
+    for way in (way for way in plan.alternatives if way.fits and way.host_bytes):
+        lines += [
+            "",
+            f"Your own run fits with a slow offload of {size(way.host_bytes)} to the host:",
+            f"     {way.flags}",
+        ]
     return lines
 
 

@@ -23,7 +23,7 @@ from .parsing import (
 
 LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-override decay-length inert-checkpointing
     inert-offload single-process zero-init bf16-rounding unloadable-save clipping-ignored syntax duplicate-key
-    unknown-key does-not-fit host-memory missing-block removed-key misplaced-key""".split()
+    unknown-key does-not-fit host-memory missing-block removed-key misplaced-key narrow-fit not-modelled""".split()
 
 
 def _option(default: Any, parse: Callable[[Any, str], Any], help: str, **flag: Any) -> Any:

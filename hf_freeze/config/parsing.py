@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..findings import FreezeError
+from .cards import CARD_NAMES, card_sold_as, named_card
 
 AUTO = "auto"
 TRUE_WORDS, FALSE_WORDS = ("true", "1", "yes", "y", "t", "on"), ("false", "0", "no", "n", "f", "off")
@@ -16,8 +17,6 @@ Amount = int | float | str
 Patterns = str | Iterable[str] | None
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
-# A card sold as "80GB" holds 80 GiB less what the driver keeps: an A800 reports 79.35 GiB.
-_USABLE_SHARE_OF_CARD = 0.99
 
 
 def parse_amount(given: Any, _option: str = "") -> Amount:
@@ -87,12 +86,17 @@ def parse_size(given: Any, option: str, *, card: bool = False) -> int:
     """Bytes from "80GB", "79.35GiB" or an int. Units are powers of 1024, as memory is sold."""
     if isinstance(given, int) and not isinstance(given, bool) and given > 0:
         return given
+    if card and isinstance(given, str) and (known := named_card(given)):
+        return known
     match = _SIZE.fullmatch(given.strip()) if isinstance(given, str) else None
     if match is None or float(match[1]) == 0:
-        raise FreezeError(f"{option} cannot be read as a size: {given!r}. Give a number and a unit, such as 80GB.")
-    n_bytes = float(match[1]) * 1024 ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0)
-    nominal = card and (match[2] or "").lower() == "g" and not match[3]
-    return int(n_bytes * _USABLE_SHARE_OF_CARD if nominal else n_bytes)
+        cards = f", or one of {', '.join(CARD_NAMES)}" if card else ""
+        raise FreezeError(
+            f"{option} cannot be read as a size: {given!r}. Give a number and a unit, such as 80GB{cards}."
+        )
+    if card and (match[2] or "").lower() == "g" and not match[3]:
+        return card_sold_as(float(match[1]))
+    return int(float(match[1]) * 1024 ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0))
 
 
 def switch(given: Any, option: str) -> bool:

@@ -1,5 +1,6 @@
 """One description of a run's effective settings, for the linter and the planner."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..findings import Finding, FreezeError, Severity
-from .parsing import TRUE_WORDS, switch, to_number
+from .parsing import TRUE_WORDS, positive_int, switch, to_number
+
+_MOST_LAYERS = 4096
 
 # The arguments that bear on a rule or on memory, with Trainer's defaults. A default's type is the flag's type.
 DEFAULTS: dict[str, Any] = {
@@ -25,6 +28,8 @@ DEFAULTS: dict[str, Any] = {
     "optim": "adamw_torch_fused",
     **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "use_cpu", "save_only_model"), False),
     **dict.fromkeys(("gradient_checkpointing", "activation_checkpointing", "torch_compile"), False),
+    "use_liger_kernel": False,
+    **dict.fromkeys(("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs", "liger_kernel_config"), ""),
     **dict.fromkeys(("torch_compile_backend", "torch_compile_mode", "deepspeed", "fsdp", "fsdp_config"), ""),
 }
 
@@ -103,7 +108,12 @@ class RunSettings:
     fsdp: Mapping[str, Any] | None = None  # keys without their "fsdp_" prefix
     world_size: int | None = None
     data_parallel: bool = False  # one process drives several GPUs through nn.DataParallel
-    checkpoints_every_layer: bool = True  # if it checkpoints at all
+    ranks_per_machine: int | None = None
+    checkpointed_by_hand: tuple[bool, ...] = ()  # for each layer, where the model has some switched off
+    padded: bool = False  # a batch of several samples mixes lengths
+    chunked_loss: bool = False  # TRL's
+    old_gpu: bool = False  # before Ampere: no bf16, and no flash attention
+    not_modelled: tuple[str, ...] = ()  # what bears on memory in ways that the planner does not know
     total_steps: int | None = None
     rate_curve: Sequence[float] | None = None  # the user's own scheduler, sampled evenly over the run
     model: ModelFacts | None = None
@@ -148,6 +158,30 @@ class RunSettings:
     def checkpointing(self) -> bool:
         by_trainer = self.argument("gradient_checkpointing") or self.argument("activation_checkpointing")
         return bool(by_trainer or truth(lookup(self.fsdp, "activation_checkpointing")))
+
+    def _keywords(self, name: str) -> Mapping[str, Any]:
+        """An argument that is a dict, or on a command line JSON."""
+        given = self.argument(name) or {}
+        try:
+            return dict(json.loads(given) if isinstance(given, str) else given)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise FreezeError(f"--{name} takes a JSON object, not {given!r}.") from error
+
+    @property
+    def checkpointing_keywords(self) -> Mapping[str, Any]:
+        return self._keywords("activation_checkpointing_kwargs") or self._keywords("gradient_checkpointing_kwargs")
+
+    @property
+    def checkpoint_pattern(self) -> tuple[bool, ...]:
+        """Whether each layer is checkpointed, if the run checkpoints at all. It repeats through the depth."""
+        every = positive_int(self.checkpointing_keywords.get("every_n_layers", 1), "every_n_layers")
+        return self.checkpointed_by_hand or (True, *[False] * (min(every, _MOST_LAYERS) - 1))
+
+    @property
+    def fused_loss(self) -> str | None:
+        """Whose loss does without the full logits: "TRL", "Liger" or None."""
+        by_liger = self._keywords("liger_kernel_config").get("fused_linear_cross_entropy", True)
+        return "TRL" if self.chunked_loss else "Liger" if by_liger and self.argument("use_liger_kernel") else None
 
     @property
     def compiles(self) -> bool:

@@ -31,7 +31,10 @@ def from_arguments(source: Any, world_size: int | None = None) -> SettingsAndFin
     findings = misspelt_flags(source)
     options = str(arguments.get("fsdp") or "false").lower()
     if options != "false":
-        strategy = next((name for name in ("no_shard", "shard_grad_op") if name in options), None)
+        strategy = next(
+            (name for name in ("no_shard", "shard_grad_op", "hybrid_shard_zero2", "hybrid_shard") if name in options),
+            None,
+        )
         flags = {"cpu_offload": "offload" in options or None, "sharding_strategy": strategy}
         settings = replace(settings, fsdp={key: value for key, value in flags.items() if value})
         if arguments.get("fsdp_config"):
@@ -124,6 +127,7 @@ def _with_fsdp(settings: RunSettings, file: ConfigFile, block: str = "") -> Sett
 def _with_accelerate(settings: RunSettings, file: ConfigFile) -> SettingsAndFindings:
     findings = file.findings + _misspellings(file, keys.ACCELERATE)
     processes = number(file.data.get("num_processes"))
+    machines = number(file.data.get("num_machines"))
     precision = str(file.data.get("mixed_precision")).lower()
     applies = precision in ("bf16", "fp16") and not (settings.argument("bf16") or settings.argument("fp16"))
     implied = {precision: True} if applies else {}
@@ -133,8 +137,12 @@ def _with_accelerate(settings: RunSettings, file: ConfigFile) -> SettingsAndFind
         settings,
         arguments={**implied, **settings.arguments},
         world_size=settings.world_size or (int(processes) if processes and processes > 0 else None),
+        ranks_per_machine=settings.ranks_per_machine
+        or (int(processes // machines) if processes and machines else None),
         places={**settings.places, **_places(file, {"num_processes": "num_processes"})},
     )
+    parallelism = file.data.get("parallelism_config")
+    settings = _with_parallelism(settings, parallelism) if isinstance(parallelism, dict) else settings
     kind = str(file.data.get("distributed_type", "")).upper()
     if kind == "FSDP" or (not kind and "fsdp_config" in file.data):
         settings = replace(settings, fsdp={"version": 1, **(settings.fsdp or {})})  # accelerate's default
@@ -143,6 +151,14 @@ def _with_accelerate(settings: RunSettings, file: ConfigFile) -> SettingsAndFind
         settings, more = _with_accelerate_deepspeed(settings, file)
         findings += more
     return settings, findings
+
+
+def _with_parallelism(settings: RunSettings, block: Mapping[str, Any]) -> RunSettings:
+    sizes = {str(key).removeprefix("parallelism_config_"): int(number(value) or 1) for key, value in block.items()}
+    split = tuple(name for name in ("tp_size", "cp_size", "sp_size") if sizes.get(name, 1) > 1)
+    hybrid = {"dp_shard_size": sizes.get("dp_shard_size", 1)} if sizes.get("dp_replicate_size", 1) > 1 else None
+    fsdp = {**(settings.fsdp or {}), **hybrid} if hybrid and hybrid["dp_shard_size"] > 1 else settings.fsdp
+    return replace(settings, fsdp=fsdp, not_modelled=settings.not_modelled + split)
 
 
 def _with_accelerate_deepspeed(settings: RunSettings, file: ConfigFile) -> SettingsAndFindings:

@@ -47,6 +47,8 @@ class Fsdp2(Engine):
             "state_dict_type": str(self.plugin.state_dict_type).rpartition(".")[2],
             "activation_checkpointing": self.plugin.activation_checkpointing,
             "reshard_after_forward": self.plugin.reshard_after_forward,
+            "sharding_strategy": getattr(self.plugin.sharding_strategy, "name", self.plugin.sharding_strategy),
+            "dp_shard_size": getattr(self.accelerator.parallelism_config, "dp_shard_size", None),
         }
         return super().describe(replace(settings, fsdp=in_effect))
 

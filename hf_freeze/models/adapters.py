@@ -1,12 +1,14 @@
 """All that this package knows of PEFT: its names, its files and its switches."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..findings import FreezeError
 from ..text import cause
 from ..versions import require_extra
+from .patching import replaced
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
@@ -78,6 +80,15 @@ def adapter_switches(layers: Iterable[Any]) -> Any:
 def merging_layers(model: Any) -> list[Any]:
     """Those whose merge() adds an adapter into a base weight."""
     return [module for module in model.modules() if all(hasattr(type(module), n) for n in ("merge", "get_base_layer"))]
+
+
+@contextmanager
+def without_input_casts(model: Any) -> Iterator[None]:
+    """Under autocast, adapters on quantized layers take their input as it comes."""
+    with ExitStack() as undo:
+        for layer in merging_layers(model):
+            undo.enter_context(replaced(layer, "cast_input_dtype_enabled", False))
+        yield
 
 
 def adapter_configs(model: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What another process needs to build a model's structure again, from the libraries' own code alone."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -25,7 +26,7 @@ class ModelRecipe:
     dtype: torch.dtype
     adapters: dict[str, Any]
     is_wrapped: bool
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, tuple[int, ...]] | None  # what the result must have
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelRecipe":
@@ -37,7 +38,14 @@ class ModelRecipe:
         shapes = {name: tuple(weight.shape) for name, weight in parameters_by_name(model).items()}
         dtype = next(weight.dtype for weight in inner.parameters() if weight.is_floating_point())
         return cls(
-            model_class, _importable(config), settings, attention, dtype, adapter_configs(model), bool(path), shapes
+            model_class,
+            _importable(config),
+            settings,
+            attention,
+            dtype,
+            deepcopy(adapter_configs(model)),
+            bool(path),
+            shapes,
         )
 
     def build(self) -> nn.Module:
@@ -50,7 +58,7 @@ class ModelRecipe:
         model.tie_weights()
         with on_meta():
             model = with_adapters(model, self.adapters, self.is_wrapped)
-        if {name: tuple(weight.shape) for name, weight in parameters_by_name(model).items()} != self.shapes:
+        if self.shapes not in (None, {name: tuple(w.shape) for name, w in parameters_by_name(model).items()}):
             raise ValueError("the model is not the one that its config describes")
         return model
 

@@ -19,6 +19,7 @@ from ..models.tree import is_within, join, modules_by_path, text_config
 from ..text import cause
 from .allocations import Event
 
+PACKED = torch.uint8  # stands for the dtype of a quantized weight
 BEFORE, HEAD, AFTER = "before the layers", "head and loss", "after the layers' backward"
 
 
@@ -28,8 +29,15 @@ class Step:
     seq_len: int
     autocast: torch.dtype | None
     narrowed: bool  # a weight in a narrower dtype than it was loaded in is one that we hold so
-    checkpointing: bool
-    fused_attention: bool  # a GPU's attention kernel does its own dropout; the CPU's falls back on the full matrix
+    checkpointed: tuple[bool, ...]  # for each layer; it repeats through the depth
+    on_gpu: bool
+    has_flash_attention: bool
+    padded: bool
+    fused_loss: str | None
+    liger_layers: bool
+
+    def checkpoints(self, layer: int) -> bool:
+        return self.checkpointed[layer % len(self.checkpointed)]
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ def trace_roles(selection: Selection, shapes: list[Hashable]) -> list[Hashable]:
     upstream = upstream or (not selection.n and set(selection.frozen_feeders) != set(selection.stack.feeders))
     roles: list[Hashable] = []
     for index, (shape, names) in enumerate(zip(shapes, trainable, strict=True)):
-        roles.append((shape, names, upstream, index == 0, index == len(shapes) - 1))
+        roles.append((shape, names, upstream, index == 0))
         upstream = upstream or bool(names)
     return roles
 
@@ -63,38 +71,44 @@ class Peaks:
     def __init__(self, model: nn.Module, trace: Trace | None) -> None:
         self.model, self.trace = model, trace
         self.failure: str | None = None
-        self._finders: dict[tuple[Step, str | None], PeakFinder] = {}
+        self._finders: dict[Step, PeakFinder] = {}
 
     @property
     def are_traced(self) -> bool:
         return self.trace is not None and self.failure is None
 
-    def peak(
-        self, step: Step, precision: str | None, selection: Selection, dtypes: dict[str, torch.dtype], share: float
-    ) -> Peak:
+    def peak(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
         if self.trace and self.failure is None:
             try:
-                finder = self._finders.setdefault((step, precision), PeakFinder(self.model, step, self.trace))
+                finder = self._finders.setdefault(step, PeakFinder(self.model, step, self.trace))
                 return finder.peak(selection, dtypes, share)
             except Exception as error:
                 self.failure = cause(error)
-        return rough_peak(self.model, selection, step, 2 if precision else next(iter(dtypes.values())).itemsize)
+        return rough_peak(
+            self.model, selection, step, 2 if step.autocast else max(2, next(iter(dtypes.values())).itemsize)
+        )
 
 
 class PeakFinder:
     def __init__(self, model: nn.Module, step: Step, trace: Trace) -> None:
         self.model, self.step, self.trace = model, step, trace
-        self._shapes: list[Hashable] = []
+        self._layers: list[dict[str, tuple[int, ...]]] = []
         self._traces: dict[Hashable, list[Event]] = {}
 
     def peak(self, selection: Selection, dtypes: dict[str, torch.dtype], gradient_share: float) -> Peak:
         """`gradient_share` is how much of a finished gradient stays: none of it if it is added to one that exists."""
-        if not self._shapes:
+        if not self._layers:
             modules = modules_by_path(self.model)
-            layers = (modules[paths[0]] for paths in selection.stack.layers)
-            self._shapes = [tuple(map(full_shape, layer.parameters())) for layer in layers]
-        roles = trace_roles(selection, self._shapes)
-        outside = tuple(name for name in selection.trainable if not is_within(name, selection.stack.path))
+            self._layers = [
+                {join(path, name): full_shape(weight) for name, weight in modules[path].named_parameters()}
+                for path, *_ in selection.stack.layers
+            ]
+        kinds: list[Hashable] = [
+            (*shapes.values(), *map(dtypes.get, shapes), self.step.checkpoints(index))
+            for index, shapes in enumerate(self._layers)
+        ]
+        roles, trainable, prefix = trace_roles(selection, kinds), set(selection.trainable), f"{selection.stack.path}."
+        outside = tuple((name in trainable, dtype) for name, dtype in dtypes.items() if not name.startswith(prefix))
         key = (frozenset(roles), outside)
         if key not in self._traces:
             self._traces[key] = self.trace(self.model, self.step, selection, roles, dtypes)
@@ -134,7 +148,7 @@ def rough_peak(model: nn.Module, selection: Selection, step: Step, item_size: in
     widths = [sum(sum(shape[-2:]) for shape in layer if len(shape) > 1) for layer in shapes]
     crossed = widths if selection.trainable_upstream else widths[selection.n :]
     config = text_config(model)
-    kept = len(crossed) * getattr(config, "hidden_size", 0) if step.checkpointing else sum(crossed)
+    kept = len(crossed) * getattr(config, "hidden_size", 0) if all(step.checkpointed) else sum(crossed)
     activations = tokens * item_size * (kept + max(widths))
-    logits = tokens * getattr(config, "vocab_size", 0) * (item_size + 8)
+    logits = tokens * getattr(config, "vocab_size", 0) * (item_size + 8) * (not step.fused_loss)
     return Peak(activations + logits, activations, logits)

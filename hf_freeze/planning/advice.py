@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +10,9 @@ from ..config.parsing import AUTO
 from ..config.settings import OffloadVerdict, RunSettings
 from ..findings import Finding
 from ..freezing.spacing import is_short_tail
-from ..text import size
-from .estimate import Estimate, Estimator, without_offload
+from ..text import size, some
+from .estimate import Estimate, Estimator, roomy, without_offload
+from .hardware import Machine
 
 
 @dataclass(frozen=True)
@@ -21,48 +22,61 @@ class Alternative:
     peak_tensor_bytes: int
     fits: bool
     smallest_n: int | None
+    host_bytes: int
 
 
 def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> OffloadVerdict | None:
     if not (settings.offloaded("optimizer") or settings.offloaded("param")):
         return None
-    bare = without_offload(settings)
+    bare, limit = without_offload(settings), int(roomy(settings, limit))
     fits = estimator.estimate(bare, n).total <= limit
     return OffloadVerdict(fits, None if fits else estimator.smallest_fit(bare, limit))
 
 
 def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str:
-    n = estimator.smallest_fit(settings, limit)
+    """For a model that is loaded already, so by FreezeTopN's arguments alone."""
+    n = estimator.smallest_fit(settings, limit := roomy(settings, limit))
+    others = "`hf-freeze plan` ranks other recipes, with LoRA and streaming"
     if n is None:
-        return "Freezing alone is not enough. Try the other ways to fit in the output of `hf-freeze plan`."
+        return f"Freezing alone is not enough. {others}."
     tail, last = estimator.select(n), f"{n} layers: FreezeTopN({n}) or --freeze_top_layers {n}."
-    if is_short_tail(estimator.model, tail):
-        first, k = estimator.with_options(n=AUTO, train_every=AUTO).choose(settings, limit)
-        # The quality benchmark speaks only for about as many layers.
-        if len(range(first, tail.stack.depth, k)) >= max(2, 0.75 * len(tail.spaced)):
-            spaced = f"FreezeTopN({first}, train_every={k}) or --freeze_top_layers {first} --freeze_train_every {k}"
-            return (
-                f"Space the trainable layers: {spaced}. Or, for a faster step that tends to learn less, freeze {last}"
-            )
-    return f"Freeze {last}"
+    if not is_short_tail(estimator.model, tail):
+        return f"Freeze {last}"
+    first, k = estimator.with_options(n=AUTO, train_every=AUTO).choose(settings, limit)
+    # The quality benchmark speaks only for about as many layers.
+    if len(range(first, tail.stack.depth, k)) >= max(2, 0.75 * len(tail.spaced)):
+        spaced = f"FreezeTopN({first}, train_every={k}) or --freeze_top_layers {first} --freeze_train_every {k}"
+        return f"Space the trainable layers: {spaced}. {others}. For a faster step that learns less, freeze {last}"
+    return f"{others}. For a run that learns less than those, freeze {last}"
 
 
 def fit_findings(
-    estimator: Estimator, settings: RunSettings, estimate: Estimate, limit: int, host_memory: int | None
+    estimator: Estimator, settings: RunSettings, estimate: Estimate, machine: Machine, fix: Callable[[], str]
 ) -> Iterator[Finding]:
-    if estimate.total > limit:
+    limit, gaps = machine.gpu, estimator.not_modelled(settings)
+    need = f"With {estimate.n} layers frozen this run is predicted to need {size(estimate.total)} on each device"
+    if gaps:
+        message = f"{need}, of {size(limit)}. That leaves out what is not modelled: {some(gaps, 9)}."
+        yield Finding("not-modelled", "warning", message)
+    elif estimate.total > limit:
+        yield Finding("does-not-fit", "warning", f"{need}, and will not fit in {size(limit)}.", fix())
+    if roomy(settings, limit) < estimate.total <= limit:
+        message = f"{need}, {estimate.total / limit:.0%} of {size(limit)}. That is narrow: such runs have run out."
+        yield Finding("narrow-fit", "warning", message, fix())
+    if machine.host is not None and estimate.host_bytes > machine.host:
         message = (
-            f"With {estimate.n} layers frozen this run is predicted to need {size(estimate.total)} on each device, "
-            f"and will not fit in {size(limit)}."
+            f"What is kept on the host needs {size(estimate.host_bytes)} of memory; there is {size(machine.host)}."
         )
-        yield Finding("does-not-fit", "warning", message, how_to_fit(estimator, settings, limit))
-    if host_memory is not None and estimate.host_bytes > host_memory:
-        message = f"What is offloaded needs {size(estimate.host_bytes)} of host memory; there is {size(host_memory)}."
         yield Finding("host-memory", "warning", message, "Freeze more layers, offload less, or offload to NVMe.")
 
 
-def alternatives(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Alternative]:
+def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: Machine) -> list[Alternative]:
     """Least harmful first, each on top of those before it, until the run fits with nothing more frozen."""
+
+    def holds(n: int) -> bool:
+        on_host = estimator.without_activations(settings, n).host_bytes if machine.host else 0
+        return on_host <= (machine.host or 0) and estimator.fits(settings, n, machine.gpu)
+
     found: list[Alternative] = []
     flags: dict[str, str] = {}
     optimizer = settings.argument("optim")
@@ -77,9 +91,10 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, limit: int
             continue
         settings, flags[slot] = proposal
         estimate = estimator.estimate(settings, n)
-        fits = estimate.total <= limit
-        smallest = estimator.smallest_fit(settings, limit)
-        found.append(Alternative(change, " ".join(flags.values()), estimate.peak_tensor_bytes, fits, smallest))
+        fits = holds(n)
+        smallest = next(filter(holds, estimator.choices()), None)
+        written = " ".join(flags.values())
+        found.append(Alternative(change, written, estimate.peak_tensor_bytes, fits, smallest, estimate.host_bytes))
         if fits:
             break
     return found
@@ -97,9 +112,12 @@ def _with_zero(settings: RunSettings, **changes: Any) -> Proposal:
     config = dict(settings.deepspeed or zero_config(0))
     block = config.get("zero_optimization")
     config["zero_optimization"] = {**(block if isinstance(block, dict) else {}), **changes}
-    # Trainer takes the config itself in place of a path.
-    written = shlex.quote(json.dumps(config, separators=(",", ":"), default=str))
-    return replace(settings, deepspeed=config), f"--deepspeed {written}"
+    return replace(settings, deepspeed=config), deepspeed_flag(config)
+
+
+def deepspeed_flag(config: Mapping[str, Any]) -> str:
+    """Trainer takes the config itself in place of a path."""
+    return f"--deepspeed {shlex.quote(json.dumps(config, separators=(',', ':'), default=str))}"
 
 
 def _checkpointing(settings: RunSettings) -> Proposal:

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 _LARGEST_REAL_BYTES = 2**25
 _aten = torch.ops.aten
 _CHOOSERS = (_aten.topk, _aten.sort, _aten.max, _aten.argmax)
 _FORMULAS_FOR_GROUPED_MATMUL = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+_DEVICE = torch.ops.prim.device.default
 _CPU = torch.device("cpu")
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _layouts: dict[tuple[Any, ...], _Layout] = {}
+_views: dict[tuple[Any, ...], tuple[_Layout, int]] = {}  # with how far each starts from its source
 
 
 @dataclass
@@ -43,17 +45,24 @@ class AllocationLog(TorchDispatchMode):
         with self.fake:
             return torch.empty(tensor.shape, dtype=tensor.dtype)
 
+    def disown(self, tensor: torch.Tensor | None) -> None:
+        """It no longer counts as born in the segment that made it."""
+        if tensor is not None and (key := id(tensor.untyped_storage())) in self._live:
+            self._live[key] = self._live[key][0], None
+
     def finish_gradient(self, weight: torch.Tensor) -> None:
         if weight.grad is not None and (known := self._live.pop(id(weight.grad.untyped_storage()), None)):
             self.events.append(Event(-known[0], self.segment, known[1], to_gradients=True))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and isinstance(args[0], FakeTensor):
+            return args[0].fake_device  # most calls are this one
         if func.namespace == "prim":
             return func(*args, **kwargs or {})
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        inputs = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         result = self._run(func, args, kwargs or {}, any(isinstance(tensor, FakeTensor) for tensor in inputs))
         given = {id(tensor.untyped_storage()) for tensor in inputs}
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+        for storage in (leaf.untyped_storage() for leaf in _leaves(result) if isinstance(leaf, torch.Tensor)):
             if id(storage) not in given and id(storage) not in self._live:
                 self._live[id(storage)] = (storage.nbytes(), self.segment)
                 self.events.append(Event(storage.nbytes(), self.segment, self.segment))
@@ -83,17 +92,29 @@ class AllocationLog(TorchDispatchMode):
 
     def _faked(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Layers and experts repeat the same calls, and a remembered layout costs far less than torch's own cache."""
-        leaves = tree_leaves((args, kwargs))
+        leaves = _leaves((args, kwargs))
         call = (func, *kwargs, *(_layout(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves))
         if call in _layouts:
             shape, strides, dtype = _layouts[call]
             return FakeTensor(self.fake, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), _CPU)
+        if call in _views and isinstance(source := args[0], FakeTensor):
+            (shape, strides, dtype), offset = _views[call]
+            view = torch.empty(0, dtype=dtype, device="meta")
+            view.set_(source.untyped_storage(), source.storage_offset() + offset, shape, strides)
+            return FakeTensor(self.fake, view, _CPU)
         with self.fake:
             result = func(*args, **kwargs)
         given = {id(leaf.untyped_storage()) for leaf in leaves if isinstance(leaf, torch.Tensor)}
         is_new = isinstance(result, FakeTensor) and not func.is_view and id(result.untyped_storage()) not in given
         if is_new and result.device == _CPU and result.untyped_storage().nbytes() == result.nbytes:
             _layouts[call] = _layout(result)
+        elif (
+            isinstance(result, FakeTensor)
+            and len(given) == 1
+            and id(result.untyped_storage()) in given
+            and not func._schema.is_mutable
+        ):
+            _views[call] = _layout(result), result.storage_offset() - args[0].storage_offset()
         return result
 
     def _is_small(self, func: Any, args: Any, kwargs: Any) -> bool:
@@ -105,7 +126,14 @@ class AllocationLog(TorchDispatchMode):
             sketch = func(*tree_map(on_meta, args), **tree_map(on_meta, placed))
         except (RuntimeError, NotImplementedError):
             return True  # Its result depends on the data.
-        return all(t.nbytes <= _LARGEST_REAL_BYTES for t in tree_leaves(sketch) if isinstance(t, torch.Tensor))
+        return all(t.nbytes <= _LARGEST_REAL_BYTES for t in _leaves(sketch) if isinstance(t, torch.Tensor))
+
+
+def _leaves(value: Any) -> list[Any]:
+    """Far quicker than torch's tree_leaves, and operators take nothing but lists."""
+    if isinstance(value, (tuple, list, dict)):
+        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(item)]
+    return [value]
 
 
 def _layout(tensor: torch.Tensor) -> _Layout:

@@ -22,11 +22,11 @@ class DiskSpace:
         narrow = settings.deepspeed is not None and settings.precision
         sizes = ((w, 2 if narrow else w.element_size()) for w in model.parameters())
         weights = [Weight(full_shape(weight), item_size, weight.requires_grad, None) for weight, item_size in sizes]
-        self.once = sum(weight.numel * weight.item_size for weight in weights if slim and not weight.trainable)
+        self.once = sum(int(w.numel * w.item_size) for w in weights if slim and not w.trainable)
         try:
             self.each = checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(model))
         except FreezeError:  # an optimizer of unknown size
-            self.each = sum(weight.numel * weight.item_size for weight in weights if weight.trainable)
+            self.each = sum(int(weight.numel * weight.item_size) for weight in weights if weight.trainable)
 
     def check(self, args: Any, state: Any) -> list[Finding]:
         folder = Path(args.output_dir)

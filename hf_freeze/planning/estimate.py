@@ -1,6 +1,7 @@
 """Weights, engine and activations put together: memory for one run at any number of frozen layers."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -19,14 +20,17 @@ from ..models.tree import text_config
 from ..prefix.narrowing import AUTOCAST
 from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
 from ..prefix.stream_plan import StreamPlan
-from .activations import Peak, Peaks, Step, Trace
+from .activations import PACKED, Peak, Peaks, Step, Trace
+from .fused_kernels import LIGER_MODELS
+from .quantization import method_of, packed_size, packed_weights
 from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states
 
-# Assumed, not measured: the CUDA context with its libraries, and what the caching allocator loses to fragmentation.
-CONTEXT_BYTES = 2**30
-ALLOCATOR_SHARE = 0.05
-# "auto" leaves this share of the card free, for what the estimate does not know.
-AUTO_MARGIN = 0.05
+# Measured on an H100: the CUDA context, and the median of what the allocator reserved beyond its tensors in 43 runs.
+CONTEXT_BYTES = int(0.6 * 2**30)
+ALLOCATOR_SHARE = 0.08
+# A fit that leaves less of a GPU free is narrow: runs that were predicted at 95% have run out.
+NARROW_MARGIN = 0.1
+_LEAST_MARGIN = 0.05  # that "auto" leaves on any device
 # Measured on an H100: 550 TFLOPS in a layer, and 51 GB/s from pinned memory. A run measures its own.
 FLOPS_PER_LINK_BYTE = 11_000
 
@@ -49,6 +53,15 @@ class Estimate:
         return self.peak_tensor_bytes + self.overhead_bytes
 
 
+def roomy(settings: RunSettings, limit: float) -> float:
+    """The most that a run can need without being a narrow fit."""
+    return limit if settings.argument("use_cpu") else limit * (1 - NARROW_MARGIN)
+
+
+def room_for_auto(settings: RunSettings, limit: float) -> float:
+    return min(roomy(settings, limit), limit * (1 - _LEAST_MARGIN))
+
+
 class Estimator:
     def __init__(
         self, model: nn.Module, loaded: LoadedWeights, options: FreezeOptions, seq_len: int, trace: Trace | None
@@ -57,12 +70,20 @@ class Estimator:
         self.peaks = Peaks(model, trace)
         self.limit: int | None = None  # of the device, which keeps as many streamed layers as it has room for
         self.model, self.loaded, self.options, self.seq_len = model, loaded, options, seq_len
-        self.selector = selector = Selector(model, options)
-        self._select = cache(selector.select)
+        self.attention: str | None = None  # the implementation that was asked for
+        self.quantization: Mapping[str, Any] | None = None
+        self.packed: dict[str, float] = {}  # the bytes an element of quantized weights
+        self._selectors = cache(lambda also: Selector(model, replace(options, also=also)))
+        self._select = cache(lambda also, n, train_every: self._selectors(also).select(n, train_every))
+        selector = self.selector
         units = {name: index for index, names in enumerate(selector.layers) for name in names}
         self._weight = cache(
             lambda name, size, trains: Weight(full_shape(selector.weights[name]), size, trains, units.get(name))
         )
+
+    @property
+    def selector(self) -> Selector:
+        return self._selectors(self.options.also)
 
     def with_options(self, **changes: Any) -> "Estimator":
         """It shares all that has been traced."""
@@ -70,13 +91,35 @@ class Estimator:
         other.options = replace(self.options, **changes)
         return other
 
+    def quantized(self, described: Mapping[str, Any] | None) -> "Estimator":
+        """Only frozen weights are packed: a layer that trains has to be loaded whole."""
+        other = copy.copy(self)
+        other.quantization, other.packed = described, packed_weights(self.model, described)
+        return other
+
+    @property
+    def liger_applies(self) -> bool:
+        return getattr(getattr(self.model, "config", None), "model_type", None) in LIGER_MODELS
+
+    def not_modelled(self, settings: RunSettings) -> list[str]:
+        """What may make the run need less than its estimate, or more. Ask after estimating."""
+        gaps = {
+            "torch.compile": settings.compiles,
+            "offloaded activations": settings.checkpointing_keywords.get("offload"),
+            "Liger on this architecture": settings.argument("use_liger_kernel") and not self.liger_applies,
+            f"this model's activations, which could not be traced ({self.peaks.failure})": self.peaks.failure,
+        }
+        if self.quantization is not None and packed_size(self.quantization) is None:
+            gaps[f"{method_of(self.quantization)} quantization"] = True
+        return [*settings.not_modelled, *(name for name, applies in gaps.items() if applies)]
+
     def without_tracing(self) -> "Estimator":
         other = copy.copy(self)
         other.peaks = Peaks(self.model, None)
         return other
 
     def select(self, n: int) -> Selection:
-        return self._select(n, self.options.train_every)
+        return self._select(self.options.also, n, self.options.train_every)
 
     def choose(self, settings: RunSettings, limit: float) -> tuple[int, int]:
         """N and the spacing, with the least that fits in place of "auto". If nothing does, the most."""
@@ -88,7 +131,7 @@ class Estimator:
         if isinstance(train_every, int):
             return n, train_every
         widest = max(1, stack.depth - n)
-        fitting = (k for k in range(1, widest) if self.with_options(train_every=k).estimate(settings, n).total <= limit)
+        fitting = (k for k in range(1, widest) if self.with_options(train_every=k).fits(settings, n, limit))
         return n, next(fitting, widest)
 
     def choices(self) -> list[int]:
@@ -96,17 +139,27 @@ class Estimator:
         return [n for n in range(self.selector.stack.depth) if self.select(n).trainable]
 
     def smallest_fit(self, settings: RunSettings, limit: float) -> int | None:
-        return next((n for n in self.choices() if self.estimate(settings, n).total <= limit), None)
+        return next((n for n in self.choices() if self.fits(settings, n, limit)), None)
+
+    def fits(self, settings: RunSettings, n: int, limit: float) -> bool:
+        """Nothing is traced for a run whose weights and optimizer alone are too large."""
+        return self.without_activations(settings, n).total <= limit and self.estimate(settings, n).total <= limit
+
+    def without_activations(self, settings: RunSettings, n: int) -> Estimate:
+        storage = plan_storage(self.loaded, self.select(n), self.options, settings)
+        return self._estimate(settings, n, storage, Peak(0, 0, 0))
 
     def room_to_spare(self, settings: RunSettings, n: int) -> float:
         """With no layer kept that could be streamed."""
         least = self._estimate(settings, n, plan_storage(self.loaded, self.select(n), self.options, settings))
-        return ((self.limit or 0) * (1 - AUTO_MARGIN) - least.total) / (1 + ALLOCATOR_SHARE)
+        return (room_for_auto(settings, self.limit or 0) - least.total) / (1 + ALLOCATOR_SHARE)
 
     def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
         """What a batch of so many tokens needs beyond a training step. Its logits are most of that."""
         trained = self.seq_len * settings.argument("per_device_train_batch_size")
-        return max(0, self.estimate(settings, n).parts["logits"] * (tokens / trained - 1))
+        unfused = replace(settings.with_arguments(use_liger_kernel=False), chunked_loss=False)
+        whole, in_training = (self.estimate(each, n).parts["logits"] for each in (unfused, settings))
+        return max(0, whole * tokens / trained - in_training)
 
     def storage(self, settings: RunSettings, n: int) -> StoragePlan:
         plan = partial(plan_storage, self.loaded, self.select(n), self.options, settings)
@@ -116,15 +169,21 @@ class Estimator:
     def estimate(self, settings: RunSettings, n: int) -> Estimate:
         return self._estimate(settings, n, self.storage(settings, n))
 
-    def _estimate(self, settings: RunSettings, n: int, storage: StoragePlan) -> Estimate:
+    def _estimate(self, settings: RunSettings, n: int, storage: StoragePlan, step: Peak | None = None) -> Estimate:
         selection, stream = self.select(n), storage.stream
         stored, computed = self._dtypes(settings, selection, storage)
         trainable = set(selection.trainable)
-        weights = [self._weight(name, dtype.itemsize, name in trainable) for name, dtype in stored.items()]
-        states = model_states(weights, settings, getattr(text_config(self.model), "hidden_size", 0))
+        packed = {name: size for name, size in self.packed.items() if name not in trainable}
+        weights = [
+            self._weight(name, packed.get(name, dtype.itemsize), name in trainable) for name, dtype in stored.items()
+        ]
+        computed = computed | dict.fromkeys(packed, PACKED)
+        states = model_states(
+            weights, settings, getattr(text_config(self.model), "hidden_size", 0), selection.first_crossed
+        )
         states.frozen_weights -= stream.n_bytes
         states.gathered_layers += stream.in_transit
-        step = self._peak(settings, selection, computed, states.gradient_share, storage.autocast)
+        step = step or self._peak(settings, selection, computed, states.gradient_share, storage.autocast)
         parts = {name: int(size) for name, size in vars(states).items() if name not in ("gradient_share", "on_host")}
         resident = sum(parts.values()) - states.gradients - states.optimizer_step
         in_backward = step.total + (0 if states.gradient_share and self.peaks.are_traced else states.gradients)
@@ -179,16 +238,22 @@ class Estimator:
         engine = engine_name(settings)
         autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
         autocast = autocast or own_autocast
-        narrowed, on_gpu = engine in ("one process", "DDP"), not settings.argument("use_cpu")
+        batch_size = settings.argument("per_device_train_batch_size")
+        by_liger = settings.argument("use_liger_kernel") and self.liger_applies
+        needs_mask = self.attention in (None, "sdpa", "eager")  # the other kernels take the samples' lengths
         step = Step(
-            settings.argument("per_device_train_batch_size"),
+            batch_size,
             self.seq_len,
             autocast,
-            narrowed,
-            settings.checkpointing,
-            on_gpu,
+            narrowed=engine in ("one process", "DDP"),
+            checkpointed=settings.checkpoint_pattern if settings.checkpointing else (False,),
+            on_gpu=not settings.argument("use_cpu"),
+            has_flash_attention=not (settings.old_gpu and needs_mask),
+            padded=settings.padded and batch_size > 1 and needs_mask,
+            fused_loss=settings.fused_loss if by_liger or settings.chunked_loss else None,
+            liger_layers=by_liger,
         )
-        return self.peaks.peak(step, settings.precision, selection, dtypes, share)
+        return self.peaks.peak(step, selection, dtypes, share)
 
 
 def without_offload(settings: RunSettings) -> RunSettings:

@@ -1,6 +1,7 @@
 """The memory of this machine."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 
@@ -19,3 +20,16 @@ def room_left(given: int | None, device: torch.device, in_use: int) -> float:
 
 def host_memory() -> int:
     return host.total()
+
+
+def is_old_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """In bytes. What is None is not checked."""
+
+    gpu: int  # of each
+    host: int | None = None  # of all machines together
+    disk: int | None = None

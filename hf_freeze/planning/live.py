@@ -1,13 +1,12 @@
 """Planning for a model that is already loaded, through a twin on the meta device."""
 
-import copy
 import random
 import time
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,18 +16,14 @@ from torch import nn
 from ..config.options import FreezeOptions
 from ..config.settings import RunSettings
 from ..engines import ranks
-from ..engines.tensors import full_shape
 from ..findings import Finding, FreezeError, tell
 from ..freezing.selection import Selection
 from ..lint.memory_rules import offload
-from ..models.torch_internals import hook_tables
-from ..models.tree import parameters_by_name
-from ..prefix.held_weights import HeldWeights
 from ..prefix.link import link_to
-from ..prefix.storage_plan import LoadedWeights
-from ..text import cause, size
+from ..text import cause, size, some
 from . import advice, hardware, trace_process
-from .estimate import AUTO_MARGIN, CONTEXT_BYTES, Estimator, without_offload
+from .estimate import CONTEXT_BYTES, Estimator, room_for_auto, roomy, without_offload
+from .twin import estimator_for
 
 # After a real out-of-memory error, aim at least this far below what was predicted for the run that failed.
 _STEP_BELOW_FAILURE = 0.85
@@ -52,17 +47,22 @@ class LivePlanner:
     @cached_property
     def estimator(self) -> Estimator:
         """It holds nothing of the live model, so it may be used while that trains."""
-        exhaustive = self.options.is_auto
-        seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive), default=0)
+        seq_len = self.options.seq_len or max(self._lengths, default=0)
         if not seq_len:
             raise FreezeError(
                 "The longest sequence cannot be read from the data set, which is streamed or not tokenized yet. "
                 "Give it as seq_len= (--freeze_seq_len)."
             )
-        twin = _meta_twin(self.model, self.were_trainable)
-        estimator = Estimator(twin, LoadedWeights.sampled(self.model, twin), self.options, seq_len, self._trace)
+        estimator = estimator_for(self.model, self.were_trainable, self.options, seq_len, self._trace)
         estimator.limit = self.limit
         return estimator
+
+    def _with_padding(self, settings: RunSettings) -> RunSettings:
+        return replace(settings, padded=settings.padded and len(set(self._lengths)) != 1)
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return sequence_lengths(self.dataset, exhaustive=self.options.is_auto and not self.options.seq_len)
 
     def _spaced(self, train_every: int) -> Estimator:
         return self.estimator.with_options(train_every=train_every)
@@ -77,7 +77,7 @@ class LivePlanner:
         if not self.limit:
             return None
         try:
-            estimator = self._spaced(selection.train_every)
+            estimator, settings = self._spaced(selection.train_every), self._with_padding(settings)
             estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive=True))
             room = estimator.room_to_spare(settings, selection.n)
             sets = eval_data.values() if isinstance(eval_data, Mapping) else [eval_data] * (eval_data is not None)
@@ -109,16 +109,16 @@ class LivePlanner:
     def _least_that_fits(self, settings: RunSettings) -> tuple[int, int]:
         if self.limit is None:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
-        estimator, room = self.estimator, self.limit * (1 - AUTO_MARGIN)
-        n, train_every = estimator.choose(settings, room)
+        estimator, settings = self.estimator, self._with_padding(settings)
+        n, train_every = estimator.choose(settings, room_for_auto(settings, self.limit))
         needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
-        if needed > room:
+        if gaps := estimator.not_modelled(settings):
+            tell(f"auto: the choice leaves out what is not modelled: {some(gaps, 9)}")
+        elif needed > self.limit:
             raise FreezeError(
-                f"'auto' found no number of frozen layers that fits {size(self.limit)} with {AUTO_MARGIN:.0%} to "
-                f"spare: all but one frozen needs {size(needed)}. `hf-freeze plan` lists the other ways to fit."
+                f"'auto' found no number of frozen layers that fits {size(self.limit)}: all but one frozen needs "
+                f"{size(needed)}. `hf-freeze plan` ranks other recipes, with LoRA and streaming."
             )
-        if failure := estimator.peaks.failure:
-            tell(f"auto: activations come from a rough formula, as tracing failed ({failure})")
         spacing = "" if self.options.train_every == 1 else f" and train_every={train_every}"
         tell(
             f"auto: {n} frozen layers{spacing} need {size(needed)} of {size(self.limit)}, at {estimator.seq_len} "
@@ -130,6 +130,7 @@ class LivePlanner:
         """Whether the run fits, and what its offload is worth. Training does not wait for the answer."""
         try:
             estimator: Estimator | Exception = self._spaced(train_every)
+            settings = self._with_padding(settings)
         except Exception as error:
             estimator = error
         thread = ThreadPoolExecutor(1, "hf_freeze")
@@ -151,7 +152,16 @@ class LivePlanner:
                 estimator = rough
             # What the ranks of other machines offload is not in this one's memory.
             host = hardware.host_memory() * ranks.world_size() // min(ranks.world_size(), ranks.on_this_machine())
-            findings = list(advice.fit_findings(estimator, settings, estimator.estimate(settings, n), self.limit, host))
+            estimate, fix = estimator.estimate(settings, n), partial(advice.how_to_fit, estimator, settings, self.limit)
+            # The run itself is about to settle a doubt, so that is only a note, and none if there is room.
+            doubts, is_roomy = ("narrow-fit", "not-modelled"), estimate.total <= roomy(settings, self.limit)
+            findings = [
+                replace(finding, severity="note") if finding.code in doubts else finding
+                for finding in advice.fit_findings(
+                    estimator, settings, estimate, hardware.Machine(self.limit, host), fix
+                )
+                if not (is_roomy and finding.code in doubts)
+            ]
             settings = replace(settings, offload_verdict=advice.offload_verdict(estimator, settings, n, self.limit))
         except Exception as error:
             findings = [Finding("does-not-fit", "note", f"Memory was not predicted. {cause(error)}")]
@@ -178,32 +188,12 @@ class LivePlanner:
     def after_running_out(self, settings: RunSettings, n: int, train_every: int) -> str:
         self.take_prediction(wait=True)
         try:
-            estimator = self._spaced(train_every)
+            estimator, settings = self._spaced(train_every), self._with_padding(settings)
             below = estimator.estimate(settings, n).total * _STEP_BELOW_FAILURE
             hint = advice.how_to_fit(estimator, settings, min(below, self.limit or below))
         except Exception:
             hint = "`hf-freeze plan` says how many layers to freeze."
         return f"out of memory with {n} layers frozen. {hint}"
-
-
-def _meta_twin(model: nn.Module, were_trainable: Collection[str]) -> nn.Module:
-    held = HeldWeights.of(model)
-    stand_ins: dict[int, Any] = {}
-    for buffer in model.buffers():
-        stand_ins[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
-    for name, weight in parameters_by_name(model).items():
-        empty = torch.empty(full_shape(weight), dtype=held.loaded_dtype(weight), device="meta")
-        stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or name in were_trainable)
-    # Hooks, and what was set on an instance to be called, may hold anything at all.
-    for module in model.modules():
-        stand_ins |= {id(table): type(table)() for table in hook_tables(module)}
-        stand_ins |= {id(value): None for value in vars(module).values() if _is_function(value)}
-    stand_ins[id(held)] = HeldWeights()
-    return copy.deepcopy(model, stand_ins)
-
-
-def _is_function(value: Any) -> bool:
-    return callable(value) and not isinstance(value, nn.Module)
 
 
 def sequence_lengths(dataset: Any, exhaustive: bool = False) -> list[int]:

@@ -8,6 +8,7 @@ from ..config.settings import RunSettings, lookup, number, truth
 from ..findings import FreezeError
 from ..text import suggestion
 
+USUAL_MACHINE = 8  # GPUs
 # Tensors of state for each weight, and their bytes an element; None means the weight's own dtype.
 _OPTIMIZERS: dict[str, tuple[int, float | None]] = {
     **dict.fromkeys(("sgd", "lomo", "adalomo"), (0, None)),
@@ -21,7 +22,7 @@ _OPTIMIZERS: dict[str, tuple[int, float | None]] = {
 @dataclass(frozen=True)
 class Weight:
     shape: tuple[int, ...]
-    item_size: int
+    item_size: float  # under 1 in 4 bits
     trainable: bool
     unit: int | None  # its layer, or None outside the layers
 
@@ -67,7 +68,7 @@ def optimizer_bytes(name: str, weights: list[Weight], item_size: int | None = No
     return tensors * sum(weight.numel * (width or item_size or weight.item_size) for weight in weights)
 
 
-def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int) -> StateBytes:
+def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int, first_crossed: int) -> StateBytes:
     trainable = [weight for weight in weights if weight.trainable]
     trainable_bytes = _n_bytes(trainable)
     whole = StateBytes(
@@ -84,12 +85,12 @@ def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int)
     elif engine == "FSDP":
         _shard_like_fsdp(whole, weights, settings)
     elif engine != "one process":
-        _partition_like_zero(whole, weights, settings, hidden_size)
+        _partition_like_zero(whole, weights, settings, hidden_size, first_crossed)
     return whole
 
 
 def _n_bytes(weights: list[Weight]) -> int:
-    return sum(weight.numel * weight.item_size for weight in weights)
+    return int(sum(weight.numel * weight.item_size for weight in weights))
 
 
 def _step_temporaries(settings: RunSettings, trainable: list[Weight]) -> float:
@@ -101,10 +102,10 @@ def _step_temporaries(settings: RunSettings, trainable: list[Weight]) -> float:
     return 2 * largest if name == "adafactor" else 0
 
 
-def _move_to_host(states: StateBytes, *names: str) -> None:
+def _move_to_host(states: StateBytes, *names: str, share: float = 1) -> None:
     for name in names:
-        states.on_host[name] = getattr(states, name)
-        setattr(states, name, 0)
+        states.on_host[name] = getattr(states, name) * share
+        setattr(states, name, getattr(states, name) * (1 - share))
 
 
 def _largest_unit(weights: list[Weight], in_layers: bool) -> int:
@@ -114,14 +115,26 @@ def _largest_unit(weights: list[Weight], in_layers: bool) -> int:
     return max(units.values(), default=0)
 
 
+def fsdp_shards(settings: RunSettings) -> int:
+    """Hybrid sharding splits the weights within a machine, and repeats them between machines."""
+    is_hybrid = "hybrid" in _fsdp_strategy(settings)
+    group = number(lookup(settings.fsdp, "dp_shard_size")) or (
+        is_hybrid and (settings.ranks_per_machine or USUAL_MACHINE)
+    )
+    return int(min(group or math.inf, settings.world_size or 1))
+
+
+def _fsdp_strategy(settings: RunSettings) -> str:
+    return f"{lookup(settings.fsdp, 'sharding_strategy')} {lookup(settings.fsdp, 'reshard_after_forward')}".lower()
+
+
 def _shard_like_fsdp(states: StateBytes, weights: list[Weight], settings: RunSettings) -> None:
-    ranks = settings.world_size or 1
+    ranks = fsdp_shards(settings)
     compute_size = 2 if settings.precision else max(weight.item_size for weight in weights)
     trainable = [weight for weight in weights if weight.trainable]
     for name in ("frozen_weights", "trainable_weights", "gradients", "optimizer_state", "optimizer_step"):
         setattr(states, name, getattr(states, name) / ranks)
-    options = f"{lookup(settings.fsdp, 'sharding_strategy')} {lookup(settings.fsdp, 'reshard_after_forward')}".lower()
-    if "shard_grad_op" in options or "false" in options:
+    if any(word in _fsdp_strategy(settings) for word in ("shard_grad_op", "zero2", "false")):
         states.gathered_layers = sum(weight.numel for weight in weights) * compute_size
     else:
         # The layer at work, the next one arriving, and what lies outside the layers.
@@ -137,14 +150,18 @@ def _shard_like_fsdp(states: StateBytes, weights: list[Weight], settings: RunSet
         states.gradient_share = 0
 
 
-def _partition_like_zero(states: StateBytes, weights: list[Weight], settings: RunSettings, hidden_size: int) -> None:
+def _partition_like_zero(
+    states: StateBytes, weights: list[Weight], settings: RunSettings, hidden_size: int, first_crossed: int
+) -> None:
     def elements(key: str, default: float, auto: float) -> float:
         return auto if settings.zero(key) == "auto" else number(settings.zero(key)) or default
 
     stage, ranks = settings.zero_stage, settings.world_size or 1
+    if stage == 3 and (group := elements("mics_shard_size", 0, 0)) > 0:
+        ranks = min(ranks, int(group))
     trainable = [weight for weight in weights if weight.trainable]
     numel = sum(weight.numel for weight in trainable)
-    item_size = max(weight.item_size for weight in trainable) if trainable else 2
+    item_size = max((weight.item_size for weight in trainable), default=2)
     share = 1 / ranks if stage else 1
     name = "adamw" if settings.ds("optimizer") else settings.argument("optim")
     master = 4 * numel if stage or item_size < 4 else 0
@@ -160,17 +177,24 @@ def _partition_like_zero(states: StateBytes, weights: list[Weight], settings: Ru
     if stage == 3:
         states.frozen_weights /= ranks
         states.trainable_weights /= ranks
+        if (group := elements("zero_hpz_partition_size", 1, 1)) > 1:
+            # hpZ keeps a second copy within each group, from the forward pass to the backward.
+            states.communication_buffers += _n_bytes(weights) / min(group, ranks)
         threshold = elements("param_persistence_threshold", 1e5, 10 * hidden_size)
         persistent = sum(weight.numel for weight in weights if weight.numel <= threshold)
         ahead = elements("prefetch_bucket_size", 5e7, 0.9 * hidden_size**2)
         # Weights that backward will want within the reuse distance stay gathered; the way there and back counts.
         reused = min(elements("max_reuse_distance", 1e9, 1e9) / 2, elements("max_live_parameters", 1e9, 1e9))
         at_work = max(_largest_unit(weights, True), *(weight.numel for weight in weights))
-        gathered = min(sum(weight.numel for weight in weights), persistent + ahead + reused + at_work)
+        visited = sum(weight.numel for weight in weights if weight.unit is None or weight.unit >= first_crossed)
+        gathered = min(visited + persistent + ahead, persistent + ahead + reused + at_work)
         states.gathered_layers = gathered * item_size
     if settings.offloaded("optimizer"):
-        _move_to_host(states, "optimizer_state", "optimizer_step", *(["gradients"] if stage > 1 else []))
-        states.on_host["fp32_gradients"] = 4 * numel * share
+        ratio = min(1, elements("offload_optimizer.ratio", 1, 1)) if stage == 3 else 1
+        one_group = states.optimizer_step
+        _move_to_host(states, "optimizer_state", "optimizer_step", *(["gradients"] if stage > 1 else []), share=ratio)
+        states.on_host["fp32_gradients"] = 4 * numel * share * ratio
+        states.optimizer_step = one_group if ratio < 1 else 0  # a group is stepped whole, on one side or the other
     if settings.offloaded("param"):
         _move_to_host(states, "frozen_weights", "trainable_weights")
 

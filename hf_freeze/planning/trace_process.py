@@ -85,7 +85,7 @@ def serve() -> None:
     """The child's side. It ends when its parent does."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    build = lru_cache(maxsize=1)(lambda recipe: pickle.loads(recipe).build())
+    build = lru_cache(maxsize=4)(lambda recipe: pickle.loads(recipe).build())
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         recipe, *arguments = pickle.load(sys.stdin.buffer)
         try:

@@ -153,6 +153,16 @@ class TrainerAccess:
         return not any(steps) and not any(assigned)
 
     @property
+    def chunks_its_loss(self) -> bool:
+        """TRL's trainers do, unless they are given a loss that needs the logits."""
+        homes = (sys.modules.get(kind.__module__) for kind in type(self._trainer).__mro__)
+        can = (
+            any(hasattr(home, "add_fused_lm_head") for home in homes)
+            or getattr(self.args, "loss_type", "") == "chunked_nll"
+        )
+        return can and not (self._trainer.compute_loss_func or self.args.label_smoothing_factor)
+
+    @property
     def predicts_its_own_way(self) -> bool:
         return _overrides(self._trainer, "prediction_step")
 

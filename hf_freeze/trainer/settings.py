@@ -7,6 +7,8 @@ from typing import Any
 
 from ..config.settings import RunSettings, known_arguments, truth
 from ..config.sources import SettingsAndFindings
+from ..engines import ranks
+from ..planning import hardware
 from .internals import TrainerAccess
 
 
@@ -14,12 +16,18 @@ def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
     args = trainer.args
     # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
     wants_fsdp = args.world_size == 1 and (args.fsdp or truth(os.environ.get("ACCELERATE_USE_FSDP")))
+    patchers = _memory_savers(trainer)
     settings = RunSettings(
-        _arguments(trainer),
+        _arguments(trainer) | ({"use_liger_kernel": True} if "liger_kernel" in patchers else {}),
         fsdp={} if wants_fsdp else None,
         world_size=args.world_size,
         data_parallel=args.n_gpu > 1,
-        checkpoints_every_layer=_checkpoints_every_layer(trainer),
+        ranks_per_machine=ranks.on_this_machine(),
+        checkpointed_by_hand=_checkpointed_by_hand(trainer),
+        padded=not any(getattr(args, name, False) for name in ("packing", "padding_free")),
+        chunked_loss=trainer.chunks_its_loss,
+        old_gpu=hardware.is_old_gpu(args.device),
+        not_modelled=tuple(sorted(patchers - {"liger_kernel"})),
         total_steps=_total_steps(trainer),
     )
     return trainer.engine.describe(settings)
@@ -44,13 +52,17 @@ def _arguments(trainer: TrainerAccess) -> dict[str, Any]:
     return arguments
 
 
-def _checkpoints_every_layer(trainer: TrainerAccess) -> bool:
-    if (getattr(trainer.args, "activation_checkpointing_kwargs", None) or {}).get("every_n_layers", 1) > 1:
-        return False
-    flags = {
-        (type(m), m.gradient_checkpointing) for m in trainer.model.modules() if "gradient_checkpointing" in vars(m)
-    }
-    return not any((kind, False) in flags for kind, is_on in flags if is_on)
+def _checkpointed_by_hand(trainer: TrainerAccess) -> tuple[bool, ...]:
+    flags: dict[type, list[bool]] = {}
+    for module in (module for module in trainer.model.modules() if "gradient_checkpointing" in vars(module)):
+        flags.setdefault(type(module), []).append(bool(module.gradient_checkpointing))
+    return next((tuple(each) for each in flags.values() if any(each) and not all(each)), ())
+
+
+def _memory_savers(trainer: TrainerAccess) -> set[str]:
+    """The libraries among these that have patched the model."""
+    homes = (getattr(module.forward, "__module__", None) or "" for module in trainer.model.modules())
+    return {home.partition(".")[0] for home in homes} & {"liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy"}
 
 
 def _total_steps(trainer: TrainerAccess) -> int | None:

@@ -66,7 +66,7 @@ class ModelSetup:
             # Masters wait for train(), so that until then the model is the one that was loaded.
             options = replace(self.options, trainable_dtype=None)
             # So do the layers that backward crosses: whether they must go to the device is not known yet.
-            settings = replace(self.settings.with_arguments(gradient_checkpointing=True), checkpoints_every_layer=True)
+            settings = replace(self.settings.with_arguments(gradient_checkpointing=True), checkpointed_by_hand=(True,))
             plan = self._plan_storage(selection, options, settings)
             HeldWeights.of(trainer.model).apply(trainer.model, plan, device=trainer.args.device)
 
