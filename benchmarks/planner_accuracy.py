@@ -111,7 +111,7 @@ def compare(setup):
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         config.save_pretrained(folder)
-        shape = dict(seq_len=setup.seq_len, gpus=1, gpu_memory="80GB", dtype=dtype, **options)
+        shape = dict(seq_len=setup.seq_len, gpus=1, gpu_memory="80GB", dtype=dtype, padded=False, **options)
         plan = plan_memory(folder, **shape, lora_rank=setup.lora, lora_targets="all-linear", **settings)
         gc.collect()
         with allocations() as measured:

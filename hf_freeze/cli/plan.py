@@ -118,11 +118,8 @@ def _recipes(plan: "Plan") -> list[str]:
     if plan.recipes and not plan.recipes[0].whole_layers and len(plan.recipes[0].layers) == plan.depth:
         lines.append("Here LoRA on every layer is the better choice: freezing more would only cost quality.")
     for way in (way for way in plan.alternatives if way.fits and way.host_bytes):
-        lines += [
-            "",
-            f"Your own run fits with a slow offload of {size(way.host_bytes)} to the host:",
-            f"     {way.flags}",
-        ]
+        offload = f"As it is, your run would need a slow offload, and {size(way.host_bytes)} on the host:"
+        lines += ["", offload, f"     {way.flags}"]
     return lines
 
 

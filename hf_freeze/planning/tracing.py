@@ -29,9 +29,8 @@ def trace_step(
     """`model` is on the meta device. Its code runs on stand-ins, so a process that trains must not call this."""
     log = AllocationLog()
     stack = model.get_submodule(selection.stack.path)
-    traced = {
-        index: role for role, index in {role: index for index, role in enumerate(roles)}.items()
-    }  # the last of each
+    last_of_each = {role: index for index, role in enumerate(roles)}
+    traced = {index: role for role, index in last_of_each.items()}
     layers, last = list(stack.named_children()), [None]
     with ExitStack() as undo, without_upstream_logs():
         # The other layers go first, so that nothing below has to walk through them.
@@ -54,7 +53,9 @@ def trace_step(
         if selection.frozen:
             undo.callback(BackwardStop(model, selection.stack).remove)
         for index, role in traced.items():
-            setattr(stack, layers[index][0], _Probe(layers[index][1], log, role, last, index == len(roles) - 1))
+            name, layer = layers[index]
+            setattr(stack, name, _Probe(layer, log, role, last, index == len(roles) - 1))
+            undo.callback(setattr, stack, name, layer)  # first, since a probe hides its layer from the other undoings
         if step.on_gpu:
             undo.enter_context(as_on_a_gpu(step.has_flash_attention))
         # A collection in mid-step would release tensors at a moment that a real run does not.

@@ -72,21 +72,21 @@ def test_json_is_one_object_with_findings(capsys):
         assert {key, "findings"} <= json.loads(capsys.readouterr().out).keys()
     main([*plan.split(), "0"])
     text = capsys.readouterr().out
-    assert all(
-        part in text for part in ("no bearing on memory: --output_dir", "#|#", "<- fewest that fit", "Other ways")
-    )
+    for part in ("no bearing on a step's memory: --output_dir", "#|#", "<- fewest that fit", "The best recipes"):
+        assert part in text
 
 
 def test_plan_owns_up_to_what_it_does_not_model_and_fails_a_run_that_is_ruined(capsys):
     plan = f"plan {tiny.saved_model()} --gpu_memory 80GB --seq_len 8 --json".split()
     capsys.readouterr()
-    for flags, status, code in [
-        ("--load_in_4bit", 0, "not-modelled"),
-        ("--gradient_checkpointng", 0, "unknown-key"),
-        ("--dtype float16", 1, "fp16-weights"),
+    for flags, status, codes in [
+        ("--use_unsloth", 0, ["not-modelled"]),
+        ("--my_own_trick", 0, ["not-understood"]),
+        ("--gradient_checkpointng", 0, ["not-understood", "unknown-key"]),
+        ("--dtype float16", 1, ["fp16-weights"]),
     ]:
         assert main([*plan, *flags.split()]) == status
-        assert [finding["code"] for finding in json.loads(capsys.readouterr().out)["findings"]] == [code]
+        assert [finding["code"] for finding in json.loads(capsys.readouterr().out)["findings"]] == codes
 
 
 @pytest.mark.smoke

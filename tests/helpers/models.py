@@ -44,6 +44,9 @@ REPORTED = {
     "wizardlm-8x22b": ("mixtral", 56, 6144, 16384, 48, 8, 32000),
     "deepseek-33b": ("llama", 62, 7168, 19200, 56, 8, 32256),
     "llama-7b": ("llama", 32, 4096, 11008, 32, 32, 32000),
+    "qwen2.5-7b": ("qwen2", 28, 3584, 18944, 28, 4, 152064),
+    "qwen2.5-32b": ("qwen2", 64, 5120, 27648, 40, 8, 152064),
+    "llama-3-70b": ("llama", 80, 8192, 28672, 64, 8, 128256),
     "chatglm-6b": ("gpt_neox", 28, 4096, 16384, 32, 32, 130528),
 }
 ONE = dict(per_device_train_batch_size=1, bf16=True, gradient_checkpointing=True, seq_len=2048, gpu_memory="80GB")

@@ -64,7 +64,8 @@ def test_reported_run_3_is_told_what_its_offload_is_worth():
     bare = plan_memory(reported("deepseek-33b"), zero_stage=3, **settings)
     assert not bare.fits and bare.alternatives[0].flags == "--gradient_checkpointing"
     offloaded = plan_memory("deepseek-33b", config=BOTH_OFFLOADS, host_memory="1.2TB", **settings)
-    assert offloaded.fits and f"if you freeze {bare.smallest_n} layers" in finding(offloaded, "offload").fix
+    roomy = next(n for n, total in bare.by_n.items() if total <= 0.9 * bare.gpu_memory_bytes)
+    assert offloaded.fits and f"if you freeze {roomy} layers" in finding(offloaded, "offload").fix
     small = plan_memory(
         "deepseek-33b", config=BOTH_OFFLOADS, host_memory="256GB", **{**ONE, "gpus": 1, "gpu_memory": "48GB"}
     )
@@ -98,19 +99,11 @@ def test_the_ways_to_fit_come_least_harmful_first():
     assert plan.alternatives[-1].fits
 
 
-def test_spaced_layers_are_advised_before_a_short_tail_and_they_fit():
-    settings = {**ONE, "gpus": 1, "gpu_memory": "24GB", "dtype": "bf16"}
-    plan = plan_memory(reported("llama-7b"), **settings)
-    advice = finding(plan, "does-not-fit").fix
-    (n, k), (tail,) = (
-        re.findall(r"FreezeTopN\((\d+), train_every=(\d+)", advice)[0],
-        re.findall(r"(\d+) layers", advice),
-    )
-    assert advice.startswith("Space") and (int(n), int(tail)) == (8, plan.smallest_n)
-    assert [plan_memory("llama-7b", n=n, train_every=int(k) - less, **settings).fits for less in (0, 1)] == [
-        True,
-        False,
-    ]
+def test_a_plan_does_not_depend_on_those_before_it():
+    tiny.config(num_hidden_layers=6).save_pretrained("m")
+    shape = dict(seq_len=64, gpu_memory="80GB", n=2)
+    first, checkpointed, again = (plan_memory("m", gradient_checkpointing=on, **shape) for on in (False, True, False))
+    assert again.parts == first.parts and checkpointed.parts["activations"] < first.parts["activations"] / 2
 
 
 def test_a_model_that_cannot_be_traced_gets_the_rougher_formula():
@@ -193,6 +186,18 @@ def test_auto_asks_for_what_it_cannot_know():
         on_cpu(FreezeTopN("auto", gpu_memory=1000))
     with pytest.raises(FreezeError, match="--freeze_gpu_memory"):
         on_cpu(FreezeTopN("auto"))
+
+
+def test_a_run_is_advised_spaced_layers_before_a_short_tail_and_they_fit():
+    deep = dict(num_hidden_layers=16, hidden_size=64, intermediate_size=256)
+    tiny.config(**deep).save_pretrained("config")
+    shape = dict(seq_len=10, use_cpu=True, per_device_train_batch_size=2, gradient_checkpointing=True)
+    limit = int(1.02 * plan_memory("config", gpu_memory="1GB", **shape).by_n[12])
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(**deep), FreezeTopN(1, gpu_memory=limit), use_cpu=True, **tiny.checkpointing("default"))
+    n, k = map(int, re.search(r"Space .*FreezeTopN\((\d+), train_every=(\d+).*freeze 12 layers", warnings[0]).groups())
+    fits = [plan_memory("config", n=n, train_every=k - less, gpu_memory=limit, **shape).fits for less in (0, 1)]
+    assert (n, fits) == (4, [True, False])
 
 
 def test_a_run_that_will_not_fit_is_warned_and_an_out_of_memory_error_gains_the_n():
