@@ -1,4 +1,4 @@
-"""Find the traps in DeepSpeed, FSDP and accelerate configs."""
+"""Find the traps in a job's file, or in DeepSpeed, FSDP and accelerate configs."""
 
 from typing import TextIO
 
@@ -12,11 +12,14 @@ def main(words: list[str], stdout: TextIO) -> int:
     parser = Parser("lint FILE... [options] [Trainer flags]", about)
     parser.flag("gpus", "num_processes", "nproc_per_node", metavar="N", help="processes in the run")
     parser.flag("ignore", "freeze_lint_ignore", action="append", default=[], metavar="A,B", help="codes to silence")
+    parser.flag("config", action="append", default=[], metavar="FILE", help="a job's file, as trl takes it")
     options, rest = parser.parse_known_args(words)
     first_flag = next((index for index, word in enumerate(rest) if word.startswith("--")), len(rest))
-    files, flags = rest[:first_flag], rest[first_flag:]
+    files, flags = options.config + rest[:first_flag], rest[first_flag:]
     if not files and not any(flag.startswith(("--deepspeed", "--fsdp")) for flag in flags):
-        raise FreezeError("Name a DeepSpeed JSON or an accelerate YAML file first, and then any Trainer flags.")
+        raise FreezeError(
+            "Name a job's file, a DeepSpeed JSON or an accelerate YAML first, and then any Trainer flags."
+        )
 
     from ..lint.check import lint_config
 

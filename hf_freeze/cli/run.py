@@ -1,35 +1,73 @@
-"""Run an unmodified training script with the --freeze flags added."""
+"""Run an unmodified training command with the --freeze flags added."""
 
+import os
+import shutil
+import sys
 from pathlib import Path
 from typing import TextIO
 
-from ..config.flags import FLAGS, flag_parser, options_from, take_flags
+from ..config.flags import flag_parser, misspelt_flag, options_from, take_flags
 from ..findings import FreezeError
-from ..text import nearest
+from ..launching import processes
+from ..launching.job_files import take_job_keys
+from ..launching.reach import check_reach
+from ..launching.request import new_request, requested_options
 from ..versions import require_extra
 from .output import Parser
-from .script import run_script
 
-_LAUNCHERS = {"torchrun": "... -m", "accelerate": "launch ... -m", "deepspeed": "--module"}
+_ABOUT = f"""{__doc__}
+
+COMMAND is a Python file, -m MODULE, or a program: trl, llamafactory-cli, torchrun, accelerate, deepspeed.
+Flags that are not ours go to it. Ours may also be keys of its YAML or JSON file; the command line wins."""
 
 
 def main(words: list[str], stdout: TextIO) -> int | str:
-    flags, rest = take_flags(words)
-    parser = Parser("run SCRIPT --freeze_top_layers N [flags]", __doc__, json=False, parents=[flag_parser()])
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file; flags that are not ours go to it")
-    script = Path(parser.parse_args(rest[:1]).script)
-    if script.name in _LAUNCHERS:
-        raise FreezeError(f"The launcher goes first: {script.name} {_LAUNCHERS[script.name]} hf_freeze run SCRIPT ...")
-    if not script.is_file():
-        raise FreezeError(f"The script {script} does not exist. Give the Python file that you would run with python.")
+    command = _command_in(take_flags(words)[1])
+    is_script = command[0].endswith(".py") or not shutil.which(command[0])
+    wants_help = bool({"-h", "--help"} & set(command))
+    source = "".join(_text_of(word) for word in command if word.endswith(".py") or (is_script and word == command[0]))
     # Some scripts pass over a flag that they do not know, so a slip of ours would be lost without a word.
-    source = script.read_text(errors="replace")
-    for name in (word[2:].partition("=")[0].replace("-", "_") for word in rest if word.startswith("--freeze")):
-        if name not in source and (near := nearest(name, FLAGS, limit=1, cutoff=0.9)):
-            raise FreezeError(f"--{name} is not a flag. Did you mean --{near[0]}?")
-    if any(word.partition("=")[0] == "--deepspeed" for word in rest):
+    for name in (word.removeprefix("--").partition("=")[0] for word in command if word[:2] == "--" or "=" in word):
+        if name.replace("-", "_") not in source and (near := misspelt_flag(name)):
+            raise FreezeError(f"--{name} is not a flag. Did you mean --{near}?")
+    if not is_script:
+        check_reach(command)
+    elif any(word.partition("=")[0] == "--deepspeed" for word in command):
         require_extra("deepspeed", "--deepspeed")
-    options = options_from(flags)
-    if not options and not {"-h", "--help"} & set(rest):
-        raise FreezeError("Say how many layers to freeze, such as --freeze_top_layers 40 (0 only lints and verifies).")
-    return run_script(script, rest[1:], options)
+    with new_request() as request:
+        from_files, command = take_job_keys(command, request, source)
+        flags = take_flags(words, from_files)[0]
+        is_asked = bool(options_from(flags))
+        if not (is_asked or wants_help or requested_options()):
+            raise FreezeError(
+                "Say how many layers to freeze, such as --freeze_top_layers 40, or freeze_top_layers: 40 in the job's "
+                "file (0 only lints and verifies)."
+            )
+        run = processes.run_script if is_script else processes.run_command
+        status = run(command, request.environment(flags) if is_asked else {})
+        if is_asked and not (status or wants_help or request.mark.exists()):
+            raise FreezeError(
+                f"{command[0]} ended without a Trainer having been frozen, so the --freeze flags did nothing. If it "
+                "has its own training loop, call hf_freeze.freeze(model, n) in it; if it trains in another "
+                "environment or on other machines, use `hf-freeze run` there."
+            )
+    return processes.end_by_signal(-status) if not is_script and isinstance(status, int) and status < 0 else status
+
+
+def _command_in(words: list[str]) -> list[str]:
+    words = words[1:] if words[:1] == ["--"] else words
+    if words[:1] == ["-m"] and words[1:]:
+        return [sys.executable, *words]
+    parser = Parser("run COMMAND... --freeze_top_layers N [flags]", _ABOUT, json=False, parents=[flag_parser()])
+    parser.add_argument("command", metavar="COMMAND", help="as you would type it")
+    first = parser.parse_args(words[:1]).command
+    if shutil.which(first) or os.path.isfile(first):
+        return words
+    # The environment that we are installed in need not have been activated.
+    if sibling := shutil.which(first, path=os.path.dirname(sys.executable)):
+        return [sibling, *words[1:]]
+    raise FreezeError(f"{first} does not exist, as a file or as a command on the PATH. Give what you would type.")
+
+
+def _text_of(name: str) -> str:
+    return Path(name).read_text(errors="replace") if os.path.isfile(name) else ""

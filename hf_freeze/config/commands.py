@@ -92,6 +92,13 @@ def as_flags(values: Mapping[Any, Any]) -> dict[str, list[str]]:
     }
 
 
+def as_words(flags: Flags) -> list[str]:
+    lines = (
+        [f"--{name}={values[0]}"] if len(values) == 1 else [f"--{name}", *values] for name, values in flags.items()
+    )
+    return [word for line in lines for word in line]
+
+
 class _Given:
     """Each flag under our name for it. Of two spellings, the later wins."""
 
@@ -111,13 +118,14 @@ class _Given:
         return parse(values if parse is split_names else values[0] if values else True, flag)
 
 
-def read_command(flags: Flags) -> Command:
+def read_command(flags: Flags, needs_rank: bool = True) -> Command:
+    """Without `needs_rank`, a LoRA run that names none has rank 1."""
     given, command = _Given(flags), Command()
     command.model = given.get("model")
     command.lengths = {name: given.get(name, positive_int) for name in LENGTHS if name in given}
     command.arguments = trainer_arguments(flags)
     method = _method(given, command)
-    command.loading = _loading(given, method, command)
+    command.loading = _loading(given, method, command, needs_rank)
     command.ranks_per_machine, machines = given.get("nproc_per_node", positive_int), given.get("nnodes", positive_int)
     command.gpus = given.get(
         "gpus", positive_int, command.ranks_per_machine and command.ranks_per_machine * (machines or 1)
@@ -145,7 +153,7 @@ def has_no_bearing(name: str) -> bool:
 def trainer_arguments(flags: Flags) -> dict[str, Any]:
     """Those in DEFAULTS, under Trainer's names."""
     named = {_MEANT.get(name, name): values for name, values in flags.items()}
-    # axolotl writes "bf16: auto", and a ZeRO stage or a way of checkpointing by name.
+    # axolotl writes "bf16: auto", and a way of checkpointing by name.
     named |= {
         name: ["true"] for name in ("bf16", "gradient_checkpointing") if named.get(name) in (["auto"], ["offload"])
     }
@@ -174,13 +182,13 @@ def _method(given: _Given, command: Command) -> str | None:
     return method
 
 
-def _loading(given: _Given, method: str | None, command: Command) -> Loading:
+def _loading(given: _Given, method: str | None, command: Command, needs_rank: bool) -> Loading:
     rank, targets = given.get("lora_rank", positive_int), given.get("lora_targets", split_names, ())
     hinted = rank or targets or "lora_alpha" in given
     wanted = given.get("use_peft", switch, method in ("lora", "qlora") if method else bool(hinted))
     if wanted and method and given.spelling.get("method") != "adapter":  # LLaMA-Factory's and ms-swift's defaults
         rank, targets = rank or 8, targets or ("all",)
-    if wanted and rank is None:
+    if wanted and rank is None and needs_rank:
         raise FreezeError("To plan a LoRA run, give --lora_rank.")
     targets = ("all-linear",) if targets == ("all",) or given.get("lora_target_linear", switch) else targets
     bits = 4 if method == "qlora" else None
@@ -198,7 +206,7 @@ def _loading(given: _Given, method: str | None, command: Command) -> Loading:
     return Loading(
         dtype=given.get("dtype"),
         attention={"disabled": "eager", "auto": None, "fa2": "flash_attention_2"}.get(attention, attention),
-        lora_rank=rank if wanted else None,
+        lora_rank=(rank or 1) if wanted else None,
         lora_targets=targets if wanted else (),
         bits=bits,
         double_quant=given.get("bnb_4bit_use_double_quant", switch, method is not None),  # the frameworks' default

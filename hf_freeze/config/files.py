@@ -12,12 +12,14 @@ from ..text import cause
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_YAML_ITEMS = 20_000
+_WHAT_TO_GIVE = "Give a job's YAML or JSON, a DeepSpeed JSON or an accelerate YAML."
 
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
 _TOKEN = re.compile(rf"{_STRING}|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[{{}}\[\]:]|[^\s{{}}\[\]:,\"']+|[\"'][^\n]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "TRUE": "true", "FALSE": "false"}
 # What word processors put in, as characters and as the bytes that Windows saves them as.
 _TYPOGRAPHY = str.maketrans("“”‘’\xa0\udc93\udc94\udc91\udc92\udca0", "\"\"'' " * 2, "\u200b\ufeff")
+_QUOTED_OR_NOT = re.compile(rf"((?<=: ){_STRING})|[^\x00-\x7f]")
 
 
 @dataclass
@@ -43,20 +45,23 @@ class ConfigFile:
 
 def read_config(path: Path) -> ConfigFile:
     config = ConfigFile(str(path))
-    text, encoding = _read_text(path)
+    text, encoding = read_text(path)
     # A fence comes along when a config is copied from a web page.
-    body = re.sub(r"(?m)^```\w*[ \t]*$", "", text.translate(_TYPOGRAPHY).encode(errors="replace").decode())
+    body = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     is_yaml = path.suffix.lower() in (".yaml", ".yml") or (path.suffix.lower() != ".json" and not _opens_a_brace(body))
+    # Inside straight quotes, curly ones are part of the text, as in a job's prompt.
+    body = _QUOTED_OR_NOT.sub(lambda part: part[1] or part[0].translate(_TYPOGRAPHY), body)
+    body = body.encode(errors="replace").decode()
     if re.search("[\udc80-\udcff]", text) or encoding not in ("utf-8", "utf-8-sig" if is_yaml else ""):
         config.refused("it has a byte-order mark, or is not saved as UTF-8", "Save it as plain UTF-8.")
     data = _parse_yaml(body, config) if is_yaml else _parse_json(text, body, config)
     if not isinstance(data, dict) or not data:
-        raise FreezeError(f"{path} is not a config: it holds no settings. Give a DeepSpeed JSON or an accelerate YAML.")
+        raise FreezeError(f"{path} is not a config: it holds no settings. {_WHAT_TO_GIVE}")
     config.data = data
     return config
 
 
-def _read_text(path: Path) -> tuple[str, str]:
+def read_text(path: Path) -> tuple[str, str]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -65,9 +70,7 @@ def _read_text(path: Path) -> tuple[str, str]:
         encoding = json.detect_encoding(data)
         return re.sub(r"\r\n?", "\n", data.decode(encoding, "surrogateescape")), encoding
     except (OSError, UnicodeError) as error:
-        raise FreezeError(
-            f"Cannot read {path} ({cause(error)}). Give a DeepSpeed JSON or an accelerate YAML."
-        ) from error
+        raise FreezeError(f"Cannot read {path} ({cause(error)}). {_WHAT_TO_GIVE}") from error
 
 
 def _opens_a_brace(text: str) -> bool:
@@ -126,6 +129,10 @@ def _locate_keys(text: str, config: ConfigFile) -> None:
 def _parse_yaml(text: str, config: ConfigFile) -> Any:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """PyYAML's own reads 2e-5 as text."""
+
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+\.?\d*[eE][-+]?\d+$"), list("0123456789"))
     if tabbed := re.search(r"(?m)^ *\t", text):
         config.refused("it is indented with tabs", "Indent with spaces.", text.count("\n", 0, tabbed.start()) + 1)
     text = text.expandtabs(2)
@@ -135,7 +142,7 @@ def _parse_yaml(text: str, config: ConfigFile) -> Any:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             _refuse_past_limits(config, depth, count)
         _locate_nodes(yaml.compose(text, yaml.SafeLoader), config)
-        return yaml.safe_load(text)
+        return yaml.load(text, Loader)
     except FreezeError:
         raise
     except (yaml.YAMLError, ValueError) as error:

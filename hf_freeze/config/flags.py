@@ -2,12 +2,13 @@
 
 import argparse
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, field, fields, make_dataclass
 from itertools import pairwise
 from typing import Any
 
 from ..findings import FreezeError
+from ..text import nearest
 from .options import FreezeOptions, LintOptions, Options, VerifyOptions
 from .parsing import switch
 
@@ -66,9 +67,18 @@ def flag_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def take_flags(words: Sequence[str]) -> tuple[Any, list[str]]:
-    """Our flags, and the rest of a command line untouched."""
-    flags, parser, rest = FreezeFlags(), flag_parser(), []
+def misspelt_flag(name: str) -> str | None:
+    """The flag of ours that it just misses. Frameworks have freeze_* names of their own, which are further off."""
+    name = name.replace("-", "_")
+    near = nearest(name, FLAGS, limit=1, cutoff=0.9) if name.startswith("freeze") and name not in FLAGS else []
+    return near[0] if near else None
+
+
+def take_flags(words: Sequence[str], defaults: Mapping[str, list[str]] | None = None) -> tuple[Any, list[str]]:
+    """Our flags, and the rest of a command line untouched. `defaults` are for those that it leaves out."""
+    flags, parser, rest, unused = FreezeFlags(), flag_parser(), [], dict(defaults or {})
+    # LLaMA-Factory takes key=value after its file.
+    words = [f"--{word}" if "=" in word and word.partition("=")[0] in FLAGS else word for word in words]
     # One flag at a time, or argparse would take a script's `--a="b c"` for a value, and stop at its `--`.
     starts = [index for index, word in enumerate(words) if not index or re.match(r"-(?!\d)", word)]
     for first, *values in (words[start:end] for start, end in pairwise([*starts, len(words)])):
@@ -77,11 +87,16 @@ def take_flags(words: Sequence[str]) -> tuple[Any, list[str]]:
         if name.removeprefix("no_") not in FLAGS:
             rest += [first, *values]
             continue
+        unused.pop(name.removeprefix("no_"), None)
         try:
             rest += parser.parse_known_args([f"--{name}{equals}{attached}", *values], flags)[1]
         except argparse.ArgumentError as error:
             problem = "needs a value" if "expected" in error.message else "takes no value"
             raise FreezeError(f"{error.argument_name} {problem}. See `hf-freeze run --help`.") from error
+    for name, values in unused.items():
+        if len(values) > 1 and FLAGS[name][1].default != ():
+            raise FreezeError(f"{name} takes one value, not a list.")
+        parser.parse_args([f"--{name}={value}" for value in values], flags)
     for name in (name for name, (_, option) in FLAGS.items() if isinstance(option.default, bool)):
         setattr(flags, name, switch(getattr(flags, name), f"--{name}"))
     return flags, rest

@@ -210,8 +210,8 @@ class RunSettings:
         return self.spellings.get(key, key)
 
     def finding(self, code: str, severity: Severity, key: str | None, message: str, fix: str) -> Finding:
-        """A finding placed at a key, or else at the closest block around it."""
-        while key and key not in self.places:
+        """A finding placed at a key, or else at the closest block around it. A --flag has a place in a job's file."""
+        while key and key not in self.places and not key.startswith("--"):
             key = key.rpartition(".")[0]
         file, line = (None, None) if key is None else self.places.get(key, (None, None))
         return Finding(code, severity, message, fix, file, line)

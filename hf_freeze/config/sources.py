@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from .settings import DEFAULTS, RunSettings, known_arguments, lookup, number, sp
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 SettingsAndFindings = tuple[RunSettings, list[Finding]]
+_STAGE_BY_NAME = re.compile(r"zero([0-3])(_offload)?")  # as ms-swift has them
 
 
 def from_arguments(source: Any, world_size: int | None = None) -> SettingsAndFindings:
@@ -38,7 +40,7 @@ def from_arguments(source: Any, world_size: int | None = None) -> SettingsAndFin
         flags = {"cpu_offload": "offload" in options or None, "sharding_strategy": strategy}
         settings = replace(settings, fsdp={key: value for key, value in flags.items() if value})
         if arguments.get("fsdp_config"):
-            settings, more = _with_fsdp(settings, _load(arguments["fsdp_config"]))
+            settings, more = _with_fsdp(settings, load(arguments["fsdp_config"]))
             findings += more
     if arguments.get("deepspeed"):
         settings, more = with_config(settings, arguments["deepspeed"])
@@ -57,8 +59,8 @@ def misspelt_flags(source: Any) -> list[Finding]:
     ]
 
 
-def with_config(settings: RunSettings, config: Config) -> SettingsAndFindings:
-    file = _load(config)
+def with_config(settings: RunSettings, config: Config | ConfigFile) -> SettingsAndFindings:
+    file = config if isinstance(config, ConfigFile) else load(config)
     names = list(file.data)[:200]
     scores = [
         (sum(keys.meant(name, keys.ACCELERATE[""]) is not None for name in names), _with_accelerate),
@@ -69,16 +71,25 @@ def with_config(settings: RunSettings, config: Config) -> SettingsAndFindings:
     if not score or score < len(names) / 4:
         raise FreezeError(
             f"{file.name or 'The dict'} is not a DeepSpeed, FSDP or accelerate config: it has none of the usual "
-            "keys, such as zero_optimization or distributed_type."
+            "keys, such as zero_optimization or distributed_type, or a job's model_name_or_path."
         )
     return read(settings, file)
+
+
+def zero_config(stage: int) -> dict[str, Any]:
+    """A config that leaves all it can to Trainer, as the examples do."""
+    sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+    zero = {"stage": stage, **dict.fromkeys(sizes, "auto"), "stage3_gather_16bit_weights_on_model_save": True}
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    precision = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
+    return {"zero_optimization": zero, **precision, **dict.fromkeys(automatic, "auto")}
 
 
 def _is_fsdp_key(name: Any, value: Any) -> bool:
     return not isinstance(value, dict) and str(name).removeprefix("fsdp_") in keys.FSDP
 
 
-def _load(config: Config) -> ConfigFile:
+def load(config: Config) -> ConfigFile:
     if isinstance(config, Mapping):
         return ConfigFile("", copy.deepcopy(dict(config)))
     if isinstance(config, str) and config.lstrip().startswith("{"):
@@ -88,7 +99,15 @@ def _load(config: Config) -> ConfigFile:
             raise FreezeError(f"The config given on the command line is not JSON: {error}") from error
     if not isinstance(config, (str, os.PathLike)):
         raise FreezeError(f"A config is a path or a dict, not {type(config).__name__}.")
+    if (named := _STAGE_BY_NAME.fullmatch(str(config))) and not os.path.isfile(config):
+        return ConfigFile("", _config_named(int(named[1]), bool(named[2])))
     return read_config(Path(config))
+
+
+def _config_named(stage: int, offloads: bool) -> dict[str, Any]:
+    config, offloaded = zero_config(stage), ("optimizer", "param")[: offloads * (1 + (stage == 3))]
+    config["zero_optimization"] |= {f"offload_{what}": {"device": "cpu"} for what in offloaded}
+    return config
 
 
 def _places(file: ConfigFile, renamed: Mapping[str, str]) -> dict[str, tuple[str, int | None]]:

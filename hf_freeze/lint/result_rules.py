@@ -26,7 +26,7 @@ def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
         message = f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}."
         fix = "Load in fp32 (no model.half(); --dtype float32 in a plan) with --bf16 or --fp16. If that does not fit, "
         fix += 'freeze layers, and pass --fp16 with trainable_dtype="float32".'
-        yield settings.finding("fp16-weights", "error" if certain else "warning", None, message, fix)
+        yield settings.finding("fp16-weights", "error" if certain else "warning", "--dtype", message, fix)
 
 
 def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
@@ -37,7 +37,7 @@ def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
     if 0 < rate < smallest:
         message = f"Trainable weights are bf16 with no fp32 master. At a rate of {rate:g}, most updates round away."
         fix = f'Pass trainable_dtype="float32" (--freeze_trainable_dtype float32), or a rate well above {smallest:.1g}.'
-        yield settings.finding("bf16-rounding", "warning", None, message, fix)
+        yield settings.finding("bf16-rounding", "warning", "--learning_rate", message, fix)
 
 
 def unloadable_save(settings: RunSettings) -> Iterator[Finding]:
@@ -72,7 +72,7 @@ def conflict(settings: RunSettings) -> Iterator[Finding]:
             message = f"{name} is {written}, but {flag} gives {wanted}. Trainer refuses to start."
             yield settings.finding("conflict", "error", key, message, f'Set {name} to "auto".')
     if settings.argument("fp16") and settings.argument("bf16"):
-        yield settings.finding("conflict", "error", None, "Both fp16 and bf16 are asked for.", "Keep one.")
+        yield settings.finding("conflict", "error", "--fp16", "Both fp16 and bf16 are asked for.", "Keep one.")
     if truth(settings.ds("fp16.enabled")) and truth(settings.ds("bf16.enabled")):
         message = "fp16 and bf16 are both enabled. DeepSpeed refuses to start."
         yield settings.finding("conflict", "error", "fp16.enabled", message, 'Set both to "auto".')

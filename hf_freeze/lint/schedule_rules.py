@@ -20,7 +20,7 @@ def _share_left(settings: RunSettings) -> float | None:
 
 
 def constant_lr(settings: RunSettings) -> Iterator[Finding]:
-    kind, key = settings.ds("scheduler.type"), None
+    kind, key = settings.ds("scheduler.type"), "--lr_scheduler_type"
     if kind is not None:
         factors = (number(settings.ds(f"scheduler.params.{name}")) for name in ("gamma", "end_factor"))
         rises_only = kind == "LinearLR" and settings.ds("scheduler.params.end_factor") is None

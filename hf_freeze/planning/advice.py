@@ -8,6 +8,7 @@ from typing import Any
 
 from ..config.parsing import AUTO
 from ..config.settings import OffloadVerdict, RunSettings
+from ..config.sources import zero_config
 from ..findings import Finding
 from ..freezing.spacing import is_short_tail
 from ..text import size, some
@@ -152,15 +153,6 @@ def _offload(settings: RunSettings) -> Proposal:
         return replace(settings, fsdp={**settings.fsdp, "cpu_offload": True}), '--fsdp "full_shard offload"'
     cpu = {"device": "cpu"}
     return _with_zero(replace(settings, fsdp=None), stage=3, offload_optimizer=cpu, offload_param=cpu)
-
-
-def zero_config(stage: int) -> dict[str, Any]:
-    """A config that leaves all it can to Trainer, as the examples do."""
-    sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
-    zero = {"stage": stage, **dict.fromkeys(sizes, "auto"), "stage3_gather_16bit_weights_on_model_save": True}
-    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-    precision = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
-    return {"zero_optimization": zero, **precision, **dict.fromkeys(automatic, "auto")}
 
 
 _REMEDIES: list[tuple[str, str, Callable[[RunSettings], Proposal]]] = [

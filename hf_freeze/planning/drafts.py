@@ -7,7 +7,8 @@ from typing import Any
 from ..config.commands import Loading
 from ..config.options import FreezeOptions
 from ..config.settings import DEFAULTS, RunSettings
-from .advice import deepspeed_flag, zero_config
+from ..config.sources import zero_config
+from .advice import deepspeed_flag
 
 USUAL_OPTIMIZER, EIGHT_BIT, ADAFACTOR = DEFAULTS["optim"], "adamw_bnb_8bit", "adafactor"
 _LORA_RANK = 16

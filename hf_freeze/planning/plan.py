@@ -11,7 +11,7 @@ from ..config.cards import smaller_card_note
 from ..config.options import FreezeOptions
 from ..config.parsing import Amount, Patterns, parse_size, split_names
 from ..config.settings import RunSettings
-from ..config.sources import Config
+from ..config.sources import Config, zero_config
 from ..findings import Finding, FreezeError
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
@@ -174,7 +174,7 @@ def _assumptions(
         "no images, evaluation or reference model, which would add to this",
         f"host memory: {size(machine.host) if machine.host else 'not checked; give --host_memory'}; "
         f"disk: {size(machine.disk) if machine.disk else 'not checked; give --disk'}",
-        settings.deepspeed == advice.zero_config(settings.zero_stage)
+        settings.deepspeed == zero_config(settings.zero_stage)
         and 'no offload, and DeepSpeed\'s bucket sizes left to Trainer ("auto")',
         not settings.argument("use_cpu")
         and f"overhead as on an H100: {size(CONTEXT_BYTES)} of context, and {ALLOCATOR_SHARE:.0%} for the allocator",

@@ -13,11 +13,10 @@ from ..config.flags import take_flags, values_for
 from ..config.options import FreezeOptions
 from ..config.parsing import positive_int
 from ..config.settings import DEFAULTS, RunSettings, known_arguments, split_flags
-from ..config.sources import Config, from_arguments, misspelt_flags, with_config
+from ..config.sources import Config, from_arguments, misspelt_flags, with_config, zero_config
 from ..findings import Finding, FreezeError
 from ..text import some, suggestion
 from . import hardware
-from .advice import zero_config
 from .drafts import Run
 
 MAX_TOKENS = 2**24

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ..config.flags import FreezeFlags, options_from
 from ..config.options import FreezeOptions, Options
 from ..freezing.quantized import passing_as_unquantized
+from ..launching.request import requested_options
 from ..models.patching import replaced
 from ..prefix.held_weights import HeldWeights
 from .final_saves import save_model, write_model
@@ -22,13 +23,23 @@ T = TypeVar("T")
 _SAVING = "_hf_freeze_saving"
 _MOST_CALLBACKS = 100  # a longer list is a data set
 
-for_every_trainer: list[Options] = []  # filled by `hf-freeze run`
 _running: list[TrainCall] = []
+_is_active = False
 
 
 def activate() -> None:
+    global _is_active
+    _is_active = True
     install_entry_points(__init__=_init, train=_train, save_model=_save_model, write_model=_write_model)
     install_entry_points(evaluation_loop=_evaluation_loop)
+
+
+def init_on_request(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """From the hook of `hf-freeze run`. The first Trainer is in its __init__ before there is an entry point."""
+    if _is_active:
+        return original(*args, **kwargs)
+    activate()
+    return _init(original, trainer, *args, **kwargs)
 
 
 def running_call(args: Any) -> TrainCall | None:
@@ -36,7 +47,7 @@ def running_call(args: Any) -> TrainCall | None:
 
 
 def _asked_by(sources: Iterable[Any]) -> list[Options]:
-    asked = list(for_every_trainer)
+    asked = requested_options()
     for source in sources:
         if isinstance(source, FreezeFlags):
             asked += options_from(source)

@@ -18,6 +18,7 @@ from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.quantized import check_quantized_are_frozen
 from ..freezing.report import describe
 from ..freezing.selection import Selection, select
+from ..launching.request import mark_as_frozen
 from ..models.tree import frozen_names
 from ..planning import hardware
 from ..planning.live import LivePlanner
@@ -33,8 +34,6 @@ _DTYPE_CLASH = re.compile("dtype|scalar type|BFloat16|Half")
 
 
 class ModelSetup:
-    has_frozen_a_model = False  # any in this process
-
     def __init__(self, trainer: ManagedTrainer) -> None:
         self.trainer, self.options = trainer, trainer.freezing or FreezeOptions(0)
         self.storage = StoragePlan()
@@ -122,7 +121,7 @@ class ModelSetup:
             )
         freeze_weights(trainer.model, selection)
         history.selection, history.were_trainable = selection, history.were_trainable | newly_frozen
-        ModelSetup.has_frozen_a_model = True
+        mark_as_frozen()
         return selection
 
     def _plan_storage(

@@ -26,7 +26,7 @@ from hf_freeze.cli import main
         ("run plain.py --freeze_top_layers", "needs a value"),
         ("run plain.py --freeze_top_layers half", "cannot be 'half'"),
         ("run plain.py --freeze_top_layer 2", "Did you mean --freeze_top_layers"),
-        ("run torchrun --nproc-per-node 2 plain.py --freeze_top_layers 2", "torchrun ... -m hf_freeze run"),
+        ("run -m plain --freeze_top_layers 2", "ended without a Trainer having been frozen"),
         ("plan m --seq_len 8 --use_peft", "give --lora_rank"),
         ("verify gone", "gone does not exist"),
         ("lint gone.json", "Cannot read gone.json"),
@@ -42,11 +42,13 @@ def test_what_cannot_be_done_is_status_2_with_no_traceback(words, message):
 
 
 def test_import_help_version_and_lint_do_not_import_torch():
+    Path("job.yaml").write_text("model_name_or_path: m\ndeepspeed: ds.json")
     Path("ds.json").write_text(RUN_5)
     for words, status, expected in [
         ("--help", 0, "verify"),
         ("--version", 0, "transformers "),
         ("lint ds.json", 1, "ds.json:6:"),
+        ("lint job.yaml", 1, "ds.json:6:"),
     ]:
         result = tiny.command(*words.split(), program=["-X", "importtime", "-m", "hf_freeze"])
         assert result.returncode == status and expected in result.stdout and "\x1b" not in result.stdout

@@ -3,6 +3,8 @@
 import importlib
 import json
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,10 +55,10 @@ def script(monkeypatch):
     return "code/train.py"
 
 
-def assert_only_the_last_layers_moved(folder):
+def assert_only_the_last_layers_moved(folder, *also):
     base, tuned = (tiny.weights(AutoModelForCausalLM.from_pretrained(path)) for path in ("base", folder))
     for name in (name for name in base if "norm" not in name):
-        assert torch.equal(base[name], tuned[name]) == any(prefix in name for prefix in tiny.llama_prefix()), name
+        assert torch.equal(base[name], tuned[name]) == any(path in name for path in (*tiny.llama_prefix(), *also)), name
 
 
 def test_run_freezes_a_script_and_passes_its_status_through(script):
@@ -67,31 +69,39 @@ def test_run_freezes_a_script_and_passes_its_status_through(script):
 
 
 # How a launcher passes its flags does not depend on transformers, and each start is slow.
+@pytest.mark.parametrize("goes_first", ["hf-freeze", *["the launcher"] * tiny.V5])
 @pytest.mark.parametrize("launcher", ["torchrun", *["accelerate", "deepspeed"] * tiny.V5])
-def test_launchers_start_run(launcher, script):
+def test_launchers(launcher, goes_first, script):
     importlib.import_module("deepspeed")
     port = two_ranks.free_port()
     zero2, zero3 = (f"--deepspeed {tiny.ROOT}/examples/zero{stage}.json" for stage in (2, 3))
-    program, flags, engine = {
+    program, as_module, flags, engine = {
         "torchrun": (
-            f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m",
+            f"torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
+            "-m",
             zero3,
             "ZeRO-3",
         ),
         "accelerate": (
-            f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 "
-            f"--main_process_port {port} -m",
+            f"accelerate launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}",
+            "-m",
             "",
             "DDP",
         ),
         "deepspeed": (
-            f"deepspeed.launcher.runner --num_gpus 2 --master_addr 127.0.0.1 --master_port {port} --module",
+            f"deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
+            "--module",
             zero2,
             "ZeRO-2",
         ),
     }[launcher]
-    words = ["hf_freeze", "run", script, *FLAGS, *flags.split()]
-    result = tiny.command(*words, program=["-m", *program.split()], env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    words, (name, *options) = [script, *FLAGS, *flags.split()], program.split()
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    if goes_first == "hf-freeze":
+        result = tiny.command("run", name, *options, *words, env=environment)
+    else:
+        path = shutil.which(name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        result = tiny.command("hf_freeze", "run", *words, program=[path, *options, as_module], env=environment)
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stderr.count("froze layers 0-1") == result.stderr.count(f"[engine] {engine}") == 1
     assert_only_the_last_layers_moved("out")
@@ -106,20 +116,57 @@ def test_offline_the_demo_says_so_and_runs_tiny():
     assert demo["frozen"]["verdict"] == "ok" and demo["frozen"]["sample"].startswith('The "with"')
 
 
-def texts():
-    from datasets import Dataset
-
-    return Dataset.from_list([{"text": f"sample number {index}"} for index in range(8)])
-
-
-def test_the_sft_script_that_trl_ships():
-    import trl
-
-    texts().to_json("data/train.jsonl")
-    flags = f"--model_name_or_path {tiny.saved_model()} --dataset_name data --bf16 false --learning_rate 0.01".split()
-    script = Path(trl.__file__).parent / "scripts/sft.py"
+@pytest.mark.parametrize("ranks", [1, *[2] * tiny.V5])
+@pytest.mark.parametrize("kind", ["sft", *["dpo"] * tiny.V5])
+def test_the_trl_command_with_our_keys_in_its_yaml(kind, ranks, monkeypatch):
+    importlib.import_module("trl")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    pairs = [{"prompt": f"say {index}", "chosen": " yes", "rejected": " no"} for index in range(8)]
+    rows = pairs if kind == "dpo" else [{"text": pair["prompt"]} for pair in pairs]
+    Path("data").mkdir()
+    Path("data/train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = f"""
+model_name_or_path: {tiny.saved_model()}
+dataset_name: data
+output_dir: out
+max_steps: 2
+per_device_train_batch_size: 2
+learning_rate: 1e-2
+bf16: false
+use_cpu: true
+report_to: none
+freeze_top_layers: 1
+freeze_also: lm_head
+"""
+    Path("job.yaml").write_text(job)
+    launch = f"--nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks.free_port()}".split() * (ranks - 1)
+    environment = {**os.environ, "HF_HOME": "home", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     result = tiny.command(
-        "run", script, *flags, *FLAGS[:-1], env={**os.environ, "HF_HOME": "home", "HF_HUB_OFFLINE": "1"}
+        "run", "trl", kind, "--config", "job.yaml", *launch, "--freeze_top_layers", 2, env=environment
     )
-    assert result.returncode == 0 and "backward stopped at layer 2" in result.stderr, result.stderr[-3000:]
+    assert result.returncode == 0 and result.stderr.count("backward stopped at layer 2") == 1, result.stderr[-3000:]
+    assert ("[engine] DDP" in result.stderr) == (ranks == 2) and "hf_freeze: warning" not in result.stderr
+    assert_only_the_last_layers_moved("out", "lm_head")
+
+
+def test_a_script_may_import_our_callbacks_before_trainer(script):
+    Path(script).write_text(
+        f"from hf_freeze import LintConfig\nLintConfig()\n{SCRIPT.replace('assert hugg', '# hugg')}"
+    )
+    result = tiny.command("run", script, *FLAGS)
+    assert result.returncode == 0 and result.stderr.count("froze layers 0-1") == 1, result.stderr[-3000:]
     assert_only_the_last_layers_moved("out")
+
+
+def test_a_loop_without_trainer_is_told_at_its_first_step():
+    loop = "optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])\nfor step in range(3): optimizer.step(); "
+    Path("loop.py").write_text(f"import sys, torch\n{loop}print('step', step, file=sys.stderr)")
+    result = tiny.command("run", "-m", "loop", "--freeze_top_layers", 2)
+    assert result.returncode == 2 and result.stderr.count("[no-trainer]") == 1
+    assert result.stderr.index("[no-trainer]") < result.stderr.index("step 0")
+
+
+def test_an_environment_without_this_package_is_stopped_before_it_trains(script):
+    Path(script).write_text(f"import sys; sys.modules['hf_freeze'] = None\n{SCRIPT}")
+    result = tiny.command("run", sys.executable, script, *FLAGS)
+    assert result.returncode == 1 and "Install hf_freeze there too" in result.stderr and not Path("out").exists()

@@ -45,7 +45,9 @@ def test_a_quantization_config_inside_the_text_config_counts():
     config.save_pretrained("plain")
     config.text_config.quantization_config = {"quant_method": "awq", "bits": 4, "group_size": 128}
     config.save_pretrained("nested")
-    plain, nested = (plan(name, lora_rank=4, lora_targets="q_proj").parts["frozen_weights"] for name in ("plain", "nested"))
+    plain, nested = (
+        plan(name, lora_rank=4, lora_targets="q_proj").parts["frozen_weights"] for name in ("plain", "nested")
+    )
     assert nested < 0.6 * plain
 
 

@@ -1,0 +1,218 @@
+"""What `hf-freeze run` hands to a command, and what it hands back. Nothing here trains, so it is quick."""
+
+import json
+import os
+import pty
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from helpers import tiny
+from hf_freeze.launching.job_files import take_job_keys
+from hf_freeze.launching.request import new_request
+
+RUN = [sys.executable, "-m", "hf_freeze", "run"]
+N = ["--freeze_top_layers", "2"]
+# Stands where a framework's worker would: it reports the request and its arguments, and fails so that no more is asked.
+REPORT = """
+import json, os, sys
+from hf_freeze.launching.request import requested_options
+files = {os.path.basename(word): open(word.rpartition("=")[2]).read() for word in sys.argv[1:] if word.endswith("yaml")}
+options = vars(requested_options()[0])
+print(json.dumps({**options, "argv": sys.argv[1:], "files": files, "torch": "torch" in sys.modules}, default=str))
+sys.exit(7)
+"""
+
+
+@pytest.fixture(autouse=True)
+def temporary(monkeypatch):
+    folder = Path("tmp").resolve()
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    Path("report.py").write_text(REPORT)
+    return folder
+
+
+def program(name, text):
+    Path(name).write_text(text)
+    Path(name).chmod(0o755)
+    return f"./{name}"
+
+
+def reported(*words):
+    result = tiny.command("run", *words)
+    assert result.returncode == 7, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("form", ["script", "module", "python", "console script", "grandchild", "shell", "after --"])
+def test_the_request_reaches_every_python_process_and_leaves_nothing_behind(form, temporary):
+    start = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, 'report.py', *sys.argv[1:]]))"
+    Path("parent.py").write_text(start)
+    command = {
+        "script": ["report.py"],
+        "module": ["-m", "report"],
+        "python": [sys.executable, "-u", "report.py"],
+        "console script": [program("tool", f"#!{sys.executable}\n{REPORT}")],
+        "grandchild": ["parent.py"],
+        "shell": [program("job.sh", f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:." {sys.executable} parent.py "$@"')],
+        "after --": ["--freeze_also", "lm_head", "--", "report.py"],
+    }[form]
+    seen = reported(*command, "--freeze_vit", "true", *N, "--text", "a b")
+    assert (seen["n"], seen["argv"], seen["torch"]) == (2, ["--freeze_vit", "true", "--text", "a b"], False)
+    assert not list(temporary.iterdir())
+
+
+def test_the_users_sitecustomize_still_runs_and_is_the_one_that_imports(monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import sys; sys.runs = getattr(sys, 'runs', 0) + 1; MINE = True")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('site').resolve()}{os.pathsep}{os.environ['PYTHONPATH']}")
+    show = "import sitecustomize, sys; print(sitecustomize.MINE, sys.runs, sys.path); sys.exit(7)"
+    plain = tiny.command(program=["-c", show])
+    assert tiny.command("run", sys.executable, "-c", show, *N).stdout == plain.stdout and "True 1" in plain.stdout
+
+
+WAIT = "import signal, sys, time; {}; print('ready', flush=True); time.sleep(60)"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("handled", [True, False])
+def test_a_signal_reaches_the_command_and_its_end_comes_back(number, handled, temporary):
+    handler = f"signal.signal({number:d}, {'lambda *_: sys.exit(9)' if handled else 'signal.SIG_DFL'})"
+    line = [*RUN, sys.executable, "-c", WAIT.format(handler), *N]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, start_new_session=True) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait(30) == (9 if handled else -number)
+    assert not list(temporary.iterdir())
+
+
+def test_ctrl_c_at_a_terminal_reaches_the_command_once():
+    count = """
+import os, signal, sys, time
+reading, writing = os.pipe()
+os.set_blocking(writing, False)
+signal.set_wakeup_fd(writing)
+signal.signal(signal.SIGINT, lambda *_: None)
+print("ready", flush=True)
+os.read(reading, 1)
+time.sleep(0.5)
+os.write(writing, b"x")
+sys.exit(10 + len(os.read(reading, 9)))
+"""
+    ours, theirs = pty.openpty()
+    line = ["setsid", "--ctty", "--wait", *RUN, sys.executable, "-c", count, *N]
+    with subprocess.Popen(line, stdin=theirs, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        os.write(ours, b"\x03")
+        assert process.wait(30) == 11
+    os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("no-such-tool sft", "no-such-tool does not exist"),
+        (f"{sys.executable} -uI work.py", "runs Python with -uI"),
+        ("./isolated", "runs Python with -E"),
+        ("./sbatch work.py", "Put it first"),
+        ("./deepspeed -H hosts work.py", "--module hf_freeze run"),
+        ("./accelerate launch --config_file pdsh.yaml work.py", "-m hf_freeze run"),
+        ("work.py typo.yaml", "typo.yaml:2: freeze_top_layer is not a key. Did you mean freeze_top_layers?"),
+        ("work.py bad.yaml", "bad.yaml:1: train_every must be a whole number"),
+        ("work.py list.yaml", "list.yaml:1: freeze_top_layers takes one value"),
+        ("work.py freeze_top_layer=3", "Did you mean --freeze_top_layers"),
+    ],
+)
+def test_what_would_freeze_nothing_is_refused_before_it_starts(words, message):
+    Path("work.py").write_text("open('started', 'w')")
+    program("isolated", f"#!{sys.executable} -E\nopen('started', 'w')")
+    for name in ("sbatch", "deepspeed", "accelerate"):
+        program(name, "#!/bin/sh\ntouch started")
+    Path("hosts").write_text("a slots=8\nb slots=8\n")
+    Path("pdsh.yaml").write_text("num_machines: 2\ndeepspeed_config: {deepspeed_multinode_launcher: pdsh}")
+    Path("typo.yaml").write_text("a: 1\nfreeze_top_layer: 2")
+    Path("bad.yaml").write_text("freeze_train_every: often")
+    Path("list.yaml").write_text("freeze_top_layers: [1, 2]")
+    result = tiny.command("run", *words.split(), *N)
+    assert (result.returncode, message in result.stderr, Path("started").exists()) == (2, True, False), result.stderr
+
+
+def test_a_shell_script_that_replaces_pythonpath_is_warned_first_and_fails_at_its_end():
+    Path("job.sh").write_text("export PYTHONPATH=src\necho started >&2")
+    result = tiny.command("run", "sh", "job.sh", *N)
+    assert result.returncode == 2
+    assert 0 < result.stderr.find("[not-reached]") < result.stderr.find("started") < result.stderr.find("did nothing")
+
+
+JOB = """\ufeff# my job
+learning_rate: 2e-5  # as people write it
+freeze_top_layers: -8
+freeze_keep:
+  - embed_tokens
+  - "*.norm"
+freeze-slim-checkpoints: yes
+freeze_cache_dir:
+freeze_vision_tower: no
+system: "say “hi”"
+""".replace("\n", "\r\n")
+
+
+@pytest.mark.parametrize("naming", [["job.yaml"], ["--config", "job.yaml"], ["--config=job.yaml"]])
+def test_our_keys_in_a_job_are_taken_and_the_frameworks_arrive_as_written(naming):
+    Path("job.yaml").write_bytes(JOB.encode())
+    seen = reported("-m", "report", *naming)
+    assert (seen["n"], seen["keep"], seen["slim_checkpoints"]) == (-8, ["embed_tokens", "*.norm"], True)
+    as_written = yaml.load(seen["files"]["job.yaml"], yaml.BaseLoader)
+    assert as_written == {"learning_rate": "2e-5", "freeze_vision_tower": "no", "system": "say “hi”"}
+    assert Path("job.yaml").read_bytes() == JOB.encode()
+
+
+def test_the_command_line_wins_over_the_job():
+    Path("job.yaml").write_bytes(JOB.encode())
+    typed = ["freeze_top_layers=3", "--freeze_keep", "lm_head", "--freeze_slim_checkpoints", "false"]
+    seen = reported("report.py", "job.yaml", *typed)
+    assert (seen["n"], seen["keep"], seen["slim_checkpoints"], len(seen["argv"])) == (3, ["lm_head"], False, 1)
+
+
+def test_a_file_without_our_keys_is_passed_on_unread():
+    files = {
+        "own.yaml": "freeze_trainable_layers: 2\nmodel: !include other.yaml",
+        "broken.yaml": "a: [",
+        "rows.json": '[{"freeze_keep": "x"}]',
+        "lines.json": '{"freeze_keep": "x"}\n{"freeze_keep": "y"}\n',
+    }
+    for name, text in files.items():
+        Path(name).write_text(text)
+    seen = reported("report.py", *files, *N)
+    assert (seen["argv"], seen["keep"]) == (list(files), [])
+
+
+def test_what_a_script_writes_beside_its_job_file_is_not_deleted(temporary):
+    Path("job.json").write_text('{"freeze_top_layers": 2, "a": 1}')
+    Path("work.py").write_text("import pathlib, sys; pathlib.Path(sys.argv[1]).with_name('model').touch(); sys.exit(7)")
+    result = tiny.command("run", "work.py", "job.json")
+    (kept,) = temporary.rglob("model")
+    assert str(kept.parent.parent) in result.stderr
+
+
+@pytest.mark.parametrize("suffix", [".yaml", ".json"])
+def test_any_job_keeps_all_but_our_keys(suffix):
+    draw = random.Random(0)
+    values = [1, 2e-5, "2e-5", "no", None, True, "a: b # c", "é “q”", "two\n\tlines\n", [1, {"freeze_keep": 2}], "${x}"]
+    ours = {"freeze_top_layers": 0.5, "freeze_also": ["a", "b"], "freeze_verify": False}
+    for _ in range(60):
+        theirs = {f"{draw.choice(['key', 'freeze_own'])}{i}": draw.choice(values) for i in range(draw.randrange(6))}
+        job = dict(draw.sample([*theirs.items(), *ours.items()], len(theirs) + len(ours)))
+        style = dict(default_flow_style=draw.choice([True, False, None]), allow_unicode=draw.random() < 0.5)
+        text = yaml.safe_dump(job, **style) if suffix == ".yaml" else json.dumps(job, ensure_ascii=False, indent=1)
+        Path(f"job{suffix}").write_text(text, draw.choice(["utf-8", "utf-8-sig"]), newline=draw.choice(["\n", "\r\n"]))
+        with new_request() as request:
+            flags, (copy,) = take_job_keys([f"job{suffix}"], request, "")
+            assert (yaml.safe_load if suffix == ".yaml" else json.loads)(Path(copy).read_text("utf-8")) == theirs, text
+        assert flags == {"freeze_top_layers": ["0.5"], "freeze_also": ["a", "b"], "freeze_verify": ["False"]}

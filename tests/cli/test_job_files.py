@@ -1,0 +1,103 @@
+"""`lint` and `plan` on a job's own file."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from helpers import tiny
+from helpers.configs import RUN_5
+from hf_freeze import FreezeError, lint_config
+from hf_freeze.cli import main
+
+JOB = """# fine-tune
+model_name_or_path: m
+dataset_name: data
+max_length: 64
+learning_rate: 2e-5  # not a float to PyYAML
+bf16: true
+per_device_train_batch_size: 2
+freeze_top_layers: 2
+"""
+FLAGS = "m --seq_len 64 --bf16 --per_device_train_batch_size 2 --freeze_top_layers 2"
+
+
+def write(name, text):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text, "utf-8-sig", newline="\r\n")
+    return name
+
+
+@pytest.fixture
+def plan(capsys):
+    tiny.config().save_pretrained("m")
+
+    def planned(words):
+        capsys.readouterr()
+        main(["plan", *words.split(), "--gpu_memory", "80GB", "--gpus", "2", "--json"])
+        return {key: value for key, value in json.loads(capsys.readouterr().out).items() if key != "assumptions"}
+
+    return planned
+
+
+def test_a_job_is_planned_as_its_flags_are_with_its_deepspeed_config_and_its_lora(plan):
+    write("jobs/ds.json", "")
+    Path("jobs/ds.json").write_text((tiny.ROOT / "examples/zero3.json").read_text())
+    lora = "use_peft: true\nlora_r: 4\nlora_target_modules:\n- q_proj\n- v_proj\ndeepspeed: ds.json\n"
+    expected = plan(f"{FLAGS} --lora_r 4 --lora_target_modules q_proj v_proj --deepspeed jobs/ds.json")
+    assert plan(write("jobs/sft.yaml", JOB + lora)) == plan("--config jobs/sft.yaml") == expected
+    assert expected["trainable_parameters"] == 2 * 4 * (64 + 48) and expected["parts"]["gathered_layers"]
+
+
+def test_the_command_line_wins_in_a_plan(plan):
+    job = {"model_name_or_path": "m", "cutoff_len": 64, "freeze_top_layers": 1, "freeze_also": ["lm_head"]}
+    write("job.json", json.dumps(job))
+    assert plan("job.json cutoff_len=32 --freeze_top_layers 3 --freeze_also norm") == plan(
+        "m --seq_len 32 --freeze_top_layers 3 --freeze_also norm"
+    )
+
+
+def test_a_job_cannot_ask_for_a_models_code_to_be_run(plan):
+    Path("m/config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    Path("m/own.py").write_text("open('ran', 'w')")
+    findings = plan(write("job.yaml", JOB + "trust_remote_code: true"))["findings"]
+    assert "--trust_remote_code" in findings[0]["message"] and not Path("ran").exists()
+
+
+def places(*configs, **settings):
+    return {(finding.code, finding.file, finding.line) for finding in lint_config(*configs, **settings)}
+
+
+def test_lint_follows_a_job_to_its_deepspeed_config():
+    Path("ds.json").write_text(RUN_5)
+    write("job.yaml", JOB + "deepspeed: ds.json\nlr_scheduler_type: cosine")
+    expected = places("ds.json", args="--bf16 --learning_rate 2e-5 --lr_scheduler_type cosine".split())
+    assert places("job.yaml") == expected and "scheduler-override" in {code for code, *_ in expected}
+    assert places(write("plain.yaml", JOB + "lr_scheduler_type: cosine"), "ds.json") == expected
+
+
+def test_lint_names_the_jobs_own_line_and_knows_that_adapters_are_fp32():
+    traps = JOB + "dtype: bfloat16\nlr_scheduler_type: constant\n"
+    assert places(write("job.yaml", traps)) == {("bf16-rounding", "job.yaml", 5), ("constant-lr", "job.yaml", 10)}
+    assert places("job.yaml", args=["--lr_scheduler_type", "cosine"]) == {("bf16-rounding", "job.yaml", 5)}
+    assert not places(write("job.yaml", traps + "use_peft: true\nfreeze_lint_ignore: [constant-lr]"))
+
+
+def test_a_deepspeed_config_may_be_written_into_the_job_or_named_by_its_stage():
+    block = "deepspeed:\n  zero_optimization:\n    stage: 2\n    reduce_bucket_size: 5e8\n    offload_optimizer:\n"
+    assert places(write("job.yaml", JOB + block + "      device: cpu\n")) == {("offload", "job.yaml", 14)}
+    assert tiny.codes(lint_config(write("job.yaml", JOB + "deepspeed: zero3_offload"))) == {"offload"}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("freeze_kep: a", "job.yaml:9: freeze_kep is not a key"),
+        ("freeze_cache_size: big", "job.yaml:9: cache_size cannot be read"),
+        ("max_steps: many", "job.yaml: --max_steps takes a whole number"),
+        ("deepspeed: gone.json", "Cannot read gone.json"),
+    ],
+)
+def test_a_bad_job_gets_a_clear_error(line, message):
+    with pytest.raises(FreezeError, match=message):
+        lint_config(write("job.yaml", JOB + line))
