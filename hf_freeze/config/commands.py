@@ -41,14 +41,17 @@ _READ |= {"lora_target_linear", "freeze_trainable_layers", "disable_gradient_che
 NAMES = _READ | _MEANT.keys()
 _NOT_MODELLED = re.compile(
     r"unsloth|galore|apollo|badam|use_muon|use_dora|parallel|^(tp|cp|sp)_size|modules_to_save|additional_target|"
-    r"activation_offload|device_map|auto_find_batch_size|cut_cross_entropy|rlhf_type|^rl$|freeze_parameters"
+    r"activation_offload|device_map|auto_find_batch_size|cut_cross_entropy|rlhf_type|^rl$|freeze_parameters|"
+    r"unfrozen_parameters|quantize_moe|^gptq$|^use_kt$|^(peft|quant|dist|model_quantization)_config$|^plugins$"
 )
 _OFF = ("false", "none", "null", "no", "0", "off")
 # Of the frameworks' own flags, those that are about data, files, logs or the values that are learnt.
 _WITHOUT_BEARING = re.compile(
     r"dataset|^data_|_(dir|path|file|token|template|workers|num_proc|seed|epochs|steps|ratio)$|^(wandb|swanlab|hub)_|"
     r"^lora_(alpha|dropout|task_type)$|^(max_samples|val_size|val_set_size|plot_loss|system|model_revision)$|"
-    r"^(overwrite_cache|bnb_4bit_quant_type|bnb_4bit_compute_dtype|master_addr|master_port|node_rank)$"
+    r"^(overwrite_cache|bnb_4bit_quant_type|bnb_4bit_compute_dtype|master_addr|master_port|node_rank)$|"
+    r"_per_epoch$|^(tokenizer|loss_watchdog|early_stopping)_|^(model_type|strict|special_tokens|eot_tokens)$|"
+    r"^(train_on_inputs|group_by_length|eval_sample_packing|fsdp_version)$"
 )
 
 

@@ -111,7 +111,9 @@ def test_a_partial_offload_splits_the_optimizer_by_its_ratio():
     assert partly.parts["optimizer_state"] == pytest.approx(0.75 * whole) and partly.host_bytes > 0.25 * whole
 
 
-@pytest.mark.parametrize("flags", ["--use_unsloth", "--torch_compile", "--lora_r 4 --quantization_bit 3"])
+@pytest.mark.parametrize(
+    "flags", ["--plugins cut_cross_entropy.Plugin", "--torch_compile", "--lora_r 4 --quantization_bit 3"]
+)
 def test_what_is_not_modelled_is_named_and_never_gives_does_not_fit(flags):
     tiny.config().save_pretrained("m")
     planned = plan(args=flags, gpu_memory="1MB")
