@@ -22,6 +22,7 @@ NAMES = [
     "transformers:PreTrainedModel._from_config",
     "transformers:PreTrainedModel._no_split_modules",
     "transformers:PreTrainedModel._keys_to_ignore_on_save",
+    "transformers:LlamaConfig._attn_implementation",
     "transformers:AutoModel._model_mapping",
     *(
         [

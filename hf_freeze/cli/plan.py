@@ -2,12 +2,13 @@
 
 import gc
 import re
+import shlex
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import TextIO
 
-from ..config.commands import read_command
+from ..config.commands import LENGTHS, as_words, read_command
 from ..config.files import MAX_BYTES, read_config
 from ..config.flags import misspelt_flag, take_flags
 from ..config.jobs import SUFFIXES, Job, is_job, read_job
@@ -46,7 +47,8 @@ MODEL is a Hub id, a folder or a config.json; JOB is a YAML or JSON that names o
 def main(words: list[str], stdout: TextIO) -> int:
     parser = _parser()
     options, words = parser.parse_known_args(words)
-    named = words.pop(0) if words and not words[0].startswith("-") else None
+    if named := _first_argument(words):
+        words.remove(named)
     job = read_job(read_config(Path(options.config))) if options.config else _job_in(named)
     if job:
         # LLaMA-Factory takes key=value after its file.
@@ -78,9 +80,20 @@ def main(words: list[str], stdout: TextIO) -> int:
         _trace=trace_step,  # this process is as clean as a child would be
         **{name: value for name, value in given.items() if value is not None},
     )
-    plan = replace(plan, findings=[*(job.findings if job else ()), *plan.findings])
+    if job:
+        taken = [f"the job is TRL's, whose default is {shlex.join(as_words(job.defaults))}"] * bool(job.defaults)
+        plan = replace(plan, assumptions=taken + plan.assumptions, findings=job.findings + plan.findings)
     print_result(stdout, *describe(plan), *plan.findings, as_json=plan.to_dict() if options.json else None)
     return FINE if plan.fits and all(finding.severity != "error" for finding in plan.findings) else FOUND
+
+
+def _first_argument(words: list[str]) -> str | None:
+    """It may follow flags of ours, but not Trainer's, of which we cannot know how many values each takes."""
+    parser = Parser("plan", None, json=False)
+    for name in (*LENGTHS, "gpus", "num_processes", "nproc_per_node", "dtype", "torch_dtype", "lora_rank", "lora_r"):
+        parser.flag(name)
+    rest = parser.parse_known_args(take_flags(words)[1])[1]
+    return rest[0] if rest and not rest[0].startswith("-") else None
 
 
 def _job_in(name: str | None) -> Job | None:

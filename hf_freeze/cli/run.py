@@ -1,8 +1,10 @@
 """Run an unmodified training command with the --freeze flags added."""
 
 import os
+import re
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
@@ -25,20 +27,23 @@ def main(words: list[str], stdout: TextIO) -> int | str:
     command = _command_in(take_flags(words)[1])
     is_script = command[0].endswith(".py") or not shutil.which(command[0])
     wants_help = bool({"-h", "--help"} & set(command))
-    source = "".join(_text_of(word) for word in command if word.endswith(".py") or (is_script and word == command[0]))
+    own_names = _freeze_names_in(word for word in command if word.endswith(".py") or (is_script and word == command[0]))
     # Some scripts pass over a flag that they do not know, so a slip of ours would be lost without a word.
     for name in (word.removeprefix("--").partition("=")[0] for word in command if word[:2] == "--" or "=" in word):
-        if name.replace("-", "_") not in source and (near := misspelt_flag(name)):
+        if name.replace("-", "_") not in own_names and (near := misspelt_flag(name)):
             raise FreezeError(f"--{name} is not a flag. Did you mean --{near}?")
     if not is_script:
         check_reach(command)
     elif any(word.partition("=")[0] == "--deepspeed" for word in command):
         require_extra("deepspeed", "--deepspeed")
     with new_request() as request:
-        from_files, command = take_job_keys(command, request, source)
+        from_files, command = take_job_keys(command, request, own_names)
         flags = take_flags(words, from_files)[0]
-        is_asked = bool(options_from(flags))
-        if not (is_asked or wants_help or requested_options()):
+        options, inherited = options_from(flags), requested_options()
+        if options and inherited and options != inherited:
+            raise FreezeError("This `hf-freeze run` is inside another, which has other --freeze flags. Keep one.")
+        is_asked = bool(options and not inherited)
+        if not (options or inherited or wants_help):
             raise FreezeError(
                 "Say how many layers to freeze, such as --freeze_top_layers 40, or freeze_top_layers: 40 in the job's "
                 "file (0 only lints and verifies)."
@@ -61,7 +66,11 @@ def _command_in(words: list[str]) -> list[str]:
     parser = Parser("run COMMAND... --freeze_top_layers N [flags]", _ABOUT, json=False, parents=[flag_parser()])
     parser.add_argument("command", metavar="COMMAND", help="as you would type it")
     first = parser.parse_args(words[:1]).command
-    if shutil.which(first) or os.path.isfile(first):
+    if shutil.which(first):
+        return words
+    if os.path.isfile(first):
+        if first.endswith((".sh", ".bash")):
+            raise FreezeError(f"{first} is a shell script. Write: hf-freeze run bash {first} ...")
         return words
     # The environment that we are installed in need not have been activated.
     if sibling := shutil.which(first, path=os.path.dirname(sys.executable)):
@@ -69,5 +78,6 @@ def _command_in(words: list[str]) -> list[str]:
     raise FreezeError(f"{first} does not exist, as a file or as a command on the PATH. Give what you would type.")
 
 
-def _text_of(name: str) -> str:
-    return Path(name).read_text(errors="replace") if os.path.isfile(name) else ""
+def _freeze_names_in(scripts: Iterable[str]) -> set[str]:
+    text = " ".join(Path(name).read_text(errors="replace") for name in scripts if os.path.isfile(name))
+    return {name.replace("-", "_") for name in re.findall(r"freeze[\w-]+", text)}

@@ -34,15 +34,17 @@ _SPELLINGS = {
     "lr_scheduler_type": "lr_scheduler",
 }
 _MEANT = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
-_ONLY_IN_TRL = ("dataset_text_field", "assistant_only_loss", "completion_only_loss")
-_READ = {*_SPELLINGS, *LENGTHS, *_ONLY_IN_TRL}
+ONLY_IN_TRL = ("dataset_text_field", "assistant_only_loss", "completion_only_loss")
+_READ = {*_SPELLINGS, *LENGTHS, *ONLY_IN_TRL}
 _READ |= {"load_in_4bit", "load_in_8bit", "chunked_loss", "loss_type", "padded", "flash_attention", "pure_bf16"}
 _READ |= {"lora_target_linear", "freeze_trainable_layers", "disable_gradient_checkpointing", "stage", "template"}
+_READ |= {"model_init_kwargs", "fsdp_version"}
 NAMES = _READ | _MEANT.keys()
 _NOT_MODELLED = re.compile(
     r"unsloth|galore|apollo|badam|use_muon|use_dora|parallel|^(tp|cp|sp)_size|modules_to_save|additional_target|"
     r"activation_offload|device_map|auto_find_batch_size|cut_cross_entropy|rlhf_type|^rl$|freeze_parameters|"
-    r"unfrozen_parameters|quantize_moe|^gptq$|^use_kt$|^(peft|quant|dist|model_quantization)_config$|^plugins$"
+    r"unfrozen_parameters|quantize_moe|^gptq$|^use_kt$|^(peft|quant|dist|model_quantization)_config$|^plugins$|"
+    r"teacher|reward_model|ref_model"
 )
 _OFF = ("false", "none", "null", "no", "0", "off")
 # Of the frameworks' own flags, those that are about data, files, logs or the values that are learnt.
@@ -51,7 +53,7 @@ _WITHOUT_BEARING = re.compile(
     r"^lora_(alpha|dropout|task_type)$|^(max_samples|val_size|val_set_size|plot_loss|system|model_revision)$|"
     r"^(overwrite_cache|bnb_4bit_quant_type|bnb_4bit_compute_dtype|master_addr|master_port|node_rank)$|"
     r"_per_epoch$|^(tokenizer|loss_watchdog|early_stopping)_|^(model_type|strict|special_tokens|eot_tokens)$|"
-    r"^(train_on_inputs|group_by_length|eval_sample_packing|fsdp_version)$"
+    r"^(train_on_inputs|group_by_length|eval_sample_packing)$"
 )
 
 
@@ -123,6 +125,7 @@ class _Given:
 
 def read_command(flags: Flags, needs_rank: bool = True) -> Command:
     """Without `needs_rank`, a LoRA run that names none has rank 1."""
+    flags = {**flags, **_loading_keywords(flags)}
     given, command = _Given(flags), Command()
     command.model = given.get("model")
     command.lengths = {name: given.get(name, positive_int) for name in LENGTHS if name in given}
@@ -137,7 +140,7 @@ def read_command(flags: Flags, needs_rank: bool = True) -> Command:
         command.ranks_per_machine = max(1, command.gpus // machines)
     is_packed = any(_Given({name: flags[name]}).get("packing", switch) for name in flags)
     command.padded = given.get("padded", switch, not is_packed)
-    is_trl = any(name in given for name in _ONLY_IN_TRL) or given.get("loss_type") in ("nll", "dft", "chunked_nll")
+    is_trl = any(name in given for name in ONLY_IN_TRL) or given.get("loss_type") in ("nll", "dft", "chunked_nll")
     command.chunked_loss = given.get("chunked_loss", switch, is_trl)
     if given.get("stage", default="sft") not in ("sft", "pt"):
         command.not_modelled.append(f"--stage {given.get('stage')}")
@@ -149,6 +152,14 @@ def read_command(flags: Flags, needs_rank: bool = True) -> Command:
     return command
 
 
+def _loading_keywords(flags: Flags) -> Flags:
+    """TRL's, which win over its flags."""
+    try:
+        return as_flags(dict(json.loads(" ".join(flags.get("model_init_kwargs", ["{}"])))))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise FreezeError("--model_init_kwargs takes a JSON object.") from error
+
+
 def has_no_bearing(name: str) -> bool:
     return bool(_WITHOUT_BEARING.search(name))
 
@@ -156,11 +167,12 @@ def has_no_bearing(name: str) -> bool:
 def trainer_arguments(flags: Flags) -> dict[str, Any]:
     """Those in DEFAULTS, under Trainer's names."""
     named = {_MEANT.get(name, name): values for name, values in flags.items()}
-    # axolotl writes "bf16: auto", and a way of checkpointing by name.
-    named |= {
-        name: ["true"] for name in ("bf16", "gradient_checkpointing") if named.get(name) in (["auto"], ["offload"])
-    }
-    return known_arguments([word for name, values in named.items() for word in (f"--{name}", *values)])
+    # axolotl writes "bf16: auto", a way of checkpointing by name, and FSDP's config with no switch.
+    switches = ("bf16", "gradient_checkpointing", "torch_compile")
+    named |= {name: ["true"] for name in switches if named.get(name) in (["auto"], ["offload"])}
+    if "fsdp_version" in flags or {"base_model", "fsdp_config"} <= flags.keys():
+        named.setdefault("fsdp", ["full_shard"])
+    return known_arguments(as_words(named))
 
 
 def _method(given: _Given, command: Command) -> str | None:

@@ -19,7 +19,8 @@ _TOKEN = re.compile(rf"{_STRING}|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[{{}}\[\]:
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "TRUE": "true", "FALSE": "false"}
 # What word processors put in, as characters and as the bytes that Windows saves them as.
 _TYPOGRAPHY = str.maketrans("“”‘’\xa0\udc93\udc94\udc91\udc92\udca0", "\"\"'' " * 2, "\u200b\ufeff")
-_QUOTED_OR_NOT = re.compile(rf"((?<=: ){_STRING})|[^\x00-\x7f]")
+_CURLY = "“”‘’\udc91-\udc94"
+_PASTED_YAML = re.compile(rf"(?m)(?<=[:-]\s)[{_CURLY}][^{_CURLY}\n]*[{_CURLY}](?= *$| +#)|[\xa0\udca0\u200b\ufeff]")
 
 
 @dataclass
@@ -43,18 +44,21 @@ class ConfigFile:
         self.findings.append(Finding("syntax", "error", message, fix, self.name, line))
 
 
-def read_config(path: Path) -> ConfigFile:
+def read_config(path: Path, skip_tags: bool = False) -> ConfigFile:
+    """With `skip_tags`, a YAML value that only its framework can build reads as None."""
     config = ConfigFile(str(path))
     text, encoding = read_text(path)
     # A fence comes along when a config is copied from a web page.
     body = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     is_yaml = path.suffix.lower() in (".yaml", ".yml") or (path.suffix.lower() != ".json" and not _opens_a_brace(body))
-    # Inside straight quotes, curly ones are part of the text, as in a job's prompt.
-    body = _QUOTED_OR_NOT.sub(lambda part: part[1] or part[0].translate(_TYPOGRAPHY), body)
+    # In YAML a curly quote is part of the text, as in a job's prompt, unless a pair of them encloses a value.
+    body = (
+        _PASTED_YAML.sub(lambda part: part[0].translate(_TYPOGRAPHY), body) if is_yaml else body.translate(_TYPOGRAPHY)
+    )
     body = body.encode(errors="replace").decode()
     if re.search("[\udc80-\udcff]", text) or encoding not in ("utf-8", "utf-8-sig" if is_yaml else ""):
         config.refused("it has a byte-order mark, or is not saved as UTF-8", "Save it as plain UTF-8.")
-    data = _parse_yaml(body, config) if is_yaml else _parse_json(text, body, config)
+    data = _parse_yaml(body, config, skip_tags) if is_yaml else _parse_json(text, body, config)
     if not isinstance(data, dict) or not data:
         raise FreezeError(f"{path} is not a config: it holds no settings. {_WHAT_TO_GIVE}")
     config.data = data
@@ -126,13 +130,15 @@ def _locate_keys(text: str, config: ConfigFile) -> None:
             word = token[0].strip("\"'")
 
 
-def _parse_yaml(text: str, config: ConfigFile) -> Any:
+def _parse_yaml(text: str, config: ConfigFile, skip_tags: bool) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
         """PyYAML's own reads 2e-5 as text."""
 
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+\.?\d*[eE][-+]?\d+$"), list("0123456789"))
+    if skip_tags:
+        Loader.add_multi_constructor("", lambda *_: None)
     if tabbed := re.search(r"(?m)^ *\t", text):
         config.refused("it is indented with tabs", "Indent with spaces.", text.count("\n", 0, tabbed.start()) + 1)
     text = text.expandtabs(2)

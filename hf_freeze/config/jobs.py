@@ -1,13 +1,13 @@
 """A job's own YAML or JSON, as TRL, LLaMA-Factory, axolotl and HfArgumentParser take it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..findings import Finding, FreezeError
-from .commands import Flags, as_flags, as_words, read_command
+from .commands import ONLY_IN_TRL, Flags, as_flags, as_words, read_command
 from .files import ConfigFile
 from .flags import FLAGS, misspelt_flag, options_from, take_flags
 from .settings import split_flags
@@ -17,6 +17,8 @@ _NAMES_ITS_MODEL = {"model_name_or_path", "base_model"}
 _ONLY_IN_JOBS = {*FLAGS, "model", "output_dir", "dataset_name", "deepspeed", "learning_rate", "num_train_epochs"}
 _ONLY_IN_JOBS |= {"per_device_train_batch_size", "lr_scheduler_type", "max_steps", "finetuning_type", "use_peft"}
 _ONLY_IN_OTHERS = {"zero_optimization", "distributed_type", "model_type"}
+UNPREFIXED = ("top_layers", "train_every", "stream_weights", "trainable_dtype", "untie_head", "slim_checkpoints")
+_TRLS_DATA, _TRLS_SETTINGS = {"dataset_name", "datasets"}, {"max_length", "packing", "lora_r", "beta"}
 _NAME_FILES = ("deepspeed", "fsdp_config", "accelerate_config", "config_file")
 
 
@@ -24,11 +26,8 @@ _NAME_FILES = ("deepspeed", "fsdp_config", "accelerate_config", "config_file")
 class Job:
     file: ConfigFile
     flags: Flags
-
-    @property
-    def findings(self) -> list[Finding]:
-        """Not of its syntax, since we cannot know whose parser will read it."""
-        return [finding for finding in self.file.findings if finding.code != "syntax"]
+    findings: list[Finding]
+    defaults: Flags  # of its framework, where Trainer's would understate the memory
 
     @property
     def accelerate_config(self) -> str | None:
@@ -37,12 +36,17 @@ class Job:
 
     def before(self, typed: Sequence[str]) -> list[str]:
         """Its keys as a command line that ends with what was typed, which wins."""
-        overridden = {name.removeprefix("no_") for name, _ in split_flags(typed)}
-        return [*as_words({name: values for name, values in self.flags.items() if name not in overridden}), *typed]
+        overridden, flags = (
+            {name.removeprefix("no_") for name, _ in split_flags(typed)},
+            {**self.defaults, **self.flags},
+        )
+        return [*as_words({name: values for name, values in flags.items() if name not in overridden}), *typed]
 
 
 def is_job(file: ConfigFile) -> bool:
     keys = {str(key).replace("-", "_") for key in file.data}
+    if "model_type" in keys and keys & {"architectures", "hidden_size", "transformers_version"}:
+        return False  # a model's config
     return bool(keys & _NAMES_ITS_MODEL or (keys & _ONLY_IN_JOBS and not keys & _ONLY_IN_OTHERS))
 
 
@@ -55,10 +59,32 @@ def read_job(file: ConfigFile) -> Job:
     freeze_keys(file)
     with _naming(file):
         read_command(flags, needs_rank=False)
-    return Job(file, flags)
+    # Not of its syntax, since we cannot know whose parser will read it.
+    findings = [finding for finding in file.findings if finding.code != "syntax"] + keys_without_effect(file)
+    is_trls = "model_name_or_path" in flags and bool(flags.keys() & {"use_peft", *ONLY_IN_TRL})
+    is_trls |= "model_name_or_path" in flags and bool(flags.keys() & _TRLS_DATA and flags.keys() & _TRLS_SETTINGS)
+    switch = "use_peft" if is_trls else "adapter" if "base_model" in flags else None
+    if switch and switch not in flags and (idle := next((key for key in flags if key.startswith("lora_")), None)):
+        flags["use_peft"] = ["false"]
+        message = f"{idle} has no effect without {switch}, so every weight trains."
+        findings.append(Finding("idle-key", "note", message, f"Set {switch} if you meant LoRA.", *file.place_of(idle)))
+    return Job(file, flags, findings, {"dtype": ["float32"]} if is_trls else {})
 
 
-def freeze_keys(file: ConfigFile, own_names: str = "") -> dict[str, list[str]] | None:
+def keys_without_effect(file: ConfigFile) -> list[Finding]:
+    """Those that look meant for us: inside a block, or under the callback's name for them."""
+    findings = []
+    for key, line in file.lines.items():
+        block, _, name = key.replace("-", "_").rpartition(".")
+        if (name in FLAGS and block) or (name in UNPREFIXED and not block):
+            fix = "Move it to the top level." if block else f"Write freeze_{name}."
+            findings.append(
+                Finding("misplaced-key", "warning", f"hf_freeze does not read {key}.", fix, file.name, line)
+            )
+    return findings
+
+
+def freeze_keys(file: ConfigFile, own_names: Collection[str] = ()) -> dict[str, list[str]] | None:
     """Ours, as flags, or None if it has none. A framework's own freeze_* keys are left alone."""
     keys = {str(key).replace("-", "_"): key for key in file.data}
     for name, key in keys.items():

@@ -74,7 +74,7 @@ def known_arguments(source: Any) -> dict[str, Any]:
 def _typed(name: str, values: list[str]) -> Any:
     kind = type(DEFAULTS[name])
     if name == "fsdp":
-        return " ".join(values) or "true"
+        return " ".join(values) if values else "true"
     if kind is bool:
         return not values or switch(values[0], f"--{name}")
     value: Any = (values[0] if kind is str else number(values[0])) if values else None

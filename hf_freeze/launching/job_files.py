@@ -3,26 +3,28 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..config.files import MAX_BYTES, read_config, read_text
 from ..config.flags import FLAGS, misspelt_flag
-from ..config.jobs import SUFFIXES, freeze_keys
+from ..config.jobs import SUFFIXES, UNPREFIXED, freeze_keys, keys_without_effect
 from ..findings import Finding, FreezeError, tell
 from .request import Request
 
-_MENTION = re.compile(r"""\bfreeze[_-][\w-]+(?=["']?\s*:)""")
-_TAKES_DATA = re.compile(r"--.*(data|train|valid|eval|test)")
+_KEY = re.compile(r"""(?<![\w-])([\w-]+)["']?\s*:""")
+_TAKES_DATA = re.compile(r"(?=--|.*=$).*(data|train|valid|eval|test)")
 
 
-def take_job_keys(words: Sequence[str], request: Request, own_names: str) -> tuple[dict[str, list[str]], list[str]]:
-    """The keys as flags, and the command with its copies. `own_names` is text that holds the script's own."""
+def take_job_keys(
+    words: Sequence[str], request: Request, own_names: Collection[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The keys as flags, and the command with its copies. `own_names` are the script's, and so no slips."""
     flags: dict[str, list[str]] = {}
     command = list(words)
     for index, word in enumerate(words):
-        lead = word[: word.find("=") + 1] if word.startswith("-") else ""
+        lead = word[: word.find("=") + 1] if not os.path.isfile(word) else ""
         path = Path(word.removeprefix(lead))
         if path.suffix.lower() not in SUFFIXES or not os.path.isfile(path) or not os.access(path, os.R_OK):
             continue
@@ -30,9 +32,12 @@ def take_job_keys(words: Sequence[str], request: Request, own_names: str) -> tup
             if not _TAKES_DATA.match(lead or words[index - 1]):
                 message = f"{path} is past the limit of {MAX_BYTES // 1024} KiB, so no freeze_* key in it is read."
                 tell(Finding("not-checked", "note", message))
-        elif _mentions_ours(path) and (found := freeze_keys(job := read_config(path), own_names)) is not None:
+        elif _mentions_ours(path):
+            job = read_config(path, skip_tags=True)
+            tell(*keys_without_effect(job), *(each for each in job.findings if each.message.startswith("freeze")))
+            if (found := freeze_keys(job, own_names)) is None:
+                continue
             flags |= found
-            tell(*(finding for finding in job.findings if finding.message.startswith("freeze")))
             kept = {key: value for key, value in job.data.items() if not _is_ours(key)}
             text = _yaml_without_ours(path) if path.suffix.lower() != ".json" else json.dumps(kept, indent=2)
             command[index] = lead + str(request.add_copy(path.name, text))
@@ -50,7 +55,8 @@ def _mentions_ours(path: Path) -> bool:
     except FreezeError:
         return False
     is_one_object = path.suffix.lower() != ".json" or not re.match(r"\s*\[|\{.*\}\n\{", text)
-    return is_one_object and any(_is_ours(name) or misspelt_flag(name) for name in set(_MENTION.findall(text)))
+    names = set(_KEY.findall(re.sub(r"(?m)^[ \t]*#.*", "", text)))
+    return is_one_object and any(_is_ours(name) or name in UNPREFIXED or misspelt_flag(name) for name in names)
 
 
 def _yaml_without_ours(path: Path) -> str:

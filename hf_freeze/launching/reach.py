@@ -1,16 +1,18 @@
 """Commands whose training the request would not reach, told from their words before they start."""
 
+import os
 import re
 import shutil
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from ..config.files import read_config
 from ..config.settings import lookup, number, split_flags
 from ..findings import Finding, FreezeError, tell
 
-_STARTS_ELSEWHERE = ("ssh", "sbatch", "qsub", "bsub", "docker", "podman", "kubectl", "sudo", "pdsh", "srun")
+_STARTS_ELSEWHERE = "ssh pdsh sudo sbatch srun qsub bsub mpirun mpiexec docker podman kubectl".split()
+_SHORT = {"-H": "--hostfile", "-i": "--include", "-e": "--exclude"}
 _DEEPSPEEDS_HOSTFILE = "/job/hostfile"
 _HEAD_BYTES = 64 * 1024
 _IGNORES_PYTHONPATH = re.compile(r"-[bBdiOPqRsuvx]*[EIS]")
@@ -29,7 +31,8 @@ def check_reach(words: Sequence[str]) -> None:
         )
     interpreter = text[2:].partition("\n")[0].split() if text.startswith("#!") else list(words)
     if interpreter and Path(interpreter[0]).name.startswith("python"):
-        options = takewhile(lambda word: word.startswith("-") and word[1:2] not in "cm", interpreter[1:])
+        given = (word for before, word in pairwise(interpreter) if before not in ("-W", "-X"))
+        options = takewhile(lambda word: word.startswith("-") and word[1:2] not in "cm", given)
         if option := next(filter(_IGNORES_PYTHONPATH.match, options), None):
             raise FreezeError(
                 f"{words[0]} runs Python with {option}, which shuts our start-up hook out, so nothing would be frozen. "
@@ -37,21 +40,29 @@ def check_reach(words: Sequence[str]) -> None:
             )
     if name in ("bash", "sh", "zsh"):
         text = _head(next((word for word in words[1:] if not word.startswith("-")), None))
-    if "\0" not in text and _SETS_PYTHONPATH.search(text):
-        message = "The script replaces PYTHONPATH, which carries the request. What it starts after that is not frozen."
+    if _SETS_PYTHONPATH.search("\n".join([*words, text * ("\0" not in text)])):
+        message = "The command replaces PYTHONPATH, which carries the request. What it starts after that is not frozen."
         tell(Finding("not-reached", "warning", message, 'Keep the old value in front: PYTHONPATH="$PYTHONPATH:...".'))
 
 
 def _starts_other_machines(name: str, words: Sequence[str]) -> bool:
-    flags = dict(split_flags(["--hostfile" if word == "-H" else word for word in words]))
-    if name == "accelerate" and (given := flags.get("config_file")) and Path(given[0]).is_file():
-        config = read_config(Path(given[0])).data
+    flags = {key: next(iter(values), "") for key, values in split_flags([_SHORT.get(word, word) for word in words])}
+    if name == "accelerate":
+        home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+        path = Path(flags.get("config_file") or f"{home}/accelerate/default_config.yaml").expanduser()
+        config = read_config(path).data if path.is_file() else {}
         launcher = lookup(config, "deepspeed_config.deepspeed_multinode_launcher")
-        return (number(config.get("num_machines")) or 1) > 1 and launcher not in (None, "standard", "nossh")
-    if name != "deepspeed" or "no_ssh" in flags or flags.get("num_nodes", [])[:1] == ["1"]:
+        return (
+            ("use_deepspeed" in flags or config.get("distributed_type") == "DEEPSPEED")
+            and (number(flags.get("num_machines", config.get("num_machines"))) or 1) > 1
+            and flags.get("deepspeed_multinode_launcher", launcher) not in ("standard", "nossh")
+        )
+    if name != "deepspeed" or "no_ssh" in flags or flags.get("num_nodes") == "1":
         return False
-    hosts = _head((flags.get("hostfile") or [_DEEPSPEEDS_HOSTFILE])[0])
-    return len(re.findall(r"(?m)^\s*[^#\s]+\s+slots=", hosts)) > 1 and not {"include", "exclude"} & flags.keys()
+    hosts = set(re.findall(r"(?m)^\s*([^#\s]+)\s+slots=", _head(flags.get("hostfile") or _DEEPSPEEDS_HOSTFILE)))
+    if "include" in flags:
+        hosts &= {entry.partition(":")[0] for entry in flags["include"].split("@")}
+    return len(hosts - set(flags.get("exclude", "").split("@"))) > 1
 
 
 def _head(path: str | None) -> str:

@@ -122,3 +122,12 @@ def without_upstream_logs() -> Iterator[None]:
             yield
     finally:
         logging.disable(previous)
+
+
+def attention_of(config: Any) -> str | None:
+    """None for what is not a transformers config."""
+    return getattr(config, "_attn_implementation", None)
+
+
+def use_eager_attention(config: Any) -> None:
+    config._attn_implementation = "eager"

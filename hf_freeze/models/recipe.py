@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .adapters import adapter_configs, with_adapters
-from .meta import on_meta
+from .meta import attention_of, on_meta
 from .tree import parameters_by_name, pretrained_models, unwrapped
 
 # The second holds a model's own code, which the user has already chosen to run. Importing any other module could start
@@ -34,7 +34,7 @@ class ModelRecipe:
         model_class, config = _importable(inner), inner.config
         settings = {key: value for key, value in config.to_dict().items() if key != "quantization_config"}
         # Any other kernel cannot be traced, and holds what SDPA does.
-        attention = "eager" if config._attn_implementation == "eager" else None
+        attention = "eager" if attention_of(config) == "eager" else None
         shapes = {name: tuple(weight.shape) for name, weight in parameters_by_name(model).items()}
         dtype = next(weight.dtype for weight in inner.parameters() if weight.is_floating_point())
         return cls(

@@ -14,6 +14,7 @@ from ..config.options import FreezeOptions
 from ..config.parsing import AUTO, layer_count
 from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
+from ..freezing.experts import find_expert_blocks
 from ..freezing.selection import Selection, Selector
 from ..models.adapters import has_adapters
 from ..models.tree import text_config
@@ -23,7 +24,7 @@ from ..prefix.stream_plan import StreamPlan
 from .activations import PACKED, Peak, Peaks, Step, Trace
 from .fused_kernels import LIGER_MODELS
 from .quantization import method_of, packed_size, packed_weights
-from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states
+from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states, optimizer_family
 
 # Measured on an H100: the CUDA context, and the median of what the allocator reserved beyond its tensors in 43 runs.
 CONTEXT_BYTES = int(0.6 * 2**30)
@@ -77,6 +78,8 @@ class Estimator:
         self._select = cache(lambda also, n, train_every: self._selectors(also).select(n, train_every))
         selector = self.selector
         units = {name: index for index, names in enumerate(selector.layers) for name in names}
+        banks = tuple(f"{block.experts_path}." for block in find_expert_blocks(model, selector.stack))
+        self.experts = {name for name in selector.weights if name.startswith(banks)}
         self._weight = cache(
             lambda name, size, trains: Weight(full_shape(selector.weights[name]), size, trains, units.get(name))
         )
@@ -94,7 +97,7 @@ class Estimator:
     def quantized(self, described: Mapping[str, Any] | None) -> "Estimator":
         """Only frozen weights are packed: a layer that trains has to be loaded whole."""
         other = copy.copy(self)
-        other.quantization, other.packed = described, packed_weights(self.model, described)
+        other.quantization, other.packed = described, packed_weights(self.model, described, self.experts)
         return other
 
     @property
@@ -105,6 +108,7 @@ class Estimator:
         """What may make the run need less than its estimate, or more. Ask after estimating."""
         gaps = {
             "torch.compile": settings.compiles,
+            f"the optimizer {settings.argument('optim')}": not optimizer_family(settings.argument("optim")),
             "offloaded activations": settings.checkpointing_keywords.get("offload"),
             "Liger on this architecture": settings.argument("use_liger_kernel") and not self.liger_applies,
             f"this model's activations, which could not be traced ({self.peaks.failure})": self.peaks.failure,
@@ -212,7 +216,7 @@ class Estimator:
         counts = (getattr(config, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
         chosen, experts = getattr(config, "num_experts_per_tok", None), next(filter(None, counts), None)
         share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1
-        active = sum(self.loaded.sizes[name] * (share if "experts" in name.split(".") else 1) for name in names)
+        active = sum(self.loaded.sizes[name] * (share if name in self.experts else 1) for name in names)
         n_bytes = sum(self.loaded.sizes[name] * self.loaded.dtypes[name].itemsize for name in names)
         return round(FLOPS_PER_LINK_BYTE * n_bytes / (2 * active))
 

@@ -15,6 +15,7 @@ from ..config.sources import Config, zero_config
 from ..findings import Finding, FreezeError
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
+from ..models.meta import attention_of
 from ..models.tree import pretrained_models
 from ..text import size, some
 from . import advice, hardware, trace_process
@@ -58,7 +59,7 @@ def plan_memory(
     zero_stage: int | None = None,
     config: Config | None = None,
     args: Any = None,
-    n: Amount = 0,
+    n: Amount | None = None,
     lora_rank: int | None = None,
     lora_targets: Patterns = (),
     trust_remote_code: bool = False,
@@ -70,9 +71,8 @@ def plan_memory(
     `load_in_4bit=True`). Those may also come in `args`: a TrainingArguments, a dict or a list of flags.
     """
     trace = keywords.pop("_trace", trace_process.shared.trace)
-    keywords |= {"seq_len": seq_len, "gpus": gpus, "dtype": dtype, "lora_rank": lora_rank} | (
-        {"n": n} if n != 0 or n is False else {}
-    )
+    keywords |= {"seq_len": seq_len, "gpus": gpus, "dtype": dtype, "lora_rank": lora_rank}
+    keywords |= {} if n is None else {"n": n}
     keywords["lora_targets"] = split_names(lora_targets, "lora_targets") if lora_rank is not None else ()
     request = read_request(args, keywords, config, zero_stage)
     run, settings, machine = request.run, request.run.settings, _machine(request.run.options, host_memory, disk)
@@ -168,7 +168,7 @@ def _assumptions(
         f"batches of {batch} x {request.seq_len} text tokens, {padding}, accumulated {steps} time(s)",
         f"mixed precision: {settings.precision or 'off'}; gradient checkpointing: {checkpointing}",
         f"optimizer: {settings.argument('optim')}",
-        f"{loading.attention or model.config._attn_implementation} attention"
+        f"{loading.attention or attention_of(model.config)} attention"
         + ", on a card with no flash kernel" * settings.old_gpu,
         loss + " (for TRL's SFTTrainer, give --chunked_loss)" * (not settings.fused_loss),
         "no images, evaluation or reference model, which would add to this",

@@ -51,7 +51,7 @@ def packed_size(described: Mapping[str, Any]) -> float | None:
     return bits / 8 + ((2 + bits / 8) / group if group and group > 0 else 0)  # a 16-bit scale and a zero point
 
 
-def packed_weights(model: nn.Module, described: Mapping[str, Any] | None) -> dict[str, float]:
+def packed_weights(model: nn.Module, described: Mapping[str, Any] | None, experts: set[str]) -> dict[str, float]:
     """Of a model on the meta device. bitsandbytes packs linear layers alone, so fused experts stay as they are."""
     if described is None or (size := packed_size(described)) is None:
         return {}
@@ -64,7 +64,7 @@ def packed_weights(model: nn.Module, described: Mapping[str, Any] | None) -> dic
         owner = modules[name.rpartition(".")[0]]
         is_matrix = isinstance(owner, (nn.Linear, Conv1D)) and weight.ndim == 2 and owner is not head
         is_skipped = any(all(f".{piece}." in f".{name}." for piece in pieces if piece) for pieces in skipped)
-        is_experts = packs_experts and weight.ndim == 3 and "experts" in name.split(".")
+        is_experts = packs_experts and weight.ndim == 3 and name in experts
         return (is_matrix or is_experts) and not is_skipped and not belongs_to_adapter(model, name)
 
     return {name: size for name, weight in parameters_by_name(model).items() if is_packed(name, weight)}

@@ -13,7 +13,8 @@ from typing import Any
 
 from ..findings import FreezeError
 from ..models.tree import modules_by_path
-from ..text import spans
+from ..prefix.stream_plan import TRL_WITHOUT_DEVICE_MAP
+from ..text import some, spans
 from ..versions import installed
 from .drafts import ADAFACTOR, EIGHT_BIT, USUAL_OPTIMIZER, Draft, Run, flags_for
 from .estimate import Estimate, Estimator, roomy
@@ -212,8 +213,11 @@ class RecipeSearch:
         slowdown = self._work(draft) / self._work(draft, copies=False)
         from_files = estimate.host_bytes < estimate.streamed_bytes
         engine = "FSDP" if settings.fsdp is not None else "DeepSpeed" if settings.deepspeed is not None else None
+        gaps = estimator.not_modelled(run.settings)
         caveats = {
+            f"these figures leave out what is not modelled: {some(gaps, 9)}": gaps,
             f"frozen weights are {place}": place,
+            f"load it with no device_map; for trl, add {TRL_WITHOUT_DEVICE_MAP}": draft.streams,
             f"copying them makes a step about {slowdown:.1f} times as long, on an H100's link": slowdown > 1.1
             and not from_files,
             "each step reads the frozen layers twice from the disk, which is many times slower": slowdown > 1.1

@@ -9,7 +9,7 @@ import torch
 
 from ..config import commands
 from ..config.cards import named_card
-from ..config.flags import take_flags, values_for
+from ..config.flags import FLAGS, take_flags, values_for
 from ..config.options import FreezeOptions
 from ..config.parsing import positive_int
 from ..config.settings import DEFAULTS, RunSettings, known_arguments, split_flags
@@ -18,6 +18,7 @@ from ..findings import Finding, FreezeError
 from ..text import some, suggestion
 from . import hardware
 from .drafts import Run
+from .states import refuse_misspelt_optimizer
 
 MAX_TOKENS = 2**24
 
@@ -39,8 +40,8 @@ def read_request(args: Any, keywords: Mapping[str, Any], config: Config | None, 
         raise FreezeError(f"plan_memory has no setting {name!r}.{suggestion(name, [*DEFAULTS, *commands.NAMES])}")
     args = shlex.split(args) if isinstance(args, str) else args or {}
     is_typed = isinstance(args, (list, tuple))
-    freezing, words = take_flags(args if is_typed else [])
-    flags = dict(split_flags(words)) if is_typed else commands.as_flags(args) if isinstance(args, Mapping) else {}
+    freezing, words = take_flags(args if is_typed else commands.as_words(commands.as_flags(_fields_of(args))))
+    flags = dict(split_flags(words))
     as_given = known_arguments(theirs) if is_typed else known_arguments(args) | known_arguments(theirs)
     flags = {name: values for name, values in flags.items() if name not in as_given and name not in theirs}
     named = commands.as_flags({name: value for name, value in theirs.items() if name not in as_given})
@@ -64,6 +65,10 @@ def read_request(args: Any, keywords: Mapping[str, Any], config: Config | None, 
         )
     others = [flag for flag in command.unread if flag not in unknown]
     return Request(Run(command.loading, options, settings), seq_len, findings + misspelt_flags(args), others)
+
+
+def _fields_of(args: Any) -> Mapping[str, Any]:
+    return args if isinstance(args, Mapping) else {name: getattr(args, name, None) for name in FLAGS}
 
 
 def _has_no_bearing(name: str) -> bool:
@@ -94,5 +99,6 @@ def _settings(
             raise FreezeError(f"zero_stage is {stage} and the DeepSpeed config says {settings.zero_stage}. Drop one.")
         if settings.deepspeed is None and stage:
             settings = replace(settings, deepspeed=zero_config(stage))
+    refuse_misspelt_optimizer(settings.argument("optim"))
     positive_int(settings.argument("gradient_accumulation_steps"), "gradient_accumulation_steps")
     return settings, findings

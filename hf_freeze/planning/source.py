@@ -16,7 +16,7 @@ from ..config.settings import RunSettings
 from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
 from ..models.adapters import base_model_name, has_adapters, with_lora
-from ..models.meta import build_on_meta, load_config, on_meta
+from ..models.meta import build_on_meta, load_config, on_meta, use_eager_attention
 from ..prefix.host_memory import PINNABLE_SHARE
 from ..prefix.narrowing import is_lossless
 from ..prefix.storage_plan import SAMPLED_ELEMENTS, LoadedWeights
@@ -62,7 +62,7 @@ class ModelSource:
     def _build(self, loading: Loading) -> Estimator:
         config = copy.deepcopy(self.config)
         if loading.attention == "eager":
-            config._attn_implementation = "eager"
+            use_eager_attention(config)
         model = build_on_meta(config, self._trusts, self.dtype(loading))
         # transformers 5's Trainer switches the key-value cache off; 4's leaves it as the config has it.
         if not is_transformers_4():
@@ -92,7 +92,7 @@ class ModelSource:
         copies, staging = estimate.streamed_bytes * ranks, STAGING_BUFFERS * STAGING_BYTES * ranks
         weights = estimator.selector.weights
         is_cast = next(iter(weights.values())).dtype != (self._stored_as or torch.bfloat16)
-        is_fused = any(weight.ndim == 3 and "experts" in name.split(".") for name, weight in weights.items())
+        is_fused = any(weights[name].ndim == 3 for name in estimator.experts)
         if host is None or copies <= PINNABLE_SHARE * host:
             needed, place = copies, "pinned on the host"
         elif is_cast or is_fused:

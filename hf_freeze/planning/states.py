@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..config.settings import RunSettings, lookup, number, truth
 from ..findings import FreezeError
-from ..text import suggestion
+from ..text import nearest
 
 USUAL_MACHINE = 8  # GPUs
 # Tensors of state for each weight, and their bytes an element; None means the weight's own dtype.
@@ -53,14 +53,17 @@ def engine_name(settings: RunSettings) -> str:
     return "DDP" if settings.fsdp is None or no_shard else "FSDP"
 
 
+def optimizer_family(name: str) -> str | None:
+    return next((key for key in _OPTIMIZERS if name.removeprefix("paged_").startswith(key)), None)
+
+
+def refuse_misspelt_optimizer(name: str) -> None:
+    if not optimizer_family(name) and (near := nearest(name, [*_OPTIMIZERS, "adamw_torch"], limit=1, cutoff=0.8)):
+        raise FreezeError(f"The planner does not know the optimizer {name!r}. Did you mean {near[0]!r}?")
+
+
 def optimizer_bytes(name: str, weights: list[Weight], item_size: int | None = None) -> float:
-    family = name.removeprefix("paged_")
-    known = next((key for key in _OPTIMIZERS if family.startswith(key)), None)
-    if known is None:
-        raise FreezeError(
-            f"The planner does not know the optimizer {name!r}.{suggestion(name, [*_OPTIMIZERS, 'adamw_torch'])} "
-            "--optim adamw_torch gives an upper bound for most."
-        )
+    known = optimizer_family(name) or "adamw"  # an upper bound for most
     tensors, width = _OPTIMIZERS[known]
     width = next((bits / 8 for bits in (4, 8, 32) if name.endswith(f"_{bits}bit")), width)
     if known == "adafactor":

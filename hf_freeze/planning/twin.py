@@ -10,6 +10,7 @@ from torch import nn
 
 from ..config.options import FreezeOptions
 from ..engines.tensors import full_shape
+from ..models.meta import attention_of
 from ..models.recipe import ModelRecipe
 from ..models.torch_internals import hook_tables
 from ..models.tree import parameters_by_name, pretrained_models
@@ -28,7 +29,7 @@ def estimator_for(
     twin, packed = _unpacked_twin(model, were_trainable) if described else (_copied_twin(model, were_trainable), [])
     loaded = LoadedWeights(twin, lambda *_: False) if described else LoadedWeights.sampled(model, twin)
     estimator = Estimator(twin, loaded, options, seq_len, trace)
-    estimator.attention, estimator.quantization = getattr(config, "_attn_implementation", None), described
+    estimator.attention, estimator.quantization = attention_of(config), described
     if described and (size := quantization.packed_size(described)):
         estimator.packed = dict.fromkeys(packed, size)
     return estimator

@@ -11,6 +11,7 @@ import torch
 import xxhash
 from torch import nn
 
+from ..models.meta import attention_of
 from ..models.torch_internals import forward_hook_tables
 from ..models.tree import is_kv_cache
 
@@ -98,7 +99,7 @@ def understand(inputs: dict[str, Any], decoder: nn.Module, parts: list[nn.Module
     device = ids.device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     given = sorted(name for name in _BOUNDARY_INPUTS if name in inputs)
-    attention = getattr(config, "_attn_implementation", None)
+    attention = attention_of(config)
     context = [autocast, keeps_keys, given, options, attention, _settings(config), *map(_state, parts)]
     return DecoderCall(inputs, repr(context), _sample_starts(inputs))
 

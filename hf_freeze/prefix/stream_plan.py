@@ -16,6 +16,7 @@ from ..models.tree import is_within, lineage, modules_by_path, parameters_by_nam
 from ..text import some, spans
 from .narrowing import read_directly
 
+TRL_WITHOUT_DEVICE_MAP = """--model_init_kwargs '{"device_map": null}'"""
 _WITHOUT = "Or leave out stream_weights."
 
 
@@ -92,7 +93,8 @@ def refuse_placed_model(model: nn.Module, device: torch.device, is_streamed: boo
     if is_mapped or not (is_streamed or all(weight.is_cpu for weight in model.parameters())):
         raise FreezeError(
             "stream_weights needs the model on the host, and this one has a device map or has been moved. Load it with "
-            "no device_map, do not move it, and give FreezeTopN to Trainer's constructor."
+            "no device_map, do not move it, and give FreezeTopN to Trainer's constructor. For trl, add "
+            f"{TRL_WITHOUT_DEVICE_MAP}."
         )
     if device.type not in ("cpu", "cuda"):
         raise FreezeError(f"stream_weights works on CUDA and on a CPU, not on {device.type}. Leave it out.")

@@ -122,6 +122,12 @@ sys.exit(10 + len(os.read(reading, 9)))
         ("./isolated", "runs Python with -E"),
         ("./sbatch work.py", "Put it first"),
         ("./deepspeed -H hosts work.py", "--module hf_freeze run"),
+        ("./deepspeed --hostfile hosts --include a@b:0 work.py", "--module hf_freeze run"),
+        ("./accelerate launch --use_deepspeed --num_machines 2 work.py", "-m hf_freeze run"),
+        (f"{sys.executable} -W ignore -I work.py", "runs Python with -I"),
+        ("job.sh", "hf-freeze run bash job.sh"),
+        ("work.py --freeze_slim_checkpoint", "Did you mean --freeze_slim_checkpoints"),
+        ("sh nested.sh", "is inside another"),
         ("./accelerate launch --config_file pdsh.yaml work.py", "-m hf_freeze run"),
         ("work.py typo.yaml", "typo.yaml:2: freeze_top_layer is not a key. Did you mean freeze_top_layers?"),
         ("work.py bad.yaml", "bad.yaml:1: train_every must be a whole number"),
@@ -130,17 +136,40 @@ sys.exit(10 + len(os.read(reading, 9)))
     ],
 )
 def test_what_would_freeze_nothing_is_refused_before_it_starts(words, message):
-    Path("work.py").write_text("open('started', 'w')")
+    Path("work.py").write_text("open('started', 'w')  # try --freeze_slim_checkpoints")
+    Path("job.sh").write_text("touch started")
+    Path("nested.sh").write_text(f"{' '.join(RUN)} work.py --freeze_top_layers 3")
     program("isolated", f"#!{sys.executable} -E\nopen('started', 'w')")
     for name in ("sbatch", "deepspeed", "accelerate"):
         program(name, "#!/bin/sh\ntouch started")
     Path("hosts").write_text("a slots=8\nb slots=8\n")
-    Path("pdsh.yaml").write_text("num_machines: 2\ndeepspeed_config: {deepspeed_multinode_launcher: pdsh}")
+    Path("pdsh.yaml").write_text("num_machines: 2\ndistributed_type: DEEPSPEED")
     Path("typo.yaml").write_text("a: 1\nfreeze_top_layer: 2")
     Path("bad.yaml").write_text("freeze_train_every: often")
     Path("list.yaml").write_text("freeze_top_layers: [1, 2]")
     result = tiny.command("run", *words.split(), *N)
     assert (result.returncode, message in result.stderr, Path("started").exists()) == (2, True, False), result.stderr
+
+
+@pytest.mark.parametrize("choice", ["-i a", "--exclude b", "--num_nodes 1", "--no_ssh"])
+def test_deepspeed_may_take_one_of_several_hosts(choice):
+    Path("hosts").write_text("a slots=8\nb slots=8\n")
+    launcher = program("deepspeed", f"#!{sys.executable}\n{REPORT}")
+    assert reported(launcher, "-H", "hosts", *choice.split(), *N)["n"] == 2
+
+
+def test_a_key_that_looks_meant_for_us_is_not_dropped_silently():
+    Path("job.yaml").write_text("train_every: 3\ntraining:\n  freeze_keep: [embed_tokens]")
+    warnings = tiny.command("run", "report.py", "job.yaml", *N).stderr
+    assert "job.yaml:1: warning" in warnings and "job.yaml:3: warning" in warnings
+
+
+def test_any_valid_yaml_is_passed_on():
+    theirs = "a: “Be brief” is the rule\nb:\n- 'You’re helpful'\nc: !!python/tuple [1]\nd: !include x.yaml\n"
+    Path("job.yaml").write_text(f"{theirs}freeze_top_layers: 3\n", "utf-8")
+    seen = reported("report.py", "job.yaml")
+    assert seen["n"] == 3
+    assert yaml.load(seen["files"]["job.yaml"], yaml.BaseLoader) == yaml.load(theirs, yaml.BaseLoader)
 
 
 def test_a_shell_script_that_replaces_pythonpath_is_warned_first_and_fails_at_its_end():
@@ -163,7 +192,7 @@ system: "say “hi”"
 """.replace("\n", "\r\n")
 
 
-@pytest.mark.parametrize("naming", [["job.yaml"], ["--config", "job.yaml"], ["--config=job.yaml"]])
+@pytest.mark.parametrize("naming", [["job.yaml"], ["--config", "job.yaml"], ["--config=job.yaml"], ["config=job.yaml"]])
 def test_our_keys_in_a_job_are_taken_and_the_frameworks_arrive_as_written(naming):
     Path("job.yaml").write_bytes(JOB.encode())
     seen = reported("-m", "report", *naming)
@@ -182,7 +211,7 @@ def test_the_command_line_wins_over_the_job():
 
 def test_a_file_without_our_keys_is_passed_on_unread():
     files = {
-        "own.yaml": "freeze_trainable_layers: 2\nmodel: !include other.yaml",
+        "own.yaml": "# freeze_top_layers: 1\nfreeze_trainable_layers: 2\nmodel: !include other.yaml",
         "broken.yaml": "a: [",
         "rows.json": '[{"freeze_keep": "x"}]',
         "lines.json": '{"freeze_keep": "x"}\n{"freeze_keep": "y"}\n',
@@ -204,7 +233,7 @@ def test_what_a_script_writes_beside_its_job_file_is_not_deleted(temporary):
 @pytest.mark.parametrize("suffix", [".yaml", ".json"])
 def test_any_job_keeps_all_but_our_keys(suffix):
     draw = random.Random(0)
-    values = [1, 2e-5, "2e-5", "no", None, True, "a: b # c", "é “q”", "two\n\tlines\n", [1, {"freeze_keep": 2}], "${x}"]
+    values = [1, 2e-5, "2e-5", "no", None, True, "a: b # c", "é “q”", "two\n\tlines\n", [1, {"a": 2}], "${x}"]
     ours = {"freeze_top_layers": 0.5, "freeze_also": ["a", "b"], "freeze_verify": False}
     for _ in range(60):
         theirs = {f"{draw.choice(['key', 'freeze_own'])}{i}": draw.choice(values) for i in range(draw.randrange(6))}
@@ -213,6 +242,6 @@ def test_any_job_keeps_all_but_our_keys(suffix):
         text = yaml.safe_dump(job, **style) if suffix == ".yaml" else json.dumps(job, ensure_ascii=False, indent=1)
         Path(f"job{suffix}").write_text(text, draw.choice(["utf-8", "utf-8-sig"]), newline=draw.choice(["\n", "\r\n"]))
         with new_request() as request:
-            flags, (copy,) = take_job_keys([f"job{suffix}"], request, "")
+            flags, (copy,) = take_job_keys([f"job{suffix}"], request, ())
             assert (yaml.safe_load if suffix == ".yaml" else json.loads)(Path(copy).read_text("utf-8")) == theirs, text
         assert flags == {"freeze_top_layers": ["0.5"], "freeze_also": ["a", "b"], "freeze_verify": ["False"]}

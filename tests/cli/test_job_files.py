@@ -57,6 +57,23 @@ def test_the_command_line_wins_in_a_plan(plan):
     )
 
 
+def test_what_a_framework_does_unasked_is_planned(plan):
+    tiny.config(dtype="bfloat16").save_pretrained("m")
+    trl = plan(write("trl.yaml", JOB + "lora_r: 4"))
+    assert trl["parts"] == plan(f"{FLAGS} --dtype float32")["parts"] and trl["findings"][0]["code"] == "idle-key"
+    assert plan(write("trl.yaml", JOB + "fsdp: ''"))["parts"] == trl["parts"]
+    axolotl = (
+        "base_model: m\nsequence_len: 64\nadapter:\nlora_r: 4\nfsdp_version: 2\nfsdp_config: {offload_params: true}"
+    )
+    assert plan(write("axolotl.yaml", axolotl))["parts"] == plan("m --seq_len 64 --fsdp full_shard offload")["parts"]
+
+
+def test_a_models_config_is_no_job_and_may_follow_our_flags(plan):
+    expected = plan("m --seq_len 8")
+    tiny.config(model_name_or_path="another").save_pretrained("m")
+    assert plan("--seq_len 8 m/config.json") == expected
+
+
 def test_a_job_cannot_ask_for_a_models_code_to_be_run(plan):
     Path("m/config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     Path("m/own.py").write_text("open('ran', 'w')")

@@ -137,6 +137,7 @@ use_cpu: true
 report_to: none
 freeze_top_layers: 1
 freeze_also: lm_head
+model_init_kwargs: {{device_map: null}}
 """
     Path("job.yaml").write_text(job)
     launch = f"--nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks.free_port()}".split() * (ranks - 1)

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from helpers import tiny, two_ranks
 from helpers.models import llava
-from hf_freeze import FreezeTopN, plan_memory
+from hf_freeze import FreezeTopN, FreezeTrainingArguments, plan_memory
 
 WIDE = dict(hidden_size=256, intermediate_size=512, use_cache=False)
 
@@ -112,7 +112,14 @@ def test_a_partial_offload_splits_the_optimizer_by_its_ratio():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--plugins cut_cross_entropy.Plugin", "--torch_compile", "--lora_r 4 --quantization_bit 3"]
+    "flags",
+    [
+        "--plugins cce.Plugin",
+        "--optim galore_adamw",
+        "--teacher_model_path t",
+        "--torch_compile",
+        "--lora_r 4 --quantization_bit 3",
+    ],
 )
 def test_what_is_not_modelled_is_named_and_never_gives_does_not_fit(flags):
     tiny.config().save_pretrained("m")
@@ -138,3 +145,10 @@ def test_of_two_lengths_the_larger_is_planned():
     tiny.config().save_pretrained("m")
     both = plan(args="--cutoff_len 256 --max_length 32")
     assert both.parts == plan(seq_len=256).parts and tiny.codes(both.findings) == {"two-lengths"}
+
+
+def test_our_flags_are_read_from_any_args_and_a_keyword_wins():
+    tiny.config().save_pretrained("m")
+    as_object = tiny.arguments(kind=FreezeTrainingArguments, freeze_top_layers=3)
+    for args in (as_object, {"freeze_top_layers": 3}, ["--freeze_top_layers", "3"]):
+        assert (plan(args=args).n, plan(args=args, n=0).n, plan(args=args).findings) == (3, 0, [])
