@@ -2,13 +2,12 @@
 
 import gc
 import re
-import shlex
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import TextIO
 
-from ..config.commands import LENGTHS, as_words, read_command
+from ..config.commands import LENGTHS, read_command
 from ..config.files import MAX_BYTES, read_config
 from ..config.flags import misspelt_flag, take_flags
 from ..config.jobs import SUFFIXES, Job, is_job, read_job
@@ -59,8 +58,8 @@ def main(words: list[str], stdout: TextIO) -> int:
     model = command.model if job and not options.config else named or command.model
     seq_len = max(command.lengths.values(), default=freezing.freeze_seq_len)
     if not model or not seq_len:
-        missing = "a length: give --seq_len" if model else "a model: give --model_name_or_path"
-        parser.error(f"{job.file.name} does not name {missing}" if job else "Name the model first, and give --seq_len")
+        missing = "the longest sequence: give --seq_len" if model else "the model: name it first, and give --seq_len"
+        parser.error(f"{job.file.name if job else 'The command'} does not say {missing}")
     for flag in command.unread:
         if near := misspelt_flag(flag[2:]):
             raise FreezeError(f"{flag} is not a flag. Did you mean {near!r}?")
@@ -80,9 +79,7 @@ def main(words: list[str], stdout: TextIO) -> int:
         _trace=trace_step,  # this process is as clean as a child would be
         **{name: value for name, value in given.items() if value is not None},
     )
-    if job:
-        taken = [f"the job is TRL's, whose default is {shlex.join(as_words(job.defaults))}"] * bool(job.defaults)
-        plan = replace(plan, assumptions=taken + plan.assumptions, findings=job.findings + plan.findings)
+    plan = replace(plan, findings=job.findings + plan.findings) if job else plan
     print_result(stdout, *describe(plan), *plan.findings, as_json=plan.to_dict() if options.json else None)
     return FINE if plan.fits and all(finding.severity != "error" for finding in plan.findings) else FOUND
 

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from ..planning.plan import Plan
 
 _CHART_ROWS, _CHART_WIDTH = 12, 44
+_HOW_TO_PASTE = """Add the flags to your command, under `hf-freeze run`. --dtype, --use_peft, --lora_* and --load_in_4bit are TRL's; in a
+script of your own, load the model so. LoRA and few layers want a higher learning rate than full tuning."""
 
 
 def describe(plan: "Plan") -> list[str]:
@@ -54,9 +56,10 @@ def _recipes(plan: "Plan") -> list[str]:
             *(f"     - {caveat}" for caveat in recipe.caveats),
             f"     {recipe.flags}",
         ]
+    lines += [_HOW_TO_PASTE] * bool(plan.recipes)
     if plan.recipes and not plan.recipes[0].whole_layers and len(plan.recipes[0].layers) == plan.depth:
         lines.append("Here LoRA on every layer is the better choice: freezing more would only cost quality.")
-    for way in (way for way in plan.alternatives if way.fits and way.host_bytes):
+    for way in (way for way in plan.alternatives if way.fits and way.host_bytes and not plan.recipes):
         offload = f"As it is, your run would need a slow offload, and {size(way.host_bytes)} on the host:"
         lines += ["", offload, f"     {way.flags}"]
     return lines

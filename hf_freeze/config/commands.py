@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,8 +34,10 @@ _SPELLINGS = {
     "lr_scheduler_type": "lr_scheduler",
 }
 _MEANT = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
-ONLY_IN_TRL = ("dataset_text_field", "assistant_only_loss", "completion_only_loss")
-_READ = {*_SPELLINGS, *LENGTHS, *ONLY_IN_TRL}
+_ONLY_IN_TRL = ("dataset_text_field", "assistant_only_loss", "completion_only_loss")
+_TRLS_DATA, _TRLS_SETTINGS = {"dataset_name", "datasets"}, {"max_length", "packing", "use_peft", "lora_r", "beta"}
+_TRLS_DEFAULTS = {"dtype": "float32", "bf16": "true", "gradient_checkpointing": "true", "chunked_loss": "true"}
+_READ = {*_SPELLINGS, *LENGTHS, *_ONLY_IN_TRL}
 _READ |= {"load_in_4bit", "load_in_8bit", "chunked_loss", "loss_type", "padded", "flash_attention", "pure_bf16"}
 _READ |= {"lora_target_linear", "freeze_trainable_layers", "disable_gradient_checkpointing", "stage", "template"}
 _READ |= {"model_init_kwargs", "fsdp_version"}
@@ -140,8 +142,9 @@ def read_command(flags: Flags, needs_rank: bool = True) -> Command:
         command.ranks_per_machine = max(1, command.gpus // machines)
     is_packed = any(_Given({name: flags[name]}).get("packing", switch) for name in flags)
     command.padded = given.get("padded", switch, not is_packed)
-    is_trl = any(name in given for name in ONLY_IN_TRL) or given.get("loss_type") in ("nll", "dft", "chunked_nll")
-    command.chunked_loss = given.get("chunked_loss", switch, is_trl)
+    command.chunked_loss = given.get("chunked_loss", switch, False)
+    if is_trls(flags) and "beta" in flags:
+        command.not_modelled.append("preference training's pairs and reference model")
     if given.get("stage", default="sft") not in ("sft", "pt"):
         command.not_modelled.append(f"--stage {given.get('stage')}")
     for name, values in flags.items():
@@ -150,6 +153,21 @@ def read_command(flags: Flags, needs_rank: bool = True) -> Command:
             continue
         (command.not_modelled if _NOT_MODELLED.search(name) else command.unread).append(f"--{name}")
     return command
+
+
+def is_trls(flags: Flags) -> bool:
+    names = flags.keys()
+    if names & set(_ONLY_IN_TRL) or flags.get("loss_type") in (["nll"], ["dft"], ["chunked_nll"]):
+        return True
+    return bool(names & _TRLS_DATA and names & _TRLS_SETTINGS and not names & {"base_model", "block_size"})
+
+
+def framework_defaults(flags: Flags, also_given: Collection[str] = ()) -> Flags:
+    """What TRL does unasked, where Trainer does otherwise."""
+    given = {_MEANT.get(name, name).removeprefix("no_") for name in (*flags, *also_given)}
+    given |= {"bf16"} if flags.get("fp16") in ([], ["true"], ["True"]) or "fp16" in also_given else set()
+    given |= {"gradient_checkpointing"} if "activation_checkpointing" in given else set()
+    return {name: [value] for name, value in _TRLS_DEFAULTS.items() if name not in given and is_trls(flags)}
 
 
 def _loading_keywords(flags: Flags) -> Flags:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..findings import Finding, FreezeError
-from .commands import ONLY_IN_TRL, Flags, as_flags, as_words, read_command
+from .commands import Flags, as_flags, as_words, is_trls, read_command
 from .files import ConfigFile
 from .flags import FLAGS, misspelt_flag, options_from, take_flags
 from .settings import split_flags
@@ -18,7 +18,6 @@ _ONLY_IN_JOBS = {*FLAGS, "model", "output_dir", "dataset_name", "deepspeed", "le
 _ONLY_IN_JOBS |= {"per_device_train_batch_size", "lr_scheduler_type", "max_steps", "finetuning_type", "use_peft"}
 _ONLY_IN_OTHERS = {"zero_optimization", "distributed_type", "model_type"}
 UNPREFIXED = ("top_layers", "train_every", "stream_weights", "trainable_dtype", "untie_head", "slim_checkpoints")
-_TRLS_DATA, _TRLS_SETTINGS = {"dataset_name", "datasets"}, {"max_length", "packing", "lora_r", "beta"}
 _NAME_FILES = ("deepspeed", "fsdp_config", "accelerate_config", "config_file")
 
 
@@ -27,7 +26,6 @@ class Job:
     file: ConfigFile
     flags: Flags
     findings: list[Finding]
-    defaults: Flags  # of its framework, where Trainer's would understate the memory
 
     @property
     def accelerate_config(self) -> str | None:
@@ -36,11 +34,8 @@ class Job:
 
     def before(self, typed: Sequence[str]) -> list[str]:
         """Its keys as a command line that ends with what was typed, which wins."""
-        overridden, flags = (
-            {name.removeprefix("no_") for name, _ in split_flags(typed)},
-            {**self.defaults, **self.flags},
-        )
-        return [*as_words({name: values for name, values in flags.items() if name not in overridden}), *typed]
+        overridden = {name.removeprefix("no_") for name, _ in split_flags(typed)}
+        return [*as_words({name: values for name, values in self.flags.items() if name not in overridden}), *typed]
 
 
 def is_job(file: ConfigFile) -> bool:
@@ -61,14 +56,12 @@ def read_job(file: ConfigFile) -> Job:
         read_command(flags, needs_rank=False)
     # Not of its syntax, since we cannot know whose parser will read it.
     findings = [finding for finding in file.findings if finding.code != "syntax"] + keys_without_effect(file)
-    is_trls = "model_name_or_path" in flags and bool(flags.keys() & {"use_peft", *ONLY_IN_TRL})
-    is_trls |= "model_name_or_path" in flags and bool(flags.keys() & _TRLS_DATA and flags.keys() & _TRLS_SETTINGS)
-    switch = "use_peft" if is_trls else "adapter" if "base_model" in flags else None
+    switch = "use_peft" if is_trls(flags) else "adapter" if "base_model" in flags else None
     if switch and switch not in flags and (idle := next((key for key in flags if key.startswith("lora_")), None)):
         flags["use_peft"] = ["false"]
         message = f"{idle} has no effect without {switch}, so every weight trains."
         findings.append(Finding("idle-key", "note", message, f"Set {switch} if you meant LoRA.", *file.place_of(idle)))
-    return Job(file, flags, findings, {"dtype": ["float32"]} if is_trls else {})
+    return Job(file, flags, findings)
 
 
 def keys_without_effect(file: ConfigFile) -> list[Finding]:

@@ -41,13 +41,13 @@ def _lint_codes(given: Any, option: str) -> tuple[str, ...]:
 
 def _stop_or_warn(given: Any, option: str) -> str:
     if given not in ("stop", "warn"):
-        raise FreezeError(f"{option} is 'stop' or 'warn', not {given!r}.")
+        raise FreezeError(f"{option} can be 'stop' or 'warn', not {given!r}.")
     return str(given)
 
 
 def _float32(given: Any, option: str) -> str:
     if str(given).lower().removeprefix("torch.") not in ("fp32", "float32"):
-        raise FreezeError(f"{option} is 'float32', not {given!r}.")
+        raise FreezeError(f"{option} can only be 'float32', not {given!r}.")
     return "float32"
 
 

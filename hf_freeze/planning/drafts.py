@@ -98,9 +98,8 @@ def flags_for(run: Run, asked: Run) -> str:
     words, theirs = [], _flag_values(asked)
     for name, (value, default) in _flag_values(run).items():
         if value is not None and (value != default or theirs[name][0] != default):
-            values = (
-                value if isinstance(value, tuple) else () if value is True else ("false" if value is False else value,)
-            )
+            # A switch gets its value too, since TRL's --bf16 needs one.
+            values = value if isinstance(value, tuple) else [str(value).lower() if isinstance(value, bool) else value]
             words += [f"--{name}", *map(str, values)]
     words += ["--fsdp", "full_shard auto_wrap"] if run.settings.fsdp is not None else []
     return " ".join([shlex.join(words), *([deepspeed_flag(run.settings.deepspeed)] if run.settings.deepspeed else [])])

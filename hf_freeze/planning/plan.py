@@ -154,6 +154,7 @@ def _assumptions(
     loss = f"{settings.fused_loss}'s fused loss" if settings.fused_loss else "the model's own loss over all the logits"
     storage, quantizer = estimator.storage(settings, estimate.n), estimator.quantization
     lines = [
+        request.implied and f"the command is TRL's, whose defaults are {' '.join(request.implied)}",
         f"{type(model).__name__}, loaded in {str(source.dtype(loading)).removeprefix('torch.')} ({origin})",
         quantizer
         and estimator.packed

@@ -29,6 +29,7 @@ class Request:
     seq_len: int
     findings: list[Finding]
     without_bearing: list[str]
+    implied: list[str]  # the framework's defaults, as flags
 
 
 def read_request(args: Any, keywords: Mapping[str, Any], config: Config | None, stage: int | None) -> Request:
@@ -45,7 +46,8 @@ def read_request(args: Any, keywords: Mapping[str, Any], config: Config | None, 
     as_given = known_arguments(theirs) if is_typed else known_arguments(args) | known_arguments(theirs)
     flags = {name: values for name, values in flags.items() if name not in as_given and name not in theirs}
     named = commands.as_flags({name: value for name, value in theirs.items() if name not in as_given})
-    command = commands.read_command(flags | named)
+    implied = commands.framework_defaults(flags | named, as_given)
+    command = commands.read_command({**implied, **flags, **named})
     options = FreezeOptions(**{"n": 0, **command.freezing, **values_for(FreezeOptions, freezing), **ours})
     seq_len = max(length, options.seq_len or 0, *command.lengths.values())
     settings, findings = _settings(command, command.arguments | as_given, config, stage)
@@ -64,7 +66,13 @@ def read_request(args: Any, keywords: Mapping[str, Any], config: Config | None, 
             Finding("not-understood", "warning", f"Not understood, and so left out of the plan: {some(unknown, 30)}.")
         )
     others = [flag for flag in command.unread if flag not in unknown]
-    return Request(Run(command.loading, options, settings), seq_len, findings + misspelt_flags(args), others)
+    return Request(
+        Run(command.loading, options, settings),
+        seq_len,
+        findings + misspelt_flags(args),
+        others,
+        commands.as_words(implied),
+    )
 
 
 def _fields_of(args: Any) -> Mapping[str, Any]:

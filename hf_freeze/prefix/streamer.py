@@ -191,6 +191,6 @@ class Streamer:
             return []
         message = (
             f"The layers that backward crosses are copied twice for each batch, and {tokens:,} tokens are too few to "
-            f"hide that. A batch of about {self.tokens_to_hide_a_copy:,} would; accumulation does not help."
+            f"hide that. A batch of about {self.tokens_to_hide_a_copy:,} tokens would; accumulation does not help."
         )
         return [Finding("stream", "note", message)]

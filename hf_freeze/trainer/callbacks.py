@@ -28,7 +28,11 @@ def _taking(kind: type[Options]) -> Any:
 
     @wraps(kind.__init__)
     def initialize(self: _Callback, *args: Any, **kwargs: Any) -> None:
-        self.__setstate__({"_hf_freeze_options": kind(*args, **kwargs)})
+        try:
+            options = kind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(str(error).replace(f"{kind.__name__}.__init__", type(self).__name__)) from None
+        self.__setstate__({"_hf_freeze_options": options})
 
     return initialize
 

@@ -100,6 +100,10 @@ class Resume:
         differences = (
             f"Frozen only then: {some(sorted(then - now)) or 'none'}. Only now: {some(sorted(now - then)) or 'none'}."
         )
+        if now == then:
+            differences = (
+                "The same weights are frozen, so the model has others that train, as with or without untie_head."
+            )
         n, train_every = self.choice or (None, 1)
         spacing = f", and train_every {train_every}" if train_every > 1 else ""
         layers = "" if n is None else f" (freeze_top_layers was {n}{spacing})"

@@ -16,7 +16,7 @@ from ..freezing.apply import earlier_freeze, freeze_weights, model_parts
 from ..freezing.head import is_head_tied, record_split_head, untie_head
 from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.quantized import check_quantized_are_frozen
-from ..freezing.report import describe
+from ..freezing.report import describe, no_layer_trains
 from ..freezing.selection import Selection, select
 from ..launching.request import mark_as_frozen
 from ..models.tree import frozen_names
@@ -165,7 +165,7 @@ class ModelSetup:
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes)
         tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
-        tell(*earlier_freeze(trainer.model, selection))
+        tell(*earlier_freeze(trainer.model, selection), *no_layer_trains(trainer.model, selection))
 
     @tolerating_failure("Mending the engine's settings")
     def prepare_engine(self, selection: Selection) -> None:

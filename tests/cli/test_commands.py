@@ -22,6 +22,8 @@ from hf_freeze.cli import main
     [
         ("run plain.py --freeze_top_layers 2", "ended without a Trainer having been frozen"),
         ("run plain.py", "Say how many layers"),
+        ("run plain.py --config gone.yaml", "gone.yaml does not exist"),
+        ("run --freeze_also lm_head plain.py", "before any --freeze flag that takes a list"),
         ("run gone.py --freeze_top_layers 2", "gone.py does not exist"),
         ("run plain.py --freeze_top_layers", "needs a value"),
         ("run plain.py --freeze_top_layers half", "cannot be 'half'"),

@@ -1,6 +1,7 @@
 """`lint` and `plan` on a job's own file."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from helpers import tiny
 from helpers.configs import RUN_5
 from hf_freeze import FreezeError, lint_config
 from hf_freeze.cli import main
+from hf_freeze.config.flags import take_flags
 
 JOB = """# fine-tune
 model_name_or_path: m
@@ -20,6 +22,7 @@ per_device_train_batch_size: 2
 freeze_top_layers: 2
 """
 FLAGS = "m --seq_len 64 --bf16 --per_device_train_batch_size 2 --freeze_top_layers 2"
+FLAGS += " --dtype float32 --gradient_checkpointing --chunked_loss"  # TRL's defaults
 
 
 def write(name, text):
@@ -34,7 +37,7 @@ def plan(capsys):
 
     def planned(words):
         capsys.readouterr()
-        main(["plan", *words.split(), "--gpu_memory", "80GB", "--gpus", "2", "--json"])
+        main(["plan", *shlex.split(words), "--gpu_memory", "80GB", "--gpus", "2", "--json"])
         return {key: value for key, value in json.loads(capsys.readouterr().out).items() if key != "assumptions"}
 
     return planned
@@ -60,12 +63,25 @@ def test_the_command_line_wins_in_a_plan(plan):
 def test_what_a_framework_does_unasked_is_planned(plan):
     tiny.config(dtype="bfloat16").save_pretrained("m")
     trl = plan(write("trl.yaml", JOB + "lora_r: 4"))
-    assert trl["parts"] == plan(f"{FLAGS} --dtype float32")["parts"] and trl["findings"][0]["code"] == "idle-key"
+    assert trl["parts"] == plan(FLAGS)["parts"] and trl["findings"][0]["code"] == "idle-key"
     assert plan(write("trl.yaml", JOB + "fsdp: ''"))["parts"] == trl["parts"]
     axolotl = (
         "base_model: m\nsequence_len: 64\nadapter:\nlora_r: 4\nfsdp_version: 2\nfsdp_config: {offload_params: true}"
     )
     assert plan(write("axolotl.yaml", axolotl))["parts"] == plan("m --seq_len 64 --fsdp full_shard offload")["parts"]
+
+
+def test_trl_takes_every_flag_of_a_recipe_and_plans_the_same(plan):
+    from trl.scripts.sft import make_parser
+
+    job = write("job.yaml", JOB.replace("bf16: true", "bf16: false"))
+    recipes = plan(job)["recipes"]
+    for recipe in recipes:
+        theirs = take_flags(shlex.split(recipe["flags"]))[1]
+        make_parser().parse_args(theirs)
+        pasted = plan(f"{job} {recipe['flags']}")
+        assert pasted["peak_tensor_bytes"] + pasted["overhead_bytes"] == recipe["gpu_bytes"]
+    assert "--bf16" in recipes[0]["flags"]
 
 
 def test_a_models_config_is_no_job_and_may_follow_our_flags(plan):

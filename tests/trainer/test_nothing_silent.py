@@ -174,3 +174,19 @@ def test_verify_names_the_tensors_of_the_base_that_a_save_has_lost(kind):
     AutoModelForCausalLM.from_pretrained("m").save_pretrained("tuned")
     (finding,) = verify_checkpoint("tuned", base="m").findings
     assert finding.code == "lost-tensors" and "1 tensor(s) (mtp.fc.weight)" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("n", "tied", "warns"), [(4, False, True), (1.0, True, True), (1.0, False, False), (3, True, False)]
+)
+def test_a_count_that_leaves_no_layer_to_train_is_warned(n, tied, warns):
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(tie_word_embeddings=tied), FreezeTopN(n), max_steps=1)
+    assert any("[no-layer-trains]" in warning for warning in warnings) == warns
+
+
+def test_a_resume_without_untie_head_names_it():
+    saving = dict(save_strategy="steps", save_steps=2)
+    tiny.train(tiny.model(tie_word_embeddings=True), FreezeTopN(2, untie_head=True), **saving)
+    with pytest.raises(FreezeError, match="untie_head"):
+        tiny.train(tiny.model(tie_word_embeddings=True), FreezeTopN(2), resume="out/checkpoint-2", **saving)
