@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from ..planning.plan import Plan
 
 _CHART_ROWS, _CHART_WIDTH = 12, 44
-_HOW_TO_PASTE = """Add the flags to your command, under `hf-freeze run`. --dtype, --use_peft, --lora_* and --load_in_4bit are TRL's; in a
-script of your own, load the model so. LoRA and few layers want a higher learning rate than full tuning."""
+_HOW_TO_PASTE = (
+    "Add the flags to your command, under `hf-freeze run`. LoRA and few layers want a higher rate than full tuning.\n"
+    "--dtype, --use_peft, --lora_* and --load_in_4bit are TRL's flags; in a script of your own, load the model so."
+)
 
 
 def describe(plan: "Plan") -> list[str]:

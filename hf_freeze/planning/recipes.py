@@ -223,7 +223,7 @@ class RecipeSearch:
             "each step reads the frozen layers twice from the disk, which is many times slower": slowdown > 1.1
             and from_files,
             "a 4-bit base changes the model": draft.four_bit,
-            "without fp32 masters, bf16 rounds small updates away: it needs a rate of about 3e-4 or more": not draft.masters,
+            "with no fp32 masters, bf16 rounds small updates away: use a rate of 3e-4 or more": not draft.masters,
             "Adafactor needs a rate of its own": draft.optim == ADAFACTOR,
             "the head is frozen": draft.frozen_head,
             "so few layers tend to learn clearly less": self._quality(draft) == Quality.FEW_LAYERS,

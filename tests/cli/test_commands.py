@@ -32,13 +32,14 @@ from hf_freeze.cli import main
         ("plan m --seq_len 8 --use_peft", "give --lora_rank"),
         ("verify gone", "gone does not exist"),
         ("lint gone.json", "Cannot read gone.json"),
-        ("lint plain.py --max_steps x", "--max_steps takes a whole number"),
+        ("lint ds.json --max_steps x", "--max_steps takes a whole number"),
         ("plan m --gpu_memory 80GB", "give --seq_len"),
         ("freeze", "invalid choice"),
     ],
 )
 def test_what_cannot_be_done_is_status_2_with_no_traceback(words, message):
     Path("plain.py").write_text("print('no Trainer here')")
+    Path("ds.json").write_text(RUN_5)
     result = tiny.command(*words.split())
     assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (2, True, False)
 

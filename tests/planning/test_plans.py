@@ -171,7 +171,7 @@ def test_auto_plans_for_a_model_that_holds_a_hooks_handle(lora, capsys):
     subject.enable_input_require_grads()
     tiny.train(subject, FreezeTopN("auto", gpu_memory="80GB"), max_steps=1, **tiny.checkpointing("default"))
     printed = capsys.readouterr().err
-    assert "auto: 0 frozen layers" in printed and "rough" not in printed and "not predicted" not in printed
+    assert "auto: 0 frozen layers" in printed and "not modelled" not in printed and "not predicted" not in printed
 
 
 def test_auto_asks_for_what_it_cannot_know():
@@ -188,6 +188,7 @@ def test_auto_asks_for_what_it_cannot_know():
         on_cpu(FreezeTopN("auto"))
 
 
+@pytest.mark.slow
 def test_a_run_is_advised_spaced_layers_before_a_short_tail_and_they_fit():
     deep = dict(num_hidden_layers=16, hidden_size=64, intermediate_size=256)
     tiny.config(**deep).save_pretrained("config")

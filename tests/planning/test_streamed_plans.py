@@ -11,6 +11,7 @@ from hf_freeze.prefix.streamed_model import streamer_of
 SMALL_CARD = {**ONE, "gpu_memory": "24GB", "dtype": "bf16", "stream_weights": True}
 
 
+@pytest.mark.slow
 def test_a_72b_model_fits_24_gb_and_the_plan_gives_the_hosts_share():
     name = reported("qwen-72b")
     plan = plan_memory(name, n=-1, also=["lm_head"], host_memory="256GB", **SMALL_CARD)

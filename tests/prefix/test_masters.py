@@ -93,7 +93,7 @@ def test_a_model_in_fp32_is_left_as_it_is():
 
 
 def test_what_cannot_work_is_refused():
-    with pytest.raises(FreezeError, match="trainable_dtype is 'float32', not 'bfloat16'"):
+    with pytest.raises(FreezeError, match="trainable_dtype can only be 'float32', not 'bfloat16'"):
         FreezeTopN(2, trainable_dtype="bfloat16")
     with pytest.raises(FreezeError, match="Pass --fp16"):
         tiny.train(tiny.model().half(), FreezeTopN(2, trainable_dtype=torch.float32))

@@ -39,13 +39,18 @@ def stand_ins_seen(monkeypatch):
 @pytest.mark.smoke
 def test_no_patched_kernel_meets_a_stand_in_and_the_prediction_is_still_traced(stand_ins_seen, capsys):
     plan = plan_memory(
-        tiny.saved_model(use_cache=False), seq_len=10, gpu_memory="1GB", use_cpu=True, per_device_train_batch_size=2
+        tiny.saved_model(use_cache=False),
+        seq_len=10,
+        gpu_memory="1GB",
+        use_cpu=True,
+        per_device_train_batch_size=2,
+        padded=False,
     )
     with tiny.warned() as warnings:
         tiny.train(tiny.model(), FreezeTopN(1, gpu_memory=int(plan.by_n[3] * 1.02)), use_cpu=True)
     tiny.train(tiny.with_lora(tiny.model()), FreezeTopN("auto", gpu_memory="80GB"))
     assert plan.traced and not stand_ins_seen
-    assert f"need {plan.by_n[1] / 1024:.1f} KiB" in warnings[0] and "rough" not in capsys.readouterr().err
+    assert f"need {plan.by_n[1] / 1024:.1f} KiB" in warnings[0] and "not modelled" not in capsys.readouterr().err
 
 
 def test_training_does_not_wait_for_the_prediction_unless_strict(monkeypatch):
@@ -83,7 +88,7 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
     trace_process.shared.stop()
     monkeypatch.setattr("sys.executable", "/bin/false")
     assert tiny.train(tiny.model(), FreezeTopN("auto", gpu_memory="80GB")).state.global_step == 3
-    assert "rough formula" in capsys.readouterr().err
+    assert "could not be traced" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -91,7 +96,7 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
     [
         "trainer.advice:model_facts",
         "trainer.advice:run_rules",
-        "planning.live:Estimator",
+        "planning.twin:Estimator",
         "trainer.setup:describe",
         "trainer.setup:frozen_new_tokens",
         "prefix.narrowing:narrowable",
