@@ -64,12 +64,12 @@ def read_job(file: ConfigFile) -> Job:
     return Job(file, flags, findings)
 
 
-def keys_without_effect(file: ConfigFile) -> list[Finding]:
+def keys_without_effect(file: ConfigFile, own_names: Collection[str] = ()) -> list[Finding]:
     """Those that look meant for us: inside a block, or under the callback's name for them."""
     findings = []
     for key, line in file.lines.items():
         block, _, name = key.replace("-", "_").rpartition(".")
-        if (name in FLAGS and block) or (name in UNPREFIXED and not block):
+        if (name in FLAGS and block) or (name in UNPREFIXED and not block and name not in own_names):
             fix = "Move it to the top level." if block else f"Write freeze_{name}."
             findings.append(
                 Finding("misplaced-key", "warning", f"hf_freeze does not read {key}.", fix, file.name, line)

@@ -34,7 +34,10 @@ def take_job_keys(
                 tell(Finding("not-checked", "note", message))
         elif _mentions_ours(path):
             job = read_config(path, skip_tags=True)
-            tell(*keys_without_effect(job), *(each for each in job.findings if each.message.startswith("freeze")))
+            tell(
+                *keys_without_effect(job, own_names),
+                *(each for each in job.findings if each.message.startswith("freeze")),
+            )
             if (found := freeze_keys(job, own_names)) is None:
                 continue
             flags |= found

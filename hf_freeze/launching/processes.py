@@ -23,6 +23,7 @@ def run_script(words: Sequence[str], environment: Mapping[str, str]) -> int | st
     """Returns the script's exit status, as `sys.exit` takes it."""
     if environment and VARIABLE not in os.environ:
         TrainerWatch().start()
+    before = {name: os.environ[name] for name in environment if name in os.environ}
     os.environ.update(environment)
     # As `python SCRIPT` would have them.
     sys.argv = list(words)
@@ -31,6 +32,10 @@ def run_script(words: Sequence[str], environment: Mapping[str, str]) -> int | st
         runpy.run_path(words[0], run_name="__main__")
     except SystemExit as stop:
         return stop.code or 0
+    finally:
+        for name in environment:
+            os.environ.pop(name, None)
+        os.environ.update(before)
     return 0
 
 
