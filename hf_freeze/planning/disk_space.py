@@ -10,10 +10,10 @@ from torch import nn
 from ..checkpoints.layout import checkpoints_in
 from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
-from ..findings import Finding, FreezeError
+from ..findings import Finding
 from ..models.adapters import has_adapters
 from ..text import size
-from .states import Weight, checkpoint_bytes
+from .states import Weight, checkpoint_bytes, optimizer_family
 
 
 class DiskSpace:
@@ -23,9 +23,9 @@ class DiskSpace:
         sizes = ((w, 2 if narrow else w.element_size()) for w in model.parameters())
         weights = [Weight(full_shape(weight), item_size, weight.requires_grad, None) for weight, item_size in sizes]
         self.once = sum(int(w.numel * w.item_size) for w in weights if slim and not w.trainable)
-        try:
+        if optimizer_family(settings.argument("optim")) or settings.argument("save_only_model"):
             self.each = checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(model))
-        except FreezeError:  # an optimizer of unknown size
+        else:  # the planner's upper bound for its state would be a false alarm here
             self.each = sum(int(weight.numel * weight.item_size) for weight in weights if weight.trainable)
 
     def check(self, args: Any, state: Any) -> list[Finding]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import Trainer
 
 from helpers import tiny
 from helpers.damage import flip_a_bit, spoiling
@@ -129,3 +130,18 @@ def test_a_disk_that_cannot_hold_the_checkpoints_is_a_warning(monkeypatch):
         with tiny.warned() as warnings:
             tiny.train(tiny.model(), FreezeTopN(2), folder=f"out{expected}", **KEEPING_ONE)
         assert sum("disk-space" in text for text in warnings) == expected
+
+
+def test_an_optimizer_of_unknown_size_is_not_counted_as_adam_against_the_disk(monkeypatch):
+    class Stateless(Trainer):
+        def create_optimizer(self, *_, **__):
+            self.optimizer = torch.optim.SGD([weight for weight in self.model.parameters() if weight.requires_grad])
+            return self.optimizer
+
+    settings = dict(kind=Stateless, optim="galore_adamw", **KEEPING_ONE)
+    tiny.train(tiny.model(), FreezeTopN(2), folder="measure", **settings)
+    one = sum(path.stat().st_size for path in Path("measure/checkpoint-6").iterdir())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 2.2 * one}))
+    with tiny.warned() as warnings:
+        tiny.train(tiny.model(), FreezeTopN(2), **settings)
+    assert not any("disk-space" in text for text in warnings)
