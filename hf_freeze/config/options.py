@@ -11,6 +11,7 @@ from ..text import suggestion
 from .parsing import (
     AUTO,
     Amount,
+    dtype_name,
     folder_path,
     module_path,
     parse_amount,
@@ -46,7 +47,7 @@ def _stop_or_warn(given: Any, option: str) -> str:
 
 
 def _float32(given: Any, option: str) -> str:
-    if str(given).lower().removeprefix("torch.") not in ("fp32", "float32"):
+    if dtype_name(given) != "float32":
         raise FreezeError(f"{option} can only be 'float32', not {given!r}.")
     return "float32"
 

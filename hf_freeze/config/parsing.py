@@ -99,6 +99,12 @@ def parse_size(given: Any, option: str, *, card: bool = False) -> int:
     return int(float(match[1]) * 1024 ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0))
 
 
+def dtype_name(given: Any) -> str:
+    """torch's name for it. Any other word, such as "auto", is only put in lower case."""
+    name = str(given).lower().removeprefix("torch.")
+    return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}.get(name, name)
+
+
 def switch(given: Any, option: str) -> bool:
     word = str(given).strip().lower()
     if word not in TRUE_WORDS + FALSE_WORDS:

@@ -173,7 +173,9 @@ class RunSettings:
 
     @property
     def checkpoint_pattern(self) -> tuple[bool, ...]:
-        """Whether each layer is checkpointed, if the run checkpoints at all. It repeats through the depth."""
+        """Whether each layer is checkpointed. It repeats through the depth."""
+        if not self.checkpointing:
+            return (False,)
         every = positive_int(self.checkpointing_keywords.get("every_n_layers", 1), "every_n_layers")
         return self.checkpointed_by_hand or (True, *[False] * (min(every, _MOST_LAYERS) - 1))
 

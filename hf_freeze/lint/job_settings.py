@@ -10,10 +10,9 @@ from ..config.commands import Command, read_command
 from ..config.files import ConfigFile
 from ..config.flags import options_from, take_flags
 from ..config.jobs import Job
+from ..config.parsing import dtype_name
 from ..config.settings import ModelFacts, split_flags
 from ..config.sources import SettingsAndFindings, from_arguments, misspelt_flags, with_config
-
-_NARROW = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16", "float16": "float16", "half": "float16"}
 
 
 def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> SettingsAndFindings:
@@ -26,7 +25,7 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
         findings += more
     # PEFT keeps adapters in fp32.
     has_masters = command.loading.lora_rank or freezing.freeze_trainable_dtype or "trainable_dtype" in command.freezing
-    if not has_masters and (dtype := _NARROW.get(_loaded_dtype(command))):
+    if not has_masters and (dtype := _loaded_dtype(command)) in ("bfloat16", "float16"):
         settings = replace(settings, model=ModelFacts(frozenset({dtype})))
     settings = replace(settings, places={**_places(job.file, typed), **settings.places})
     return settings, [*job.findings, *findings, *misspelt_flags(words)]
@@ -42,9 +41,9 @@ def _places(file: ConfigFile, typed: Sequence[str]) -> dict[str, tuple[str, int 
 
 def _loaded_dtype(command: Command) -> str:
     """Only if the job says. For "auto", that takes a model on this disk."""
-    dtype = str(command.loading.dtype).lower().removeprefix("torch.")
+    dtype = dtype_name(command.loading.dtype)
     if dtype == "auto" and command.model:
         with suppress(OSError, ValueError, AttributeError, RecursionError):
             config = json.loads(Path(command.model, "config.json").read_bytes())
-            return str(config.get("dtype") or config.get("torch_dtype"))
+            return dtype_name(config.get("dtype") or config.get("torch_dtype"))
     return dtype

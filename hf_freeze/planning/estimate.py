@@ -250,7 +250,7 @@ class Estimator:
             self.seq_len,
             autocast,
             narrowed=engine in ("one process", "DDP"),
-            checkpointed=settings.checkpoint_pattern if settings.checkpointing else (False,),
+            checkpointed=settings.checkpoint_pattern,
             on_gpu=not settings.argument("use_cpu"),
             has_flash_attention=not (settings.old_gpu and needs_mask),
             padded=settings.padded and batch_size > 1 and needs_mask,

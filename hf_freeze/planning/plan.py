@@ -9,7 +9,7 @@ import torch
 
 from ..config.cards import smaller_card_note
 from ..config.options import FreezeOptions
-from ..config.parsing import Amount, Patterns, parse_size, split_names
+from ..config.parsing import Amount, Patterns, dtype_name, parse_size, split_names
 from ..config.settings import RunSettings
 from ..config.sources import Config, zero_config
 from ..findings import Finding, FreezeError
@@ -83,9 +83,7 @@ def plan_memory(
     frozen_layers, train_every = estimator.choose(settings, room_for_auto(settings, machine.gpu))
     estimator = estimator.with_options(train_every=train_every)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
-    estimate, place = estimator.estimate(settings, frozen_layers), ""
-    if estimate.streamed_bytes:
-        estimate, place = source.with_streamed_weights(estimator, estimate, settings)
+    estimate, place = source.estimate(estimator, settings, frozen_layers)
     fits_host = machine.host is None or estimate.host_bytes <= machine.host
     is_the_best = (
         fits_host and estimate.total <= roomy(settings, machine.gpu) and not frozen_layers and train_every == 1
@@ -149,13 +147,13 @@ def _assumptions(
     model, engine = next(iter(pretrained_models(estimator.model).values())), engine_name(settings)
     origin = "as from_pretrained would; --dtype changes it" if loading.dtype in (None, "auto") else "as asked"
     padding = "some of them padded (else --padded false)" if settings.padded and batch > 1 else "without padding"
-    pattern = settings.checkpoint_pattern if settings.checkpointing else (False,)
+    pattern = settings.checkpoint_pattern
     checkpointing = "on" if all(pattern) else f"one layer in {len(pattern)}" if any(pattern) else "off"
     loss = f"{settings.fused_loss}'s fused loss" if settings.fused_loss else "the model's own loss over all the logits"
     storage, quantizer = estimator.storage(settings, estimate.n), estimator.quantization
     lines = [
         request.implied and f"the command is TRL's, whose defaults are {' '.join(request.implied)}",
-        f"{type(model).__name__}, loaded in {str(source.dtype(loading)).removeprefix('torch.')} ({origin})",
+        f"{type(model).__name__}, loaded in {dtype_name(source.dtype(loading))} ({origin})",
         quantizer
         and estimator.packed
         and f"frozen linear layers are quantized by {method_of(quantizer)}; all else keeps that dtype",

@@ -43,7 +43,7 @@ class Quality(IntEnum):
 
     FULL = 0
     MOST_LAYERS = 1  # LoRA on all of them, or half of them whole
-    SPACED = 2  # an eighth or more
+    SPACED = 2  # a tenth or more
     ROUNDED = 3  # a 4-bit base, or no fp32 masters
     FEW_LAYERS = 4
 
@@ -145,10 +145,7 @@ class RecipeSearch:
 
     def _plan(self, draft: Draft) -> tuple[Run, Estimator, Estimate, str]:
         run, estimator = self._set_up(draft)
-        estimate, place = estimator.estimate(run.settings, draft.n), ""
-        if estimate.streamed_bytes:
-            estimate, place = self.source.with_streamed_weights(estimator, estimate, run.settings)
-        return run, estimator, estimate, place
+        return run, estimator, *self.source.estimate(estimator, run.settings, draft.n)
 
     def _might_fit(self, draft: Draft) -> bool:
         try:

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from ..checkpoints.layout import safetensors_in
 from ..config.commands import Loading
 from ..config.options import FreezeOptions
+from ..config.parsing import dtype_name
 from ..config.settings import RunSettings
 from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
@@ -28,7 +29,6 @@ from .estimate import Estimate, Estimator
 from .hardware import Machine
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "half": torch.float16}
 KEPT_CHECKPOINTS = 2  # the new one is written before the old one goes
 
 
@@ -39,11 +39,11 @@ class ModelSource:
         self.config, self.machine = load_config(name, trust_remote_code), machine
         self._trusts, self._options, self._seq_len, self._trace = trust_remote_code, options, seq_len, trace
         self._files = {tensor.name: tensor.path for tensor in safetensors_in(Path(name))} if Path(name).is_dir() else {}
-        self._stored_as = _DTYPES.get(_name_of(self.config.dtype))
+        self._stored_as = _DTYPES.get(dtype_name(self.config.dtype))
         self._built, self._loaded = cache(self._build), cache(self._load)
 
     def dtype(self, loading: Loading) -> torch.dtype:
-        name = _name_of(loading.dtype)
+        name = dtype_name(loading.dtype)
         if loading.dtype is not None and name != "auto" and name not in _DTYPES:
             raise FreezeError(f"dtype cannot be {loading.dtype!r}. Give float32, bfloat16, float16 or auto.")
         if name in _DTYPES:
@@ -53,7 +53,7 @@ class ModelSource:
         return torch.float16 if quantization.described(self.config, loading) else torch.float32
 
     def estimator(self, loading: Loading) -> Estimator:
-        return self._loaded(replace(loading, dtype=_name_of(self.dtype(loading))))
+        return self._loaded(replace(loading, dtype=dtype_name(self.dtype(loading))))
 
     def _load(self, loading: Loading) -> Estimator:
         estimator = self._built(replace(loading, bits=None, double_quant=False))
@@ -84,10 +84,11 @@ class ModelSource:
             matrix = file.get_slice(key)
             return is_lossless(matrix[: 1 + SAMPLED_ELEMENTS // math.prod(matrix.get_shape()[1:])], dtype)
 
-    def with_streamed_weights(
-        self, estimator: Estimator, estimate: Estimate, settings: RunSettings
-    ) -> tuple[Estimate, str]:
-        """With the host's share of them, and where they are."""
+    def estimate(self, estimator: Estimator, settings: RunSettings, n: int) -> tuple[Estimate, str]:
+        """With the host's share of any streamed weights, and where they are."""
+        estimate = estimator.estimate(settings, n)
+        if not estimate.streamed_bytes:
+            return estimate, ""
         ranks, host = settings.world_size or 1, self.machine.host
         copies, staging = estimate.streamed_bytes * ranks, STAGING_BUFFERS * STAGING_BYTES * ranks
         weights = estimator.selector.weights
@@ -114,7 +115,3 @@ class ModelSource:
             else whole * (1 + estimator.options.slim_checkpoints)
         )
         return int((0 if self._files else stored) + KEPT_CHECKPOINTS * estimate.checkpoint_bytes + saves)
-
-
-def _name_of(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.").lower()

@@ -101,7 +101,7 @@ def _streamed(
         return loaded.streamable(stack).plan(loaded.dtypes, stack.depth)
     plan = loaded.streamable(stack).plan(selection.frozen, selection.first_crossed)
     # Without checkpointing, autograd would hold on to every layer that it was lent.
-    return plan if settings.checkpointing and all(settings.checkpoint_pattern) else plan.keeping(math.inf)
+    return plan if all(settings.checkpoint_pattern) else plan.keeping(math.inf)
 
 
 def _with_masters(plan: StoragePlan, masters: dict[str, torch.dtype], settings: RunSettings) -> StoragePlan:
