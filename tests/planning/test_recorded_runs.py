@@ -23,6 +23,18 @@ def test_the_runs_of_small_cards_are_within_5_percent(key):
     assert plan.peak_tensor_bytes == pytest.approx(row["max_allocated"], rel=0.05) and not plan.not_modelled
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not tiny.V5, reason="they ran under transformers 5")
+@pytest.mark.parametrize(
+    "run",
+    [{"model": "qwen2.5-0.5b", "bf16": False}, {"model": "gpt2-large"}, {"model": "tinyllama-1.1b", "padded": True}],
+    ids=["grouped queries in fp32", "autocast's fp32 operators", "padding"],
+)
+def test_what_only_one_run_shows_is_within_5_percent(run):
+    (row,) = (row for row in ROWS if run.items() <= row.items())
+    assert plan_for(row).peak_tensor_bytes == pytest.approx(row["max_allocated"], rel=0.05)
+
+
 def test_the_overhead_covers_what_the_allocator_reserved_in_most_runs():
     shares = [row["max_reserved"] / row["max_allocated"] - 1 for row in ROWS]
     assert statistics.median(shares) <= ALLOCATOR_SHARE <= statistics.quantiles(shares)[-1]
