@@ -48,25 +48,42 @@ def tell(*messages: Finding | str, heading: str = "", stop: bool = True) -> None
     raised together under the heading, on every rank that has them; without `stop` they are shown as warnings are.
     """
     errors = [item for item in messages if stop and isinstance(item, Finding) and item.severity == "error"]
-    for item in (item for item in messages if item not in errors and _is_main_process()):
+    for item in (item for item in messages if item not in errors and _rank() == 0):
         with _clear_of_progress_bars():
             if isinstance(item, str) or item.severity == "note":
-                print(f"hf_freeze: {printable(str(item), keep=chr(10))}", file=sys.stderr, flush=True)
+                _print(str(item))
             else:
                 _warn(str(item))
     if errors:
         raise FreezeError("\n".join([heading, *map(str, errors)]).strip())
 
 
+def must_stop_the_run(error: BaseException) -> bool:
+    """Whether this is a verdict, and no failure of ours. A warning is raised only if the user asked for that."""
+    return isinstance(error, (FreezeError, Warning))
+
+
 @contextmanager
-def tolerating_failure(of: str) -> Iterator[None]:
-    """Around a check or an optimization: if our own code fails in it, that is one line, and the run goes on."""
+def tolerating_failure(of: str, is_shared: bool = False) -> Iterator[None]:
+    """Around a check or an optimization: if our own code fails in it, that is one line, and the run goes on.
+
+    The block must change no weight and must not communicate; `ranks.tolerating_together` is for one that does.
+    A rank reports its own failure, unless that `is_shared` with the main process.
+    """
     try:
         yield
-    except (FreezeError, Warning):  # a warning is raised only if the user asked for that
-        raise
     except Exception as error:
-        tell(Finding("not-checked", "note", f"{of} failed, and the run goes on without it ({cause(error)})"))
+        if must_stop_the_run(error):
+            raise
+        where = f" on rank {_rank()}" if _rank() else ""
+        note = Finding("not-checked", "note", f"{of} failed{where}, and the run goes on without it ({cause(error)})")
+        if _rank() == 0 or not is_shared:
+            with _clear_of_progress_bars():
+                _print(str(note))
+
+
+def _print(text: str) -> None:
+    print(f"hf_freeze: {printable(text, keep=chr(10))}", file=sys.stderr, flush=True)
 
 
 def _warn(text: str) -> None:
@@ -83,9 +100,10 @@ def _clear_of_progress_bars() -> AbstractContextManager[Any]:
     return sys.modules["tqdm"].tqdm.external_write_mode(sys.stderr) if "tqdm" in sys.modules else nullcontext()
 
 
-def _is_main_process() -> bool:
+def _rank() -> int:
     # A hand-written loop may freeze before it joins the process group.
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
-        return bool(dist.get_rank() == 0)
-    return os.environ.get("RANK", "0") == "0"
+        return int(dist.get_rank())
+    rank = os.environ.get("RANK", "0")
+    return int(rank) if rank.isdecimal() else 0

@@ -1,4 +1,4 @@
-"""The tests run on a GPU where one is visible, and from a checkout with the package not installed."""
+"""The tests run on a CPU, on the simulated card or on a GPU, and from a checkout with the package not installed."""
 
 import gc
 import os
@@ -24,6 +24,15 @@ pytest.register_assert_rewrite("helpers")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=12, help="how many runs test_twins.py draws")
+    parser.addoption("--card", action="store_true", help="run on the simulated card")
+
+
+def pytest_configure(config):
+    from helpers import card
+
+    if config.getoption("card") and not card.why_unavailable():
+        card.install()
+        card.pass_on_to_children()
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +54,13 @@ def isolated(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     import torch
 
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    from helpers import card
+
+    if item.config.getoption("card") and not card.is_installed():
+        pytest.skip(card.why_unavailable())
+    if item.get_closest_marker("card") and not card.is_installed():
+        pytest.skip("needs the simulated card: pass --card")
+    if item.get_closest_marker("gpu") and (card.is_installed() or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
 
 

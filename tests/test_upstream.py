@@ -20,12 +20,14 @@ NAMES = [
     "transformers.trainer:deepspeed_load_checkpoint",
     "transformers.integrations.deepspeed:_hf_deepspeed_config_weak_ref",
     "transformers:PreTrainedModel._from_config",
+    "transformers:PreTrainedModel._hf_peft_config_loaded",
     "transformers:PreTrainedModel._no_split_modules",
     "transformers:PreTrainedModel._keys_to_ignore_on_save",
     "transformers:LlamaConfig._attn_implementation",
     "transformers:AutoModel._model_mapping",
     *(
         [
+            "transformers.modeling_utils:revert_weight_conversion",
             "transformers.core_model_loading:rename_source_key",
             "transformers.conversion_mapping:get_model_conversion_mapping",
         ]
@@ -39,6 +41,7 @@ NAMES = [
     "torch.nn:Module._call_impl",
     "torch:Tensor._version",
     "torch:_C._current_graph_task_id",
+    "torch.autograd:Variable._execution_engine.queue_callback",
     "torch.nn:Module._apply",
     "transformers.modeling_utils:safe_save_file",
     "torch.distributed:Reducer._get_zeros_like_grad_buckets",

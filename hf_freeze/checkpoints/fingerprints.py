@@ -8,7 +8,7 @@ from torch import nn
 
 from ..engines import ranks
 from ..engines.tensors import is_sharded_in_order, local_part
-from ..models.mapped_files import FileSpan, as_bytes, span_of
+from ..models.mapped_files import FileSpan, as_array, span_of
 from ..models.tree import parameters_by_name
 from .bit_sums import ROW, BitSums
 from .expected_weights import ExpectedWeights
@@ -38,7 +38,7 @@ def take_fingerprints(
         )
         return dict(zip(on_host, summaries, strict=True)) | {n: on_device(p) for n, p in parts.items() if not p.is_cpu}
 
-    by_rank = ranks.gather(ranks.run_or_fail_together(summarize_all)) if sharded else [summarize_all()]
+    by_rank = ranks.gather(summarize_all()) if sharded else [summarize_all()]
     fingerprints = {}
     for name in weights.keys() & expected.shapes.keys():
         parts = [summary[name] for summary in by_rank if name in summary]
@@ -51,7 +51,7 @@ def take_fingerprints(
 def _on_host(weight: torch.Tensor, flat: torch.Tensor) -> Summary:
     span = span_of(weight)
     if span is None:
-        return summarize(memoryview(as_bytes(flat).numpy()), _STORED_AS[flat.dtype])
+        return summarize(memoryview(as_array(flat)), _STORED_AS[flat.dtype])
     # A streamed weight that is still as its file has it is read once in a run.
     if span.is_untouched() and span in _of_files:
         return _of_files[span]

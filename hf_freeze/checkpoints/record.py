@@ -29,11 +29,18 @@ class Record:
     train_every: int = 1  # absent from the first release's records
 
     def write(self, folder: Path) -> None:
-        """In place, since some disks have no rename. A save is sound without it, so it never fails one."""
+        """Write it in place, since some disks have no rename.
+
+        A save is sound without a record, but not beside half of one, or an earlier save's. So a failure leaves none.
+        """
+        path = folder / RECORD_NAME
         with tolerating_failure(f"Writing {RECORD_NAME}"):
             folder.mkdir(parents=True, exist_ok=True)
             content = {"format_version": FORMAT_VERSION, **asdict(self)}
-            (folder / RECORD_NAME).write_text(json.dumps(content, separators=(",", ":")))
+            path.write_text(json.dumps(content, separators=(",", ":")))
+            return
+        if path.is_file():
+            path.unlink()
 
 
 def read_record(folder: Path) -> Record | None:

@@ -16,6 +16,13 @@ from .expected_weights import ExpectedWeights
 from .layout import safetensors_in
 
 
+def has_keys_under_other_names(model: nn.Module, folder: Path) -> bool:
+    """Whether the folder holds a tensor that loading by name would pass over."""
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    names |= {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    return any(tensor.name not in names for tensor in safetensors_in(folder))
+
+
 def restore_weights(model: nn.Module, expected: ExpectedWeights, folder: Path, names: Collection[str] = ()) -> int:
     """Copy in the named weights, or else those that are saved under other names. Under ZeRO-3 all ranks call it."""
     homes = {tensor.name: tensor.path for tensor in safetensors_in(folder)}

@@ -21,6 +21,7 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "TRUE": "true
 _TYPOGRAPHY = str.maketrans("“”‘’\xa0\udc93\udc94\udc91\udc92\udca0", "\"\"'' " * 2, "\u200b\ufeff")
 _CURLY = "“”‘’\udc91-\udc94"
 _PASTED_YAML = re.compile(rf"(?m)(?<=[:-]\s)[{_CURLY}][^{_CURLY}\n]*[{_CURLY}](?= *$| +#)|[\xa0\udca0\u200b\ufeff]")
+_MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
 @dataclass
@@ -159,15 +160,24 @@ def _parse_yaml(text: str, config: ConfigFile, skip_tags: bool) -> Any:
 
 def _locate_nodes(root: Any, config: ConfigFile) -> None:
     """Aliases are followed and counted, so a file that expands without bound is refused before it is loaded."""
-    pending, count = [(root, list[str]())], 0
+    pending, count = [(root, list[str](), False)], 0
     while pending:
-        node, path = pending.pop()
+        node, path, is_merged = pending.pop()
         children = getattr(node, "value", "")
         for index, child in enumerate(children if isinstance(children, list) else ()):
             count += 1
             _refuse_past_limits(config, len(path), count)
             key, value = child if isinstance(child, tuple) else (None, child)
+            if key is not None and key.tag == _MERGE_TAG:
+                # What `<<:` brings in belongs to this block, and yields to the block's own keys.
+                sources = value.value if value.id == "sequence" else [value]
+                count += len(sources)
+                pending[:0] = [(source, path, True) for source in reversed(sources)]
+                continue
             name = key.value if key is not None and isinstance(key.value, str) else f"[{index}]"
-            if key is not None:
-                config.note_key(".".join([*path, name]), key.start_mark.line + 1, "The last one wins.")
-            pending.append((value, [*path, name]))
+            dotted = ".".join([*path, name])
+            if key is not None and is_merged:
+                config.lines.setdefault(dotted, key.start_mark.line + 1)
+            elif key is not None:
+                config.note_key(dotted, key.start_mark.line + 1, "The last one wins.")
+            pending.append((value, [*path, name], is_merged))

@@ -10,7 +10,7 @@ from typing import Any
 from ..findings import FreezeError
 from ..text import nearest
 from .options import FreezeOptions, LintOptions, Options, VerifyOptions
-from .parsing import switch
+from .parsing import means_off, switch
 
 
 def _flags_of(kind: type[Options]) -> Iterator[tuple[str, tuple[type[Options], Field[Any]]]]:
@@ -41,7 +41,8 @@ def options_from(flags: Any) -> list[Options]:
     """Checks every value. Nothing is asked for unless there is something to freeze."""
     if flags.freeze_top_layers is None and not flags.freeze_also and flags.freeze_train_every in (1, None):
         for name, (_, option) in FLAGS.items():
-            if getattr(flags, name) not in (option.default, None, [], False):
+            value = getattr(flags, name)
+            if value not in (option.default, None, []) and not means_off(value):
                 raise FreezeError(f"--{name} has no effect without --freeze_top_layers (0 freezes nothing).")
         return []
     freezing = FreezeOptions(**{"n": 0, **values_for(FreezeOptions, flags)})
@@ -99,4 +100,7 @@ def take_flags(words: Sequence[str], defaults: Mapping[str, list[str]] | None = 
         parser.parse_args([f"--{name}={value}" for value in values], flags)
     for name in (name for name, (_, option) in FLAGS.items() if isinstance(option.default, bool)):
         setattr(flags, name, switch(getattr(flags, name), f"--{name}"))
+    for name, (_, option) in FLAGS.items():
+        if option.default is None and means_off(getattr(flags, name)):
+            setattr(flags, name, None)
     return flags, rest

@@ -69,7 +69,11 @@ def keys_without_effect(file: ConfigFile, own_names: Collection[str] = ()) -> li
     findings = []
     for key, line in file.lines.items():
         block, _, name = key.replace("-", "_").rpartition(".")
-        if (name in FLAGS and block) or (name in UNPREFIXED and not block and name not in own_names):
+        # A block of defaults that `<<:` brings to the top level is read there.
+        is_also_at_top = key.rpartition(".")[2] in file.data
+        if (name in FLAGS and block and not is_also_at_top) or (
+            name in UNPREFIXED and not block and name not in own_names
+        ):
             fix = "Move it to the top level." if block else f"Write freeze_{name}."
             findings.append(
                 Finding("misplaced-key", "warning", f"hf_freeze does not read {key}.", fix, file.name, line)

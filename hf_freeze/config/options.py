@@ -13,6 +13,7 @@ from .parsing import (
     Amount,
     dtype_name,
     folder_path,
+    means_off,
     module_path,
     parse_amount,
     parse_size,
@@ -58,8 +59,9 @@ class Options:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            if (given := getattr(self, item.name)) is not None or item.default is not None:
-                object.__setattr__(self, item.name, item.metadata["parse"](given, item.name))
+            given = getattr(self, item.name)
+            is_unset = item.default is None and (given is None or means_off(given))
+            object.__setattr__(self, item.name, None if is_unset else item.metadata["parse"](given, item.name))
 
 
 @dataclass(frozen=True)

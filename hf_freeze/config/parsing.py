@@ -13,6 +13,8 @@ from .cards import CARD_NAMES, card_sold_as, named_card
 
 AUTO = "auto"
 TRUE_WORDS, FALSE_WORDS = ("true", "1", "yes", "y", "t", "on"), ("false", "0", "no", "n", "f", "off")
+# What people write for "none" where a name is expected, and what a YAML file's `false` or `no` becomes.
+_OFF_WORDS, _ON_WORDS = ("false", "no", "off", "none", "null"), ("true", "yes", "on")
 Amount = int | float | str
 Patterns = str | Iterable[str] | None
 
@@ -112,6 +114,11 @@ def switch(given: Any, option: str) -> bool:
     return word in TRUE_WORDS
 
 
+def means_off(given: Any) -> bool:
+    """Whether this is False or a word for it. A path is never such a word."""
+    return isinstance(given, bool | str) and str(given).strip().lower() in _OFF_WORDS
+
+
 def module_path(given: Any, option: str) -> str:
     if not isinstance(given, str):
         raise FreezeError(f"{option} takes a dotted path such as 'model.layers', not {given!r}.")
@@ -119,6 +126,8 @@ def module_path(given: Any, option: str) -> str:
 
 
 def folder_path(given: Any, option: str) -> Path:
+    if isinstance(given, str) and given.strip().lower() in _ON_WORDS:
+        raise FreezeError(f"{option} takes the path of a folder, not {given!r}. For one of that name, write ./{given}.")
     if not isinstance(given, str | os.PathLike) or given == "":
         raise FreezeError(f"{option} takes the path of a folder, not {given!r}.")
     return Path(given).expanduser()

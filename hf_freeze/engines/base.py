@@ -88,6 +88,9 @@ class Engine:
         """Whether ranks fall out of step when a trainable weight gets no gradient on one of them."""
         return isinstance(wrapped, DistributedDataParallel) and not wrapped.find_unused_parameters
 
+    def reshard(self, model: nn.Module) -> None:
+        """Let go of any weights that an evaluation has left gathered."""
+
     def writes_later(self, path: Path) -> bool:
         """Whether this file of a checkpoint may still be on its way when the save returns."""
         return False

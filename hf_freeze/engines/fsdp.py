@@ -94,6 +94,11 @@ class Fsdp2(Engine):
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         return True
 
+    def reshard(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
 
 class Fsdp1(Fsdp2):
     """A unit is one flat tensor, and it gets a whole gradient if any part of it trains."""

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 import torch.distributed as dist
 
+from . import ranks
+
 
 def is_zero3(weight: torch.Tensor) -> bool:
     return hasattr(weight, "ds_id")
@@ -45,4 +47,5 @@ def gathered(weight: torch.Tensor, writable: bool = False) -> AbstractContextMan
         return nullcontext()
     import deepspeed
 
+    ranks.meet()
     return deepspeed.zero.GatheredParameters([weight], modifier_rank=0 if writable else None)

@@ -19,6 +19,15 @@ _TIES = "tie_word_embeddings"
 # used lie within 0.07 of each other, and those of ordinary text at 0.3 or more from any other.
 _TWIN_DISTANCE = 0.1
 _COLUMNS, _BATCHES = 64, 16
+# By model type, the servers that use the embeddings as the head, or refuse a config that says otherwise.
+_ALWAYS_TIED_BY = {
+    "cohere": "vLLM",
+    "cohere2": "vLLM",
+    "gemma": "llama.cpp",
+    "gemma2": "vLLM and llama.cpp",
+    "gemma3n_text": "vLLM",
+    "lfm2": "vLLM",
+}
 
 
 def _head(model: nn.Module) -> tuple[Any, Any]:
@@ -60,6 +69,22 @@ def record_split_head(model: nn.Module) -> list[Finding]:
         return [Finding("lost-in-save", "warning", message, "Tie them again, with model.tie_weights().")]
     _untie_in_config(owner)
     return [Finding("lost-in-save", "warning", f"{message} It is now false.", f"Set config.{_TIES} = False yourself.")]
+
+
+def head_that_servers_drop(model: nn.Module) -> list[Finding]:
+    """A warning if the head trains apart from the embeddings, in a model whose head some servers never read."""
+    owner, head = _head(model)
+    if head is None or not head.weight.requires_grad or is_head_tied(model):
+        return []
+    model_type = getattr(text_config(owner), "model_type", "")
+    if model_type not in _ALWAYS_TIED_BY:
+        return []
+    message = (
+        f"The head trains apart from the embeddings, but for {model_type} models {_ALWAYS_TIED_BY[model_type]} will "
+        "drop such a head, or refuse the model. transformers loads it."
+    )
+    fix = "To serve it there, leave the head tied. To train it with the embeddings, name it in keep."
+    return [Finding("head-not-served", "warning", message, fix)]
 
 
 def _untie_in_config(owner: Any) -> None:

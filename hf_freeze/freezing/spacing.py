@@ -1,5 +1,6 @@
-"""What the report says of where the trainable layers lie."""
+"""Where trainable layers should lie, and what the report says of where they do."""
 
+import math
 from collections import Counter
 
 from torch import nn
@@ -9,6 +10,21 @@ from ..models.tree import modules_by_path, text_config
 from ..text import some
 from .selection import Selection
 from .stack import Stack
+
+
+def spacing_for(count: int, depth: int) -> tuple[int, int] | None:
+    """The N and the k that train `count` layers, of which the first is within the first quarter. None if none do."""
+    if count < 2:
+        return None
+    k = math.ceil((depth - 1 - depth // 4) / (count - 1))
+    first = depth - 1 - k * (count - 1)
+    return (first, k) if first >= 0 else None
+
+
+def spacings(depth: int) -> list[tuple[int, int]]:
+    """Each N and k worth advising, from the most layers to the fewest."""
+    spaced = (spacing_for(count, depth) for count in range(depth - 1, 1, -1))
+    return [*filter(None, spaced), (depth - 1, 1)]
 
 
 def layer_kinds(model: nn.Module, stack: Stack) -> list[str]:
@@ -50,5 +66,7 @@ def pointer_to_spacing(model: nn.Module, selection: Selection) -> str | None:
     advice = "layers that are spaced through the depth tend to learn more than the last ones, in a slower step"
     if count == 1:
         return f"{advice}: see train_every"
-    k = (depth - 1 - depth // 4) // (count - 1)
-    return f"{advice}: FreezeTopN({depth - 1 - k * (count - 1)}, train_every={k}) trains as many"
+    # Not every count can be spaced evenly. The next lower one takes no more memory.
+    n, k = next(filter(None, (spacing_for(fewer, depth) for fewer in range(count, 1, -1))))
+    trained = len(range(n, depth, k))
+    return f"{advice}: FreezeTopN({n}, train_every={k}) trains {'as many' if trained == count else trained}"

@@ -70,5 +70,7 @@ def _yaml_without_ours(path: Path) -> str:
         root: Any = yaml.compose(read_text(path)[0], yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise FreezeError(f"{path} is not valid YAML: {error}") from error
-    root.value = [(key, value) for key, value in root.value if not _is_ours(key.value)]
+    yaml.SafeLoader("").flatten_mapping(root)  # brings in the keys that `<<:` names, before the file's own
+    last_of_each = {(key.tag, str(key.value)): (key, value) for key, value in root.value}
+    root.value = [(key, value) for key, value in last_of_each.values() if not _is_ours(key.value)]
     return str(yaml.serialize(root))

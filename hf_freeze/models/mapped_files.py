@@ -7,19 +7,22 @@ import bisect
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..findings import FreezeError
+from ..findings import Finding, FreezeError, tell
 
 _PAGE, _PAGE_MAP = mmap.PAGESIZE, "/proc/self/pagemap"
+_BLOCK_BYTES = 2**24
 _spans = WeakTensorKeyDictionary()
 
 
@@ -29,7 +32,9 @@ class SourceFile:
     def __init__(self, path: str) -> None:
         self.path, self.descriptor = Path(path), os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        self.spans: weakref.WeakSet[FileSpan] = weakref.WeakSet()
         self._stamp = self._stamp_now()
+        self._checking = threading.Lock()
 
     def _stamp_now(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
@@ -38,12 +43,29 @@ class SourceFile:
     def is_at(self, path: Path) -> bool:
         return path.exists() and os.path.samestat(path.stat(), os.fstat(self.descriptor))
 
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(buffer) and (got := os.preadv(self.descriptor, [buffer[done:]], offset + done)):
+            done += got
+
     def check(self) -> None:
-        if self._stamp_now() != self._stamp:
-            raise FreezeError(
-                f"{self.path} has changed since the model was loaded, and streamed weights are read from it. "
-                "Restore the file, load the model again, and resume from the last checkpoint."
-            )
+        """Raise if the weights in the file have changed. A new time alone, as after `touch`, does not show that."""
+        if self._stamp_now() == self._stamp:
+            return
+        with self._checking:
+            stamp, spans = self._stamp_now(), list(self.spans)
+            if stamp == self._stamp:  # another thread has looked
+                return
+            is_resized = stamp[0] != self._stamp[0]
+            if is_resized or not all(span.is_as_first_read() for span in spans):
+                raise FreezeError(
+                    f"{self.path} has changed since the model was loaded, and streamed weights are read from it. "
+                    "Restore the file, load the model again, and resume from the last checkpoint."
+                )
+            self._stamp = stamp
+        if not all(span.has_been_read() for span in spans):
+            message = f"{self.path} was touched or written to before all of its streamed weights had been read."
+            tell(Finding("source-touched", "warning", message, "If its contents changed, start the run again."))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,18 +73,47 @@ class FileSpan:
     file: SourceFile
     offset: int
     mapped: torch.Tensor  # its bytes; holding them keeps the address from being used again
+    digests: dict[tuple[int, int], int] = field(default_factory=dict)  # of each range's first read, by start and end
 
     def read(self, start: int, into: torch.Tensor) -> None:
         """From the file, since faults on a cold mapping are far slower; but a page that was written to, from memory."""
-        buffer, done = memoryview(into.numpy()), 0
-        while done < len(buffer) and (
-            got := os.preadv(self.file.descriptor, [buffer[done:]], self.offset + start + done)
-        ):
-            done += got
+        buffer, end = memoryview(into.numpy()), start + len(into)
+        self.file.read_into(buffer, self.offset + start)
         self.file.check()
-        mapped = self.mapped[start : start + len(into)]
+        if (start, end) not in self.digests:
+            self.digests[start, end] = xxhash.xxh3_64_intdigest(buffer)
+        mapped = self.mapped[start:end]
         for run in _runs(mapped, written=True):
             into[run] = mapped[run]
+
+    def read_once(self) -> None:
+        """Take the digests of a weight that is otherwise read only through its mapping."""
+        if not self.has_been_read():
+            buffer = torch.empty(min(len(self.mapped), _BLOCK_BYTES), dtype=torch.uint8)
+            for start in range(0, len(self.mapped), _BLOCK_BYTES):
+                self.read(start, buffer[: len(self.mapped) - start])
+
+    def has_been_read(self) -> bool:
+        """Whether every byte is in some digest."""
+        reached = 0
+        for start, end in sorted(self.digests.copy()):
+            if start <= reached:
+                reached = max(reached, end)
+        return reached == len(self.mapped)
+
+    def is_as_first_read(self) -> bool:
+        """Read again all that has been read, and compare."""
+        return all(self._digest_now(start, end) == digest for (start, end), digest in self.digests.copy().items())
+
+    def digest_of_ends(self) -> int:
+        """A digest of the first and the last page's worth of bytes in the file."""
+        length = len(self.mapped)
+        return hash((self._digest_now(0, min(_PAGE, length)), self._digest_now(max(0, length - _PAGE), length)))
+
+    def _digest_now(self, start: int, end: int) -> int:
+        buffer = memoryview(np.empty(end - start, np.uint8))
+        self.file.read_into(buffer, self.offset + start)
+        return xxhash.xxh3_64_intdigest(buffer)
 
     def is_untouched(self, part: slice = slice(None)) -> bool:
         self.file.check()
@@ -81,6 +132,7 @@ def find_files(weights: Iterable[torch.Tensor]) -> None:
             with suppress(OSError):  # it has been deleted
                 files[path] = files.get(path) or SourceFile(path)
                 _spans[weight] = FileSpan(files[path], offset + weight.data_ptr() - start, as_bytes(weight))
+                files[path].spans.add(_spans[weight])
 
 
 def _regions() -> list[tuple[int, int, int, str]]:
@@ -103,6 +155,11 @@ def span_of(weight: torch.Tensor) -> FileSpan | None:
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1).view(torch.uint8)
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """The bytes of a tensor on the host, to read. `numpy()` would fix its storage's size for good, and FSDP resizes."""
+    return np.from_dlpack(as_bytes(tensor))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Temporary changes to objects that are not ours, each with its undoing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -22,10 +22,43 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             vars(owner)[name] = previous
 
 
-def wrapped(original: Callable[..., Any], wrapper: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-    """Calls `wrapper(*first, original, *args, **kwargs)`. The original's signature stays visible."""
-    return update_wrapper(partial(wrapper, *first, original), original)
+class Wrapping:
+    """Routes one object's method through `wrapper(original, *args, **kwargs)`, from now until it is removed.
+
+    The original's signature stays visible. As a context manager, it is removed on leaving.
+    """
+
+    def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
+        self.owner, self.name = owner, name
+        self.wrapper: Callable[..., Any] | None = wrapper
+        self._shadowed = vars(owner).get(name)
+        self._installed = update_wrapper(partial(_call_through, self, original), original)
+        vars(owner)[name] = self._installed
+
+    def remove(self) -> None:
+        """Put back what was there. If other code has wrapped or replaced ours since, theirs stays and ours is idle."""
+        self.wrapper = None
+        attributes = vars(self.owner)
+        if attributes.get(self.name) is not self._installed:
+            return
+        if self._shadowed is None:
+            del attributes[self.name]
+        else:
+            attributes[self.name] = self._shadowed
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
 
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    return replaced(owner, name, wrapped(getattr(owner, name), wrapper))
+def _call_through(wrapping: Wrapping, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if wrapping.wrapper is None:
+        return original(*args, **kwargs)
+    return wrapping.wrapper(original, *args, **kwargs)
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Wrapping:
+    """Wrap a method of one instance, or a function of a module."""
+    return Wrapping(owner, name, wrapper, getattr(owner, name))

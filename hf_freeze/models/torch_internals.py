@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .patching import replaced
+from .patching import Wrapping, replaced
 
 MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
 _CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
@@ -59,14 +58,19 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> Wrapping:
     """Route calls through `wrapper(call, *args, **kwargs)`, outside the hooks in which engines gather weights."""
-    return replaced(module, "_compiled_call_impl", partial(wrapper, module._compiled_call_impl or module._call_impl))
+    return Wrapping(module, "_compiled_call_impl", wrapper, module._compiled_call_impl or module._call_impl)
 
 
 def is_in_backward() -> bool:
     """As when a checkpoint computes its layer again."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Run `action` when the backward pass that is under way has finished. If that pass fails, it is not run."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def ignored_by_ddp(model: nn.Module, names: list[str]) -> AbstractContextManager[None]:

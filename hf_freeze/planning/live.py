@@ -2,14 +2,12 @@
 
 import random
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -20,6 +18,7 @@ from ..findings import Finding, FreezeError, tell
 from ..freezing.selection import Selection
 from ..lint.memory_rules import offload
 from ..prefix.link import link_to
+from ..prefix.side_loader import is_plain_dataset, random_state_kept
 from ..text import cause, size, some
 from . import advice, hardware, trace_process
 from .estimate import CONTEXT_BYTES, Estimator, room_for_auto, roomy, without_offload
@@ -62,6 +61,8 @@ class LivePlanner:
 
     @cached_property
     def _lengths(self) -> list[int]:
+        if self.options.seq_len and not is_plain_dataset(self.dataset):
+            return []  # reading it runs the user's code, and there is no need
         return sequence_lengths(self.dataset, exhaustive=self.options.is_auto and not self.options.seq_len)
 
     def _spaced(self, train_every: int) -> Estimator:
@@ -201,7 +202,7 @@ def sequence_lengths(dataset: Any, exhaustive: bool = False) -> list[int]:
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
         return []
     lengths, deadline, everything = [], time.monotonic() + _SAMPLING_SECONDS, range(len(dataset))
-    with _random_state_kept():
+    with random_state_kept():  # a data set may augment its samples
         for index in everything if exhaustive else random.Random(0).sample(everything, min(len(dataset), _SAMPLES)):
             sample = dataset[index]
             ids = sample.get("input_ids") if isinstance(sample, Mapping) else None
@@ -211,12 +212,3 @@ def sequence_lengths(dataset: Any, exhaustive: bool = False) -> list[int]:
             if not exhaustive and time.monotonic() > deadline:
                 break
     return lengths
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Reading a data set that augments its samples must not change the run."""
-    with ExitStack() as undo, torch.random.fork_rng(devices=[]):
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        yield

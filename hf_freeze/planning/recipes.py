@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 from ..findings import FreezeError
+from ..freezing.spacing import spacings
 from ..models.tree import modules_by_path
 from ..prefix.stream_plan import TRL_WITHOUT_DEVICE_MAP
 from ..text import some, spans
@@ -46,16 +47,6 @@ class Quality(IntEnum):
     SPACED = 2  # a tenth or more
     ROUNDED = 3  # a 4-bit base, or no fp32 masters
     FEW_LAYERS = 4
-
-
-def spacings(depth: int) -> list[tuple[int, int]]:
-    """N and k, from the most layers to the fewest. The first that trains is within the first quarter."""
-    found = []
-    for count in range(depth - 1, 1, -1):
-        k = math.ceil((depth - 1 - depth // 4) / (count - 1))
-        if (first := depth - 1 - k * (count - 1)) >= 0:
-            found.append((first, k))
-    return [*found, (depth - 1, 1)]
 
 
 class RecipeSearch:

@@ -77,7 +77,7 @@ def _stand_in_weights(
 ) -> None:
     names = {id(weight): name for name, weight in parameters_by_name(model).items()}
     stand_ins: dict[str, torch.Tensor] = {}
-    narrowed = []
+    narrowed, masters = [], []
     for module in model.modules():
         table = own_parameters(module)
         undo.callback(table.update, dict(table))
@@ -93,6 +93,8 @@ def _stand_in_weights(
             table[attribute] = stand_ins[name]
             if narrows and dtype.itemsize < weight.dtype.itemsize:
                 narrowed.append(stand_ins[name])
+            if narrows and dtype.itemsize > weight.dtype.itemsize and name in trainable:
+                masters.append(stand_ins[name])
         for attribute, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
                 zeros = torch.zeros((), dtype=buffer.dtype).expand(buffer.shape)
@@ -100,6 +102,7 @@ def _stand_in_weights(
                 undo.enter_context(replaced(module, attribute, stand_in))
     held = HeldWeights()
     held.keep_exact(model, narrowed)
+    held.autocast_experts(model, masters)
     undo.callback(held.detach)
 
 

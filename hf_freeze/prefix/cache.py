@@ -61,6 +61,9 @@ class PrefixCache:
         message = f"the prefix was skipped in {self.skipped} batches, and run in {self.computed}"
         tell(Finding("cache", "note", f"{message} (to fill the cache, or to check it)"))
 
+    def forget(self, context: str) -> None:
+        self.unpacks = {form: unpacks for form, unpacks in self.unpacks.items() if form[0] != context}
+
     def pieces(self, call: DecoderCall, labels: Any, reads: Reads) -> list[Piece]:
         has_token_labels = isinstance(labels, torch.Tensor) and labels.shape == call.ids.shape
         # A head that pools, or picks a span, may look at padding.

@@ -19,7 +19,7 @@ _EXTRA_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attent
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 # Where packed samples begin, which the positions say too.
 _BOUNDARY_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q", "max_length_k")
-_BATCH_INPUTS = (*TOKEN_INPUTS, *_BOUNDARY_INPUTS)
+BATCH_INPUTS = (*TOKEN_INPUTS, *_BOUNDARY_INPUTS)
 _IDLE_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache")
 _BOOKKEEPING = "name_or_path architectures use_cache transformers_version dtype torch_dtype problem_type".split()
 _ENGINE_STATE = ("_", "ds_", "applied_", "gradient_checkpointing")
@@ -58,18 +58,18 @@ class DecoderCall:
     def key(self) -> str:
         """The same only for calls whose prefix gives the same bits."""
         digest = xxhash.xxh3_128(self.context.encode())
-        for name in (name for name in _BATCH_INPUTS if name in self.inputs):
+        for name in (name for name in BATCH_INPUTS if name in self.inputs):
             value = torch.as_tensor(self.inputs[name]).cpu()
             digest.update(f"{name} {value.shape} {value.dtype}".encode() + value.numpy().tobytes())
         return digest.hexdigest()
 
     def predicted_for(self, batch: Any) -> "DecoderCall | None":
-        """The call that another batch will lead to, if the decoder gets its tensors as they are."""
+        """The call that another batch will lead to, if the decoder gets its tensors as they are. They are not moved."""
         try:
-            taken = {name: batch[name] for name in _BATCH_INPUTS if name in self.inputs}
+            taken = {name: batch[name] for name in BATCH_INPUTS if name in self.inputs}
             inputs = {name: value for name, value in self.inputs.items() if type(value) in _SCALARS} | taken
             tensors = [inputs[name] for name in TOKEN_INPUTS if name in inputs]
-            if all(_is_per_token(value, tensors[0]) and value.device == self.ids.device for value in tensors):
+            if all(_is_per_token(value, tensors[0]) for value in tensors):
                 return DecoderCall(inputs, self.context, _sample_starts(inputs))
         except (KeyError, IndexError, TypeError, AttributeError, UnsafeCall):
             pass
@@ -85,7 +85,7 @@ def understand(inputs: dict[str, Any], decoder: nn.Module, parts: list[nn.Module
     ids = inputs.get("input_ids")
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
         raise UnsafeCall("the decoder is given embeddings (images, a soft prompt) and not only token ids")
-    options = {n: value for n, value in inputs.items() if n not in _BATCH_INPUTS + _IDLE_INPUTS}
+    options = {n: value for n, value in inputs.items() if n not in BATCH_INPUTS + _IDLE_INPUTS}
     for name in (name for name, value in options.items() if type(value) not in _SCALARS):
         raise UnsafeCall(f"the decoder also takes {'a key-value cache' if is_kv_cache(inputs[name]) else name}")
     for name in (name for name in TOKEN_INPUTS if name in inputs and not _is_per_token(inputs[name], ids)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,10 +11,10 @@ from torch.utils.hooks import RemovableHandle
 from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
 
 from ..models.adapters import merging_layers
-from ..models.patching import replaced, wrapped
-from ..models.torch_internals import own_parameters
+from ..models.patching import Wrapping, around, replaced
+from ..models.torch_internals import around_call, own_parameters
 from ..models.tree import join, parameters_by_name, plain_name, pretrained_models, token_embedding, unwrapped
-from .narrowing import autocasts, is_lossless
+from .narrowing import autocasts, is_expert_bank, is_lossless
 from .streamed_model import stream
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ class HeldWeights:
         self._loaded: dict[torch.Tensor, torch.dtype] = {}  # the recast weights, each with its dtype before
         self._witness: tuple[torch.Tensor, torch.dtype] | None = None  # shows whether the user has cast the model
         self._hooks: dict[nn.Module, list[RemovableHandle]] = {}
-        self._attributes: list[tuple[nn.Module, str, Any]] = []  # those that we set, each with its value before
+        self._wrappings: list[Wrapping] = []
+        self._marked: list[nn.Module] = []  # the modules that have the attribute _LOADED_AS
         self._on_loan: dict[nn.Module, dict[str, torch.Tensor]] = {}
         self._rounded: dict[str, torch.dtype] = {}  # masters, by the names that a save gives them
         self._is_sharded = False
@@ -67,11 +69,12 @@ class HeldWeights:
             return
         for path, part in ({"": model} | pretrained_models(model)).items():
             dtype = next(self.loaded_dtype(weight) for weight in part.parameters() if weight.is_floating_point())
-            self._set(part, _LOADED_AS, (self, dtype))
+            vars(part)[_LOADED_AS] = (self, dtype)
+            self._marked.append(part)
             if hasattr(part, "save_pretrained"):
-                self._set(part, "save_pretrained", wrapped(part.save_pretrained, self._save, part, path, dtype))
+                self._wrap(part, "save_pretrained", partial(self._save, part, path, dtype))
             if plan.autocast:
-                self._set(part, "forward", wrapped(part.forward, _autocast, next(iter(masters)), plan.autocast))
+                self._wrap(part, "forward", partial(_autocast, next(iter(masters)), plan.autocast))
         PreTrainedModel.dtype = property(_dtype_as_loaded)
         if will_be_sharded:
             # The engine takes the weights over for good, and computes in 16 bits however they are held.
@@ -80,8 +83,9 @@ class HeldWeights:
             others = (w for w in weights.values() if w.is_floating_point() and w not in self._loaded)
             self._witness = next(((weight, weight.dtype) for weight in others), None)
             self.keep_exact(model, self.narrowed)
+            self.autocast_experts(model, masters)
             for module, method, written in _writers(model):
-                self._set(module, method, wrapped(getattr(module, method), self._widening, written))
+                self._wrap(module, method, partial(self._widening, written))
 
     def release(self, room: float, keep_masters: bool) -> bool:
         """Return to the loaded dtypes, if that takes no more than `room` bytes. False if some stay narrow."""
@@ -120,19 +124,18 @@ class HeldWeights:
     def _was_cast(self) -> bool:
         return self._witness is not None and self._witness[0].dtype != self._witness[1]
 
-    def _set(self, module: nn.Module, name: str, value: Any) -> None:
-        self._attributes.append((module, name, vars(module).get(name)))
-        vars(module)[name] = value
+    def _wrap(self, module: nn.Module, method: str, wrapper: Callable[..., Any]) -> None:
+        self._wrappings.append(around(module, method, wrapper))
 
     def detach(self) -> None:
         """Take all that is ours out of the model."""
         while self._hooks:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
-        while self._attributes:
-            module, name, before = self._attributes.pop()
-            vars(module).pop(name, None)
-            vars(module).update({} if before is None else {name: before})
+        while self._wrappings:
+            self._wrappings.pop().remove()
+        while self._marked:
+            vars(self._marked.pop()).pop(_LOADED_AS, None)
 
     def keep_exact(self, model: nn.Module, narrowed: Iterable[torch.Tensor]) -> None:
         """Make the users of these weights compute what they did with the fp32 ones."""
@@ -142,6 +145,14 @@ class HeldWeights:
             after = module.register_forward_hook(self._after_call, prepend=True, always_call=True)
             before = module.register_forward_pre_hook(self._before_call)
             self._hooks[module] = [before, after, module.register_load_state_dict_pre_hook(self._before_load)]
+
+    def autocast_experts(self, model: nn.Module, masters: Iterable[torch.Tensor]) -> None:
+        """Make fused experts with fp32 masters multiply in 16 bits. Autocast does not know their grouped product."""
+        wanted = set(masters)
+        for module in model.modules():
+            own = module.named_parameters(recurse=False)
+            if names := [name for name, weight in own if weight in wanted and is_expert_bank(module, weight)]:
+                self._wrappings.append(around_call(module, partial(_with_weights_autocast, module, names)))
 
     def _narrow_in(self, module: nn.Module) -> dict[str, torch.Tensor]:
         own = () if self._was_cast() else own_parameters(module).items()
@@ -203,6 +214,19 @@ def _writers(model: nn.Module) -> Iterator[tuple[nn.Module, str, list[torch.Tens
 def _autocast(weight: torch.Tensor, dtype: torch.dtype, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(weight.device.type, dtype):
         return forward(*args, **kwargs)
+
+
+def _with_weights_autocast(module: nn.Module, names: list[str], call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the module with these weights in the autocast dtype. Their gradients flow back through the cast."""
+    table = own_parameters(module)
+    masters = {name: table[name] for name in names if name in table}  # a parametrization takes its weight away
+    try:
+        for name, master in masters.items():
+            if torch.is_autocast_enabled(master.device.type):
+                table[name] = master.to(torch.get_autocast_dtype(master.device.type))
+        return call(*args, **kwargs)
+    finally:
+        table.update(masters)
 
 
 def _looks_up(module: nn.Module) -> bool:

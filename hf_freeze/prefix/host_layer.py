@@ -1,6 +1,6 @@
 """One module's streamed weights where they live, on the host, and their layout in the one buffer that travels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models.mapped_files import as_bytes, span_of
+from ..models.mapped_files import as_array, span_of
 from ..models.torch_internals import own_parameters, write_count
 from .link import Link
 
@@ -17,13 +17,7 @@ _ALIGNMENT = 512  # as the allocators', so that kernels are chosen as for a weig
 
 class HostLayer:
     def __init__(self, module: nn.Module, weights: list[torch.Tensor]) -> None:
-        self.weights, places = weights, {weight: index for index, weight in enumerate(weights)}
-        self.slots = [
-            (owner, name, places[weight])
-            for owner in module.modules()
-            for name, weight in own_parameters(owner).items()
-            if weight in places
-        ]
+        self.module, self.weights = module, weights
         self.is_lent = False
         self._pinned: torch.Tensor | None = None
 
@@ -65,22 +59,38 @@ class HostLayer:
             if first < end and (span := span_of(weight)):
                 span.read(first - offset, into[first - start : end - start])
             elif first < end:
-                into[first - start : end - start].numpy()[:] = as_bytes(weight)[first - offset : end - offset].numpy()
+                into[first - start : end - start].numpy()[:] = as_array(weight)[first - offset : end - offset]
 
-    def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
-        parts = zip(self.weights, self._offsets(), strict=False)
-        return [buffer[offset : offset + w.nbytes].view(w.dtype).view(w.shape) for w, offset in parts]
+    def stand_ins(self, buffer: torch.Tensor) -> list[nn.Parameter]:
+        """The weights as they lie in a copy of the buffer, in a form that any code takes for the real ones."""
+        stand_ins = []
+        for weight, offset in zip(self.weights, self._offsets(), strict=False):
+            view = buffer[offset : offset + weight.nbytes].view(weight.dtype).view(weight.shape)
+            # `.data` gives each a write counter of its own. A parametrization counts as a write, and autograd would
+            # take that for a write to all the others.
+            stand_ins.append(nn.Parameter(view.data, requires_grad=False))
+        return stand_ins
 
     @contextmanager
-    def replaced_by(self, tensors: list[Any]) -> Iterator[None]:
-        """A weight that the user has replaced since is left alone."""
-        slots = [slot for slot in self.slots if own_parameters(slot[0]).get(slot[1]) is self.weights[slot[2]]]
+    def replaced_by(self, stand_ins: Sequence[nn.Parameter | None]) -> Iterator[list[nn.Parameter]]:
+        """Put a stand-in wherever the module holds one of the weights. Yields the module's other parameters.
+
+        The places are looked up each time, since other code may have moved a weight or replaced its owner.
+        """
+        stand_in_of = dict(zip(map(id, self.weights), stand_ins, strict=True))
+        places, others = [], []
+        for table in map(own_parameters, self.module.modules()):
+            for name, weight in table.items():
+                if id(weight) in stand_in_of:
+                    places.append((table, name, weight))
+                elif weight is not None:
+                    others.append(weight)
         try:
             self.is_lent = True
-            for owner, name, index in slots:
-                own_parameters(owner)[name] = tensors[index]
-            yield
+            for table, name, weight in places:
+                table[name] = stand_in_of[id(weight)]
+            yield others
         finally:
-            for owner, name, index in slots:
-                own_parameters(owner)[name] = self.weights[index]
+            for table, name, weight in places:
+                table[name] = weight
             self.is_lent = False

@@ -60,8 +60,12 @@ def autocasts(module: nn.Module) -> bool:
 def _is_supported(module: nn.Module, weight: torch.Tensor) -> bool:
     if isinstance(module, nn.Embedding):
         return module.max_norm is None
-    is_expert_bank = weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d)
-    return is_expert_bank or (weight.ndim == 2 and autocasts(module))
+    return is_expert_bank(module, weight) or (weight.ndim == 2 and autocasts(module))
+
+
+def is_expert_bank(module: nn.Module, weight: torch.Tensor) -> bool:
+    """Whether this weight of the module is a stack of matrices, as fused experts are."""
+    return weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d)
 
 
 @cache

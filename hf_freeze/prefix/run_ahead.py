@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+from accelerate.utils import send_to_device
 
 from . import host_memory
-from .batch_queue import Coming
+from .batch_queue import QueuedBatch
 from .calls import TOKEN_INPUTS, DecoderCall, UnsafeCall
 from .prefix import Captured, Prefix, is_close
 from .streamer import Streamer
@@ -30,17 +31,21 @@ class RunAhead:
         }
         self._controls[call.context] = replace(call, inputs=inputs), output.cpu()
 
+    def forget(self, context: str) -> None:
+        self._controls.pop(context, None)
+        self.rows_are_independent.discard(context)
+
     def window_tokens(self) -> int:
         return max(_LEAST_TOKENS, self.streamer.link.headroom * self.streamer.tokens_to_hide_a_copy)
 
-    def visit(self, coming: Iterable[tuple[Coming, DecoderCall]], at_least: int, checks_rows: bool) -> None:
+    def visit(self, coming: Iterable[tuple[QueuedBatch, DecoderCall]], at_least: int, checks_rows: bool) -> None:
         """Fills in the first batches' outputs: `at_least` of them, and enough to hide the copies, memory allowing."""
         link, wanted = self.streamer.link, self.window_tokens()
         room = self._share * min(_SHARE_OF_DEVICE * link.room(self.memory_limit), _SHARE_OF_HOST * host_memory.room())
-        window: list[tuple[Coming, DecoderCall, Captured]] = []
+        window: list[tuple[QueuedBatch, DecoderCall, Captured]] = []
         try:
             for batch, call in coming:
-                window.append((batch, call, self.prefix.capture(call.inputs)))
+                window.append((batch, call, self.prefix.capture(send_to_device(call.inputs, link.device))))
                 wanted, room = wanted - call.ids.numel(), room - window[-1][2].n_bytes
                 if room <= 0 or (wanted <= 0 and len(window) >= at_least):
                     break

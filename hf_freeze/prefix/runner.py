@@ -14,13 +14,14 @@ from ..findings import FreezeError, tolerating_failure
 from ..models.adapters import adapter_switches
 from ..models.tree import text_config
 from ..text import cause
-from .batch_queue import BatchQueue, Coming
+from .batch_queue import BatchQueue, QueuedBatch
 from .cache import READ_AHEAD, Lookup, PrefixCache
 from .calls import DecoderCall, Reads, UnsafeCall, understand
 from .prefix import Observed, Prefix
 from .run_ahead import RunAhead
 from .weight_watch import WeightWatch
 
+_MOST_CONTEXTS = 8  # training and evaluation, each with adapters on and off, and as many again
 _ELSEWHERE = "another rank cannot use it"
 _DIFFERED = "a stored result differed from a fresh one, so the prefix depends on more than the sample"
 
@@ -46,7 +47,7 @@ class PrefixRunner:
         self.prefix, self.watch, self.cache, self.ahead, self.lockstep = prefix, watch, cache, ahead, lockstep
         self.weights = [weight for home in prefix.homes for weight in home.parameters()]
         self.off: set[bool] = set()  # the values of `training` in which the layers just run
-        self.proved: set[str] = set()  # the contexts in which a real pass was pure
+        self.proved: list[str] = []  # the latest contexts in which a real pass was pure
         self._reason: str | None = None  # for which this call's layers are loaded one by one
 
     @property
@@ -119,7 +120,7 @@ class PrefixRunner:
             cache.start_reading(cache.pieces(later, labels_of(coming.batch), turn.reads), later.ids.shape)
         return lookup
 
-    def _predicted(self, call: DecoderCall, turn: Turn) -> Iterator[tuple[Coming, DecoderCall]]:
+    def _predicted(self, call: DecoderCall, turn: Turn) -> Iterator[tuple[QueuedBatch, DecoderCall]]:
         """The calls of the coming batches, if this one shows how a batch becomes a call."""
         queue = turn.queue
         own = queue and queue.current and call.predicted_for(queue.current.batch)
@@ -130,13 +131,15 @@ class PrefixRunner:
             if (later := call.predicted_for(coming.batch)) is None:
                 return
             yield coming, later
-        if queue.source.why_not_early:
-            self._reason = f"batches cannot be read ahead: {queue.source.why_not_early}"
+        if queue.why_not_predicted:
+            self._reason = f"only one optimizer step's batches are known in advance: {queue.why_not_predicted}"
 
     @contextmanager
     def _serving(self, call: DecoderCall, lookup: Lookup | None, turn: Turn) -> Iterator[None]:
         """One call of the decoder."""
         cache, is_proved = self._cache, call.context in self.proved
+        if not is_proved and turn.queue and turn.queue.current and turn.queue.current.outputs:
+            turn.queue.discard_predictions()  # they were computed by the layers as they were before
         probes = cache is not None and self._on_any(call.starts is not None and call.form not in cache.unpacks)
         if cache and lookup and not (probes or self._on_any(lookup.batch is None or not is_proved)):
             # A check would move every streamed layer, so there the first visit makes one in its place.
@@ -179,9 +182,8 @@ class PrefixRunner:
         is_new = call.context not in self.proved
         # A square batch cannot show which dimension is the sequence.
         if hidden is not None and not seen.impurity and not (is_new and hidden.shape[0] == hidden.shape[1] > 1):
-            self.proved.add(call.context)
-            if self.ahead and is_new:
-                self.ahead.add_control(call, hidden)
+            if is_new:
+                self._add_proof(call, hidden)
             with tolerating_failure("Keeping a batch in the prefix cache"):
                 if cache and probed and call.starts:
                     lookup = self._after_probe(cache, call, turn, seen.leaks)
@@ -193,6 +195,19 @@ class PrefixRunner:
         elif self._on_any(seen.impurity is not None):
             self.off.add(training)
             self._stand_aside("in training:" if training else "in evaluation:", seen.impurity)
+
+    def _add_proof(self, call: DecoderCall, output: torch.Tensor) -> None:
+        """Remember that a real pass was pure in this context. A callback may make a new context at every step."""
+        self.proved.append(call.context)
+        if self.ahead:
+            self.ahead.add_control(call, output)
+        if len(self.proved) > _MOST_CONTEXTS:
+            oldest = self.proved.pop(0)
+            self._reason = "the frozen layers, or their settings, keep changing"
+            if self.ahead:
+                self.ahead.forget(oldest)
+            if self.cache:
+                self.cache.forget(oldest)
 
     def _after_probe(self, cache: PrefixCache, call: DecoderCall, turn: Turn, leaks: bool) -> Lookup:
         # Chunked attention goes by a token's place in the row.

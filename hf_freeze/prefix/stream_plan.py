@@ -117,10 +117,11 @@ class Streamable:
         homes = {(w, next(filter(self.layers.__contains__, lineage(alias)), None)) for alias, w in aliases}
         uses, names = Counter(weight for weight, _ in homes), {weight: name for name, weight in weights.items()}
         modules = modules_by_path(model)
-        self.movable = {
-            path: [names[w] for w in modules[path].parameters() if uses[w] == 1 and w.is_contiguous()]
-            for path in self.layers
-        }
+        self.movable: dict[str, list[str]] = {}
+        for path, index in self.layers.items():
+            # Of an embedding only the table is looked up on the host. Whatever else it holds computes on the device.
+            candidates = [modules[path].weight] if index is None else modules[path].parameters()
+            self.movable[path] = [names[w] for w in candidates if uses[w] == 1 and w.is_contiguous()]
 
     def plan(self, frozen: Collection[str], first_crossed: int) -> StreamPlan:
         parts, frozen = [], set(frozen)

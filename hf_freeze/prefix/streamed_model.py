@@ -15,7 +15,7 @@ from ..engines import ranks
 from ..models.adapters import merging_layers
 from ..models.mapped_files import passing_over, span_of
 from ..models.patching import around, replaced
-from ..models.torch_internals import MOVE_METHOD, ignored_by_ddp, own_parameters
+from ..models.torch_internals import MOVE_METHOD, around_call, ignored_by_ddp, own_parameters
 from .stream_plan import StreamPlan
 from .streamed_saves import save_in_small_shards
 from .streamer import Streamer
@@ -48,12 +48,15 @@ def stream(model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
         patch(replaced(part, _STREAMER, (streamer, patches)))
         if isinstance(part, PreTrainedModel):
             patch(around(part, "save_pretrained", partial(save_in_small_shards, streamer, part)))
-    for module, host in (streamer.embeddings | streamer.layers).items():
-        call = partial(Streamer.forward if module in streamer.layers else _look_up, streamer, module)
-        patch(around(module, "forward", call))
+    for module in streamer.embeddings | streamer.layers:
+        run = partial(Streamer.run_layer if module in streamer.layers else _look_up, streamer, module)
+        # The whole call takes in hooks, and any forward that is wrapped or swapped later. Some code skips the call.
+        patch(around_call(module, run))
+        patch(around(module, "forward", run))
         patch(around(module, MOVE_METHOD, partial(_move, streamer, module)))
-        for owner in {owner for owner, _, _ in host.slots}:
-            patches.callback(owner.register_load_state_dict_pre_hook(_skip_equal_weights).remove)
+        for owner in module.modules():
+            if weights.intersection(owner.parameters(recurse=False)):
+                patches.callback(owner.register_load_state_dict_pre_hook(_skip_equal_weights).remove)
     for layer in (layer for layer in merging_layers(model) if weights.intersection(layer.parameters())):
         for method in ("merge", "unmerge"):
             patch(around(layer, method, partial(_on_the_host, layer)))
@@ -62,15 +65,30 @@ def stream(model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
 
 
 def agree_between_ranks(streamer: Streamer) -> None:
-    """All ranks call it. DDP sends rank 0's weights to the others, except these; those from files need no sending."""
+    """Give every rank the first one's streamed weights, as DDP does with all others. All ranks call it.
+
+    A weight that every rank has left as it is in the same file needs no sending.
+    """
+    if ranks.world_size() == 1:
+        return
     weights = streamer.weights
-    in_files = ranks.gather([bool(span_of(weight)) for weight in weights])
-    for weight, *flags in zip(weights, *in_files, strict=True) if len(in_files) > 1 else ():
-        if not all(flags):
+    origins_by_rank = ranks.gather([_origin(weight) for weight in weights])
+    for weight, *origins in zip(weights, *origins_by_rank, strict=True):
+        if None not in origins and len(set(origins)) == 1:
+            continue
+        with passing_over(weight):
             sent = weight.detach().to(streamer.link.device, copy=True)
+            ranks.meet()
             dist.broadcast(sent, 0)
-            if ranks.rank():
-                weight.data.copy_(sent)
+            # A needless write would turn a mapped weight's pages into memory of this process's own.
+            if not torch.equal(received := sent.cpu(), weight):
+                weight.data.copy_(received)
+
+
+def _origin(weight: torch.Tensor) -> int | None:
+    """A digest of the two ends of a weight that is still as its file has it. None for any other."""
+    span = span_of(weight)
+    return span.digest_of_ends() if span and span.is_untouched() else None
 
 
 def _computing_device(model: Any) -> torch.device:
@@ -94,7 +112,7 @@ class _LookupOnHost(TorchFunctionMode):
         return function(args[0].cpu(), *args[1:], **kwargs or {}).to(args[0].device)
 
 
-def _look_up(streamer: Streamer, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _look_up(streamer: Streamer, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if module in streamer.embeddings:
         streamer.release_thawed(module)
     with _LookupOnHost():
@@ -106,6 +124,7 @@ def _move(streamer: Streamer, module: nn.Module, move: Any, convert: Any, *args:
     host = streamer.layers.get(module) or streamer.embeddings.get(module)
     if host is None:
         return move(convert, *args, **kwargs)
+    streamer.settle()
     for weight in host.weights:
         wanted = convert(torch.empty(0, dtype=weight.dtype, device=streamer.link.device))
         streamer.use(wanted.device)

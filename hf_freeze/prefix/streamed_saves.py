@@ -1,75 +1,109 @@
 """save_pretrained for a model that is larger than memory, perhaps into the folder that it is read from."""
 
 import inspect
-import re
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
 from transformers import modeling_utils
 
-from ..models.mapped_files import SourceFile, passing_over, span_of
+from ..checkpoints.staged_save import WeightFiles, staged_over
+from ..models.mapped_files import passing_over, span_of
 from ..models.patching import around, replaced
+from ..models.tree import lineage, modules_by_path
 from ..versions import is_transformers_4
 from .streamer import Streamer
 
 _SMALLEST_SHARD = 2**28
+State = dict[str, torch.Tensor]
 
 
 def save_in_small_shards(streamer: Streamer, model: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(save).bind(*args, **kwargs).arguments
+    """Call `save`, the model's save_pretrained, so that it holds only a few layers in memory at a time."""
+    # After add_adapter, transformers saves the adapter alone. It holds no streamed weight, and loads only as one file.
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return save(*args, **kwargs)
+    call = inspect.signature(save).bind(*args, **kwargs)
+    given = call.arguments
+    defaults = {}
     if "max_shard_size" not in given and streamer.layers:
-        kwargs["max_shard_size"] = max(_SMALLEST_SHARD, *(layer.n_bytes for layer in streamer.layers.values()))
-    sources = {span.file for span in map(span_of, streamer.weights) if span}
-    for source in sources:
+        defaults["max_shard_size"] = max(_SMALLEST_SHARD, *(layer.n_bytes for layer in streamer.layers.values()))
+    for source in {span.file for span in map(span_of, streamer.weights) if span}:
         source.check()
+
     with ExitStack() as undo:
         if getattr(model, "should_save_on_this_rank", bool)(given.get("is_main_process", True)):
-            undo.enter_context(_out_of_the_way(sources, Path(given["save_directory"]), _file_names(given)))
-        if not is_transformers_4() and any(weight.ndim == 3 for weight in streamer.weights):
-            # Fused experts are copied to be split. Only for an offloaded model is that done a shard at a time.
-            undo.enter_context(replaced(model, "hf_device_map", {"": "cpu"}))
-            undo.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
-        undo.enter_context(around(modeling_utils, "safe_save_file", _write_shard))
-        return save(*args, **kwargs)
+            files = WeightFiles(given.get("safe_serialization", True), given.get("variant"))
+            given["save_directory"] = str(undo.enter_context(staged_over(Path(given["save_directory"]), files)))
+        writer = _ShardWriter(_layer_paths(model, streamer))
+        undo.enter_context(around(modeling_utils, "safe_save_file", writer.write_shard))
+        if not is_transformers_4():
+            undo.enter_context(around(modeling_utils, "revert_weight_conversion", writer.convert_later))
+            # With "cpu" in a device map, transformers converts each shard apart, and cuts a fused tensor at its end.
+            undo.enter_context(replaced(model, "hf_device_map", {}))
+        return save(*call.args, **call.kwargs, **defaults)
 
 
-def _write_shard(write: Callable[..., None], shard: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-    with passing_over(*shard.values()):
-        write(shard, *args, **kwargs)
+def _layer_paths(model: nn.Module, streamer: Streamer) -> set[str]:
+    """The paths of the streamed layers, and of the other layers in their list."""
+    modules = modules_by_path(model)
+    lists = {path.rpartition(".")[0] for path, module in modules.items() if module in streamer.layers}
+    return {path for path in modules if path and path.rpartition(".")[0] in lists}
 
 
-def _file_names(given: dict[str, Any]) -> re.Pattern[str]:
-    """Those that a save with these arguments may have, in shards or not."""
-    stem, suffix = ("model", "safetensors") if given.get("safe_serialization", True) else ("pytorch_model", "bin")
-    variant = re.escape(f".{given['variant']}") if given.get("variant") else ""
-    return re.compile(rf"{stem}({variant}(-\d{{5}}-of-\d{{5}})?\.{suffix}|\.{suffix}\.index{variant}\.json)")
+class _ShardWriter:
+    """Converts each layer to its form on disk only when its shard is written.
 
-
-@contextmanager
-def _out_of_the_way(sources: set[SourceFile], folder: Path, names: re.Pattern[str]) -> Iterator[None]:
-    """An old single file would be loaded in place of the new shards, and a source must not be written through.
-
-    A source stays readable while it is open, even once deleted.
+    transformers 5 splits fused experts, and joins other weights, for the whole model before it writes any of it, which
+    takes a second model's memory. No conversion joins the weights of two layers, so a layer can be converted alone.
     """
 
-    def present() -> list[Path]:
-        return [path for path in folder.glob("*") if names.fullmatch(path.name)]
+    def __init__(self, layer_paths: set[str]) -> None:
+        self._layer_paths = layer_paths
+        self._layer_of_key: dict[str, State] = {}  # for each key on disk that waits, the weights that it is made from
+        self._last_converted: State = {}
 
-    parked, is_replaced = {}, False
-    try:
-        for path in present():
-            # Some disks have no rename, and another rank may be at the same work.
-            with suppress(*() if any(source.is_at(path) for source in sources) else [OSError]):
-                parked[path] = path.rename(path.with_name(f"_replaced-{path.name}"))
-        yield
-        is_replaced = bool(present())  # an adapter's save writes none
-    finally:
-        for path, aside in parked.items():
-            if is_replaced:
-                aside.unlink(missing_ok=True)
-            else:
-                aside.replace(path)
+    def convert_later(self, convert: Callable[[Any, State], State], model: Any, state: State) -> State:
+        """Return what `convert` would, with a meta tensor in place of each new tensor of a layer."""
+        self._convert = lambda part: convert(model, _on_one_device(part))
+        by_layer: dict[str | None, State] = defaultdict(dict)
+        for name, tensor in state.items():
+            layer_path = next((path for path in lineage(name) if path in self._layer_paths), None)
+            by_layer[layer_path][name] = tensor
+        on_disk = self._convert(by_layer.pop(None, {}))
+        for layer in by_layer.values():
+            on_disk |= self._outline(layer)
+        return on_disk
+
+    def _outline(self, layer: State) -> State:
+        """Convert one layer, and keep only the names and shapes of the tensors that this makes."""
+        existing = set(map(id, layer.values()))
+        outline = self._convert(layer)
+        for key, tensor in outline.items():
+            if id(tensor) not in existing:
+                outline[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                self._layer_of_key[key] = layer
+        return outline
+
+    def write_shard(self, write: Callable[..., None], shard: State, *args: Any, **kwargs: Any) -> None:
+        """Fill in the shard's meta tensors, and write it."""
+        filled = {key: self._converted(key) if key in self._layer_of_key else shard[key] for key in shard}
+        with passing_over(*filled.values()):
+            write(filled, *args, **kwargs)
+
+    def _converted(self, key: str) -> torch.Tensor:
+        if key not in self._last_converted:
+            self._last_converted = {}  # first, to make room
+            self._last_converted = self._convert(self._layer_of_key[key])
+        return self._last_converted[key].contiguous()
+
+
+def _on_one_device(state: State) -> State:
+    """A conversion may join a streamed weight with one that is on the device."""
+    if len({tensor.device for tensor in state.values()}) > 1:
+        return {name: tensor.cpu() for name, tensor in state.items()}
+    return dict(state)

@@ -1,8 +1,8 @@
 """A stream plan in force on a model: each layer is lent to the device while it computes, and no longer."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import nn
 
 from ..findings import Finding, tell
 from ..models.mapped_files import find_files, passing_over, span_of
-from ..models.torch_internals import is_in_backward
-from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters_by_name
+from ..models.torch_internals import after_backward, is_in_backward
+from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters_by_name, tensors_in
 from ..text import cause, size
 from . import host_memory, link
 from .host_layer import HostLayer
@@ -26,6 +26,7 @@ class Streamer:
         self.bytes_moved = self._last_tokens = 0
         self._crossed: set[nn.Module] = set()
         self._transfer: Transfer | None = None
+        self._backward_loan = ExitStack()
         self._timed: nn.Module | None = None
         self._copy_seconds = self._token_seconds = 0.0  # a byte, and a token of the timed layer
         self._told: set[str] = set()
@@ -67,10 +68,16 @@ class Streamer:
         find_files(self.weights)
         self._hand_over(set(before).difference(self.weights))
 
-    def _hand_over(self, weights: set[torch.Tensor]) -> None:
+    def _hand_over(self, weights: Iterable[torch.Tensor]) -> None:
         for weight in weights:
             with passing_over(weight):
                 weight.data = weight.data.to(self.link.device, copy=True)
+
+    def take_embedding_digests(self) -> None:
+        """Read each mapped embedding through, so that a later change to its file can be told from a mere touch."""
+        for embedding in self.embeddings.values():
+            for span in filter(None, map(span_of, embedding.weights)):
+                span.read_once()
 
     def pin_if_room(self) -> Finding:
         """Says where the weights are."""
@@ -93,28 +100,52 @@ class Streamer:
         )
 
     def settle(self) -> None:
-        """Leaves no copy under way."""
+        """Leaves no copy under way, and nothing lent to a backward pass that has failed."""
+        self._backward_loan.close()
+        self._cancel_transfer()
+
+    def _cancel_transfer(self) -> None:
         transfer, self._transfer = self._transfer, None
         if transfer:
             transfer.abandon()
 
-    def forward(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """In place of a streamed layer's own, and so inside any checkpoint."""
-        if module not in self.layers or self.layers[module].is_lent:
-            return forward(*args, **kwargs)
+    def run_layer(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a streamed layer with its weights on the device, and see that they are there again for its backward."""
+        if module not in self.layers:
+            return call(*args, **kwargs)
+        if is_in_backward():
+            self._lend_for_backward(module)
+            return call(*args, **kwargs)
+        self._backward_loan.close()
+        if self.layers[module].is_lent:
+            return call(*args, **kwargs)
         self.release_thawed(module)
         hidden = hidden_state((args, kwargs))
-        self._last_tokens = tokens = 0 if hidden is None else hidden.shape[:-1].numel()
-        with self.lent(module, tokens):
-            output = forward(*args, **kwargs)
-        if (
-            module is self._timed
-            and hidden is not None
-            and hidden.shape[1:2] == (1,)
-            and any(map(is_kv_cache, kwargs.values()))
-        ):
+        self._last_tokens = 0 if hidden is None else hidden.shape[:-1].numel()
+        with self.lent(module, self._last_tokens):
+            output = call(*args, **kwargs)
+        self._watch_for_backward(module, (args, kwargs), output)
+        is_one_token = hidden is not None and hidden.shape[1:2] == (1,)
+        if module is self._timed and is_one_token and any(map(is_kv_cache, kwargs.values())):
             self.explain_cost("generation makes its inputs a token at a time")
         return output
+
+    def _watch_for_backward(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """Lend the layer again when a gradient reaches its output.
+
+        A checkpoint inside the call, transformers' or anyone's, then recomputes without passing through `run_layer`.
+        """
+        passed_through = set(map(id, tensors_in(inputs)))
+        for tensor in tensors_in(output):
+            if tensor.requires_grad and id(tensor) not in passed_through:
+                tensor.register_hook(lambda _gradient: self._lend_for_backward(module))
+
+    def _lend_for_backward(self, module: nn.Module) -> None:
+        """Lend a layer until backward reaches the next streamed one, or ends."""
+        if module in self.layers and not self.layers[module].is_lent:
+            self._backward_loan.close()
+            self._backward_loan.enter_context(self.lent(module, tokens=0))
+            after_backward(self._backward_loan.close)
 
     def release_thawed(self, module: nn.Module) -> None:
         """PEFT also thaws adapters in passing, in evaluation and between forward and backward."""
@@ -133,12 +164,14 @@ class Streamer:
         if layer is None or not layer.weights:
             yield
             return
-        views = self._arrived(layer)
+        stand_ins = self._arrived(layer)
         if (following := self._following(module)) is not None and following.weights:
             self._start(following)
-        is_timed = module is self._timed and tokens and not is_in_backward()
+        is_timed = module is self._timed and tokens
         started = self._device_clock() if is_timed else 0
-        with layer.replaced_by(views):
+        with layer.replaced_by(stand_ins) as others:
+            # A new weight, such as an adapter's, is made beside the one that it belongs to, and so on the host.
+            self._hand_over(weight for weight in others if weight.is_cpu and self.link.device.type != "cpu")
             yield
         if is_timed:
             self._token_seconds = (self._device_clock() - started) / tokens
@@ -148,18 +181,18 @@ class Streamer:
         return time.perf_counter()
 
     def _start(self, layer: HostLayer) -> Transfer:
-        self.settle()
+        self._cancel_transfer()
         self._transfer = Transfer(layer, self._staging)
         self.bytes_moved += layer.n_bytes
         return self._transfer
 
-    def _arrived(self, layer: HostLayer) -> list[torch.Tensor]:
+    def _arrived(self, layer: HostLayer) -> list[nn.Parameter]:
         is_under_way = self._transfer and self._transfer.layer is layer and self._transfer.stamp == layer.stamp
         transfer = self._transfer if self._transfer and is_under_way else self._start(layer)
         self._transfer = None
         seconds = transfer.finish() / layer.n_bytes
         self._copy_seconds += (seconds - self._copy_seconds) / (4 if self._copy_seconds else 1)
-        return layer.views(transfer.buffer)
+        return layer.stand_ins(transfer.buffer)
 
     def _following(self, module: nn.Module) -> HostLayer | None:
         order = [m for m in self.layers if m in self._crossed][::-1] if is_in_backward() else list(self.layers)

@@ -9,7 +9,7 @@ import xxhash
 
 from ..engines import ranks
 from ..engines.tensors import local_part
-from ..models.mapped_files import passing_over, span_of
+from ..models.mapped_files import as_array, passing_over, span_of
 from ..models.torch_internals import write_count
 from ..versions import installed
 
@@ -57,7 +57,7 @@ class WeightWatch:
         for tensor in (tensor for tensor in tensors if tensor.numel()):
             with passing_over(tensor):
                 for chunk in local_part(tensor).split(_CHUNK):
-                    digest.update(chunk.cpu().contiguous().view(torch.uint8).numpy())
+                    digest.update(as_array(chunk.cpu()))
         return digest.hexdigest()
 
 

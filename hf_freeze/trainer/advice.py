@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from ..config.settings import RunSettings
 from ..engines import ranks
-from ..findings import Finding, tell, tolerating_failure
+from ..findings import Finding, tell
 from ..lint import schedule_rules
 from ..lint.check import run_rules, tell_findings
 from ..lint.observed import model_facts, rate_curve
-from .settings import describe_run
+from .settings import describe_run, wishes_for_fsdp
 from .setup import ModelSetup
 
 
@@ -17,7 +17,7 @@ class Advice:
         self.setup, self.trainer, self.options = setup, setup.trainer, setup.trainer.linting
         self.is_linted = self.has_late_scheduler = False
 
-    @tolerating_failure("The lint")
+    @ranks.tolerating_together("The lint")
     def lint(self) -> None:
         """All ranks call it."""
         if self.options is None or self.is_linted:
@@ -33,7 +33,9 @@ class Advice:
         settings, findings = describe_run(trainer)
         curve = rate_curve(trainer.own_scheduler, settings.total_steps or 0)
         settings = replace(settings, model=model_facts(trainer.model), rate_curve=curve)
-        findings += run_rules(settings)
+        # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
+        is_only_a_wish = settings.world_size == 1 and wishes_for_fsdp(trainer) and settings.fsdp is None
+        findings += run_rules(replace(settings, fsdp={}) if is_only_a_wish else settings)
         if planner.limit is None or trainer.spans_devices or trainer.history.engine_built:
             return findings, True
         # The prediction has the word on an offload.
@@ -43,9 +45,9 @@ class Advice:
             return others + planner.take_prediction(wait=True), True
         return others, others == findings
 
-    @tolerating_failure("The lint of the scheduler")
+    @ranks.tolerating_together("The lint of the scheduler")
     def lint_late_scheduler(self) -> None:
-        """One that a Trainer subclass makes exists only once the engine does."""
+        """All ranks call it. A scheduler that a Trainer subclass makes exists only once the engine does."""
         trainer, steps = self.trainer, self.trainer.state.max_steps
         if self.options and self.has_late_scheduler and not trainer.engine.casts_weights:
             self.has_late_scheduler = False

@@ -17,10 +17,8 @@ from .save_checks import COMPARISON, live_fingerprints, tell_corrupt, verify_sav
 
 def save_model(trainer: ManagedTrainer, folder: Path, save: Callable[[], None]) -> None:
     before, now, is_joint = FilesBefore(folder), Fingerprints(), trainer.engine.shards_weights
-    if trainer.verifying:
-        with tolerating_failure(COMPARISON):
-            trainer.expected_weights(refresh=True)
-        now = live_fingerprints(trainer) if trainer.args.should_save or is_joint else {}
+    if trainer.verifying and (trainer.args.should_save or is_joint):
+        now = live_fingerprints(trainer, refresh=True)
     with trainer.holding_back() as held, with_frozen_adapters(trainer):
         save()
 
@@ -42,11 +40,12 @@ def save_model(trainer: ManagedTrainer, folder: Path, save: Callable[[], None]) 
 def write_model(trainer: ManagedTrainer, folder: Path, state: Any, write: Callable[[], None]) -> None:
     """A script's own call of the writer behind save_model(). It is made on one rank, so none is asked anything."""
     before, now = FilesBefore(folder), Fingerprints()
-    with tolerating_failure(COMPARISON):
-        trainer.expected_weights(refresh=True)
     # A state dict of the script's own may hold other values, or only some of them, on purpose.
     if state is None and not trainer.engine.shards_weights:
-        now = live_fingerprints(trainer)
+        now = live_fingerprints(trainer, refresh=True)
+    else:
+        with tolerating_failure(COMPARISON):
+            trainer.expected_weights(refresh=True)
     write()
     known = Known(now=now, start=_start_for_final_save(trainer), is_standard=state is None)
     _passes(trainer, folder, verify_save(trainer, folder, known, before))
@@ -66,5 +65,5 @@ def _passes(trainer: ManagedTrainer, folder: Path, findings: list[Finding]) -> b
 
 
 def _on_all_ranks(verify: Callable[[], list[Finding]]) -> list[Finding]:
-    ranks.gather("every rank has finished writing")
+    ranks.meet()  # every rank has finished writing
     return ranks.pooled(ranks.run_without_timeout(verify))

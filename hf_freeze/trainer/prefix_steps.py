@@ -1,18 +1,19 @@
 """The prefix runner under Trainer: starting it, and showing it each batch and those to come."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from ..config.options import FreezeOptions
 from ..engines import ranks
-from ..findings import Finding, tell, tolerating_failure
+from ..findings import Finding, tell
 from ..freezing.selection import Selection
 from ..models.patching import replaced
 from ..models.tree import pretrained_models, text_config
 from ..planning import hardware
 from ..planning.live import sequence_lengths
-from ..prefix.batch_queue import BatchQueue, DataSource
+from ..prefix.batch_queue import BatchQueue
 from ..prefix.cache import PrefixCache
 from ..prefix.cache_store import CacheStore
 from ..prefix.calls import Reads
@@ -21,6 +22,7 @@ from ..prefix.link import link_to
 from ..prefix.prefix import Prefix, why_impure
 from ..prefix.run_ahead import RunAhead
 from ..prefix.runner import PrefixRunner, Turn, labels_of
+from ..prefix.side_loader import is_plain_dataset
 from ..prefix.streamed_model import streamer_of
 from ..prefix.weight_watch import WeightWatch
 from ..text import cause, size
@@ -38,21 +40,27 @@ class PrefixSteps:
         self.streamer, self.impurity = streamer_of(trainer.model), why_impure(trainer.model, selection)
         self.reads = Reads.LABELLED_POSITIONS if trainer.has_known_loss else Reads.ANYTHING
         self.runner: PrefixRunner | None = None
-        self.queue: BatchQueue | None = None
-        self._sources: dict[int, DataSource] = {}
+        self.queue: BatchQueue | None = None  # of the batch that is being computed
+        self._training_queue: BatchQueue | None = None
+        self._evaluation_queue: BatchQueue | None = None
+        self._epoch: Iterator[Any] | None = None  # the iterator that the training queue follows
         self._batches = 0
         if self.streamer:
             undo.callback(self.streamer.settle)
         if self.streamer or options.cache_dir:
             undo.enter_context(trainer.around(**{step: getattr(self, step) for step in _STEPS}))
 
-    @tolerating_failure("The prefix cache, or running the prefix ahead,")
     def start(self, with_cache: bool) -> None:
         """All ranks call it, once the model is in its final wrappers."""
+        if self.streamer or self.options.cache_dir:
+            what = "The prefix cache, or running the prefix ahead,"
+            self.runner = ranks.result_on_all_or_none(what, lambda: self._new_runner(with_cache))
+
+    def _new_runner(self, with_cache: bool) -> PrefixRunner | None:
         trainer, sharded = self.trainer, self.trainer.engine.shards_weights
         store = self._store() if with_cache and self.options.cache_dir else None
         if self.impurity or not (store or self.streamer):
-            return
+            return None
         prefix = Prefix(trainer.model, self.selection)
         watch, cache = WeightWatch(prefix.tensors, sharded, with_fingerprint=store is not None), None
         if store:
@@ -62,7 +70,7 @@ class PrefixSteps:
             tell(self._cache_size(prefix))
         limit = hardware.memory_limit(self.options.gpu_memory, trainer.args.device.type == "cuda")
         ahead = RunAhead(prefix, self.streamer, limit) if self.streamer else None
-        self.runner = PrefixRunner(prefix, watch, cache, ahead, sharded)
+        return PrefixRunner(prefix, watch, cache, ahead, sharded)
 
     def _store(self) -> CacheStore | None:
         trainer, folder = self.trainer, self.options.cache_dir
@@ -80,37 +88,34 @@ class PrefixSteps:
     def _cache_size(self, prefix: Prefix) -> Finding:
         model, dataset, lengths = self.trainer.model, self.trainer.dataset, []
         with suppress(Exception):  # It is only for an estimate, and the ranks must stay together.
-            lengths = sequence_lengths(dataset)
+            lengths = sequence_lengths(dataset) if is_plain_dataset(dataset) else []
         item_size = HeldWeights.of(model).loaded_dtype(next(w for w in model.parameters() if w.requires_grad)).itemsize
         per_token = getattr(text_config(prefix.decoder), "hidden_size", 0) * item_size
         total = f", about {size(per_token * sum(lengths) / len(lengths) * len(dataset))} in all" if lengths else ""
         cap = size(self.options.cache_size)
         return Finding("cache", "note", f"the prefix cache takes {size(per_token)} a token{total}; its cap is {cap}")
 
-    @tolerating_failure("The last check of the prefix cache")
     def finish(self) -> None:
+        """All ranks call it, after the last step."""
         if self.runner:
-            self.runner.finish()
-
-    def _queue_for(self, iterator: Iterator[Any], dataset: Any) -> BatchQueue:
-        trainer = self.trainer
-        source = DataSource(lambda: trainer.accelerator.gradient_state.active_dataloader, trainer.collator)
-        # For the cache it gains too little to be worth the least risk.
-        if not (self.streamer or trainer.args.dataloader_num_workers or _is_plain(trainer.collator, dataset)):
-            source.why_not_early = "the data is made by code of your own"
-        return BatchQueue(iterator, self._sources.setdefault(id(dataset), source))
+            with ranks.tolerating_together("The last check of the prefix cache"):
+                self.runner.finish()
 
     def get_batch_samples(self, original: Step, iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        if self.queue is None or self.queue.iterator is not iterator:
-            self.queue = self._queue_for(iterator, self.trainer.dataset)
+        if self.runner is None:
+            return original(iterator, *args, **kwargs)
+        if self._training_queue is None or self._epoch is not iterator:
+            self._training_queue, self._epoch = BatchQueue(_loader_of(iterator)), iterator
+        batches_and_count = original(iterator, *args, **kwargs)
         state, accumulated = self.trainer.state, self.trainer.args.gradient_accumulation_steps
-        self.queue.most_early = min(self.queue.most_early, (state.max_steps - state.global_step - 1) * accumulated)
-        return original(self.queue, *args, **kwargs)
+        self._training_queue.batches_after_this_step = (state.max_steps - state.global_step - 1) * accumulated
+        self._training_queue.begin_step(batches_and_count[0])
+        return batches_and_count
 
     def training_step(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.queue:
-            self.queue.begin_batch()
-        loss, self._batches = original(model, inputs, *args, **kwargs), self._batches + 1
+        with self._computing_next_of(self._training_queue):
+            loss = original(model, inputs, *args, **kwargs)
+        self._batches += 1
         if self.streamer and self._batches == 2:  # the first warms the kernels up
             tell(*self.streamer.batch_advice())
             if self.selection.n and self.impurity:
@@ -118,20 +123,16 @@ class PrefixSteps:
         return loss
 
     def evaluation_loop(self, original: Step, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        def start_pass() -> BatchQueue:
-            self.queue = self._queue_for(iter(dataloader), getattr(dataloader, "dataset", None))
-            return self.queue
-
-        with replaced(self, "queue", None):
-            return original(_QueuedLoader(dataloader, start_pass), *args, **kwargs)
+        with replaced(self, "_evaluation_queue", BatchQueue(dataloader) if self.runner else None):
+            return original(dataloader, *args, **kwargs)
 
     def prediction_step(
         self, original: Step, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.queue:
-            self.queue.begin_batch()
+        if self._evaluation_queue:
+            self._evaluation_queue.begin_step([inputs])
         gives_logits = not prediction_loss_only and self.reads is Reads.LABELLED_POSITIONS
-        with ExitStack() as undo:
+        with self._computing_next_of(self._evaluation_queue), ExitStack() as undo:
             undo.enter_context(replaced(self, "reads", Reads.ALL_POSITIONS if gives_logits else self.reads))
             # With no labels, Trainer calls the model itself. A subclass may generate here.
             if self.runner and labels_of(inputs) is None and not self.trainer.predicts_its_own_way:
@@ -143,23 +144,16 @@ class PrefixSteps:
         with self.runner.active(Turn(labels_of(inputs), self.reads, self.queue)) if self.runner else nullcontext():
             return original(model, inputs, *args, **kwargs)
 
+    @contextmanager
+    def _computing_next_of(self, queue: BatchQueue | None) -> Iterator[None]:
+        if queue:
+            queue.begin_batch()
+        with replaced(self, "queue", queue):
+            yield
+        if queue:
+            queue.current = None  # or the batch would stay on the device while the next one is made
 
-def _is_plain(collator: Any, dataset: Any) -> bool:
-    is_table = type(dataset).__module__ == "datasets.arrow_dataset" and dataset.format["type"] != "custom"
-    return (is_table or type(dataset) is list) and getattr(collator, "__module__", "").startswith(
-        ("transformers.", "trl.")
-    )
 
-
-class _QueuedLoader:
-    def __init__(self, loader: Any, start_pass: Callable[[], BatchQueue]) -> None:
-        self._loader, self._start_pass = loader, start_pass
-
-    def __iter__(self) -> BatchQueue:
-        return self._start_pass()
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+def _loader_of(iterator: Iterator[Any]) -> Any:
+    """The data loader behind an epoch's iterator, or None. accelerate's loaders iterate as a generator method."""
+    return inspect.getgeneratorlocals(iterator).get("self") if inspect.isgenerator(iterator) else None

@@ -9,15 +9,15 @@ from typing import Any
 
 from ..checkpoints.layout import TRAINER_STATE, checkpoints_in, is_optional_for_resume
 from ..checkpoints.record import Record, usable_record
-from ..checkpoints.restore import restore_weights
+from ..checkpoints.restore import has_keys_under_other_names, restore_weights
 from ..checkpoints.slim import is_slim
 from ..checkpoints.values import matches
 from ..checkpoints.verify import Known, Verification
 from ..engines import ranks
-from ..findings import Finding, FreezeError, tell, tolerating_failure
+from ..findings import Finding, FreezeError, tell
 from ..models.adapters import has_adapters
 from ..models.tree import frozen_names, parameters_by_name
-from ..text import some
+from ..text import cause, some
 from .managed import ManagedTrainer
 from .saves import set_aside_together
 
@@ -30,6 +30,7 @@ class Resume:
         self.choice: tuple[int, int] | None = None  # the N and the spacing of the run that saved it
         self.verified: Verification | None = None
 
+    @ranks.failing_together()
     def choose(self, given: Any) -> Any:
         """What to pass to Trainer in place of the user's resume_from_checkpoint."""
         # From a command line it arrives as a word.
@@ -119,14 +120,22 @@ class Resume:
         frozen = {*frozen_names(self.trainer.model), *(selection.requested if selection else ())}
         return frozen.difference(self.record.frozen) if self.record else set()
 
-    @tolerating_failure("Restoring renamed weights")
     def restore_renamed(self, folder: str) -> None:
-        """Trainer loads by name and says nothing of keys that are stored under another, such as Mixtral's experts."""
-        engine, model = self.trainer.engine, self.trainer.model
+        """Load the keys that are stored under another name, such as Mixtral's experts. Trainer skips those."""
+        engine, model, path = self.trainer.engine, self.trainer.model, Path(folder)
         if engine.resumes_by_itself or has_adapters(model):
             return
-        if restored := restore_weights(model, self.trainer.expected_weights(), Path(folder)):
-            tell(f"restored {restored} tensors of {Path(folder).name} that Trainer missed, being under other names")
+        try:
+            if not has_keys_under_other_names(model, path):
+                return
+            restored = restore_weights(model, self.trainer.expected_weights(), path)
+        except Exception as error:
+            raise FreezeError(
+                f"Only part of {folder} could be loaded ({cause(error)}), so the model in memory is a mixture: do not "
+                "save it. The checkpoint is unchanged. Load it with from_pretrained()."
+            ) from error
+        if restored:
+            tell(f"restored {restored} tensors of {path.name} that Trainer missed, being under other names")
 
     def load_best(self, load: Callable[[], None]) -> None:
         load()
@@ -159,12 +168,12 @@ class Resume:
                 raise self._another_frozen_set()
         return None
 
-    @tolerating_failure("The check of the resume")
+    @ranks.tolerating_together("The check of the resume")
     def confirm(self) -> None:
         """Once the engine has loaded: are the weights in memory those on disk?"""
         if self.folder is None or not self.trainer.verifying:
             return
-        tell(*ranks.pooled(ranks.run_or_fail_together(self._not_restored)))
+        tell(*ranks.pooled(self._not_restored()))
 
     def _not_restored(self) -> list[Finding]:
         start, expected = self.trainer.history.start, self.trainer.history.expected

@@ -21,12 +21,26 @@ from .managed import ManagedTrainer
 COMPARISON = "Comparing saves with the model in memory"
 
 
-def live_fingerprints(trainer: ManagedTrainer) -> Fingerprints:
-    if (expected := trainer.history.expected) is not None:
-        with tolerating_failure(COMPARISON):
-            return take_fingerprints(
-                trainer.model, expected, trainer.engine.shards_weights, _streamed_base(trainer.model)
-            )
+def live_fingerprints(trainer: ManagedTrainer, refresh: bool = False) -> Fingerprints:
+    """Those of the weights in memory, or none if they cannot be taken. If the weights are sharded, all ranks call it.
+
+    `refresh` reads the model's names and shapes again first.
+    """
+    model, is_sharded = trainer.model, trainer.engine.shards_weights
+
+    def take() -> Fingerprints:
+        trainer.engine.reshard(model)
+        expected = trainer.expected_weights(refresh=True) if refresh else trainer.history.expected
+        # Where there is none, an earlier failure has been reported.
+        is_unknown = ranks.on_any(expected is None) if is_sharded else expected is None
+        if is_unknown or expected is None:
+            return {}
+        return take_fingerprints(model, expected, is_sharded, _streamed_base(model))
+
+    if is_sharded:
+        return ranks.result_on_all_or_none(COMPARISON, take) or {}
+    with tolerating_failure(COMPARISON):
+        return take()
     return {}
 
 

@@ -12,15 +12,16 @@ from ..checkpoints.scanner import Scanner
 from ..checkpoints.values import Fingerprints, StartingWeights
 from ..checkpoints.verify import Known, Verification
 from ..engines import ranks
-from ..findings import tell, tolerating_failure
+from ..findings import FreezeError, tell
 from ..models.patching import replaced
 from ..models.tree import frozen_names
 from ..planning.disk_space import DiskSpace
 from ..prefix.held_weights import HeldWeights
+from ..text import cause
 from .managed import ManagedTrainer
 from .save_checks import COMPARISON, live_fingerprints, record_of, tell_corrupt, verify_save, with_frozen_adapters
 from .settings import describe_run
-from .slim import SlimSaves, slim_saves
+from .slim import slim_saves
 
 # LoRA's A matrices get no gradient until B has moved, and a warm-up starts at a rate of zero.
 _STEPS_BEFORE_ALL_HAVE_MOVED = 3
@@ -29,18 +30,17 @@ _BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 
 class CheckpointSaves:
     def __init__(self, trainer: ManagedTrainer) -> None:
-        """Before the engine is built, while the shapes are still there to read."""
+        """All ranks call it, before the engine is built, while the shapes are still there to read."""
         self.trainer, self.shown = trainer, set[str]()
         self.folder: Path | None = None  # while a checkpoint is being saved
         self.has_saved = False
-        self.slim: SlimSaves | None = None
-        self.disk_space: DiskSpace | None = None
-        with tolerating_failure("Slimming the checkpoints"):
-            self.slim = slim_saves(trainer)
-        with tolerating_failure("The check of the disk"):
-            self.disk_space = DiskSpace(trainer.model, describe_run(trainer)[0], slim=self.slim is not None)
-        with tolerating_failure(COMPARISON):
+        self.slim = ranks.result_on_all_or_none("Slimming the checkpoints", partial(slim_saves, trainer))
+        self.disk_space = ranks.result_on_all_or_none("Working out the size of a checkpoint", self._disk_space)
+        with ranks.tolerating_together(COMPARISON):
             trainer.expected_weights(refresh=True)
+
+    def _disk_space(self) -> DiskSpace:
+        return DiskSpace(self.trainer.model, describe_run(self.trainer)[0], slim=self.slim is not None)
 
     def take_starting_weights(self, resumed: Verification | None) -> None:
         trainer = self.trainer
@@ -50,10 +50,10 @@ class CheckpointSaves:
         if trainer.verifying:
             trainer.history.start = StartingWeights(fingerprints, set(frozen_names(trainer.model, aliases=True)))
         if self.slim:
-            with tolerating_failure("Linking to the resumed checkpoint"):
+            with ranks.tolerating_together("Linking to the resumed checkpoint"):
                 self.slim.begin(fingerprints, resumed)
         if trainer.verifying and self.disk_space:
-            with tolerating_failure("The check of the disk"):
+            with ranks.tolerating_together("The check of the disk"):
                 tell(*self.disk_space.check(trainer.args, trainer.state))
 
     def _fingerprints(self) -> Fingerprints:
@@ -61,21 +61,21 @@ class CheckpointSaves:
 
     def save(self, folder: Path, save: Callable[[], None]) -> None:
         trainer, self.now, self.scanner = self.trainer, Fingerprints(), Scanner(with_sums=True)
-        old = OldCheckpoint(folder) if trainer.is_first_on_machine else None
-        ranks.gather("an old checkpoint is out of the way")
-        before = FilesBefore(folder)
-        ranks.gather("no rank has begun to write")
+        with ranks.failing_together():
+            old = OldCheckpoint(folder) if trainer.is_first_on_machine else None
+            ranks.meet()  # an old checkpoint is out of the way
+            before = FilesBefore(folder)
         with ExitStack() as on_failure:
             if old:
                 on_failure.callback(old.put_back)
             with trainer.holding_back() as held, replaced(self, "folder", folder):
                 self._write(folder, save)
-            ranks.gather("every rank has finished writing")
-            has_handed_over = ranks.run_without_timeout(lambda: old and _hand_over(old, before))
+            ranks.meet()  # every rank has finished writing
+            ranks.run_without_timeout(lambda: _hand_over(old, before) if old else None)
             if trainer.verifying and not self._is_sound(folder, before):
                 return
             on_failure.pop_all()
-        if old and has_handed_over:
+        if old:
             old.delete()
         self.sound_best = {name: getattr(trainer.state, name) for name in _BEST}
         for action in held:
@@ -103,6 +103,7 @@ class CheckpointSaves:
         with HeldWeights.of(self.trainer.model).saving_masters(), slim:
             save()
 
+    @ranks.failing_together()
     def _is_sound(self, folder: Path, before: FilesBefore) -> bool:
         trainer, start = self.trainer, self.trainer.history.start
         assert start is not None
@@ -110,7 +111,8 @@ class CheckpointSaves:
         start.frozen &= frozen
         if trainer.state.global_step - self.first_step >= _STEPS_BEFORE_ALL_HAVE_MOVED:
             start.should_have_moved = start.fingerprints.keys() - frozen
-        self.scanner.share_out(partial(before.new_tensor_files, folder), trainer.args.should_save)
+        with ranks.tolerating_together("Sharing the check of a save among the ranks"):
+            self.scanner.share_out(partial(before.new_tensor_files, folder), trainer.args.should_save)
         known = Known(now=self.now, start=start, scanner=self.scanner)
         # Building a model from the config takes seconds, and the config hardly changes within a run.
         with_config, self.has_saved = not self.has_saved, True
@@ -131,11 +133,15 @@ class CheckpointSaves:
         return False
 
 
-def _hand_over(old: OldCheckpoint, before: FilesBefore) -> bool:
-    with tolerating_failure(f"Copying the other files of {old.parked}"):
+def _hand_over(old: OldCheckpoint, before: FilesBefore) -> None:
+    """Copy the user's own files from the checkpoint that has just been replaced."""
+    try:
         before.count_in(old.hand_over())
-        return True
-    return False
+    except OSError as error:
+        raise FreezeError(
+            f"{old.folder} was saved, but the other files of the checkpoint that it replaces could not be copied into "
+            f"it ({cause(error)}). They are in {old.parked}. Copy them by hand, and resume."
+        ) from error
 
 
 def set_aside_together(trainer: ManagedTrainer, folder: Path) -> str:

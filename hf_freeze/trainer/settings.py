@@ -14,12 +14,9 @@ from .internals import TrainerAccess
 
 def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
     args = trainer.args
-    # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
-    wants_fsdp = args.world_size == 1 and (args.fsdp or truth(os.environ.get("ACCELERATE_USE_FSDP")))
     patchers = _memory_savers(trainer)
     settings = RunSettings(
         _arguments(trainer) | ({"use_liger_kernel": True} if "liger_kernel" in patchers else {}),
-        fsdp={} if wants_fsdp else None,
         world_size=args.world_size,
         data_parallel=args.n_gpu > 1,
         ranks_per_machine=ranks.on_this_machine(),
@@ -31,6 +28,11 @@ def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
         total_steps=_total_steps(trainer),
     )
     return trainer.engine.describe(settings)
+
+
+def wishes_for_fsdp(trainer: TrainerAccess) -> bool:
+    """Whether FSDP was asked for, which does not mean that it is built."""
+    return bool(trainer.args.fsdp or truth(os.environ.get("ACCELERATE_USE_FSDP")))
 
 
 def _arguments(trainer: TrainerAccess) -> dict[str, Any]:

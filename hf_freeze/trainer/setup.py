@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
 from ..freezing.apply import earlier_freeze, freeze_weights, model_parts
-from ..freezing.head import is_head_tied, record_split_head, untie_head
+from ..freezing.head import head_that_servers_drop, is_head_tied, record_split_head, untie_head
 from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.quantized import check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
@@ -69,6 +69,7 @@ class ModelSetup:
             plan = self._plan_storage(selection, options, settings)
             HeldWeights.of(trainer.model).apply(trainer.model, plan, device=trainer.args.device)
 
+    @ranks.failing_together()
     def freeze_and_hold(self, resumed: tuple[int, int] | None) -> None:
         """All ranks call it. It may be called again, and changes only what has drifted since."""
         trainer, options = self.trainer, self.options
@@ -79,7 +80,7 @@ class ModelSetup:
             earlier = trainer.history.selection
             known = ranks.gather(resumed or (earlier and (earlier.request.n, earlier.train_every)))[0]
             options = options.decided(*known or self.planner.choose(self.settings))
-        selection = ranks.run_or_fail_together(lambda: self._freeze(options))
+        selection = self._freeze(options)
         if not trainer.is_sharded:
             # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
             self.storage = ranks.from_first_rank(lambda: self._plan_for_training(selection, options))
@@ -90,6 +91,7 @@ class ModelSetup:
         """All ranks call it."""
         if streamer := streamer_of(self.trainer.model):
             agree_between_ranks(streamer)
+            ranks.run_without_timeout(streamer.take_embedding_digests)
             tell(ranks.run_without_timeout(streamer.pin_if_room), *self.storage.stream.notes)
         elif self.options.stream_weights:
             tell(Finding("stream", "note", "nothing is streamed: no layer is wholly frozen, or all fit on the device"))
@@ -148,13 +150,13 @@ class ModelSetup:
             )
         return self._plan_storage(selection, options, self.settings, room) if room else plan
 
-    @tolerating_failure("The search for weights that a save would lose")
+    @ranks.tolerating_together("The search for weights that a save would lose")
     def warn_of_losses(self) -> None:
-        tell(*record_split_head(self.trainer.model))
+        tell(*record_split_head(self.trainer.model), *head_that_servers_drop(self.trainer.model))
         if not self.trainer.saves_its_own_way:
             tell(*lost_in_saves(self.trainer.model))
 
-    @tolerating_failure("The report")
+    @ranks.tolerating_together("The report")
     def report(self, selection: Selection) -> None:
         trainer, held = self.trainer, HeldWeights.of(self.trainer.model)
 
@@ -167,10 +169,14 @@ class ModelSetup:
         tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
         tell(*earlier_freeze(trainer.model, selection), *no_layer_trains(trainer.model, selection))
 
-    @tolerating_failure("Mending the engine's settings")
     def prepare_engine(self, selection: Selection) -> None:
-        if not self.trainer.history.engine_built:
-            tell(*ranks.pooled(self.trainer.engine.prepare(model_parts(self.trainer.model, selection))))
+        """Mend the engine's settings. All ranks call it, and must end with the same ones, so a failure there raises."""
+        trainer = self.trainer
+        if trainer.history.engine_built:
+            return
+        search = partial(model_parts, trainer.model, selection)
+        if parts := ranks.result_on_all_or_none("The search for parts that the engine must know", search):
+            tell(*ranks.pooled(trainer.engine.prepare(parts)))
 
     def prune_optimizer(self) -> None:
         trainer, selection = self.trainer, self.trainer.history.selection
@@ -194,7 +200,6 @@ class ModelSetup:
     def _room_left(self) -> float:
         return hardware.room_left(self.options.gpu_memory, self.trainer.args.device, self._weight_bytes())
 
-    @tolerating_failure("Widening the weights again")
     def release_weights(self) -> None:
         if not HeldWeights.of(self.trainer.model).release(self._room_left(), self.trainer.engine.fixes_what_trains):
             tell("no room to widen the frozen weights again; they stay in 16 bits, and compute and save as fp32")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..engines import ranks
@@ -10,7 +11,7 @@ from ..findings import tell, tolerating_failure
 from ..freezing.apply import model_parts, stack_layers
 from ..freezing.audit import GradientAudit, audit_engine
 from ..freezing.backward import BackwardStop
-from ..freezing.experts import ExpertBlock, find_expert_blocks, give_every_expert_a_gradient
+from ..freezing.experts import find_expert_blocks, give_every_expert_a_gradient
 from ..freezing.head import TwinTokens
 from ..freezing.selection import Selection
 from ..freezing.thaws import ThawWatch
@@ -18,21 +19,18 @@ from ..freezing.towers import towers_in_step
 from ..models.patching import around
 from .managed import ManagedTrainer
 
-_TWIN_CHECK = "The search for twin tokens"
-
 
 class FrozenSteps:
     def __init__(self, trainer: ManagedTrainer, selection: Selection, undo: ExitStack) -> None:
-        """Before the engine is built, while the shapes are still there to read."""
+        """All ranks call it, before the engine is built, while the shapes are still there to read."""
         self.trainer, self.selection, self.undo = trainer, selection, undo
         self.counts = {name: getattr(selection, name) for name in ("frozen_parameters", "trainable_parameters")}
         self.audit: GradientAudit | None = None
-        self.twins: TwinTokens | None = None
-        self.experts: list[ExpertBlock] = []
-        with tolerating_failure("The search for experts"):
-            self.experts = find_expert_blocks(trainer.model, selection.stack)
-        with tolerating_failure(_TWIN_CHECK):
-            self.twins = TwinTokens(trainer.model, trainer.tokenizer)
+        find_experts = partial(find_expert_blocks, trainer.model, selection.stack)
+        self.experts = ranks.result_on_all_or_none("The search for experts", find_experts) or []
+        self.twins = ranks.result_on_all_or_none(
+            "Reading the head", lambda: TwinTokens(trainer.model, trainer.tokenizer)
+        )
 
     def install_hooks(self) -> None:
         trainer, selection, undo = self.trainer, self.selection, self.undo
@@ -58,29 +56,34 @@ class FrozenSteps:
         self.thaws.check()
         return backward(*args, **kwargs)
 
-    @tolerating_failure("The audit")
     def start_audit(self, thawed_earlier: Collection[str]) -> None:
-        """A run that resumes may thaw again at once what it had thawed before."""
+        """All ranks call it. A run that resumes may thaw again at once what it had thawed before."""
+        self.audit = ranks.result_on_all_or_none("The audit", partial(self._audit_engine, thawed_earlier))
+
+    def _audit_engine(self, thawed_earlier: Collection[str]) -> GradientAudit:
+        """Audit the built engine, and return what will audit the first gradients."""
         trainer, requested = self.trainer, self.selection.requested
         selection = replace(self.selection, requested=tuple(name for name in requested if name not in thawed_earlier))
         parts = model_parts(trainer.model, selection)
         tell(*ranks.pooled(audit_engine(trainer.engine, trainer.wrapped, trainer.optimizer, parts, selection)))
-        self.audit = GradientAudit(trainer.model, selection, self.experts)
-        self.undo.callback(self.audit.remove)
+        audit = GradientAudit(trainer.model, selection, self.experts)
+        self.undo.callback(audit.remove)
+        return audit
 
     def before_batch(self, labels: Any) -> None:
         self.thaws.check()
         twins, self.twins = self.twins, None
         if twins is not None:
-            with tolerating_failure(_TWIN_CHECK):
+            with tolerating_failure("The search for twin tokens"):
                 twins.look_at(labels)
                 self.twins = twins
 
-    @tolerating_failure("The audit of the first gradients")
     def audit_first_gradients(self) -> None:
-        if self.audit is not None:
-            audit, self.audit = self.audit, None
-            tell(*ranks.pooled(audit.conclude(self.thaws.on_purpose)))
+        """All ranks call it, at every step. It acts at the first."""
+        audit, self.audit = self.audit, None
+        if audit is not None:
+            with ranks.tolerating_together("The audit of the first gradients"):
+                tell(*ranks.pooled(audit.conclude(self.thaws.on_purpose)))
 
     def add_counts(self, logs: dict[str, Any]) -> None:
         # To the first entry with a loss, because scripts expect every entry to have one.

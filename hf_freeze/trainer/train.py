@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from transformers import TrainerCallback
 
 from ..checkpoints.divergence import DivergenceWatch
+from ..engines import ranks
 from ..findings import tell
 from ..prefix.runner import labels_of
 from .advice import Advice
@@ -61,29 +62,35 @@ class TrainCall(TrainerCallback):
         if not self.trainer.engine.resumes_by_itself:
             self.setup.freeze_and_hold(self.resume.choice)
         original(folder, *args, **kwargs)
-        self.resume.restore_renamed(folder)
+        with ranks.failing_together():
+            self.resume.restore_renamed(folder)
 
     def loop(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Trainer enters it again for each smaller batch under auto_find_batch_size, so all is undone on leaving."""
-        trainer = self.trainer
-        with ExitStack() as undo, trainer.listening(self):
-            # First the freeze, since what is resumed, linted and saved depends on what trains.
-            self.setup.freeze_and_hold(self.resume.choice)
-            self.resume.before_engine()
-            # The linter sees the settings as the user left them, before an engine's are mended.
-            self.advice.lint()
-            if trainer.freezing and (selection := trainer.history.selection):
-                self.setup.report(selection)
-                self.setup.prepare_streaming()
-                self.setup.prune_optimizer()
-                self.setup.prepare_engine(selection)
-                self.steps = FrozenSteps(trainer, selection, undo)
-                self.prefix = PrefixSteps(trainer, selection, trainer.freezing, undo)
-            if trainer.freezing or trainer.verifying:
-                self.setup.warn_of_losses()
-                self.saves = CheckpointSaves(trainer)
-            self.divergence = DivergenceWatch()
+        with ExitStack() as undo, self.trainer.listening(self):
+            self._prepare(undo)
             return original(*args, **kwargs)
+
+    @ranks.failing_together()
+    def _prepare(self, undo: ExitStack) -> None:
+        """All that comes before the optimizer and the engine are built."""
+        trainer = self.trainer
+        # First the freeze, since what is resumed, linted and saved depends on what trains.
+        self.setup.freeze_and_hold(self.resume.choice)
+        self.resume.before_engine()
+        # The linter sees the settings as the user left them, before an engine's are mended.
+        self.advice.lint()
+        if trainer.freezing and (selection := trainer.history.selection):
+            self.setup.report(selection)
+            self.setup.prepare_streaming()
+            self.setup.prune_optimizer()
+            self.setup.prepare_engine(selection)
+            self.steps = FrozenSteps(trainer, selection, undo)
+            self.prefix = PrefixSteps(trainer, selection, trainer.freezing, undo)
+        if trainer.freezing or trainer.verifying:
+            self.setup.warn_of_losses()
+            self.saves = CheckpointSaves(trainer)
+        self.divergence = DivergenceWatch()
 
     def create_optimizer(self, original: Step, *args: Any, **kwargs: Any) -> Any:
         optimizer = original(*args, **kwargs)
@@ -97,6 +104,7 @@ class TrainCall(TrainerCallback):
         self.setup.prune_optimizer()
         self.resume.load_optimizer(original, folder)
 
+    @ranks.failing_together()
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self.steps:
             self.steps.install_hooks()

@@ -23,8 +23,8 @@ def loader(kind="llama", folder="base", **changes):
 
 
 def streamed(n=4, **options):
-    # With no room, a GPU keeps no layer either.
-    return FreezeTopN(n, stream_weights=True, lint=False, **{"gpu_memory": "1MB" if tiny.GPU else None, **options})
+    # Less than the planner sets aside for CUDA itself, so a card keeps no layer either. A window still has room.
+    return FreezeTopN(n, stream_weights=True, lint=False, **{"gpu_memory": "256MB" if tiny.GPU else None, **options})
 
 
 def train(subject, *callbacks, **changes):

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from helpers import tiny
+from helpers import card, tiny
 from hf_freeze import FreezeTopN
 from hf_freeze.models.tree import plain_name
 
@@ -54,6 +54,8 @@ def free_port():
 
 def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
     """Run `case` on both ranks and return their results. A rank that raises or hangs fails the test."""
+    if card.is_installed():
+        pytest.skip("the simulated card has no NCCL")
     if "fsdp2" in args and not tiny.GPU and torch.__version__ < "2.8":
         pytest.skip("FSDP2 needs a GPU on this torch")
     with tempfile.TemporaryDirectory() as folder:

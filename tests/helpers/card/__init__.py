@@ -1,0 +1,101 @@
+"""A simulated CUDA card for a CPU-only build of torch, so that Trainer and hf_freeze take their GPU paths.
+
+It has a memory of its own, with a capacity, and counts the bytes that enter and leave it. An operator that is given a
+host tensor beside a card's tensor fails, as on a GPU, and memory that was never written holds NaN.
+
+It runs the CPU's kernels, one after another. So it shows no stream race, no time, no fragmentation, and nothing of
+Triton, NCCL or pinning.
+"""
+
+import ctypes
+import gc
+import os
+import shutil
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from helpers.card import cuda_api
+
+DEFAULT_CAPACITY = 2**34
+CAPACITY_VARIABLE = "SIMULATED_CARD_BYTES"
+_FOLDER = Path(__file__).parent
+_counters = None
+
+
+class Counters(ctypes.Structure):
+    """The struct of the same name in card.cpp."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in ("allocated", "peak", "capacity", "bytes_in", "bytes_out")]
+
+
+@dataclass
+class Usage:
+    """What a block of code did with the card, in bytes."""
+
+    peak: int = 0
+    bytes_in: int = 0
+    bytes_out: int = 0
+
+
+def is_installed():
+    return _counters is not None
+
+
+def why_unavailable():
+    """The reason why this machine cannot have the card, or None."""
+    if torch.version.cuda or torch.version.hip:
+        return "the simulated card needs a CPU-only build of torch"
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        return "the simulated card needs a C++ compiler"
+    return None
+
+
+def install(capacity=DEFAULT_CAPACITY):
+    """Give this process the card, for good. Call it before transformers is imported. The first call compiles."""
+    global _counters
+    if _counters is None:
+        library = ctypes.CDLL(_compiled_library())
+        library.install.restype = ctypes.POINTER(Counters)
+        _counters = library.install().contents
+        cuda_api.install(_counters)
+    _counters.capacity = capacity
+    # DeepSpeed would look for CUDA's libraries, and transformers would fetch CUDA kernels.
+    os.environ.update(DS_ACCELERATOR="cpu", USE_HUB_KERNELS="0", CUDA_VISIBLE_DEVICES="0")
+
+
+def _compiled_library():
+    from torch.utils.cpp_extension import load
+
+    # ninja lies beside the interpreter, whose environment need not be active.
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    release = torch.__version__.partition("+")[0].replace(".", "_")
+    return load(f"simulated_card_{release}", [str(_FOLDER / "card.cpp")], ["-O1"], is_python_module=False)
+
+
+def pass_on_to_children():
+    """Give each Python process that this one starts a card of its own, unless CUDA_VISIBLE_DEVICES hides it."""
+    os.environ["PYTHONPATH"] += os.pathsep + str(_FOLDER / "startup")
+
+
+@contextmanager
+def measured(capacity=DEFAULT_CAPACITY):
+    """Run a block with `capacity` bytes free on the card. The Usage that it yields is filled in when it ends."""
+    gc.collect()
+    allocated, bytes_in, bytes_out = _counters.allocated, _counters.bytes_in, _counters.bytes_out
+    usual_capacity = _counters.capacity
+    # What earlier tests have left on the card does not count.
+    _counters.allocated = _counters.peak = 0
+    _counters.capacity = capacity
+    usage = Usage()
+    try:
+        yield usage
+    finally:
+        usage.peak = _counters.peak
+        usage.bytes_in = _counters.bytes_in - bytes_in
+        usage.bytes_out = _counters.bytes_out - bytes_out
+        _counters.allocated += allocated
+        _counters.capacity = usual_capacity

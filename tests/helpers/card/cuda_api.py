@@ -1,0 +1,102 @@
+"""The functions of torch.cuda, answered from the simulated card's counters."""
+
+import contextlib
+import importlib
+import importlib.util
+from types import SimpleNamespace
+
+import torch
+
+NAME = "simulated card"
+_operators = []  # torch forgets a registration when its Library is collected
+
+
+class Stream:
+    """Stands for a stream and for an event. All work is done at once, so there is nothing to wait for."""
+
+    def __init__(self, *_, **__):
+        self.device = torch.device("cuda", 0)
+
+    def synchronize(self, *_, **__):
+        pass
+
+    record = wait = wait_stream = wait_event = synchronize
+
+    def query(self):
+        return True
+
+    def record_event(self, event=None):
+        return event or Stream()
+
+
+def install(counters):
+    # These must see the real functions as they are imported: one lists them, and the other picks its kernels by them.
+    importlib.import_module("torch._dynamo")
+    if importlib.util.find_spec("bitsandbytes"):
+        importlib.import_module("bitsandbytes")
+    vars(torch.cuda).update(_device_functions(counters), **_memory_functions(counters), **_random_functions())
+    vars(torch.cuda.random).update(_random_functions())
+    torch.UntypedStorage.clone = torch.storage._to = _copy_storage
+    # An operator that takes more on CUDA than on the CPU needs a line here.
+    _operators.append(torch.library.Library("aten", "IMPL"))
+    _operators[0].impl("histc", _histogram_of_any_dtype, "CUDA")
+
+
+def _returning(value):
+    return lambda *_, **__: value
+
+
+def _device_functions(counters):
+    def properties(*_):
+        a100 = dict(major=8, minor=0, memory_clock_rate=1_215_000, memory_bus_width=5120, multi_processor_count=108)
+        return SimpleNamespace(name=NAME, total_memory=counters.capacity, is_integrated=False, **a100)
+
+    idle = ("_lazy_init", "init", "set_device", "synchronize", "empty_cache", "check_error")
+    runtime = SimpleNamespace(cudaHostRegister=_returning(0), cudaHostUnregister=_returning(0))
+    return {
+        **dict.fromkeys(idle, _returning(None)),
+        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), _returning(True)),
+        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), _returning(0)),
+        **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), Stream),
+        "_initialized": True,
+        "cudart": _returning(runtime),
+        "device_count": _returning(1),
+        "get_device_capability": _returning((8, 0)),
+        "get_device_name": _returning(NAME),
+        "get_device_properties": properties,
+        "is_current_stream_capturing": _returning(False),
+        "stream": _returning(contextlib.nullcontext()),
+    }
+
+
+def _memory_functions(counters):
+    def reset_peak(*_):
+        counters.peak = counters.allocated
+
+    return {
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda *_, **__: counters.allocated),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), lambda *_, **__: counters.peak),
+        "mem_get_info": lambda *_: (counters.capacity - counters.allocated, counters.capacity),
+        "reset_peak_memory_stats": reset_peak,
+    }
+
+
+def _random_functions():
+    """The card's kernels draw from the CPU's generator."""
+    return {
+        **dict.fromkeys(("manual_seed", "manual_seed_all"), _returning(None)),
+        "get_rng_state": lambda *_: torch.get_rng_state(),
+        "get_rng_state_all": lambda: [torch.get_rng_state()],
+        "set_rng_state": lambda state, *_: torch.set_rng_state(state),
+        "set_rng_state_all": lambda states: torch.set_rng_state(states[0]),
+    }
+
+
+def _copy_storage(storage, device=None, non_blocking=False):
+    """For deepcopy and torch.load: a CPU-only build refuses to make a storage on a card by itself."""
+    target = torch.empty(storage.nbytes(), dtype=torch.uint8, device=device or storage.device)
+    return target.untyped_storage().copy_(storage)
+
+
+def _histogram_of_any_dtype(values, *args, **kwargs):
+    return torch.histc(values.cpu().float(), *args, **kwargs).to(values)
