@@ -3,21 +3,27 @@
 `--draws 300` runs more of them.
 """
 
+import os
 import random
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import Dataset, IterableDataset
+from transformers import AutoModelForCausalLM
 
 from helpers import tiny
 from helpers.batches import padding, ragged
-from helpers.models import from_bf16, untied
+from helpers.models import from_bf16, untied, widened
+from helpers.streaming import KEEPING_NO_LAYER
 from hf_freeze import FreezeTopN, verify_checkpoint
 
 FEEDERS = {"gpt2": ["wte", "wpe"], "opt": ["embed_tokens", "embed_positions", "project_in"], "mamba": ["embeddings"]}
 KINDS = ["llama", "llama", "qwen2", "qwen3", "gemma2", "mixtral", "qwen2_moe", "gpt2", "opt", "mamba"]
+MIXTURES = ("mixtral", "qwen2_moe")
 SETTINGS = dict(
     gradient_accumulation_steps=[1, 1, 3],
     per_device_train_batch_size=[1, 2, 3],
@@ -70,18 +76,87 @@ def generating(model, **_):
     model.generate(input_ids=torch.tensor([[5, 6]], device=tiny.DEVICE), max_new_tokens=2, do_sample=False)
 
 
+def wrapping_each_layer(model, **_):
+    for layer in model.modules():
+        if isinstance(layer, tiny.transformers.GradientCheckpointingLayer):
+            layer.forward = partial(scaled, layer.forward)
+
+
+def scaled(forward, hidden, *args, **kwargs):
+    return forward(hidden * 0.5, *args, **kwargs)
+
+
+def swapping_each_forward(model, **_):
+    """As the kernels library does."""
+    for layer in model.modules():
+        if isinstance(layer, tiny.transformers.GradientCheckpointingLayer):
+            layer.forward = type(layer).forward.__get__(layer)
+
+
+def touching_the_source(**_):
+    if os.path.exists("base/model.safetensors"):
+        os.utime("base/model.safetensors")
+
+
+def stopping(control, **_):
+    control.should_training_stop = True
+
+
+def annealing(model, state, **_):
+    model.config.annealed = 1 / state.global_step
+
+
+def saving(model, args, **_):
+    model.save_pretrained(f"{args.output_dir}/own")
+
+
+# Each makes its callbacks from the model and the list of rows.
 CALLBACKS = {
-    "none": lambda _: [],
-    "generation": lambda _: [tiny.on("evaluate", generating)],
-    "an early stop": lambda _: [
-        tiny.on("step_end", lambda control, **_: setattr(control, "should_training_stop", True), 5)
-    ],
-    "a swapped average": lambda _: swapped_in_average(),
-    "an AveragedModel": averaged_model,
-    "a save of its own": lambda _: [
-        tiny.on("save", lambda model, args, **_: model.save_pretrained(f"{args.output_dir}/own"))
-    ],
+    "none": lambda *_: [],
+    "generation": lambda *_: [tiny.on("evaluate", generating)],
+    "an early stop": lambda *_: [tiny.on("step_end", stopping, 5)],
+    "a swapped average": lambda *_: swapped_in_average(),
+    "an AveragedModel": lambda subject, _: averaged_model(subject),
+    "a save of its own": lambda *_: [tiny.on("save", saving)],
+    "a reader of the loader": lambda *_: [tiny.on("evaluate", lambda eval_dataloader, **_: list(eval_dataloader))],
+    "rows that change": lambda _, rows: [tiny.on("step_end", lambda **_: rows.reverse(), 1)],
+    "a wrapper": lambda *_: [tiny.on("step_end", wrapping_each_layer, 2)],
+    "swapped kernels": lambda *_: [tiny.on("evaluate", swapping_each_forward)],
+    "an annealed setting": lambda *_: [tiny.on("step_end", annealing)],
+    "a touch": lambda *_: [tiny.on("step_end", touching_the_source, 2)],
 }
+
+
+class OwnDataset(Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class OwnStream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        yield from self.rows
+
+
+def as_table(rows):
+    from datasets import Dataset
+
+    return Dataset.from_list(rows).with_format("torch")
+
+
+SOURCES = {"list": lambda rows: rows, "table": as_table, "data set": OwnDataset, "stream": OwnStream}
+
+
+def randomly_cut(rows):
+    return padding()([{"input_ids": row["input_ids"][: random.randint(3, 9)]} for row in rows])
 
 
 class Draw:
@@ -109,36 +184,43 @@ class Draw:
         if self.callbacks == "an AveragedModel":
             self.options["untie_head"] = False  # a copy made beforehand would lack the head
         self.options["train_every"] = chance.choice([1, 1, 2, 3])
-        if chance.random() < 0.3 and self.checkpointing != "off":
+        if chance.random() < 0.6 and self.checkpointing != "off":
             self.options["stream_weights"] = True
+            self.options["gpu_memory"] = chance.choice([self.options["gpu_memory"], *[KEEPING_NO_LAYER] * 3])
+        self.source = chance.choice(["list", "list", *SOURCES])
+        self.collator = chance.choice([padding(), padding("left"), randomly_cut]) if self.is_padded else None
+        self.is_from_files, self.wishes_for_fsdp = chance.random() < 0.5, chance.random() < 0.1
+        self.adapts_experts = self.lora and tiny.V5 and self.kind in MIXTURES and chance.random() < 0.5
+        self.options.setdefault("cache_dir", chance.choice([None, "false"]))
+        if self.source == "stream":
+            self.options["seq_len"] = 10
 
     def model(self):
         build = tiny.model if self.loaded_in == "fp32" else from_bf16
         subject = build(self.kind, tie_word_embeddings=self.is_tied, use_cache=False)
         subject = subject.bfloat16() if self.loaded_in == "bf16" else subject
-        return tiny.with_lora(subject) if self.lora else subject
+        if self.is_from_files:
+            if not os.path.exists("base"):
+                subject.save_pretrained("base")
+            subject = tiny.with_one_kernel(AutoModelForCausalLM.from_pretrained("base", dtype="auto"))
+        on_experts = {"target_parameters": ["experts.gate_up_proj"]} if self.adapts_experts else {}
+        return tiny.with_lora(subject, **on_experts) if self.lora else subject
 
     def twin_model(self):
         subject = untied(self.model()) if self.options["untie_head"] else self.model()
         frozen = [index for index in range(4) if index < self.n or (3 - index) % self.options["train_every"]]
         layers = [f"{'h' if self.kind == 'gpt2' else 'layers'}.{index}" for index in frozen]
         tiny.by_hand(subject, *(FEEDERS.get(self.kind, ["embed_tokens"]) + layers if layers else ()))
-        for weight in subject.parameters():
-            weight.data = (
-                weight.data.float() if weight.requires_grad and "trainable_dtype" in self.options else weight.data
-            )
-        return subject
+        return widened(subject) if "trainable_dtype" in self.options else subject
 
     def run(self, folder, build, *callbacks, **changes):
         def trainer():
-            subject, data = build(), ragged(6) if self.is_padded else tiny.samples(6)
-            settings = dict(
-                data=data, eval_data=data[:2], collator=padding() if self.is_padded else None, folder=folder
-            )
+            subject, rows = build(), ragged(6) if self.is_padded else tiny.samples(6)
+            settings = dict(data=SOURCES[self.source](rows), eval_data=rows[:2], collator=self.collator, folder=folder)
             settings |= dict(save_strategy="steps", eval_strategy="steps", eval_steps=self.settings["save_steps"])
             settings |= dict(max_steps=8, learning_rate=1e-3, load_best_model_at_end=self.best, label_names=["labels"])
             return tiny.trainer(
-                subject, *callbacks, *CALLBACKS[self.callbacks](subject), **settings, **self.settings, **changes
+                subject, *callbacks, *CALLBACKS[self.callbacks](subject, rows), **settings, **self.settings, **changes
             )
 
         run = trainer()
@@ -155,9 +237,11 @@ class Draw:
 
 
 @pytest.mark.smoke
-def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys):
+def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys, monkeypatch):
     draw = Draw(seed)
     print(vars(draw))
+    if draw.wishes_for_fsdp:
+        monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     try:
         twin = draw.run("twin", draw.twin_model)
     except Exception as error:
@@ -167,6 +251,7 @@ def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys):
     report = verify_checkpoint("out")
     assert report.verdict == "ok", report.findings
     # On transformers 5, stock Trainer does not load a checkpoint's experts, and we do.
-    if not (tiny.V5 and draw.kind in ("mixtral", "qwen2_moe") and (draw.resumes or draw.best) and not draw.lora):
+    if not (tiny.V5 and draw.kind in MIXTURES and (draw.resumes or draw.best) and not draw.lora):
         expected = twin.model.bfloat16() if "trainable_dtype" in draw.options and not draw.lora else twin.model
-        tiny.assert_same_weights(run.model.float(), expected.float(), 1e-4 if "cache_dir" in draw.options else 0)
+        tiny.assert_same_weights(run.model.float(), expected.float(), 1e-4 if os.path.exists("cache") else 0)
+    assert not os.path.exists("false")

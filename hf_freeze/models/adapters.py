@@ -82,6 +82,12 @@ def merging_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if all(hasattr(type(module), n) for n in ("merge", "get_base_layer"))]
 
 
+def read_by_adapters(model: Any) -> list[Any]:
+    """The base modules whose weight an adapter may read without calling them, as DoRA does. Plain LoRA does not."""
+    layers = merging_layers(model)
+    return [layer.get_base_layer() for layer in layers if getattr(layer, "lora_variant", True)]
+
+
 @contextmanager
 def without_input_casts(model: Any) -> Iterator[None]:
     """Under autocast, adapters on quantized layers take their input as it comes."""

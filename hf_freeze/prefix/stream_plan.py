@@ -12,6 +12,7 @@ from ..config.settings import RunSettings
 from ..engines import engine_for
 from ..findings import Finding, FreezeError
 from ..freezing.stack import Stack
+from ..models.adapters import read_by_adapters
 from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name, token_embedding
 from ..text import some, spans
 from .narrowing import read_directly
@@ -136,11 +137,13 @@ class Streamable:
 def _embeddings(model: nn.Module, stack: Stack) -> list[str]:
     """The tables with a row for each token, unless a parent reads them by itself."""
     modules, table = modules_by_path(model), getattr(token_embedding(model), "weight", ())
+    adapted = read_by_adapters(model)
     return [
         path
         for path, module in modules.items()
         if isinstance(module, nn.Embedding)
         and module.max_norm is None
+        and module not in adapted
         and 0 < len(table) <= 2 * module.num_embeddings
         and any(is_within(path, home) for home in stack.feeders)
         and not any(path.rpartition(".")[2] in read_directly(type(modules[parent])) for parent in lineage(path))  # type: ignore[arg-type]

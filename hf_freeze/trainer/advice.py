@@ -1,10 +1,11 @@
 """The linter and the planner under Trainer. Neither may hold a run up, or stop it by failing."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..config.settings import RunSettings
 from ..engines import ranks
-from ..findings import Finding, tell
+from ..findings import Finding, tell, tolerating_failure
 from ..lint import schedule_rules
 from ..lint.check import run_rules, tell_findings
 from ..lint.observed import model_facts, rate_curve
@@ -55,11 +56,14 @@ class Advice:
             tell_findings([*schedule_rules.constant_lr(settings), *schedule_rules.decay_length(settings)], self.options)
 
     def tell_prediction(self) -> None:
-        if self.options and self.is_linted:
-            tell_findings(self.setup.planner.take_prediction(), self.options)
+        if self.is_linted:
+            self._tell_of_memory(lambda: self.setup.planner.take_prediction())
 
     def close(self, finished: bool) -> None:
         if "planner" in vars(self.setup):
-            findings = self.setup.planner.close(finished)
-            if self.options:
+            self._tell_of_memory(lambda: self.setup.planner.close(finished))
+
+    def _tell_of_memory(self, take_findings: Callable[[], list[Finding]]) -> None:
+        with tolerating_failure("The prediction of memory"):
+            if (findings := take_findings()) and self.options:
                 tell_findings(findings, self.options)

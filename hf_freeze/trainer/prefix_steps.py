@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from ..config.options import FreezeOptions
@@ -53,8 +54,8 @@ class PrefixSteps:
     def start(self, with_cache: bool) -> None:
         """All ranks call it, once the model is in its final wrappers."""
         if self.streamer or self.options.cache_dir:
-            what = "The prefix cache, or running the prefix ahead,"
-            self.runner = ranks.result_on_all_or_none(what, lambda: self._new_runner(with_cache))
+            new_runner = partial(self._new_runner, with_cache)
+            self.runner = ranks.result_on_all_or_none("The prefix cache, or running the prefix ahead,", new_runner)
 
     def _new_runner(self, with_cache: bool) -> PrefixRunner | None:
         trainer, sharded = self.trainer, self.trainer.engine.shards_weights

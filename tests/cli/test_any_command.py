@@ -245,3 +245,35 @@ def test_any_job_keeps_all_but_our_keys(suffix):
             flags, (copy,) = take_job_keys([f"job{suffix}"], request, ())
             assert (yaml.safe_load if suffix == ".yaml" else json.loads)(Path(copy).read_text("utf-8")) == theirs, text
         assert flags == {"freeze_top_layers": ["0.5"], "freeze_also": ["a", "b"], "freeze_verify": ["False"]}
+
+
+def taken_from(text):
+    """Our keys in a job file, and what the framework gets in its place."""
+    Path("job.yaml").write_text(text)
+    with new_request() as request:
+        flags, (copy,) = take_job_keys(["job.yaml"], request, ())
+        return flags, yaml.safe_load(Path(copy).read_text())
+
+
+@pytest.mark.parametrize(
+    ("text", "n", "rest"),
+    [
+        ("<<: {freeze_top_layers: 4, seed: 1}", "4", {"seed": 1}),
+        ("<<: {freeze_top_layers: 4, seed: 1}\nfreeze_top_layers: 5\nseed: 2", "5", {"seed": 2}),
+        ("<<: [{freeze_top_layers: 4, seed: 1}, {freeze_top_layers: 5, seed: 2}]", "4", {"seed": 1}),
+        ("<<: {<<: {freeze_top_layers: 4}, seed: 1}", "4", {"seed": 1}),
+        ("usual: &usual {freeze_top_layers: 4}\n<<: *usual", "4", {"usual": {"freeze_top_layers": 4}}),
+    ],
+)
+def test_a_key_that_is_merged_in_is_obeyed_and_left_out_of_the_copy(text, n, rest):
+    with tiny.warned() as warnings:
+        assert taken_from(text) == ({"freeze_top_layers": [n]}, rest)
+    assert not warnings
+
+
+@pytest.mark.parametrize("word", ["false", "no", "Off", "null", "none"])
+def test_a_word_for_off_in_a_job_switches_an_option_off(word):
+    names = ("cache_dir", "trainable_dtype", "layers_path", "gpu_memory", "seq_len")
+    Path("job.yaml").write_text("freeze_top_layers: 2\n" + "".join(f"freeze_{name}: {word}\n" for name in names))
+    seen = reported("report.py", "job.yaml")
+    assert [seen[name] for name in names] == [None] * len(names)

@@ -3,9 +3,12 @@
 import inspect
 import random
 
+import pytest
+
 from helpers import tiny
 from hf_freeze import FreezeArguments, FreezeError, FreezeTopN, plan_memory
 from hf_freeze.config.flags import take_flags
+from hf_freeze.config.options import FreezeOptions
 from hf_freeze.config.parsing import layer_count, parse_amount, parse_size
 from hf_freeze.text import spans
 
@@ -55,3 +58,11 @@ def test_every_argument_is_a_flag_a_keyword_of_the_planner_and_in_the_manual():
         assert hasattr(FreezeArguments(), f"freeze_{argument.name}") and f"`--freeze_{argument.name}`" in manual
     defaults = {argument.name: argument.default for argument in arguments}
     assert plan_memory(tiny.saved_model(), **defaults | {"seq_len": 8, "gpu_memory": "80GB"}).fits
+
+
+def test_a_switchs_word_is_not_taken_for_a_folders_name():
+    assert [FreezeOptions(1, cache_dir=off).cache_dir for off in (False, "False", "no", "off")] == [None] * 4
+    assert str(FreezeOptions(1, cache_dir="./false").cache_dir) == "false"
+    for on in (True, "true", "Yes"):
+        with pytest.raises(FreezeError, match="cache_dir takes the path of a folder"):
+            FreezeOptions(1, cache_dir=on)

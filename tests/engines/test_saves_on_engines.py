@@ -15,6 +15,7 @@ from helpers.folders import KEEPING_ONE, folders
 from helpers.two_ranks import SHARDED, load_base, observe
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.checkpoints import scanner
+from hf_freeze.trainer import save_checks
 
 pytestmark = pytest.mark.slow
 
@@ -179,3 +180,21 @@ def test_ranks_share_the_reading_and_zero_to_fp32_has_the_frozen_weights(engine)
     (weights, first), (_, second) = two_ranks.launch(saved_and_counted_under, engine)
     assert len(second) > 0.4 * len(first + second) and not set(first) & set(second)
     tiny.assert_same_weights(get_fp32_state_dict_from_zero_checkpoint("out/checkpoint-2"), weights)
+
+
+def saved_after_evaluating(engine):
+    both = dict(max_steps=2, save_strategy="steps", save_steps=2, eval_strategy="steps", eval_steps=2)
+    compared = []
+    take = save_checks.take_fingerprints
+    save_checks.take_fingerprints = lambda *args: compared.append(take(*args)) or compared[-1]
+    run = two_ranks.trainer(engine, two_ranks.load_base, FreezeTopN(2, cache_dir="cache"), **both)
+    run.train()
+    return compared[-1].keys() == compared[0].keys(), two_ranks.printed()
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+def test_a_save_just_after_an_evaluation_is_compared_in_full(engine):
+    tiny.saved_model()
+    for is_compared_in_full, printed in two_ranks.launch(saved_after_evaluating, engine):
+        assert is_compared_in_full and "not-checked" not in printed
+    assert verify_checkpoint("out/checkpoint-2").verdict == "ok"

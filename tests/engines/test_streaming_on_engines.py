@@ -17,6 +17,10 @@ def streamed_and_resident(way):
     def load():
         # DDP gives every rank the first one's weights.
         subject = tiny.model(seed=dist.get_rank()) if way == "unequal" else load_base()
+        if way == "other files":
+            subject = tiny.AutoModelForCausalLM.from_pretrained("other" if dist.get_rank() else "base")
+        if way == "edited" and dist.get_rank() == 0:
+            subject.model.layers[1].mlp.up_proj.weight.data[20] += 0.5
         return tiny.with_lora(subject) if way == "lora" else subject
 
     results = []
@@ -30,9 +34,10 @@ def streamed_and_resident(way):
     return results
 
 
-@pytest.mark.parametrize("way", ["plain", "lora", "unequal"])
+@pytest.mark.parametrize("way", ["plain", "lora", "unequal", "edited", "other files"])
 def test_two_ranks_stream_to_the_resident_result(way):
     tiny.saved_model()
+    tiny.model(seed=1).save_pretrained("other")
     for ours, theirs in two_ranks.launch(streamed_and_resident, way):
         tiny.assert_same_weights(ours[0], theirs[0])
         assert ours[1] == theirs[1] and ours[2]
@@ -42,7 +47,7 @@ def saved_over_the_source_by_every_rank():
     run = two_ranks.trainer("ddp", load_base, streamed(2))
     run.train()
     moved = []
-    Path.rename = lambda path, target, rename=Path.rename: moved.append(path) or rename(path, target)
+    Path.replace = lambda path, target, replace=Path.replace: moved.append(path) or replace(path, target)
     run.model.save_pretrained("base")
     assert bool(moved) == (dist.get_rank() == 0)
     return tiny.weights(run.model)

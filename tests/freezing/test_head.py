@@ -28,11 +28,34 @@ def test_the_head_learns_backward_stops_and_the_save_is_untied(kind, prefixes, m
         run = tiny.train(tied(kind), FreezeTopN(2, untie_head=True), bf16=bf16, **tiny.checkpointing(mode))
         run.save_model()
     tiny.assert_same_run(run, reference)
-    assert "backward stopped at layer 2" in capsys.readouterr().err and not warnings
+    assert "backward stopped at layer 2" in capsys.readouterr().err
+    assert ["[head-not-served]" in text for text in warnings] == [True] * (kind == "gemma2")
     assert json.loads(tiny.Path("out/config.json").read_text())["tie_word_embeddings"] is False
     run.model.tie_weights()
     tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out"), run.model)
     assert verify_checkpoint("out").findings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "servers"),
+    [
+        ("qwen2", []),
+        ("cohere", ["vLLM"]),
+        ("lfm2", ["vLLM"]),
+        ("gemma", ["llama.cpp"]),
+        ("gemma2", ["vLLM", "llama.cpp"]),
+    ],
+)
+@pytest.mark.parametrize("way", ["option", "by hand", "tied"])
+def test_a_head_that_servers_would_drop_is_a_warning_before_the_first_step(kind, servers, way):
+    def stop(**_):
+        raise KeyboardInterrupt
+
+    subject = untied(tied(kind)) if way == "by hand" else tied(kind)
+    with tiny.warned() as warnings, pytest.raises(KeyboardInterrupt):
+        tiny.train(subject, FreezeTopN(2, untie_head=way == "option"), tiny.on("step_begin", stop))
+    named = [server for server in ("vLLM", "llama.cpp") if server in "".join(warnings)]
+    assert named == ([] if way == "tied" else servers)
 
 
 def test_a_model_with_a_text_config_of_its_own():

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from helpers import streaming, tiny
 from helpers.models import DEEP, from_bf16, narrow_share, spaced_by_hand
 from hf_freeze import FreezeError, FreezeTopN, FreezeTrainingArguments, freeze, plan_memory, verify_checkpoint
 from hf_freeze.config.flags import options_from, take_flags
+from hf_freeze.planning.recipes import spacings
 
 SAVING = dict(max_steps=4, save_strategy="steps", save_steps=2)
 
@@ -111,8 +113,17 @@ def test_a_short_tail_is_pointed_to_a_spacing_that_trains_as_much(capsys):
     freeze(meta(num_hidden_layers=30), 22)
     assert "train_every" not in capsys.readouterr().err
     tail = freeze(meta(num_hidden_layers=30), 26)
-    assert "FreezeTopN(8, train_every=7)" in capsys.readouterr().err
-    assert freeze(meta(num_hidden_layers=30), 8, train_every=7).trainable_parameters == tail.trainable_parameters
+    assert "FreezeTopN(5, train_every=8) trains as many" in capsys.readouterr().err
+    assert freeze(meta(num_hidden_layers=30), 5, train_every=8).trainable_parameters == tail.trainable_parameters
+
+
+@pytest.mark.parametrize("depth", [8, 28, 32, 80])
+def test_the_report_advises_only_spacings_that_the_planner_would(depth, capsys):
+    for count in range(2, depth // 4 + 1):
+        freeze(meta(num_hidden_layers=depth), -count)
+        n, k = map(int, re.search(r"FreezeTopN\((\d+), train_every=(\d+)\)", capsys.readouterr().err).groups())
+        no_larger = [(first, step) for first, step in spacings(depth) if len(range(first, depth, step)) <= count]
+        assert (n, k) == no_larger[0]
 
 
 def test_the_flag_works_alone_and_in_both_parsers():
@@ -137,7 +148,8 @@ def test_a_bad_spacing_is_refused(bad):
 def test_auto_takes_the_least_that_fits_and_a_resume_keeps_it(n, train_every, chosen, layers):
     folder = tiny.saved_model(**DEEP, hidden_size=128, intermediate_size=256, use_cache=False)
     shape = dict(seq_len=10, per_device_train_batch_size=2, use_cpu=not tiny.GPU)
-    limit = int(plan_memory(folder, n=chosen[0], train_every=chosen[1], gpu_memory="9GB", **shape).total / 0.949)
+    needed = plan_memory(folder, n=chosen[0], train_every=chosen[1], gpu_memory="9GB", **shape).total
+    limit = int(needed / (0.9 if tiny.GPU else 0.95)) + 10  # "auto" leaves more of a GPU free
     plan = plan_memory(folder, n=n, train_every=train_every, gpu_memory=limit, **shape)
     assert (plan.n, plan.train_every) == chosen and plan.fits
 

@@ -1,38 +1,20 @@
 """Every causal-LM, image-text, audio and classification architecture that builds on the meta device."""
 
-import contextlib
-
 import pytest
 import torch
-import transformers
 from torch import nn
-from transformers.models.auto import modeling_auto
 
+from helpers.architectures import on_meta_device
 from hf_freeze import FreezeError
 from hf_freeze.config.options import FreezeOptions
 from hf_freeze.freezing.experts import find_expert_blocks
 from hf_freeze.freezing.selection import Selector
-from hf_freeze.models.meta import on_meta, without_upstream_logs
+from hf_freeze.models.meta import without_upstream_logs
 from hf_freeze.models.tree import is_within, text_config
 from hf_freeze.planning.allocations import AllocationLog
 
 pytestmark = pytest.mark.slow
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-
-
-def architectures(*tasks):
-    names = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks]
-    for kind, name in sorted({pair for mapping in names for pair in mapping.items() if isinstance(pair[1], str)}):
-        for config_class in (transformers.CONFIG_MAPPING[kind], None):
-            with contextlib.suppress(Exception), without_upstream_logs():
-                with on_meta():
-                    model_class = getattr(transformers, name)
-                    model = model_class((config_class or model_class.config_class)())
-                model.tie_weights()
-                break
-        else:
-            continue
-        yield f"{kind} ({name})", model
 
 
 class Arrived(Exception):
@@ -122,7 +104,7 @@ def faults(model):
 
 def test_every_architecture_works_or_lists_its_candidates():
     wrong, refused, total, traced = {}, [], 0, 0
-    for name, model in architectures("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"):
+    for name, model in on_meta_device("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"):
         total += 1
         try:
             found = list(faults(model))
@@ -155,7 +137,7 @@ def plausible_inputs(model):
 def test_audio_and_classification_architectures_freeze_what_feeds_them_and_report_no_false_tie():
     tasks = ("CTC", "AUDIO_CLASSIFICATION", "SPEECH_SEQ_2_SEQ", "SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION")
     wrong, refused, total, traced = {}, [], 0, 0
-    for name, model in architectures(*tasks):
+    for name, model in on_meta_device(*tasks):
         total += 1
         try:
             selector = Selector(model, FreezeOptions(1))

@@ -1,5 +1,7 @@
 """Models that several areas test with."""
 
+from functools import partial
+
 import torch
 import transformers
 from transformers import AutoConfig
@@ -62,9 +64,28 @@ def reported(name):
 
 def with_masters(subject):
     """What trainable_dtype does, by hand: a bf16 model, frozen, with the rest in fp32."""
-    for weight in tiny.by_hand(subject, *tiny.llama_prefix()).parameters():
+    return widened(tiny.by_hand(subject, *tiny.llama_prefix()))
+
+
+def widened(subject):
+    """What trains is held in fp32. Fused experts, which autocast does not know, are cast to bf16 for each call."""
+    for weight in subject.parameters():
         weight.data = weight.data.float() if weight.requires_grad else weight.data
+    for name, weight in subject.named_parameters():
+        if name.endswith("experts.down_proj") and weight.requires_grad:
+            experts = subject.get_submodule(name.rpartition(".")[0])
+            experts.forward = partial(in_bf16, experts)
     return subject
+
+
+def in_bf16(module, *args):
+    masters = dict(module._parameters)
+    if torch.is_autocast_enabled(tiny.DEVICE):
+        module._parameters.update({name: weight.bfloat16() for name, weight in masters.items()})
+    try:
+        return type(module).forward(module, *args)
+    finally:
+        module._parameters.update(masters)
 
 
 def untied(subject):

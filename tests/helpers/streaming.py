@@ -14,6 +14,8 @@ from hf_freeze.prefix import link
 from hf_freeze.prefix.streamed_model import streamer_of
 
 RUN = dict(max_steps=10, data=ragged(12), collator=padding())
+# Less than the planner sets aside for CUDA itself, so no crossed layer is kept on a card. A window still has room.
+KEEPING_NO_LAYER = "256MB" if tiny.GPU else None
 
 
 def loader(kind="llama", folder="base", **changes):
@@ -23,8 +25,7 @@ def loader(kind="llama", folder="base", **changes):
 
 
 def streamed(n=4, **options):
-    # Less than the planner sets aside for CUDA itself, so a card keeps no layer either. A window still has room.
-    return FreezeTopN(n, stream_weights=True, lint=False, **{"gpu_memory": "256MB" if tiny.GPU else None, **options})
+    return FreezeTopN(n, stream_weights=True, lint=False, **{"gpu_memory": KEEPING_NO_LAYER, **options})
 
 
 def train(subject, *callbacks, **changes):

@@ -56,7 +56,14 @@ def config(kind="llama", **changes):
 def model(kind="llama", seed=0, **changes):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(config(kind, **changes))
+        return with_one_kernel(AutoModelForCausalLM.from_config(config(kind, **changes)))
+
+
+def with_one_kernel(subject):
+    """On CUDA, a pass with no graph, such as a reentrant checkpoint's first, has another kernel for a few tokens."""
+    if GPU and V5 and any(name.endswith("experts.down_proj") for name, _ in subject.named_parameters()):
+        subject.set_experts_implementation("grouped_mm")
+    return subject
 
 
 def with_lora(base, targets=("q_proj", "v_proj"), **settings):

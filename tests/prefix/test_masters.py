@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from helpers import tiny
@@ -86,6 +87,31 @@ def test_with_the_cache_and_an_untied_head():
     with tiny.warned() as warnings:
         tiny.assert_same_run(run_with(cache_dir="cache"), run_with(), 1e-3)
     assert not warnings and list(tiny.Path("cache").glob("*/*/*"))
+
+
+@pytest.mark.skipif(not tiny.V5, reason="transformers 4 has no fused experts")
+@pytest.mark.parametrize("bf16", [True, False])
+def test_every_product_of_fused_experts_is_in_16_bits(bf16):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "grouped_mm" in str(function):
+                dtypes.add(args[1].dtype)
+            return function(*args, **kwargs or {})
+
+    run, dtypes = tiny.trainer(tiny.model("mixtral").bfloat16(), masters(lint=False), bf16=bf16), set()
+    with Products():
+        run.train()
+    assert dtypes == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_weights": True}, {"slim_checkpoints": True}], ids=str)
+def test_a_wish_for_fsdp_that_one_process_cannot_meet_is_only_a_warning(options, monkeypatch):
+    reference = tiny.train(with_masters(tiny.model().bfloat16()), **SLOWLY)
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with tiny.warned() as warnings:
+        run = tiny.train(tiny.model().bfloat16(), masters(**options), **SLOWLY)
+    tiny.assert_same_weights(run.model, reference.model.bfloat16())
+    assert len(warnings) == 1 and "[single-process]" in warnings[0]
 
 
 def test_a_model_in_fp32_is_left_as_it_is():

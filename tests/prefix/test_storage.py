@@ -208,6 +208,7 @@ def test_a_clash_that_we_cannot_see_names_the_switch_that_ends_it():
     tiny.assert_same_run(run, twin())
 
 
+@pytest.mark.skipif(tiny.GPU, reason="it would look for a second card")
 def test_under_data_parallel_they_stay_in_fp32(capsys):
     arguments = tiny.arguments(bf16=True)
     arguments._n_gpu = 2  # as with two visible GPUs and no launcher

@@ -1,7 +1,6 @@
 """All else goes on working on a streamed model, and its frozen weights never leave the host but for a visit."""
 
 import copy
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,14 +11,11 @@ from transformers import AutoModelForCausalLM
 
 from helpers import tiny
 from helpers.batches import padding, ragged
-from helpers.damage import flip_a_bit
 from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, streamed, train
-from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
-from hf_freeze.models.mapped_files import span_of
-from hf_freeze.prefix import host_memory, streamed_saves
+from hf_freeze import FreezeError, FreezeTopN
+from hf_freeze.prefix import host_memory
 from hf_freeze.prefix.streamed_model import streamer_of
 
-FROZEN = "model.layers.1.mlp.up_proj.weight"
 SAVING = dict(save_strategy="steps", save_steps=5)
 
 
@@ -103,83 +99,6 @@ def test_a_link_that_can_pin_nothing_still_streams(monkeypatch, capsys):
     monkeypatch.setattr(slow_link(monkeypatch, pins=True, delay=0), "_pin", refuse)
     assert_identical(train(load(), streamed()), train(load(), FreezeTopN(4)))
     assert "as pinning failed" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
-@pytest.mark.parametrize("slim", [False, True])
-@pytest.mark.parametrize("pins", [False, True])
-def test_saves_resume_and_the_best_model(kind, slim, pins, monkeypatch):
-    monkeypatch.setattr(streamed_saves, "_SMALLEST_SHARD", 1)
-    slow_link(monkeypatch, pins, delay=0)
-    load = loader(kind, tie_word_embeddings=kind == "mixtral")
-    best = dict(eval_data=ragged(4), eval_strategy="steps", eval_steps=5, load_best_model_at_end=True, **SAVING)
-    best |= dict(metric_for_best_model="loss", greater_is_better=True)
-    reference = train(load(), FreezeTopN(4), folder="plain", **best)
-    run = train(load(), streamed(slim_checkpoints=slim), **best)
-    run.save_model()
-    assert_identical(run, reference)
-    assert verify_checkpoint("out", base="base").findings == []
-    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("out"), reference.model)
-    assert len(list(Path("out").glob("*.safetensors"))) >= 4
-    resumed = train(load(), streamed(slim_checkpoints=slim), resume="out/checkpoint-5", folder="again")
-    tiny.assert_same_weights(resumed.model, AutoModelForCausalLM.from_pretrained("plain/checkpoint-10"))
-
-
-def test_a_resume_leaves_frozen_weights_in_their_file():
-    load = loader(intermediate_size=512)
-    train(load(), streamed(), **SAVING)
-    weight = train(load(), streamed(), resume="out/checkpoint-5").model.get_parameter(FROZEN)
-    assert tiny.GPU or span_of(weight).is_untouched(slice(8192, -8192))
-
-
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.smoke
-def test_saving_over_the_source_folder_damages_nothing(lora):
-    load, wrap = loader(), tiny.with_lora if lora else lambda subject: subject
-    settings = tiny.checkpointing("default")
-    reference, original = train(wrap(load()), FreezeTopN(4), **settings), tiny.weights(load())
-    expected = tiny.weights(reference.model), reference.evaluate(ragged(4))["eval_loss"]
-    run = train(wrap(load()), streamed(), **settings)
-    with tiny.warned():
-        run.save_model("base")
-    assert run.evaluate(ragged(4))["eval_loss"] == expected[1] and not list(Path("base").glob("_*"))
-    tiny.assert_same_weights(run.model, expected[0])
-    Path("base/adapter_config.json").unlink(missing_ok=True)
-    tiny.assert_same_weights(load(), original if lora else expected[0])
-
-
-@pytest.mark.parametrize("folder", ["base", "other"])
-@pytest.mark.parametrize("variant", [None, "tuned"])
-def test_a_save_in_shards_replaces_a_single_file_of_its_own_name_and_no_other(folder, variant, monkeypatch):
-    monkeypatch.setattr(streamed_saves, "_SMALLEST_SHARD", 1)
-    slow_link(monkeypatch, pins=folder == "base" and not variant, delay=0)
-    subject = train(loader(tie_word_embeddings=True)(), streamed(), max_steps=2).model
-    if folder == "other":
-        tiny.model().save_pretrained(folder, variant=variant)
-    bystanders = [Path(folder, name) for name in ("model.safetensors.bak", "model.fp16.safetensors", "model_v1.bin")]
-    for path in bystanders:
-        path.touch()
-    subject.save_pretrained(folder, variant=variant)
-    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained(folder, variant=variant), subject)
-    assert all(path.exists() for path in bystanders)
-    assert Path("base/model.safetensors").exists() == (folder != "base" or variant is not None)
-
-
-@pytest.mark.parametrize(
-    "change", [lambda path: flip_a_bit(path, FROZEN), lambda path: os.truncate(path, path.stat().st_size - 8)]
-)
-def test_a_source_file_that_changes_is_an_error(change, monkeypatch):
-    slow_link(monkeypatch, delay=0)
-    with pytest.raises(FreezeError, match="model.safetensors has changed since the model was loaded"):
-        train(loader()(), streamed(), tiny.on("step_end", lambda **_: change(Path("base/model.safetensors")), 3))
-
-
-def test_deleting_the_source_file_does_no_harm():
-    load = loader()
-    reference = train(load(), FreezeTopN(4))
-    assert_identical(
-        train(load(), streamed(), tiny.on("step_end", lambda **_: os.unlink("base/model.safetensors"), 1)), reference
-    )
 
 
 def test_merging_casting_and_copying_afterwards():

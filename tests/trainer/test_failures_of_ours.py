@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 from helpers import tiny
 from helpers.folders import SAVING
 from helpers.models import from_bf16
-from hf_freeze import FreezeError, FreezeTopN, LintConfig, plan_memory
+from hf_freeze import FreezeError, FreezeTopN, LintConfig, plan_memory, verify_checkpoint
 from hf_freeze.planning import trace_process
 
 TIGHT = "200KB"
@@ -115,7 +115,6 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
         "checkpoints.values:check_values",
         "checkpoints.record:asdict",
         "checkpoints.divergence:DivergenceWatch._count",
-        "trainer.resume:restore_weights",
     ],
 )
 def test_a_failure_in_a_check_or_an_optimization_is_a_line_and_the_run_goes_on(name, monkeypatch, capsys):
@@ -137,3 +136,35 @@ def test_a_failure_in_a_check_or_an_optimization_is_a_line_and_the_run_goes_on(n
     assert (
         "planted" in said and "Traceback" not in said and not [name for name in os.listdir("out") if "corrupt" in name]
     )
+
+
+@pytest.mark.skipif(not tiny.V5, reason="transformers 4 stores experts under their own names")
+@pytest.mark.parametrize("way", ["resume", "best"])
+def test_weights_that_cannot_all_be_restored_stop_the_run(way, monkeypatch):
+    def no_room(*_, **__):
+        raise MemoryError("no room for a second copy")
+
+    best = dict(eval_data=tiny.samples(2), eval_strategy="steps", eval_steps=2, load_best_model_at_end=way == "best")
+    if way == "resume":
+        tiny.train(tiny.model("mixtral"), FreezeTopN(2), **SAVING)
+    subject = tiny.model("mixtral")
+    monkeypatch.setattr(type(subject), "from_pretrained", no_room)
+    with pytest.raises(FreezeError, match="Only part of .*checkpoint-.*no room.*do not save it"):
+        tiny.train(subject, FreezeTopN(2), resume="out/checkpoint-2" if way == "resume" else None, **SAVING, **best)
+
+
+def test_weights_that_cannot_be_given_their_dtype_again_stop_the_run(monkeypatch):
+    def break_the_cast(**_):
+        monkeypatch.setattr("hf_freeze.prefix.held_weights.HeldWeights._recast", lambda *_: 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        tiny.train(from_bf16(), FreezeTopN(2), tiny.on("train_end", break_the_cast), bf16=True)
+
+
+def test_a_record_that_cannot_be_written_leaves_no_earlier_one(monkeypatch):
+    run = tiny.train(tiny.model(), FreezeTopN(2))
+    run.save_model()
+    run.train()
+    monkeypatch.setattr("hf_freeze.checkpoints.record.asdict", lambda _: 1 / 0)
+    run.save_model()
+    assert verify_checkpoint("out").verdict == "ok"

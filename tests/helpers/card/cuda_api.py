@@ -38,8 +38,11 @@ def install(counters):
     vars(torch.cuda.random).update(_random_functions())
     torch.UntypedStorage.clone = torch.storage._to = _copy_storage
     # An operator that takes more on CUDA than on the CPU needs a line here.
-    _operators.append(torch.library.Library("aten", "IMPL"))
-    _operators[0].impl("histc", _histogram_of_any_dtype, "CUDA")
+    library = torch.library.Library("aten", "IMPL")
+    _operators.append(library)
+    library.impl("histc", _histogram_of_any_dtype, "CUDA")
+    if hasattr(torch.ops.aten.addmm, "dtype_out"):
+        library.impl("addmm.dtype_out", _addmm_in_another_dtype, "CUDA")
 
 
 def _returning(value):
@@ -100,3 +103,8 @@ def _copy_storage(storage, device=None, non_blocking=False):
 
 def _histogram_of_any_dtype(values, *args, **kwargs):
     return torch.histc(values.cpu().float(), *args, **kwargs).to(values)
+
+
+def _addmm_in_another_dtype(bias, left, right, out_dtype, *, beta=1, alpha=1, out):
+    operands = (tensor.to(out_dtype) for tensor in (bias, left, right))
+    return out.copy_(torch.addmm(*operands, beta=beta, alpha=alpha))

@@ -1,0 +1,151 @@
+"""A failure of ours on one rank of two: a check's is one line and both go on; any other stops both. None waits."""
+
+import ast
+import re
+import shutil
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from helpers import tiny, two_ranks
+from helpers.models import from_bf16
+from hf_freeze import FreezeTopN
+
+pytestmark = pytest.mark.slow
+TOLERATING = ("tolerating_failure", "tolerating_together", "result_on_all_or_none")
+# For each place where a failure is tolerated, the start of its line, and the functions to break. Where the place
+# communicates, one comes before its exchange and one after.
+TOLERATED = {
+    "The lint": ["trainer.advice.tell_findings"],
+    "The lint of the scheduler": ["trainer.advice.schedule_rules.decay_length"],
+    "The prediction of memory": ["planning.live.LivePlanner.take_prediction"],
+    "The report": ["trainer.setup.describe", "trainer.setup.no_layer_trains"],
+    "The search for parts that the engine must know": ["trainer.setup.model_parts"],
+    "The search for experts": ["trainer.steps.find_expert_blocks"],
+    "Reading the head": ["freezing.head.gathered", "freezing.head.is_head_tied"],
+    "The search for twin tokens": ["trainer.steps.TwinTokens.look_at"],
+    "The search for weights that a save would lose": ["trainer.setup.lost_in_saves"],
+    "The audit": ["trainer.steps.audit_engine", "trainer.steps.GradientAudit"],
+    "The audit of the first gradients": [
+        "trainer.steps.GradientAudit.conclude",
+        "trainer.steps.GradientAudit._stopping_point",
+    ],
+    "The prefix cache, or running the prefix ahead,": [
+        "trainer.prefix_steps.CacheStore",
+        "trainer.prefix_steps.PrefixRunner",
+    ],
+    "Keeping a batch in the prefix cache": ["prefix.cache.PrefixCache.keep"],
+    "The last check of the prefix cache": ["prefix.weight_watch.WeightWatch.have_changed"],
+    "Slimming the checkpoints": ["trainer.slim.why_not_slim"],
+    "Linking to the resumed checkpoint": ["trainer.slim.matches_in_order"],
+    "Reading the frozen shards": ["checkpoints.slim._digest"],
+    "Working out the size of a checkpoint": ["trainer.saves.DiskSpace"],
+    "The check of the disk": ["trainer.saves.DiskSpace.check"],
+    "Comparing saves with the model in memory": [
+        "trainer.managed.ExpectedWeights",
+        "trainer.save_checks.take_fingerprints",
+        "checkpoints.fingerprints.Fingerprint",
+    ],
+    "Sharing the check of a save among the ranks": ["checkpoints.fresh_save.FilesBefore.new_tensor_files"],
+    "The check of out": ["trainer.save_checks.verify_and_record"],
+    "The check against config.json": ["checkpoints.verify.Verification.misfits_with_config"],
+    "Writing hf_freeze.json": ["checkpoints.record.asdict"],
+    "The check of the resume": ["trainer.resume.Resume._not_restored"],
+    "The watch for divergence": ["checkpoints.divergence.DivergenceWatch._count"],
+}
+ONLY_AFTER_AN_ERROR = {"Our advice on this error"}
+# Only the rank that saves comes by these.
+ON_THE_FIRST_RANK = {"The check of out", "The check against config.json", "Writing hf_freeze.json"}
+ON_THE_FIRST_RANK |= {"Reading the frozen shards", "Linking to the resumed checkpoint"}
+
+
+def test_the_table_has_every_place_where_a_failure_is_tolerated():
+    places = []
+    for path in (tiny.ROOT / "hf_freeze").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(TOLERATING) and path.name != "ranks.py":
+                places.append(node.args[0])
+    literal = {place.value for place in places if isinstance(place, ast.Constant)}
+    computed = {ast.unparse(place) for place in places if not isinstance(place, ast.Constant)}
+    assert computed == {"COMPARISON", "f'The check of {folder}'", "f'Writing {RECORD_NAME}'"}
+    assert literal - ONLY_AFTER_AN_ERROR < TOLERATED.keys() and len(literal - ONLY_AFTER_AN_ERROR) + 3 == len(TOLERATED)
+
+
+class OwnScheduler(tiny.Trainer):
+    def create_scheduler(self, *args, **kwargs):
+        return super().create_scheduler(*args, **kwargs)
+
+
+def resumed_and_saved(engine, resume="first/checkpoint-1", **changes):
+    """A run that passes every place. Gives its weights."""
+    freezing = FreezeTopN(2, slim_checkpoints=True, cache_dir="cache")
+    settings = dict(save_strategy="steps", save_steps=1, max_steps=2, kind=OwnScheduler, **changes)
+    run = two_ranks.trainer(engine, two_ranks.load_base, freezing, **settings)
+    run.train(resume_from_checkpoint=resume)
+    run.save_model()
+    return two_ranks.whole_weights(run)
+
+
+def broken(function, on_rank):
+    if dist.get_rank() != on_rank:
+        return nullcontext()
+    return mock.patch(f"hf_freeze.{function}", side_effect=ZeroDivisionError("planted"))
+
+
+def with_each_failure(engine, places):
+    resumed_and_saved(engine, resume=None, folder="first")
+    expected, lines = resumed_and_saved(engine, folder="sound"), {}
+    for place in places:
+        for function in TOLERATED[place]:
+            said_before = len(two_ranks.printed())
+            with broken(function, on_rank=0 if place in ON_THE_FIRST_RANK else 1):
+                # A slim checkpoint's frozen weights are restored by these names, and that may not fail quietly.
+                afresh = {"resume": None} if function.endswith("ExpectedWeights") else {}
+                tiny.assert_same_weights(resumed_and_saved(engine, **afresh), expected, 1e-5)
+            lines[place, function] = re.findall(r".*planted.*", two_ranks.printed()[said_before:])
+            dist.barrier()
+            shutil.rmtree("out", ignore_errors=True)
+            dist.barrier()
+    return lines
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_a_check_that_fails_on_one_rank_is_reported_and_both_finish_with_the_same_weights(engine):
+    from_bf16(tie_word_embeddings=True).save_pretrained("base")
+    # DeepSpeed makes the scheduler itself.
+    places = [place for place in TOLERATED if engine == "ddp" or "scheduler" not in place]
+    first, second = two_ranks.launch(with_each_failure, engine, places, timeout=400, collective_timeout=30)
+    unreported = [key for key in first if not any(f"] {key[0]}" in line for line in first[key] + second[key])]
+    assert not unreported
+
+
+NOT_TOLERATED = [
+    "trainer.setup.freeze_weights",
+    "trainer.setup.HeldWeights.apply",
+    "engines.base.Engine.prepare",
+    "trainer.steps.BackwardStop",
+    "trainer.resume.has_keys_under_other_names",
+    "trainer.saves.FilesBefore",
+    "trainer.saves.verify_save",
+    "prefix.streamed_model._origin",
+    "prefix.streamer.Streamer.pin_if_room",
+]
+
+
+def with_each_fatal_failure():
+    def trainer(**changes):
+        saving = dict(save_strategy="steps", save_steps=1, max_steps=2, **changes)
+        return two_ranks.trainer("ddp", two_ranks.load_base, FreezeTopN(2, stream_weights=True), **saving)
+
+    trainer(folder="first").train()
+    for function in NOT_TOLERATED:
+        run = trainer()
+        with broken(function, on_rank=1), pytest.raises(Exception, match="planted"):
+            run.train("first/checkpoint-1")
+
+
+def test_a_step_that_fails_on_one_rank_raises_on_both():
+    tiny.saved_model()
+    two_ranks.launch(with_each_fatal_failure, collective_timeout=30)

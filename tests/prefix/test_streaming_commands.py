@@ -1,0 +1,112 @@
+"""The manual's commands for large models, with small ones, on a simulated card that is too small for a resident run."""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import card, tiny
+from hf_freeze import verify_checkpoint
+
+pytestmark = pytest.mark.card
+MIB = 2**20
+# For each model of the manual: its kind, its depth, and a card for its stand-in, whose layers are 0.5 MiB each.
+STAND_INS = {
+    "Qwen/Qwen2.5-7B": ("qwen2", 28, 24 * MIB),
+    "Qwen/Qwen2.5-32B": ("qwen2", 64, 52 * MIB),
+    "meta-llama/Meta-Llama-3-70B": ("llama", 80, 16 * MIB),
+}
+
+
+def save_stand_in(kind, depth):
+    tiny.model(kind, num_hidden_layers=depth, hidden_size=128, intermediate_size=512).bfloat16().save_pretrained("base")
+    tiny.byte_tokenizer().save_pretrained("base")
+
+
+def commands_in_the_manual():
+    """The arguments of each, by its model."""
+    page = (tiny.ROOT / "docs/streaming.md").read_text().replace("\\\n", "")
+    common = re.search(r'COMMON="(.*)"', page)[1]
+    lines = re.findall(r"(?m)^python examples/large_model.py --model (\S+) (.*)", page)
+    return {name: shlex.split(rest.replace("$COMMON", common)) for name, rest in lines}
+
+
+def saved_tensors(folder):
+    return {key: value for path in Path(folder).glob("*.safetensors") for key, value in load_file(path).items()}
+
+
+def test_every_command_has_a_stand_in():
+    assert commands_in_the_manual().keys() == STAND_INS.keys()
+
+
+@pytest.mark.parametrize("name", STAND_INS)
+@pytest.mark.slow
+def test_the_manuals_command_trains_saves_and_verifies(name, monkeypatch):
+    def run_example(capacity, *more):
+        words = ["--model", "base", *commands_in_the_manual()[name], "--max_steps", "2", "--report_to", "none", *more]
+        monkeypatch.setattr(sys, "argv", ["large_model.py", *words])
+        torch.manual_seed(0)
+        with card.measured(capacity):
+            runpy.run_path(str(tiny.ROOT / "examples/large_model.py"))
+
+    kind, depth, capacity = STAND_INS[name]
+    save_stand_in(kind, depth)
+    monkeypatch.syspath_prepend(tiny.ROOT / "examples")
+    resident = ["--freeze_stream_weights", "false", "--output_dir", "resident"]
+    run_example(capacity)
+    run_example(card.DEFAULT_CAPACITY, *resident)
+    assert verify_checkpoint("out").verdict == verify_checkpoint("out/checkpoint-2").verdict == "ok"
+    torch.testing.assert_close(saved_tensors("out"), saved_tensors("resident"), rtol=0, atol=0)
+    with pytest.raises(torch.OutOfMemoryError):
+        run_example(capacity, *resident)
+
+
+@pytest.mark.slow
+def test_trl_sft_with_streamed_lora(monkeypatch):
+    def run_trl(capacity, *more):
+        monkeypatch.setenv(card.CAPACITY_VARIABLE, str(capacity))
+        job = "--model_name_or_path base --dataset_name data --dtype bfloat16 --use_peft --max_steps 4 --report_to none"
+        job += " --per_device_train_batch_size 1 --lora_dropout 0 --freeze_top_layers 8"
+        return tiny.command("run", "trl", "sft", *job.split(), *more)
+
+    pytest.importorskip("trl")
+    save_stand_in("llama", 32)
+    Path("data").mkdir()
+    Path("data/train.jsonl").write_text("".join(json.dumps({"text": f"sample {i} " * 3}) + "\n" for i in range(8)))
+    streaming = ["--freeze_stream_weights", "--model_init_kwargs", '{"device_map": null}']
+    result = run_trl(8 * MIB, "--output_dir", "out", *streaming)
+    assert result.returncode == 0 and "8-31 streamed in both directions" in result.stderr, result.stderr[-3000:]
+    assert "loaded as it is called" not in result.stderr and verify_checkpoint("out").verdict == "ok"
+    assert any(tensor.any() for key, tensor in saved_tensors("out").items() if "lora_B" in key)
+    assert "out of memory" in run_trl(8 * MIB, "--output_dir", "resident").stderr
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_smollm2_with_streamed_lora_reaches_the_resident_runs_loss():
+    from peft import LoraConfig, get_peft_model
+
+    from helpers.streaming import streamed
+    from hf_freeze import FreezeTopN
+
+    folder = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
+    documentation = runpy.run_path(str(tiny.ROOT / "examples/sample_data.py"))["documentation"]
+    data = documentation(tiny.transformers.AutoTokenizer.from_pretrained(folder), blocks=2, length=32)
+
+    def losses(freezing, capacity):
+        torch.manual_seed(0)
+        subject = tiny.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        subject = get_peft_model(subject, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
+        with card.measured(capacity):
+            settings = dict(data=data, max_steps=4, learning_rate=1e-3, **tiny.checkpointing("default"))
+            return tiny.losses(tiny.train(subject, freezing, **settings))
+
+    # The model takes 513 MiB.
+    ours = losses(streamed(0), 300 * MIB)
+    assert ours == losses(FreezeTopN(0, lint=False), card.DEFAULT_CAPACITY) and ours[-1] < ours[0] - 0.1
