@@ -6,6 +6,9 @@ TRANSFORMERS_v5 = 'transformers>=5,<6'
 FLOORS = $(shell sed -n 's/^    \([A-Za-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
 pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
 	--basetemp=.venv-$(1)/scratch
+# What the simulated card runs: every day the heart of streaming, and in full every test that trains in one process.
+STREAMING = $(addprefix tests/prefix/test_,lending.py card_memory.py streaming.py)
+ONE_PROCESS = $(addprefix tests/,checkpoints freezing prefix trainer test_released.py test_twins.py)
 
 .PHONY: demo test test-all test-gpu lint wheel clean
 .PRECIOUS: .venv-%/ready
@@ -29,12 +32,15 @@ demo: .venv-demo/ready
 # The everyday suite.
 test: .venv-v5/ready
 	$(call pytest,v5) -m "not slow" $(ARGS)
+	$(call pytest,v5) --card -m "not slow" $(STREAMING) $(ARGS)
 
 # The rest: the engines, the launchers and the sweep, everything on transformers 4.57, and a smoke set on the oldest
 # releases that setup.cfg allows.
 test-all: test .venv-v4/ready .venv-oldest/ready
 	$(call pytest,v5) -m slow $(ARGS)
+	$(call pytest,v5) --card -m "card or not slow" $(ONE_PROCESS) $(addprefix --ignore=,$(STREAMING)) $(ARGS)
 	$(call pytest,v4) $(ARGS)
+	$(call pytest,v4) --card -m "not slow" $(ONE_PROCESS) $(ARGS)
 	$(call pytest,oldest) -m smoke $(ARGS)
 
 # Everything on CUDA, with the libraries that $(PYTHON) has. It installs nothing.

@@ -73,14 +73,13 @@ def test_trl_sft_with_streamed_lora(monkeypatch):
         monkeypatch.setenv(card.CAPACITY_VARIABLE, str(capacity))
         job = "--model_name_or_path base --dataset_name data --dtype bfloat16 --use_peft --max_steps 4 --report_to none"
         job += " --per_device_train_batch_size 1 --lora_dropout 0 --freeze_top_layers 8"
-        return tiny.command("run", "trl", "sft", *job.split(), *more)
+        return tiny.command("run", "trl", "sft", *job.split(), "--model_init_kwargs", '{"device_map": null}', *more)
 
     pytest.importorskip("trl")
     save_stand_in("llama", 32)
     Path("data").mkdir()
     Path("data/train.jsonl").write_text("".join(json.dumps({"text": f"sample {i} " * 3}) + "\n" for i in range(8)))
-    streaming = ["--freeze_stream_weights", "--model_init_kwargs", '{"device_map": null}']
-    result = run_trl(8 * MIB, "--output_dir", "out", *streaming)
+    result = run_trl(8 * MIB, "--output_dir", "out", "--freeze_stream_weights")
     assert result.returncode == 0 and "8-31 streamed in both directions" in result.stderr, result.stderr[-3000:]
     assert "loaded as it is called" not in result.stderr and verify_checkpoint("out").verdict == "ok"
     assert any(tensor.any() for key, tensor in saved_tensors("out").items() if "lora_B" in key)
