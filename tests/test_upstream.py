@@ -20,6 +20,7 @@ NAMES = [
     "transformers.trainer:deepspeed_load_checkpoint",
     "transformers.integrations.deepspeed:_hf_deepspeed_config_weak_ref",
     "transformers:PreTrainedModel._from_config",
+    "transformers:PreTrainedModel._upload_modified_files",
     "transformers:PreTrainedModel._hf_peft_config_loaded",
     "transformers:PreTrainedModel._no_split_modules",
     "transformers:PreTrainedModel._keys_to_ignore_on_save",

@@ -24,7 +24,12 @@ class OldCheckpoint:
         for path in sorted(self.parked.iterdir()) if self.parked else ():
             copy = self.folder / path.name
             if not copy.exists() and not self._is_replaced(path):
-                copies.append(Path((shutil.copytree if path.is_dir() else shutil.copy2)(path, copy)))
+                # A link is copied as a link: it may lead nowhere.
+                if path.is_dir() and not path.is_symlink():
+                    shutil.copytree(path, copy, symlinks=True)
+                else:
+                    shutil.copy2(path, copy, follow_symlinks=False)
+                copies.append(copy)
         return copies
 
     def _is_replaced(self, path: Path) -> bool:

@@ -84,7 +84,7 @@ class SharedShards:
             shutil.move(path, path.with_name(path.name.replace("parked", "model-frozen")))  # it copies if it must
         if not afresh and self._home is not None:
             for name in self._digests:
-                _link_or_copy(self._home / name, folder / name)
+                link_or_copy(self._home / name, folder / name)
             self._home = folder
         else:
             self.adopt(folder, scanner)
@@ -99,7 +99,7 @@ def _write_as(folder: Path, write: Callable[[State], None], state: State, stem: 
     return [Path(shutil.move(path, folder / name)) for path, name in zip(written, names, strict=True)]
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:

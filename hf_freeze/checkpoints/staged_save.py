@@ -2,17 +2,18 @@
 
 from_pretrained takes a single weights file if there is one, and else the shards that the index names. So the new files
 are written apart, and moved in under names that nothing reads yet. One rename or one deletion then switches over.
+
+On transformers 4 every rank may be saving the same model into the same folder. No rank deletes a name that the new
+model has, so they may do these steps in any order.
 """
 
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ..engines import ranks
+from .slim import link_or_copy
 
 
 class WeightFiles:
@@ -30,88 +31,84 @@ class WeightFiles:
         return {name for name in names if name in (self.single, self.index) or self._shard.fullmatch(name)}
 
     def spare_names(self, shards: list[str], taken: set[str]) -> dict[str, str]:
-        """For each shard another name, which is not taken and which a later save will clean away."""
+        """For each shard another name, which is this rank's own, is not taken, and a later save will clean away."""
         attempt = 0
         while True:
-            spare = {name: name.replace(self._stem, f"{self._stem}-new{attempt or ''}", 1) for name in shards}
+            stem = f"{self._stem}-new{ranks.rank()}_{attempt}"
+            spare = {name: name.replace(self._stem, stem, 1) for name in shards}
             if taken.isdisjoint(spare.values()):
                 return spare
             attempt += 1
 
 
-@contextmanager
-def staged_over(folder: Path, files: WeightFiles) -> Iterator[Path]:
-    """Yield the folder to save into. What is saved there replaces the model in `folder` when the block has finished."""
-    if not files.present_in(folder):
-        yield folder
-        return
-    # On transformers 4 every rank may be saving. The name tells Trainer not to push it.
-    staging_root = folder / f"_saving-{ranks.rank()}"
-    shutil.rmtree(staging_root, ignore_errors=True)  # of a save that was killed
-    # A push names its repository after the folder.
-    staging = staging_root / folder.resolve().name
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-    except BaseException:
-        shutil.rmtree(staging_root, ignore_errors=True)
-        raise
-    _move_in(staging, folder, files)
-    shutil.rmtree(staging_root)
+class StagedSave:
+    """A context that gives the folder to save into. What is saved there replaces the model in `folder` on leaving."""
+
+    def __init__(self, folder: Path, files: WeightFiles) -> None:
+        self.folder, self.files = folder, files
+        self.is_written = False  # set it to keep the save even if the block goes on to fail
+        self._old = files.present_in(folder)
+        # The underscore tells Trainer not to push it. save_pretrained names a repository after the inner folder.
+        self._staging = folder / f"_saving-{ranks.rank()}" / folder.resolve().name
+
+    def __enter__(self) -> Path:
+        if not self._old:
+            return self.folder
+        shutil.rmtree(self._staging.parent, ignore_errors=True)  # of a save that was killed
+        self._staging.mkdir(parents=True)
+        return self._staging
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if not self._old:
+            return
+        if error_type is None or self.is_written:
+            self._move_in()
+        shutil.rmtree(self._staging.parent, ignore_errors=True)
+
+    def _move_in(self) -> None:
+        files, new = self.files, self.files.present_in(self._staging)
+        shards = sorted(new - {files.single, files.index})
+        usual = {name: name for name in shards}
+        # Where the old index names the same files, the new model first stands under spare names.
+        spare = {} if self._old.isdisjoint(shards) else files.spare_names(shards, self._old)
+        for shard, name in spare.items():
+            link_or_copy(self._staging / shard, self.folder / name)
+        if not spare:
+            self._move(shards)
+
+        # The config, at the last moment before the weights that it describes.
+        self._move([path.name for path in self._staging.iterdir() if path.name not in new])
+        if files.single in new:
+            self._move([files.single])
+        elif spare:
+            self._switch_to_shards(spare)
+            self._move(shards)
+            self._switch_to_shards(usual)
+        elif shards:
+            self._switch_to_shards(usual)
+        else:
+            return  # a subclass has written no weights
+        for name in (self._old - new).union(spare.values()):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _switch_to_shards(self, names: dict[str, str]) -> None:
+        """Put in the new index, with each shard called as `names` says, and delete the single file that hides it."""
+        content = json.loads((self._staging / self.files.index).read_bytes())
+        content["weight_map"] = {key: names[shard] for key, shard in content["weight_map"].items()}
+        draft = self._staging / "index-draft"
+        draft.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+        _replace(draft, self.folder / self.files.index)
+        (self.folder / self.files.single).unlink(missing_ok=True)
+
+    def _move(self, names: list[str]) -> None:
+        for name in names:
+            _replace(self._staging / name, self.folder / name)
 
 
-def _move_in(staging: Path, folder: Path, files: WeightFiles) -> None:
-    old, new = files.present_in(folder), files.present_in(staging)
-    shards = sorted(new - {files.single, files.index})
-    is_name_taken = not old.isdisjoint(shards)
-    names = files.spare_names(shards, old) if is_name_taken else {name: name for name in shards}
-    for shard, name in names.items():
-        _move(staging / shard, folder / name)
-    for path in list(staging.iterdir()):
-        if path.name not in new:
-            _move(path, folder / path.name)  # the config, at the last moment before the weights that it describes
-
-    if files.single in new:
-        _move(staging / files.single, folder / files.single)
-        _delete(folder, old - new)
-    elif files.index in new:
-        _put_index(staging / files.index, folder, names)
-        # First the single file, which hides the index.
-        _delete(folder, old & {files.single})
-        _delete(folder, old - {files.index})
-        if is_name_taken:
-            _return_to_usual_names(staging / files.index, folder, names)
-
-
-def _return_to_usual_names(index: Path, folder: Path, names: dict[str, str]) -> None:
-    """Through links, since the index must name files that exist. A disk without links keeps the spare names."""
-    try:
-        for usual, spare in names.items():
-            os.link(folder / spare, folder / usual)
-    except OSError:
-        return
-    _put_index(index, folder, {usual: usual for usual in names})
-    _delete(folder, set(names.values()))
-
-
-def _put_index(index: Path, folder: Path, names: dict[str, str]) -> None:
-    """Put the index into the folder in one step, with each shard called as `names` says."""
-    content = json.loads(index.read_bytes())
-    content["weight_map"] = {key: names[shard] for key, shard in content["weight_map"].items()}
-    draft = index.with_name("index-draft")
-    draft.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
-    _move(draft, folder / index.name)
-
-
-def _move(source: Path, target: Path) -> None:
-    """Never writes through the target, which streamed weights may be read from: an open file outlives its name."""
+def _replace(source: Path, target: Path) -> None:
+    """Move a file without writing through the target, which streamed weights may be read from."""
     try:
         source.replace(target)
     except OSError:  # some disks have no rename
         target.unlink(missing_ok=True)
         shutil.move(source, target)
-
-
-def _delete(folder: Path, names: set[str]) -> None:
-    for name in names:
-        (folder / name).unlink(missing_ok=True)

@@ -80,6 +80,10 @@ class LivePlanner:
         try:
             estimator, settings = self._spaced(selection.train_every), self._with_padding(settings)
             estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive=True))
+            # Tracing takes seconds, and cannot make room where the weights alone leave none.
+            least = estimator.without_activations(settings, selection.n).total
+            if (room := room_for_auto(settings, self.limit) - least) < 0:
+                return room
             room = estimator.room_to_spare(settings, selection.n)
             sets = eval_data.values() if isinstance(eval_data, Mapping) else [eval_data] * (eval_data is not None)
             lengths = (max(sequence_lengths(data, exhaustive=True), default=estimator.seq_len) for data in sets)

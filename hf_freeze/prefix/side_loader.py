@@ -65,6 +65,9 @@ class SideLoader:
         return None if self.indices_after(0) is None else self._drawn.popleft()
 
     def rows(self, indices: list[int]) -> list[Any]:
+        # A callback may have given it a transform since the pass began.
+        if not is_plain_dataset(self._dataset):
+            raise TypeError("the data set is no longer a plain one")
         return [self._dataset[index] for index in indices]
 
 

@@ -54,6 +54,8 @@ def stream(model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
         patch(around_call(module, run))
         patch(around(module, "forward", run))
         patch(around(module, MOVE_METHOD, partial(_move, streamer, module)))
+        for part in module.children() if module in streamer.crossed else ():
+            patches.callback(part.register_forward_pre_hook(partial(Streamer.before_part_of, streamer, module)).remove)
         for owner in module.modules():
             if weights.intersection(owner.parameters(recurse=False)):
                 patches.callback(owner.register_load_state_dict_pre_hook(_skip_equal_weights).remove)

@@ -4,14 +4,15 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import modeling_utils
+from transformers import PreTrainedModel, modeling_utils
 
-from ..checkpoints.staged_save import WeightFiles, staged_over
+from ..checkpoints.staged_save import StagedSave, WeightFiles
 from ..models.mapped_files import passing_over, span_of
 from ..models.patching import around, replaced
 from ..models.tree import lineage, modules_by_path
@@ -27,25 +28,34 @@ def save_in_small_shards(streamer: Streamer, model: Any, save: Callable[..., Any
     # After add_adapter, transformers saves the adapter alone. It holds no streamed weight, and loads only as one file.
     if getattr(model, "_hf_peft_config_loaded", False):
         return save(*args, **kwargs)
-    call = inspect.signature(save).bind(*args, **kwargs)
-    given = call.arguments
-    defaults = {}
+    # By the base class's signature, since an override may take just *args and **kwargs.
+    given = inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments
+    folder = given["save_directory"]
+    options = {name: value for name, value in kwargs.items() if name != "save_directory"}
     if "max_shard_size" not in given and streamer.layers:
-        defaults["max_shard_size"] = max(_SMALLEST_SHARD, *(layer.n_bytes for layer in streamer.layers.values()))
+        options["max_shard_size"] = max(_SMALLEST_SHARD, *(layer.n_bytes for layer in streamer.layers.values()))
     for source in {span.file for span in map(span_of, streamer.weights) if span}:
         source.check()
 
     with ExitStack() as undo:
         if getattr(model, "should_save_on_this_rank", bool)(given.get("is_main_process", True)):
             files = WeightFiles(given.get("safe_serialization", True), given.get("variant"))
-            given["save_directory"] = str(undo.enter_context(staged_over(Path(given["save_directory"]), files)))
+            staged = StagedSave(Path(folder), files)
+            folder = str(undo.enter_context(staged))
+            undo.enter_context(around(model, "_upload_modified_files", partial(_upload, staged)))
         writer = _ShardWriter(_layer_paths(model, streamer))
         undo.enter_context(around(modeling_utils, "safe_save_file", writer.write_shard))
         if not is_transformers_4():
             undo.enter_context(around(modeling_utils, "revert_weight_conversion", writer.convert_later))
             # With "cpu" in a device map, transformers converts each shard apart, and cuts a fused tensor at its end.
             undo.enter_context(replaced(model, "hf_device_map", {}))
-        return save(*call.args, **call.kwargs, **defaults)
+        return save(folder, *args[1:], **options)
+
+
+def _upload(staged: StagedSave, upload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The last step of a save with push_to_hub. If it fails, the files are kept all the same."""
+    staged.is_written = True
+    return upload(*args, **kwargs)
 
 
 def _layer_paths(model: nn.Module, streamer: Streamer) -> set[str]:

@@ -24,7 +24,7 @@ class Streamer:
         self.layers: dict[nn.Module, HostLayer] = {}  # in the order of the forward pass
         self.embeddings: dict[nn.Module, HostLayer] = {}
         self.bytes_moved = self._last_tokens = 0
-        self._crossed: set[nn.Module] = set()
+        self.crossed: set[nn.Module] = set()
         self._transfer: Transfer | None = None
         self._backward_loan = ExitStack()
         self._timed: nn.Module | None = None
@@ -59,10 +59,10 @@ class Streamer:
                 (self.embeddings if part.layer is None else self.layers)[module] = (
                     known[module] if is_same else HostLayer(module, own)
                 )
-        self._crossed = {modules[part.path] for part in plan.crossed}
+        self.crossed = {modules[part.path] for part in plan.crossed}
         # Late in the prefix, where the kernels are warm.
         self._timed = max(
-            reversed(self.layers), key=lambda m: (m not in self._crossed, self.layers[m].n_bytes), default=None
+            reversed(self.layers), key=lambda m: (m not in self.crossed, self.layers[m].n_bytes), default=None
         )
         self._awaits_n = any(weight.requires_grad for weight in self.weights)  # under "auto", until train()
         find_files(self.weights)
@@ -140,6 +140,11 @@ class Streamer:
             if tensor.requires_grad and id(tensor) not in passed_through:
                 tensor.register_hook(lambda _gradient: self._lend_for_backward(module))
 
+    def before_part_of(self, module: nn.Module, *_: Any) -> None:
+        """A pre-hook for a layer's parts. A loss on something inside the layer recomputes it with no other notice."""
+        if is_in_backward():
+            self._lend_for_backward(module)
+
     def _lend_for_backward(self, module: nn.Module) -> None:
         """Lend a layer until backward reaches the next streamed one, or ends."""
         if module in self.layers and not self.layers[module].is_lent:
@@ -195,7 +200,7 @@ class Streamer:
         return layer.stand_ins(transfer.buffer)
 
     def _following(self, module: nn.Module) -> HostLayer | None:
-        order = [m for m in self.layers if m in self._crossed][::-1] if is_in_backward() else list(self.layers)
+        order = [m for m in self.layers if m in self.crossed][::-1] if is_in_backward() else list(self.layers)
         later = order[order.index(module) + 1 :] if module in order else []
         return self.layers[later[0]] if later else None
 
@@ -220,7 +225,7 @@ class Streamer:
 
     def batch_advice(self) -> list[Finding]:
         tokens = self._last_tokens
-        if not self._crossed.intersection(self.layers) or not 0 < tokens < self.tokens_to_hide_a_copy:
+        if not self.crossed.intersection(self.layers) or not 0 < tokens < self.tokens_to_hide_a_copy:
             return []
         message = (
             f"The layers that backward crosses are copied twice for each batch, and {tokens:,} tokens are too few to "

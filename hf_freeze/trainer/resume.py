@@ -120,6 +120,7 @@ class Resume:
         frozen = {*frozen_names(self.trainer.model), *(selection.requested if selection else ())}
         return frozen.difference(self.record.frozen) if self.record else set()
 
+    @ranks.failing_together()
     def restore_renamed(self, folder: str) -> None:
         """Load the keys that are stored under another name, such as Mixtral's experts. Trainer skips those."""
         engine, model, path = self.trainer.engine, self.trainer.model, Path(folder)

@@ -84,8 +84,9 @@ class CheckpointSaves:
     def _write(self, folder: Path, save: Callable[[], None]) -> None:
         trainer = self.trainer
         # Ahead of the weights, so that even a run killed in mid-save leaves its frozen set on record.
-        if trainer.args.should_save:
-            record_of(trainer).write(folder)
+        with ranks.failing_together():
+            if trainer.args.should_save:
+                record_of(trainer).write(folder)
         try:
             slim = self.slim.checkpoint(folder) if self.slim else nullcontext()
             with with_frozen_adapters(trainer), slim, trainer.engine.saving_checkpoint(trainer.wrapped):

@@ -1,7 +1,7 @@
 """One call of train(), from top to bottom. Each step of Trainer's that it wraps is here, or in prefix_steps."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, TypeVar
 
 from transformers import TrainerCallback
@@ -44,13 +44,18 @@ class TrainCall(TrainerCallback):
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
                 undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
                 undo.enter_context(self._wrapping("training_step", "log", "save_checkpoint"))
-            undo.callback(self.setup.release_weights)
-            undo.push(lambda kind, *_: self.advice.close(finished=kind is None))
+            undo.push(lambda error_type, *_: self._end(finished=error_type is None))
             try:
                 return train(resume_from)
             except RuntimeError as error:
                 self.setup.explain(error)
                 raise
+
+    def _end(self, finished: bool) -> None:
+        # After an error this rank may be here alone.
+        with ranks.failing_together() if finished else nullcontext(), ExitStack() as last:
+            last.callback(self.setup.release_weights)
+            self.advice.close(finished)
 
     def place_model(self, original: Step, *args: Any, **kwargs: Any) -> None:
         """Only for a model that model_init has just made, or that Trainer kept on the host until now."""
@@ -62,8 +67,7 @@ class TrainCall(TrainerCallback):
         if not self.trainer.engine.resumes_by_itself:
             self.setup.freeze_and_hold(self.resume.choice)
         original(folder, *args, **kwargs)
-        with ranks.failing_together():
-            self.resume.restore_renamed(folder)
+        self.resume.restore_renamed(folder)
 
     def loop(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Trainer enters it again for each smaller batch under auto_find_batch_size, so all is undone on leaving."""

@@ -127,6 +127,7 @@ NOT_TOLERATED = [
     "engines.base.Engine.prepare",
     "trainer.steps.BackwardStop",
     "trainer.resume.has_keys_under_other_names",
+    "trainer.setup.HeldWeights.release",
     "trainer.saves.FilesBefore",
     "trainer.saves.verify_save",
     "prefix.streamed_model._origin",
@@ -144,6 +145,9 @@ def with_each_fatal_failure():
         run = trainer()
         with broken(function, on_rank=1), pytest.raises(Exception, match="planted"):
             run.train("first/checkpoint-1")
+    run = trainer(eval_strategy="steps", load_best_model_at_end=True)
+    with broken("trainer.resume.has_keys_under_other_names", on_rank=1), pytest.raises(Exception, match="planted"):
+        run.train()
 
 
 def test_a_step_that_fails_on_one_rank_raises_on_both():

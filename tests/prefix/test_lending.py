@@ -128,6 +128,18 @@ def test_a_model_that_calls_a_layers_forward_and_not_the_layer():
     assert_streams_as_resident(build, n=0)
 
 
+def test_a_loss_on_something_inside_a_layer():
+    def gradients(freezing):
+        subject, inner = train(tiny.with_lora(load()), freezing, max_steps=1, **checkpointed).model, []
+        subject.base_model.model.model.layers[4].mlp.register_forward_hook(lambda *call: inner.append(call[-1]))
+        subject(ragged()[0]["input_ids"][None].to(tiny.DEVICE))
+        inner[0].square().sum().backward()
+        return [weight.grad for weight in subject.parameters() if weight.grad is not None]
+
+    load, checkpointed = loader(), tiny.checkpointing("non-reentrant")
+    torch.testing.assert_close(gradients(streamed(2)), gradients(FreezeTopN(2)), rtol=0, atol=0)
+
+
 class NormedEmbedding(nn.Embedding):
     def __init__(self):
         super().__init__(tiny.VOCAB, 32, _weight=tiny.model().model.embed_tokens.weight.data)

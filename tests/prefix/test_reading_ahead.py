@@ -267,6 +267,23 @@ def test_a_wrong_prediction_is_never_used_and_predicting_resumes(changing):
     assert passes(run.model) <= 12 and not warnings
 
 
+def test_a_transform_that_is_set_in_mid_epoch_is_not_run_early(monkeypatch):
+    def calls(freezing):
+        log, table = [], as_table(ragged(40)).with_format("torch")
+
+        def transform(batch):
+            log.append(batch["input_ids"])
+            return {"input_ids": list(map(torch.tensor, batch["input_ids"]))}
+
+        setter = tiny.on("step_end", lambda train_dataloader, **_: train_dataloader.dataset.set_transform(transform), 3)
+        train(load(), freezing, setter, data=table)
+        return log
+
+    load = loader()
+    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 40)
+    assert calls(streamed()) == calls(FreezeTopN(4, lint=False))
+
+
 def test_predictions_that_keep_failing_waste_little_work():
     def swap(state, **_):
         rows[:] = ragged(200, seed=state.global_step // 10)

@@ -1,13 +1,20 @@
 """A streamed model saves what a resident one does, and neither a save nor a kill harms the files that it reads."""
 
+import json
 import os
+import random
 import shutil
 import signal
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +23,7 @@ from helpers.batches import ragged
 from helpers.damage import flip_a_bit
 from helpers.streaming import RUN, assert_identical, loader, slow_link, streamed, train
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
+from hf_freeze.checkpoints.staged_save import StagedSave, WeightFiles
 from hf_freeze.models.mapped_files import span_of
 from hf_freeze.prefix import streamed_saves
 from hf_freeze.prefix.streamed_model import streamer_of
@@ -278,3 +286,61 @@ def test_a_save_that_fails_leaves_the_folder_as_it_was(monkeypatch):
     with pytest.raises(OSError, match="No space"):
         subject.save_pretrained("base")
     assert {path: path.read_bytes() for path in Path("base").iterdir()} == before
+
+
+def test_a_push_that_fails_keeps_the_save(monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError
+
+    subject = train(loader()(), streamed(), max_steps=1).model
+    monkeypatch.setattr(type(subject), "_upload_modified_files", offline)
+    monkeypatch.setattr(type(subject), "_create_repo", lambda _, name, **__: name, raising=False)
+    monkeypatch.setattr("huggingface_hub.HfApi.create_repo", lambda _, name, **__: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr("transformers.modeling_utils.create_and_tag_model_card", lambda *_, **__: ModelCard(""))
+    with pytest.raises(ConnectionError):
+        subject.save_pretrained("base", push_to_hub=True)
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("base"), subject)
+
+
+def test_a_model_whose_save_pretrained_takes_any_arguments():
+    class Overriding(tiny.transformers.LlamaForCausalLM):
+        def save_pretrained(self, *args, **kwargs):
+            super().save_pretrained(*args, **kwargs)
+
+    subject = train(Overriding.from_pretrained(tiny.saved_model()), streamed(2), **SAVING).model
+    subject.save_pretrained(save_directory="base", max_shard_size=TWO_SHARDS)
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("base"), subject)
+
+
+@pytest.mark.parametrize("seed", range(0, 30, 3))
+def test_two_ranks_may_move_the_same_model_in_at_once(seed, monkeypatch):
+    """Each rank is a thread that pauses before each change to a file, so that their steps mix."""
+    names, chance = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)], random.Random(seed)
+
+    def write(folder, text):
+        folder.mkdir(exist_ok=True)
+        for name in names:
+            (folder / name).write_text(text)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {name: name for name in names}}))
+
+    def after_a_pause(change):
+        def paused(*args, **kwargs):
+            time.sleep(chance.random() / 500)
+            return change(*args, **kwargs)
+
+        return paused
+
+    def save(rank):
+        threading.current_thread().name = str(rank)
+        time.sleep(rank * seed / 3000)
+        with StagedSave(Path("folder"), WeightFiles(True, None)) as staging:
+            write(staging, "new")
+
+    write(Path("folder"), "old")
+    monkeypatch.setattr("hf_freeze.engines.ranks.rank", lambda: int(threading.current_thread().name))
+    for change in ("link", "replace", "unlink"):
+        monkeypatch.setattr(os, change, after_a_pause(getattr(os, change)))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(save, range(2)))
+    assert list(json.loads(Path("folder/model.safetensors.index.json").read_text())["weight_map"].values()) == names
+    assert [path.read_text() for path in Path("folder").glob("*.safetensors")] == ["new"] * 3

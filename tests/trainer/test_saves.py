@@ -145,3 +145,11 @@ def test_an_optimizer_of_unknown_size_is_not_counted_as_adam_against_the_disk(mo
     with tiny.warned() as warnings:
         tiny.train(tiny.model(), FreezeTopN(2), **settings)
     assert not any("disk-space" in text for text in warnings)
+
+
+def test_a_link_that_leads_nowhere_is_handed_on_to_the_checkpoint_that_replaces_its_own():
+    settings = dict(max_steps=2, save_strategy="steps", save_steps=2)
+    tiny.train(tiny.model(), FreezeTopN(2), **settings)
+    Path("out/checkpoint-2/notes").symlink_to("gone")
+    tiny.train(tiny.model(), FreezeTopN(2), **settings)
+    assert Path("out/checkpoint-2/notes").is_symlink() and folders() == ["checkpoint-2"]
