@@ -83,9 +83,12 @@ def merging_layers(model: Any) -> list[Any]:
 
 
 def read_by_adapters(model: Any) -> list[Any]:
-    """The base modules whose weight an adapter may read without calling them, as DoRA does. Plain LoRA does not."""
-    layers = merging_layers(model)
-    return [layer.get_base_layer() for layer in layers if getattr(layer, "lora_variant", True)]
+    """The base modules whose weight an adapter may read without calling them, as DoRA and LoRA on fused experts do."""
+    return [layer.get_base_layer() for layer in merging_layers(model) if not _is_plain_lora(layer)]
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    return getattr(layer, "lora_variant", None) == {} and not hasattr(layer, "parameter_name")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -121,6 +121,7 @@ def _settings(owner: Any) -> list[tuple[str, Any]]:
 def _state(module: nn.Module) -> Any:
     """What a callback may have switched: dropout, train or eval, an adapter's scale, the code."""
     hooks = [_code_name(table[key]) for table, key in users_hooks([module])]
+    hooks += _wrapper_names(vars(module).get("forward"), set())
     return type(module).__name__, _code_name(module.forward), hooks, _settings(module)
 
 
@@ -128,6 +129,25 @@ def users_hooks(modules: Iterable[nn.Module]) -> list[tuple[dict[int, Any], int]
     """Each as its table and its key there."""
     tables = (table for module in modules for table in forward_hook_tables(module) if table)
     return [(table, key) for table in tables for key in table if not _code_name(table[key]).startswith(_LIBRARIES)]
+
+
+def _wrapper_names(function: Any, seen: set[int]) -> list[str]:
+    """The names of the user's functions in a chain of wrappers. functools.wraps does not hide them."""
+    if id(function) in seen:
+        return []
+    seen = seen | {id(function)}
+    if isinstance(function, partial):
+        names, inner = [], [function.func, *function.args, *function.keywords.values()]
+    elif inspect.ismethod(function):
+        is_own_method = function.__func__ is getattr(type(function.__self__), function.__name__, None)
+        names, inner = [], [] if is_own_method else [function.__func__]
+    elif inspect.isfunction(function):
+        names = [f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"]
+        inner = [*(cell.cell_contents for cell in function.__closure__ or ()), *(function.__defaults__ or ())]
+    else:
+        return []
+    own = [name for name in names if not name.startswith(_LIBRARIES)]
+    return own + [name for item in inner for name in _wrapper_names(item, seen)]
 
 
 def _code_name(function: Any) -> str:

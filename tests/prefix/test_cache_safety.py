@@ -1,5 +1,6 @@
 """The cache serves only calls that are known to be safe, and says so when it cannot vouch for what it served."""
 
+from functools import partial, wraps
 from pathlib import Path
 
 import pytest
@@ -130,3 +131,28 @@ def test_packed_samples_that_affect_each_other_are_keyed_as_whole_rows(compared)
     data = [{"input_ids": sample["input_ids"].tolist()} for sample in ragged()]
     warnings, _ = compared(build=lambda: no_kv("jamba"), data=data, collator=DataCollatorWithFlattening())
     assert len(warnings) == 1 and "affect each other" in warnings[0]
+
+
+def halved(forward, hidden, *args, **kwargs):
+    return forward(hidden * 0.5, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: partial(halved, inner),
+        lambda inner: wraps(inner)(lambda *args, **named: halved(inner, *args, **named)),
+    ],
+    ids=["partial", "wraps"],
+)
+def test_each_wrapper_that_is_put_on_a_frozen_layer_takes_effect_at_once(wrap):
+    def wrap_again(model, state, **_):
+        if state.global_step in (8, 16):
+            model.model.layers[0].forward = wrap(model.model.layers[0].forward)
+
+    settings = dict(data=tiny.samples(4), max_steps=24, learning_rate=1e-3)
+    cached, plain = (
+        tiny.train(tiny.model(), FreezeTopN(2, cache_dir=folder), tiny.on("step_end", wrap_again), **settings)
+        for folder in ("cache", None)
+    )
+    tiny.assert_same_run(cached, plain, 1e-5)

@@ -220,6 +220,16 @@ def test_under_data_parallel_they_stay_in_fp32(capsys):
     assert "for the sake of DataParallel" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("adapter", [{"use_dora": True}, {"target_parameters": ["experts.gate_up_proj"]}], ids=str)
+@pytest.mark.skipif(not tiny.V5, reason="transformers 4 has no fused experts")
+def test_a_weight_that_an_adapter_reads_gives_the_result_that_it_does_in_fp32(adapter):
+    runs = (
+        tiny.train(tiny.with_lora(from_bf16("mixtral"), **adapter), FreezeTopN(1, store_16bit=narrows), bf16=True)
+        for narrows in (True, False)
+    )
+    tiny.assert_same_run(*runs)
+
+
 def planned_frozen_bytes(source, **settings):
     return plan_memory(
         source, **{"seq_len": 10, "gpu_memory": "80GB", "gpus": 1, "dtype": "float32", "n": 2, **settings}
