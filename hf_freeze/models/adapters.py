@@ -82,13 +82,14 @@ def merging_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if all(hasattr(type(module), n) for n in ("merge", "get_base_layer"))]
 
 
+def parametrized_by_adapters(model: Any) -> list[Any]:
+    """The base modules to whose weight LoRA is added, in that weight's dtype, for each call: fused experts."""
+    return [layer.get_base_layer() for layer in merging_layers(model) if hasattr(layer, "parameter_name")]
+
+
 def read_by_adapters(model: Any) -> list[Any]:
-    """The base modules whose weight an adapter may read without calling them, as DoRA and LoRA on fused experts do."""
-    return [layer.get_base_layer() for layer in merging_layers(model) if not _is_plain_lora(layer)]
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    return getattr(layer, "lora_variant", None) == {} and not hasattr(layer, "parameter_name")
+    """The base modules whose weight an adapter may read without calling them, as DoRA does. Plain LoRA does not."""
+    return [layer.get_base_layer() for layer in merging_layers(model) if getattr(layer, "lora_variant", True)]
 
 
 @contextmanager

@@ -136,6 +136,7 @@ def _wrapper_names(function: Any, seen: set[int]) -> list[str]:
     if id(function) in seen:
         return []
     seen = seen | {id(function)}
+    names: list[str]
     if isinstance(function, partial):
         names, inner = [], [function.func, *function.args, *function.keywords.values()]
     elif inspect.ismethod(function):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from ..models.adapters import belongs_to_adapter, read_by_adapters
+from ..models.adapters import belongs_to_adapter, parametrized_by_adapters
 from ..models.tree import parameters_by_name
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,7 +22,7 @@ def narrowable(model: nn.Module) -> set[str]:
     """The matrices whose every user is a module that we know how to keep exact."""
     uses = ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
     unsupported = {id(weight) for module, weight in uses if not _is_supported(module, weight)}
-    unsupported.update(id(weight) for base in read_by_adapters(model) for weight in base.parameters())
+    unsupported.update(id(weight) for base in parametrized_by_adapters(model) for weight in base.parameters())
     for parent in model.modules():
         kind: type = type(parent)
         if names := read_directly(kind):
