@@ -7,8 +7,8 @@ FLOORS = $(shell sed -n 's/^    \([A-Za-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cf
 pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
 	--basetemp=.venv-$(1)/scratch
 # What the simulated card runs: every day the heart of streaming, and in full every test that trains in one process.
-STREAMING = $(addprefix tests/prefix/test_,lending.py card_memory.py streaming.py)
-ONE_PROCESS = $(addprefix tests/,checkpoints freezing prefix trainer test_released.py test_twins.py)
+STREAMING = tests/storage/test_lending.py tests/storage/test_card_memory.py tests/schedule/test_streaming.py
+ONE_PROCESS = $(addprefix tests/,checkpoints freezing schedule storage trainer test_released.py test_twins.py)
 
 .PHONY: demo test test-all test-gpu lint wheel clean
 .PRECIOUS: .venv-%/ready

@@ -21,9 +21,9 @@ import transformers
 from safetensors.torch import save_file
 
 from hf_freeze import FreezeTopN
-from hf_freeze.prefix import link
-from hf_freeze.prefix.run_ahead import RunAhead
-from hf_freeze.prefix.streamed_model import streamer_of
+from hf_freeze.schedule.run_ahead import RunAhead
+from hf_freeze.storage import link
+from hf_freeze.storage.streamed_model import streamer_of
 
 GPU = torch.cuda.is_available()
 SHAPE_KEYS = (

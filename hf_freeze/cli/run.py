@@ -10,11 +10,12 @@ from typing import TextIO
 
 from ..config.flags import flag_parser, misspelt_flag, options_from, take_flags
 from ..config.jobs import SUFFIXES, UNPREFIXED
+from ..config.request import requested_options
 from ..findings import Finding, FreezeError, tell
 from ..launching import processes
 from ..launching.job_files import take_job_keys
 from ..launching.reach import check_reach
-from ..launching.request import new_request, requested_options
+from ..launching.request import new_request
 from ..versions import require_extra
 from .output import Parser
 

@@ -27,11 +27,16 @@ class Selection:
     trainable: tuple[str, ...]
     frozen_parameters: int
     trainable_parameters: int
-    frozen_layers: tuple[int, ...]  # layers in which nothing trains
+    trainable_layers: tuple[int, ...]  # the layers in which something trains
     frozen_feeders: tuple[str, ...]
     tied: tuple[str, ...]  # modules after the layers that freeze because they share a weight with a feeder
     trainable_upstream: tuple[str, ...]  # trainable parameters before or inside the first n layers
     first_crossed: int  # the layer at which backward stops
+
+    @property
+    def frozen_layers(self) -> tuple[int, ...]:
+        """The layers in which nothing trains."""
+        return tuple(index for index in range(self.stack.depth) if index not in self.trainable_layers)
 
     @property
     def freezes_input(self) -> bool:
@@ -110,7 +115,7 @@ class Selector:
             trainable=tuple(name for name in self.weights if name not in frozen),
             frozen_parameters=frozen_size,
             trainable_parameters=sum(self.sizes.values()) - frozen_size,
-            frozen_layers=tuple(index for index, names in enumerate(self.layers) if names <= frozen),
+            trainable_layers=tuple(index for index, names in enumerate(self.layers) if names - frozen),
             frozen_feeders=tuple(path for path in self.stack.feeders if self.under([path]) <= frozen),
             tied=self.tied_to(self.feeding & chosen),
             trainable_upstream=tuple(name for name in self.weights if name in upstream and name not in frozen),

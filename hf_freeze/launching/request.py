@@ -1,4 +1,4 @@
-"""How the flags reach a command's processes, and how those say that they froze a model."""
+"""The temporary folder and the environment by which the flags reach a command's processes."""
 
 import json
 import os
@@ -10,13 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..config.flags import FreezeFlags, options_from
-from ..config.options import Options
-from ..findings import FreezeError, tell
+from ..config.request import VARIABLE, VERSION
+from ..findings import tell
 from . import startup
-
-VARIABLE = "HF_FREEZE_REQUEST"
-_VERSION = 1
 
 
 class Request:
@@ -38,7 +34,7 @@ class Request:
         shutil.copyfile(startup.__file__, hook / "sitecustomize.py")
         return {
             "PYTHONPATH": os.pathsep.join(filter(None, (str(hook), os.environ.get("PYTHONPATH")))),
-            VARIABLE: json.dumps({"version": _VERSION, "flags": asdict(flags), "mark": str(self.mark)}),
+            VARIABLE: json.dumps({"version": VERSION, "flags": asdict(flags), "mark": str(self.mark)}),
         }
 
     def remove(self) -> None:
@@ -60,21 +56,3 @@ def new_request() -> Iterator[Request]:
         yield request
     finally:
         request.remove()
-
-
-def _received() -> dict[str, Any] | None:
-    request: dict[str, Any] | None = json.loads(os.environ.get(VARIABLE) or "null")
-    if request and request["version"] != _VERSION:
-        raise FreezeError("`hf-freeze run` is of another release than this process's hf_freeze. Install the same.")
-    return request
-
-
-def requested_options() -> list[Options]:
-    """For every Trainer in this process. None unless `hf-freeze run` started it."""
-    return options_from(FreezeFlags(**request["flags"])) if (request := _received()) else []
-
-
-def mark_as_frozen() -> None:
-    if request := _received():
-        with suppress(OSError):  # this process has outlived the command
-            Path(request["mark"]).touch()

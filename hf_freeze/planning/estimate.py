@@ -18,9 +18,9 @@ from ..freezing.experts import find_expert_blocks
 from ..freezing.selection import Selection, Selector
 from ..models.adapters import has_adapters
 from ..models.tree import text_config
-from ..prefix.narrowing import AUTOCAST
-from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
-from ..prefix.stream_plan import StreamPlan
+from ..storage.narrowing import AUTOCAST
+from ..storage.storage_plan import LoadedWeights, StoragePlan, plan_storage
+from ..storage.stream_plan import StreamPlan
 from .activations import PACKED, Peak, Peaks, Step, Trace
 from .fused_kernels import LIGER_MODELS
 from .quantization import method_of, packed_size, packed_weights

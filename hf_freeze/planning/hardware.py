@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..prefix import host_memory as host
+from ..storage import host_memory as host
 
 
 def memory_limit(given: int | None, on_gpu: bool) -> int | None:

@@ -17,8 +17,8 @@ from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..freezing.selection import Selection
 from ..lint.memory_rules import offload
-from ..prefix.link import link_to
-from ..prefix.side_loader import is_plain_dataset, random_state_kept
+from ..schedule.side_loader import is_plain_dataset, random_state_kept
+from ..storage.link import link_to
 from ..text import cause, size, some
 from . import advice, hardware, trace_process
 from .estimate import CONTEXT_BYTES, Estimator, room_for_auto, roomy, without_offload

@@ -14,7 +14,7 @@ from typing import Any
 from ..findings import FreezeError
 from ..freezing.spacing import spacings
 from ..models.tree import modules_by_path
-from ..prefix.stream_plan import TRL_WITHOUT_DEVICE_MAP
+from ..storage.stream_plan import TRL_WITHOUT_DEVICE_MAP
 from ..text import some, spans
 from ..versions import installed
 from .drafts import ADAFACTOR, EIGHT_BIT, USUAL_OPTIMIZER, Draft, Run, flags_for

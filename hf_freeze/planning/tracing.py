@@ -16,7 +16,7 @@ from ..models.meta import without_upstream_logs
 from ..models.patching import replaced
 from ..models.torch_internals import own_parameters
 from ..models.tree import hidden_state, parameters_by_name, text_config
-from ..prefix.held_weights import HeldWeights
+from ..storage.held_weights import HeldWeights
 from .activations import AFTER, BEFORE, HEAD, PACKED, Step
 from .allocations import AllocationLog, Event
 from .fused_kernels import fused_loss, liger_layers, quantized_matmul

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from ..config.flags import FreezeFlags, options_from
 from ..config.options import FreezeOptions, Options
+from ..config.request import requested_options
 from ..freezing.quantized import passing_as_unquantized
-from ..launching.request import requested_options
 from ..models.patching import replaced
-from ..prefix.held_weights import HeldWeights
+from ..storage.held_weights import HeldWeights
 from .final_saves import save_model, write_model
 from .internals import callbacks_of, install_entry_points, placing_after
 from .managed import ManagedTrainer

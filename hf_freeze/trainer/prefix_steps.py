@@ -14,18 +14,18 @@ from ..models.patching import replaced
 from ..models.tree import pretrained_models, text_config
 from ..planning import hardware
 from ..planning.live import sequence_lengths
-from ..prefix.batch_queue import BatchQueue
-from ..prefix.cache import PrefixCache
-from ..prefix.cache_store import CacheStore
-from ..prefix.calls import Reads
-from ..prefix.held_weights import HeldWeights
-from ..prefix.link import link_to
-from ..prefix.prefix import Prefix, why_impure
-from ..prefix.run_ahead import RunAhead
-from ..prefix.runner import PrefixRunner, Turn, labels_of
-from ..prefix.side_loader import is_plain_dataset
-from ..prefix.streamed_model import streamer_of
-from ..prefix.weight_watch import WeightWatch
+from ..schedule.batch_queue import BatchQueue
+from ..schedule.cache import PrefixCache
+from ..schedule.cache_store import CacheStore
+from ..schedule.calls import Reads
+from ..schedule.prefix import Prefix, why_impure
+from ..schedule.run_ahead import RunAhead
+from ..schedule.runner import PrefixRunner, Turn, labels_of
+from ..schedule.side_loader import is_plain_dataset
+from ..schedule.weight_watch import WeightWatch
+from ..storage.held_weights import HeldWeights
+from ..storage.link import link_to
+from ..storage.streamed_model import streamer_of
 from ..text import cause, size
 from .managed import ManagedTrainer
 

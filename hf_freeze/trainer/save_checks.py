@@ -15,7 +15,7 @@ from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
 from ..models.adapters import belongs_to_adapter, has_adapters, is_read_by_save
 from ..models.tree import frozen_names, parameters_by_name
-from ..prefix.streamed_model import streamer_of
+from ..storage.streamed_model import streamer_of
 from .managed import ManagedTrainer
 
 COMPARISON = "Comparing saves with the model in memory"

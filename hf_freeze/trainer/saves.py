@@ -16,7 +16,7 @@ from ..findings import FreezeError, tell
 from ..models.patching import replaced
 from ..models.tree import frozen_names
 from ..planning.disk_space import DiskSpace
-from ..prefix.held_weights import HeldWeights
+from ..storage.held_weights import HeldWeights
 from ..text import cause
 from .managed import ManagedTrainer
 from .save_checks import COMPARISON, live_fingerprints, record_of, tell_corrupt, verify_save, with_frozen_adapters

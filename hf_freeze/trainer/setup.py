@@ -9,6 +9,7 @@ from torch import nn
 
 from ..checkpoints.losses import lost_in_saves
 from ..config.options import FreezeOptions
+from ..config.request import mark_as_frozen
 from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
@@ -18,14 +19,13 @@ from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.quantized import check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
 from ..freezing.selection import Selection, select
-from ..launching.request import mark_as_frozen
 from ..models.tree import frozen_names
 from ..planning import hardware
 from ..planning.live import LivePlanner
-from ..prefix.held_weights import HeldWeights
-from ..prefix.storage_plan import LoadedWeights, StoragePlan, plan_storage
-from ..prefix.stream_plan import refuse_placed_model
-from ..prefix.streamed_model import agree_between_ranks, streamer_of
+from ..storage.held_weights import HeldWeights
+from ..storage.storage_plan import LoadedWeights, StoragePlan, plan_storage
+from ..storage.stream_plan import refuse_placed_model
+from ..storage.streamed_model import agree_between_ranks, streamer_of
 from ..text import some, spans
 from .managed import ManagedTrainer
 from .settings import describe_run

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from ..checkpoints.divergence import DivergenceWatch
 from ..engines import ranks
 from ..findings import tell
-from ..prefix.runner import labels_of
+from ..schedule.runner import labels_of
 from .advice import Advice
 from .managed import ManagedTrainer
 from .prefix_steps import PrefixSteps

@@ -36,8 +36,8 @@ TOLERATED = {
         "trainer.prefix_steps.CacheStore",
         "trainer.prefix_steps.PrefixRunner",
     ],
-    "Keeping a batch in the prefix cache": ["prefix.cache.PrefixCache.keep"],
-    "The last check of the prefix cache": ["prefix.weight_watch.WeightWatch.have_changed"],
+    "Keeping a batch in the prefix cache": ["schedule.cache.PrefixCache.keep"],
+    "The last check of the prefix cache": ["schedule.weight_watch.WeightWatch.have_changed"],
     "Slimming the checkpoints": ["trainer.slim.why_not_slim"],
     "Linking to the resumed checkpoint": ["trainer.slim.matches_in_order"],
     "Reading the frozen shards": ["checkpoints.slim._digest"],
@@ -130,8 +130,8 @@ NOT_TOLERATED = [
     "trainer.setup.HeldWeights.release",
     "trainer.saves.FilesBefore",
     "trainer.saves.verify_save",
-    "prefix.streamed_model._origin",
-    "prefix.streamer.Streamer.pin_if_room",
+    "storage.streamed_model._origin",
+    "storage.streamer.Streamer.pin_if_room",
 ]
 
 

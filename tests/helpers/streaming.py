@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from helpers import tiny
 from helpers.batches import padding, ragged
 from hf_freeze import FreezeTopN
-from hf_freeze.prefix import link
-from hf_freeze.prefix.streamed_model import streamer_of
+from hf_freeze.storage import link
+from hf_freeze.storage.streamed_model import streamer_of
 
 RUN = dict(max_steps=10, data=ragged(12), collator=padding())
 # Less than the planner sets aside for CUDA itself, so no crossed layer is kept on a card. A window still has room.

@@ -99,14 +99,14 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
         "planning.twin:Estimator",
         "trainer.setup:describe",
         "trainer.setup:frozen_new_tokens",
-        "prefix.narrowing:narrowable",
+        "storage.narrowing:narrowable",
         "trainer.steps:find_expert_blocks",
         "trainer.steps:TwinTokens.look_at",
         "trainer.steps:GradientAudit.conclude",
         "trainer.steps:audit_engine",
         "trainer.prefix_steps:WeightWatch",
-        "prefix.cache:pieces_of",
-        "prefix.cache:CacheStore.put",
+        "schedule.cache:pieces_of",
+        "schedule.cache:CacheStore.put",
         "trainer.managed:ExpectedWeights",
         "trainer.save_checks:take_fingerprints",
         "trainer.saves:DiskSpace.check",
@@ -155,7 +155,7 @@ def test_weights_that_cannot_all_be_restored_stop_the_run(way, monkeypatch):
 
 def test_weights_that_cannot_be_given_their_dtype_again_stop_the_run(monkeypatch):
     def break_the_cast(**_):
-        monkeypatch.setattr("hf_freeze.prefix.held_weights.HeldWeights._recast", lambda *_: 1 / 0)
+        monkeypatch.setattr("hf_freeze.storage.held_weights.HeldWeights._recast", lambda *_: 1 / 0)
 
     with pytest.raises(ZeroDivisionError):
         tiny.train(from_bf16(), FreezeTopN(2), tiny.on("train_end", break_the_cast), bf16=True)

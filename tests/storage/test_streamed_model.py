@@ -13,8 +13,8 @@ from helpers import tiny
 from helpers.batches import padding, ragged
 from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, streamed, train
 from hf_freeze import FreezeError, FreezeTopN
-from hf_freeze.prefix import host_memory
-from hf_freeze.prefix.streamed_model import streamer_of
+from hf_freeze.storage import host_memory
+from hf_freeze.storage.streamed_model import streamer_of
 
 SAVING = dict(save_strategy="steps", save_steps=5)
 
@@ -69,7 +69,7 @@ def test_evaluate_predict_and_generate_during_and_after_training(capsys):
 
 
 def test_evaluation_after_training_runs_ahead(monkeypatch):
-    monkeypatch.setattr("hf_freeze.prefix.run_ahead.RunAhead.window_tokens", lambda _: 10**6)
+    monkeypatch.setattr("hf_freeze.schedule.run_ahead.RunAhead.window_tokens", lambda _: 10**6)
     run = train(loader()(), streamed(), per_device_eval_batch_size=1)
     before = passes(run.model)
     run.evaluate(ragged(12))

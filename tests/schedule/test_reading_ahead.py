@@ -12,7 +12,7 @@ from helpers import tiny
 from helpers.batches import padding, ragged
 from helpers.streaming import assert_identical, loader, passes, streamed, train
 from hf_freeze import FreezeTopN
-from hf_freeze.prefix.run_ahead import RunAhead
+from hf_freeze.schedule.run_ahead import RunAhead
 
 
 @pytest.fixture(autouse=True)

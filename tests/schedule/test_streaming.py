@@ -10,9 +10,9 @@ from helpers.batches import padding, ragged
 from helpers.models import llava, with_images
 from helpers.streaming import assert_identical, loader, our_threads, passes, slow_link, streamed, train
 from hf_freeze import FreezeError, FreezeTopN
-from hf_freeze.prefix import host_memory, transfers
-from hf_freeze.prefix.run_ahead import RunAhead
-from hf_freeze.prefix.streamed_model import streamer_of
+from hf_freeze.schedule.run_ahead import RunAhead
+from hf_freeze.storage import host_memory, transfers
+from hf_freeze.storage.streamed_model import streamer_of
 
 EVALUATING = dict(eval_data=ragged(10, seed=1), eval_strategy="epoch", per_device_eval_batch_size=2)
 
@@ -146,7 +146,7 @@ def test_where_it_cannot_run_ahead_each_layer_is_loaded_as_called_and_that_is_sa
 
 
 def test_a_cached_epoch_moves_no_weights_and_the_cache_works_on_its_own_thread(monkeypatch):
-    from hf_freeze.prefix import cache_store
+    from hf_freeze.schedule import cache_store
 
     moved, threads, digest = [], set(), cache_store._digest
     monkeypatch.setattr(cache_store, "_digest", lambda *a: threads.add(threading.current_thread().name) or digest(*a))

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from accelerate.utils import send_to_device
 
-from . import host_memory
+from ..storage import host_memory
+from ..storage.streamer import Streamer
 from .batch_queue import QueuedBatch
 from .calls import TOKEN_INPUTS, DecoderCall, UnsafeCall
 from .prefix import Captured, Prefix, is_close
-from .streamer import Streamer
 
 # Of what is free. A visit comes between steps, and its results wait on the host, so it adds nothing to a step's peak.
 _SHARE_OF_DEVICE, _SHARE_OF_HOST = 0.25, 0.05

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ..findings import Finding, tell
+from ..storage.link import Link
 from ..text import cause
 from .cache_keys import Piece, pieces_of
 from .cache_store import CacheStore
 from .calls import DecoderCall, Reads
-from .link import Link
 from .prefix import is_close
 
 # The first few batches that hit are recomputed and compared, and then one in so many.

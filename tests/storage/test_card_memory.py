@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from helpers import card, tiny
 from helpers.streaming import assert_identical, loader, streamed, train
 from hf_freeze import FreezeTopN, plan_memory, verify_checkpoint
-from hf_freeze.prefix.run_ahead import RunAhead
+from hf_freeze.schedule.run_ahead import RunAhead
 
 pytestmark = pytest.mark.card
 DEPTH = 12

@@ -25,8 +25,8 @@ from helpers.streaming import RUN, assert_identical, loader, slow_link, streamed
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.checkpoints.staged_save import StagedSave, WeightFiles
 from hf_freeze.models.mapped_files import span_of
-from hf_freeze.prefix import streamed_saves
-from hf_freeze.prefix.streamed_model import streamer_of
+from hf_freeze.storage import streamed_saves
+from hf_freeze.storage.streamed_model import streamer_of
 
 FROZEN = "model.layers.1.mlp.up_proj.weight"
 SAVING = dict(save_strategy="steps", save_steps=5)

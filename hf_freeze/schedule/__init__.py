@@ -1,0 +1,1 @@
+"""Which batch passes through which frozen layer when: running ahead, and the cache."""
