@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 from hf_freeze import FreezeTopN
 from hf_freeze.schedule.run_ahead import RunAhead
 from hf_freeze.storage import link
-from hf_freeze.storage.streamed_model import streamer_of
+from hf_freeze.storage.held_weights import HeldWeights
 
 GPU = torch.cuda.is_available()
 SHAPE_KEYS = (
@@ -79,23 +79,23 @@ class Meter(transformers.TrainerCallback):
         self.marks, self.moved, self.prefix_seconds, self.visits, self.most_on_device = [], 0, 0.0, 0, 0
 
     def on_step_end(self, *_, model, **__):
-        streamer = streamer_of(model)
-        self.marks.append((now(), streamer.bytes_moved if streamer else self.moved, self.prefix_seconds, self.visits))
+        moved = HeldWeights.of(model).bytes_copied or self.moved
+        self.marks.append((now(), moved, self.prefix_seconds, self.visits))
 
     def watch_streaming(self):
-        allocate, visit, alive = link.Link.allocate, RunAhead.visit, weakref.WeakSet()
+        allocate, visit, alive = link.Link.allocate, RunAhead.run_window, weakref.WeakSet()
 
         def counted(owner, n_bytes):
             alive.add((buffer := allocate(owner, n_bytes)).untyped_storage())
             self.most_on_device = max(self.most_on_device, sum(storage.nbytes() for storage in alive))
             return buffer
 
-        def timed(*args):
+        def timed(*args, **kwargs):
             started = now()
-            visit(*args)
+            visit(*args, **kwargs)
             self.prefix_seconds, self.visits = self.prefix_seconds + now() - started, self.visits + 1
 
-        link.Link.allocate, RunAhead.visit = counted, timed
+        link.Link.allocate, RunAhead.run_window = counted, timed
 
     def watch_layers(self, layers, loads_each_call):
         def enter(*_):

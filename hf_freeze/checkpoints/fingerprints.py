@@ -1,6 +1,7 @@
-"""The sums and the peak of each live weight, however an engine shards it."""
+"""The fingerprint of each weight in memory, however an engine shards it: sums of its bits, and its largest value."""
 
-from collections.abc import Set
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -8,72 +9,109 @@ from torch import nn
 
 from ..engines import ranks
 from ..engines.tensors import is_sharded_in_order, local_part
-from ..models.mapped_files import FileSpan, as_array, span_of
-from ..models.tree import parameters_by_name
+from ..models.tensor_bytes import as_array
 from .bit_sums import ROW, BitSums
 from .expected_weights import ExpectedWeights
 from .scan import CHUNK_BYTES, summarize
 from .scanner import on_threads
 from .values import Fingerprint, Fingerprints
 
-_CHUNK = 2**22
+_CHUNK_ELEMENTS = 2**22
 _STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-Summary = tuple[BitSums, float]
-_of_files: "WeakKeyDictionary[FileSpan, Summary]" = WeakKeyDictionary()
+
+
+class Summary(NamedTuple):
+    """Of a weight, or of a part of one."""
+
+    sums: BitSums
+    peak: float
+
+
+class FileSource(Protocol):
+    """What we need of a weight that is mapped from a file, to read it without keeping it in memory."""
+
+    def read(self, start: int, into: torch.Tensor) -> None: ...
+
+    def is_unedited(self) -> bool: ...
+
+
+SourceOf = Callable[[torch.Tensor], FileSource | None]
+_summaries_of_files: "WeakKeyDictionary[FileSource, Summary]" = WeakKeyDictionary()
 
 
 def take_fingerprints(
-    model: nn.Module, expected: ExpectedWeights, sharded: bool, unsaved: Set[torch.Tensor] = frozenset()
+    weights: Mapping[str, torch.Tensor], expected: ExpectedWeights, sharded: bool, source_of: SourceOf
 ) -> Fingerprints:
-    """All ranks call it if `sharded`. A weight whose parts do not add up to it (replicated, or on NVMe) is left out."""
-    weights = {name: w for name, w in parameters_by_name(model).items() if w.dtype in _STORED_AS and not w.is_meta}
-    weights = {name: weight for name, weight in weights.items() if weight not in unsaved}
+    """Fingerprint these weights, under each of their names. If they are `sharded`, all ranks call it.
 
-    def summarize_all() -> dict[str, Summary]:
-        parts = {name: local_part(weight) for name, weight in weights.items()}
-        parts = {name: part for name, part in parts.items() if part.numel() and part.dtype in _STORED_AS}
-        on_host = [name for name, part in parts.items() if part.is_cpu]
-        summaries = on_threads(
-            lambda name: _on_host(weights[name], parts[name]), on_host, ranks.on_this_machine() if sharded else 1
-        )
-        return dict(zip(on_host, summaries, strict=True)) | {n: on_device(p) for n, p in parts.items() if not p.is_cpu}
+    A weight whose parts do not add up to it, because it is replicated or on NVMe, is left out.
+    """
+    weights = {name: weight for name, weight in weights.items() if weight.dtype in _STORED_AS and not weight.is_meta}
+    own = _summarize_local_parts(weights, source_of, processes=ranks.on_this_machine() if sharded else 1)
+    by_rank = ranks.gather(own) if sharded else [own]
 
-    by_rank = ranks.gather(summarize_all()) if sharded else [summarize_all()]
     fingerprints = {}
     for name in weights.keys() & expected.shapes.keys():
-        parts = [summary[name] for summary in by_rank if name in summary]
-        if parts and sum(sums.count for sums, _ in parts) == torch.Size(expected.shapes[name]).numel():
-            dtype = _STORED_AS[weights[name].dtype]
-            fingerprints[name] = Fingerprint(*_joined(parts), dtype, is_sharded_in_order(weights[name]))
+        parts = [summaries[name] for summaries in by_rank if name in summaries]
+        if parts and sum(part.sums.count for part in parts) == torch.Size(expected.shapes[name]).numel():
+            whole, weight = _joined(parts), weights[name]
+            fingerprints[name] = Fingerprint(*whole, _STORED_AS[weight.dtype], is_sharded_in_order(weight))
     return {alias: fingerprints[name] for alias, name in expected.first_name.items() if name in fingerprints}
 
 
-def _on_host(weight: torch.Tensor, flat: torch.Tensor) -> Summary:
-    span = span_of(weight)
-    if span is None:
-        return summarize(memoryview(as_array(flat)), _STORED_AS[flat.dtype])
-    # A streamed weight that is still as its file has it is read once in a run.
-    if span.is_untouched() and span in _of_files:
-        return _of_files[span]
-    buffer, parts = torch.empty(min(flat.nbytes, CHUNK_BYTES), dtype=torch.uint8), []
-    for start in range(0, flat.nbytes, CHUNK_BYTES):
-        span.read(start, chunk := buffer[: flat.nbytes - start])
-        parts.append(summarize(memoryview(chunk.numpy()), _STORED_AS[flat.dtype]))
-    _of_files[span] = _joined(parts)
-    return _of_files[span]
+def _summarize_local_parts(
+    weights: Mapping[str, torch.Tensor], source_of: SourceOf, processes: int
+) -> dict[str, Summary]:
+    """Summarize what this rank holds of each weight. So many `processes` share the machine's cores."""
+    summaries, on_host = {}, {}
+    for name, weight in weights.items():
+        part = local_part(weight)
+        if not part.numel() or part.dtype not in _STORED_AS:
+            continue
+        if part.is_cpu:
+            on_host[name] = part
+        else:
+            summaries[name] = on_device(part)
+
+    def summarize_on_host(name: str) -> Summary:
+        part, source = on_host[name], source_of(weights[name])
+        if source is None:
+            return Summary(*summarize(memoryview(as_array(part)), _STORED_AS[part.dtype]))
+        return _from_file(source, part.nbytes, part.dtype)
+
+    return summaries | dict(zip(on_host, on_threads(summarize_on_host, on_host, processes), strict=True))
+
+
+def _from_file(source: FileSource, n_bytes: int, dtype: torch.dtype) -> Summary:
+    """Summarize a mapped weight a chunk at a time. One that stays as its file has it is read once in a run."""
+    if source.is_unedited() and source in _summaries_of_files:
+        return _summaries_of_files[source]
+    buffer = torch.empty(min(n_bytes, CHUNK_BYTES), dtype=torch.uint8)
+    parts = []
+    for start in range(0, n_bytes, CHUNK_BYTES):
+        chunk = buffer[: n_bytes - start]
+        source.read(start, chunk)
+        parts.append(Summary(*summarize(memoryview(chunk.numpy()), _STORED_AS[dtype])))
+    _summaries_of_files[source] = _joined(parts)
+    return _summaries_of_files[source]
 
 
 def _joined(parts: list[Summary]) -> Summary:
-    peak = torch.tensor([peak for _, peak in parts], dtype=torch.float64).max().item()  # max() would pass over a NaN
-    return sum((sums for sums, _ in parts), BitSums()), peak
+    """The summary of consecutive parts together."""
+    peaks = torch.tensor([part.peak for part in parts], dtype=torch.float64)  # Python's max() would pass over a NaN
+    return Summary(sum((part.sums for part in parts), BitSums()), peaks.max().item())
 
 
 def on_device(flat: torch.Tensor) -> Summary:
-    rows, columns, peaks = [], [], []
-    for chunk in flat.split(_CHUNK):
-        grid = nn.functional.pad(chunk.float().view(torch.int32), (0, -len(chunk) % ROW)).view(-1, ROW).long()
-        rows.append(grid.sum(1))
-        columns.append(grid.sum(0))
+    """Summarize a flat tensor where it is. Only the sums of its grid's rows and columns travel to the host."""
+    row_sums, column_sums, peaks = [], [], []
+    for chunk in flat.split(_CHUNK_ELEMENTS):
+        bits = chunk.float().view(torch.int32)
+        padded_to_whole_rows = nn.functional.pad(bits, (0, -len(chunk) % ROW))
+        grid = padded_to_whole_rows.view(-1, ROW).long()
+        row_sums.append(grid.sum(1))
+        column_sums.append(grid.sum(0))
         peaks.append(chunk.abs().max())
-    sums = BitSums.from_margins(len(flat), torch.cat(rows).cpu().numpy(), torch.stack(columns).sum(0).cpu().numpy())
-    return sums, torch.stack(peaks).max().item()
+    rows = torch.cat(row_sums).cpu().numpy()
+    columns = torch.stack(column_sums).sum(0).cpu().numpy()
+    return Summary(BitSums.from_margins(len(flat), rows, columns), torch.stack(peaks).max().item())

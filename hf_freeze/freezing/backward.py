@@ -17,71 +17,80 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from ..models import torch_internals
-from ..models.patching import replaced
+from ..models.patching import Patch, around, replaced
+from ..models.torch_internals import CHECKPOINT_FUNCTION
 from ..models.tree import is_within, lineage, modules_by_path, needs_gradient, token_embedding, trains, unwrapped
 from .stack import Stack
 
 _UNDO = "_hf_freeze_undo"
 Overrides = dict[str, Any]  # keywords of checkpoint() that the engine needs, and that change no result
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class BackwardStop:
+    """The hooks that keep backward out of the frozen layers. They are in place from its creation until `remove`."""
+
     def __init__(self, model: nn.Module, stack: Stack, overrides: Overrides | None = None) -> None:
-        modules, self.overrides = modules_by_path(model), overrides or {}
+        modules = modules_by_path(model)
+        feeding = [module for path, module in modules.items() if any(is_within(path, home) for home in stack.feeders)]
+        self.overrides = overrides or {}
         self.checkpointing = [module for module in modules.values() if hasattr(module, "gradient_checkpointing")]
-        self.sources = [
-            (module, module.register_forward_hook(_drop_idle_gradient, with_kwargs=True))
-            for module in _hooked_inputs(modules, stack)
-        ]
-        feeding = (module for path, module in modules.items() if any(is_within(path, home) for home in stack.feeders))
-        self.asking = [module for module in feeding if torch_internals.asks_for_input_gradient(module)]
-        self.handles: list[RemovableHandle] = [handle for _, handle in self.sources]
+        self.asking = list(filter(torch_internals.asks_for_input_gradient, feeding))
+
+        self.input_hooks: dict[nn.Module, RemovableHandle] = {}
+        for module in _marked_as_needing_gradient(list(modules.values()), feeding):
+            self.input_hooks[module] = module.register_forward_hook(_drop_idle_gradient, with_kwargs=True)
         # On every ancestor, because wrappers such as PEFT call forward() directly and so skip a level's hooks.
-        self.handles += [modules[path].register_forward_pre_hook(self.refresh) for path in lineage(stack.path)]
-        if not any(hasattr(module, "gradient_checkpointing") for module in modules[stack.path].modules()):
-            parent_path, _, name = stack.path.rpartition(".")
-            parent = modules[parent_path]
-            self.handles += [
-                parent.register_forward_pre_hook(
-                    partial(_take_over_checkpointing, name, self.overrides), with_kwargs=True
-                ),
-                parent.register_forward_hook(_hand_back_checkpointing, always_call=True),
-            ]
+        self.handles = [modules[path].register_forward_pre_hook(self.refresh) for path in lineage(stack.path)]
+
+        layers_checkpoint = any(hasattr(module, "gradient_checkpointing") for module in modules[stack.path].modules())
+        if not layers_checkpoint:
+            parent_path, _, stack_name = stack.path.rpartition(".")
+            take_over = partial(_take_over_checkpointing, stack_name, self.overrides)
+            self.handles.append(modules[parent_path].register_forward_pre_hook(take_over, with_kwargs=True))
+            self.handles.append(modules[parent_path].register_forward_hook(_hand_back_checkpointing, always_call=True))
         self.refresh()
 
-    def refresh(self, *_: Any) -> None:
-        """Switching checkpointing on replaces our gates and adds a hook behind ours."""
+    def refresh(self, *_: object) -> None:
+        """Put the hooks in order again. Switching checkpointing on replaces our gates and adds a hook behind ours."""
         if torch.compiler.is_compiling():
             return
-        for module, handle in self.sources:
+        for module, handle in self.input_hooks.items():
             torch_internals.run_hook_last(module, handle)
         for module in self.asking:
             torch_internals.ask_for_input_gradient(module, trains(module))
         for module in self.checkpointing:
-            function = torch_internals.checkpoint_function(module)
+            function = vars(module).get(CHECKPOINT_FUNCTION)
             if function is not None and not isinstance(function, _CheckpointGate):
-                torch_internals.set_checkpoint_function(module, _CheckpointGate(module, function, self.overrides))
+                gate = _CheckpointGate(module, function, self.overrides)
+                gate.patch = Patch(module, CHECKPOINT_FUNCTION, gate, gate)
 
     def remove(self) -> None:
-        for handle in self.handles:
+        for handle in (*self.input_hooks.values(), *self.handles):
             handle.remove()
         for module in self.asking:
             torch_internals.ask_for_input_gradient(module, True)
         for module in self.checkpointing:
-            function = torch_internals.checkpoint_function(module)
+            function = vars(module).get(CHECKPOINT_FUNCTION)
             if isinstance(function, _CheckpointGate):
-                torch_internals.set_checkpoint_function(module, function.original)
+                function.patch.remove()
 
 
-def _hooked_inputs(modules: dict[str, nn.Module], stack: Stack) -> list[nn.Module]:
-    """The modules on which enable_input_require_grads() and its imitations put their hook."""
-    embeddings = [token_embedding(module) for module in modules.values() if hasattr(module, "get_input_embeddings")]
-    feeding = [module for path, module in modules.items() if any(is_within(path, home) for home in stack.feeders)]
-    hooked = [m for m in feeding if isinstance(m, nn.Embedding) or torch_internals.has_forward_hooks(m)]
-    return list(dict.fromkeys(module for module in [*embeddings, *hooked] if module is not None))
+def _marked_as_needing_gradient(modules: list[nn.Module], feeding: list[nn.Module]) -> list[nn.Module]:
+    """The modules on which enable_input_require_grads() and its imitations may put their hook."""
+    marked = []
+    for module in modules:
+        if hasattr(module, "get_input_embeddings") and (embedding := token_embedding(module)) is not None:
+            marked.append(embedding)
+    for module in feeding:
+        if isinstance(module, nn.Embedding) or torch_internals.has_forward_hooks(module):
+            marked.append(module)
+    return list(dict.fromkeys(marked))
 
 
-def _drop_idle_gradient(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+def _drop_idle_gradient(module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> torch.Tensor | None:
+    """A forward hook that detaches an output which asks for a gradient though no weight is behind it."""
     if not isinstance(output, torch.Tensor) or not output.requires_grad:
         return None
     if trains(module) or needs_gradient((args, kwargs)) or not _leads_nowhere(output):
@@ -91,52 +100,73 @@ def _drop_idle_gradient(module: nn.Module, args: Any, kwargs: Any, output: Any) 
 
 @torch.compiler.disable
 def _leads_nowhere(output: torch.Tensor) -> bool:
-    """True if the only leaf behind it is the marked output itself. Another hook may have mixed in a soft prompt."""
+    """Whether the only leaf behind it is the marked output itself. Another hook may have mixed in a soft prompt."""
     leaves = leaves_behind(output)
     return len(leaves) == 1 and not isinstance(leaves[0], nn.Parameter) and leaves[0].shape == output.shape
 
 
 def leaves_behind(output: torch.Tensor) -> list[torch.Tensor]:
-    leaves = [output] if output.grad_fn is None and output.requires_grad else []
-    pending, seen = [output.grad_fn], set()
+    """The tensors that a backward pass from `output` would give a gradient."""
+    if output.grad_fn is None:
+        return [output] if output.requires_grad else []
+    leaves, pending, seen = [], [output.grad_fn], set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
-            pending += [following for following, _ in node.next_functions]
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):  # the node that accumulates a leaf's gradient
+            leaves.append(node.variable)
+        pending += [following for following, _ in node.next_functions]
     return leaves
 
 
 class _CheckpointGate:
-    """Stands in for a module's checkpoint function."""
+    """Stands in for a layer's checkpoint function. A frozen layer that no gradient enters runs without a checkpoint."""
+
+    patch: Patch
 
     def __init__(self, module: nn.Module, function: Callable[..., Any], overrides: Overrides) -> None:
-        self.module, self.original = module, function
-        self.checkpoint = partial(function, **overrides) if overrides and isinstance(function, partial) else function
-        self.reentrant = getattr(self.checkpoint, "keywords", {}).get("use_reentrant") is not False
-        self.parts = [part for part in list(module.modules())[1:] if hasattr(part, "gradient_checkpointing")]
+        self.checkpoint = function
+        if overrides and isinstance(function, partial):
+            self.checkpoint = partial(function, **overrides)
+        self.is_reentrant = getattr(self.checkpoint, "keywords", {}).get("use_reentrant") is not False
+        # Listed once, for speed. Were one added later, the layer would only go without its checkpoint.
+        self.weights = list(module.parameters())
+        inner_modules = list(module.modules())[1:]
+        self.parts_with_flag = [part for part in inner_modules if hasattr(part, "gradient_checkpointing")]
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args):
-            return self.checkpoint(forward, *args, **kwargs)
-        bound = forward.keywords if isinstance(forward, partial) else {}
-        if not kwargs and not needs_gradient((args, bound)) and not trains(self.module):
-            return self.run_frozen(forward, args)
+        for arg in args:
+            if isinstance(arg, torch.Tensor) and arg.requires_grad:
+                return self.checkpoint(forward, *args, **kwargs)
+        if not kwargs and not self._needs_backward(forward, args):
+            return self._run_without_checkpoint(forward, args)
         # A reentrant checkpoint builds no graph, not even for its own weights, unless an input asks for a gradient.
-        return self.checkpoint(forward, *(_ask_for_gradient(args) if self.reentrant else args), **kwargs)
+        if self.is_reentrant:
+            args = _with_first_float_needing_gradient(args)
+        return self.checkpoint(forward, *args, **kwargs)
 
-    def run_frozen(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if not self.parts:
+    def _needs_backward(self, forward: Callable[..., Any], args: Args) -> bool:
+        """Whether a weight of the layer needs a gradient, or anything that it is given."""
+        for weight in self.weights:
+            if weight.requires_grad:
+                return True
+        keywords = forward.keywords if isinstance(forward, partial) else {}
+        return needs_gradient((*args, *keywords.values()))
+
+    def _run_without_checkpoint(self, forward: Callable[..., Any], args: Args) -> Any:
+        if not self.parts_with_flag:
             return forward(*args)
         # T5's attention asks for a gradient of its own when it sees the flag.
         with ExitStack() as undo:
-            for part in self.parts:
+            for part in self.parts_with_flag:
                 undo.enter_context(replaced(part, "gradient_checkpointing", False))
             return forward(*args)
 
 
-def _ask_for_gradient(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _with_first_float_needing_gradient(args: Args) -> Args:
+    """The arguments, with the hidden state replaced by a leaf that asks for a gradient."""
     for index, arg in enumerate(args):
         if isinstance(arg, torch.Tensor) and arg.is_floating_point():
             return (*args[:index], arg.detach().requires_grad_(), *args[index + 1 :])
@@ -144,15 +174,18 @@ def _ask_for_gradient(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @torch.compiler.disable
-def _take_over_checkpointing(stack_name: str, overrides: Overrides, parent: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Older code calls checkpoint() from the parent's loop, out of our reach. For this pass each layer does it."""
+def _take_over_checkpointing(
+    stack_name: str, overrides: Overrides, parent: nn.Module, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs] | None:
+    """A pre-hook for older models, whose loop calls checkpoint() out of our reach. For this pass each layer does it."""
     if not (parent.training and getattr(parent, "gradient_checkpointing", False)):
         return None
     undo = vars(parent)[_UNDO] = ExitStack()
     undo.enter_context(replaced(parent, "gradient_checkpointing", False))
     for layer in map(unwrapped, getattr(parent, stack_name).children()):
-        undo.enter_context(replaced(layer, "forward", partial(_checkpointed, overrides, layer, layer.forward)))
-    # The parent would have switched its cache off on seeing the flag.
+        undo.enter_context(around(layer, "forward", partial(_checkpointed, overrides, layer)))
+
+    # The parent would have switched its key-value cache off on seeing the flag.
     names = list(inspect.signature(parent.forward).parameters)
     if "use_cache" not in names:
         return None
@@ -163,17 +196,20 @@ def _take_over_checkpointing(stack_name: str, overrides: Overrides, parent: nn.M
 
 
 @torch.compiler.disable
-def _hand_back_checkpointing(parent: nn.Module, *_: Any) -> None:
-    vars(parent).pop(_UNDO, ExitStack()).close()
+def _hand_back_checkpointing(parent: nn.Module, *_: object) -> None:
+    """A forward hook that undoes `_take_over_checkpointing`."""
+    if undo := vars(parent).pop(_UNDO, None):
+        undo.close()
 
 
 def _checkpointed(
     overrides: Overrides, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
+    """Run a layer's forward through a gate of its own."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Reentrant like the code it replaces, unless a gradient has to pass where that kind does not look.
-    reentrant = bool(args) and isinstance(args[0], torch.Tensor) and not needs_gradient((args[1:], kwargs))
-    return _CheckpointGate(layer, partial(checkpoint, use_reentrant=reentrant), overrides)(
-        partial(forward, **kwargs), *args
-    )
+    starts_with_tensor = bool(args) and isinstance(args[0], torch.Tensor)
+    is_reentrant = starts_with_tensor and not needs_gradient((args[1:], kwargs))
+    gate = _CheckpointGate(layer, partial(checkpoint, use_reentrant=is_reentrant), overrides)
+    return gate(partial(forward, **kwargs), *args)

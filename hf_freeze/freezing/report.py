@@ -1,6 +1,6 @@
 """The short account of a freeze that the user reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
@@ -12,101 +12,133 @@ from ..text import count, size, some, spans
 from .selection import Selection
 from .spacing import one_kind_only, pointer_to_spacing
 
+CROSSING_COST = "Those layers keep their activations and cost a backward pass; they save gradients and optimizer state."
+StateBytes = Callable[[nn.Parameter], int]  # what training one element of this weight would take
 
-def describe(model: nn.Module, selection: Selection, state_bytes: Callable[[nn.Parameter], int] | None = None) -> str:
-    """`state_bytes` is what an element costs to train; by default, a gradient and two moments in its own dtype."""
-    stack = selection.stack
-    share = selection.frozen_parameters / selection.total_parameters
-    weights = [weight for weight in map(parameters_by_name(model).get, selection.frozen) if weight is not None]
-    cost = state_bytes or (lambda weight: 3 * weight.element_size())
-    saved = sum(full_numel(weight) * cost(weight) for weight in weights if weight.is_floating_point())
-    lines = [
-        _headline(selection),
-        f"trainable layers: {spans(set(range(stack.depth)) - set(selection.frozen_layers)) or 'none'}",
-    ]
-    is_adapted = has_adapters(model)  # its base was frozen already, and its head cannot be untied
-    if selection.frozen_feeders and (selection.freezes_input or not is_adapted):
-        lines.append(f"frozen, as they feed the layers: {some(selection.frozen_feeders, 6)}")
-    if selection.tied and not is_adapted:
-        lines.append(f"frozen, as it is tied to the embeddings: {some(selection.tied)} (untie_head=True lets it train)")
-    for option, patterns in (("also", selection.request.also), ("keep", selection.request.keep)):
-        if patterns:
-            lines.append(f"{option}: {some(patterns, 6)}")
-    lines += [
-        f"parameters: {count(selection.frozen_parameters)} frozen ({share:.1%}), "
-        f"{count(selection.trainable_parameters)} trainable, {count(selection.total_parameters)} in all",
-    ]
-    if not is_adapted:
-        lines.append(f"saved: {size(saved)} of gradients and Adam state, against training every weight")
-    if drifting := _drifting_statistics(model, selection):
-        lines.append(
-            f"not frozen: the running statistics of {len(drifting)} batch norms ({some(drifting, 2)}), which go on "
-            "changing; to hold them, call .eval() on those modules in a forward pre-hook"
-        )
-    if selection.trainable_upstream and selection.n:
-        lines.append(_crossing(selection))
-    if between := _between(selection):
-        lines += [
-            f"backward crosses {between} frozen layer{'s' * (between > 1)} between those that train. {CROSSING_COST}"
-        ]
-    advice = one_kind_only(model, selection) if between else pointer_to_spacing(model, selection)
-    return "\n  ".join([*lines, advice] if advice else lines)
+
+def _gradient_and_two_moments(weight: nn.Parameter) -> int:
+    return 3 * weight.element_size()
+
+
+def describe(model: nn.Module, selection: Selection, state_bytes: StateBytes = _gradient_and_two_moments) -> str:
+    """What froze and what trains, in two lines, and a line for each thing that the user should know besides."""
+    lines = [_what_froze(model, selection), _what_trains(model, selection, state_bytes), *_remarks(model, selection)]
+    return "\n  ".join(lines)
 
 
 def no_layer_trains(model: nn.Module, selection: Selection) -> list[Finding]:
-    """A count that was copied from a deeper model. To train a head alone, people give 1.0 or a classifier."""
-    depth, weights = selection.stack.depth, parameters_by_name(model)
-    if len(selection.frozen_layers) < depth or selection.trainable_upstream or selection.request.keep:
+    """A warning if every layer is frozen, as by a count that was copied from a deeper model."""
+    if selection.trainable_layers or selection.trainable_upstream or selection.request.keep:
         return []
+    weights = parameters_by_name(model)
     only_norms = all(len(full_shape(weights[name])) < 2 for name in selection.trainable if name in weights)
     has_lm_head = any(inner.get_output_embeddings() is not None for inner in pretrained_models(model).values())
-    if not (only_norms or (has_lm_head and isinstance(selection.request.n, int))):
+    # To train a head alone, people give the share 1.0, or have a classifier.
+    is_by_count = isinstance(selection.request.n, int)
+    if not (only_norms or (has_lm_head and is_by_count)):
         return []
-    message = f"All {depth} layers are frozen, so only {some(selection.trainable)} can learn."
+    message = f"All {selection.stack.depth} layers are frozen, so only {some(selection.trainable)} can learn."
     fix = "Freeze fewer: -4 leaves the last four to train. If you mean to train a head alone, give 1.0."
     return [Finding("no-layer-trains", "warning", message, fix)]
 
 
-def _between(selection: Selection) -> int:
+def _what_froze(model: nn.Module, selection: Selection) -> str:
+    line = f"froze {_frozen_layers(selection)}"
+    # Under LoRA the embeddings were frozen already.
+    if selection.frozen_feeders and (selection.freezes_input or not has_adapters(model)):
+        line += f", and what feeds them: {some(selection.frozen_feeders, 6)}"
+    return line
+
+
+def _frozen_layers(selection: Selection) -> str:
+    """Such as "layers 0-15 of 32 in model.layers (the input side)"."""
+    place = f"of {selection.stack.depth} in {selection.stack.path}"
+    between, spacing = _frozen_between(selection), f"train_every={selection.train_every}"
+    if not selection.n:
+        return f"{between} layers {place} ({spacing})" if between else f"no layers {place}"
+    first = f"{_layer_or_layers(selection.n)} {spans(range(selection.n))} {place} (the input side)"
+    if between:
+        return f"{first}, and {between} more ({spacing})"
+    if selection.train_every > 1:
+        return f"{first}; {spacing} leaves one"
+    return first
+
+
+def _what_trains(model: nn.Module, selection: Selection, state_bytes: StateBytes) -> str:
+    share = selection.frozen_parameters / selection.total_parameters
+    line = (
+        f"trainable layers: {spans(selection.trainable_layers) or 'none'}; parameters: "
+        f"{count(selection.trainable_parameters)} trainable, {count(selection.frozen_parameters)} frozen ({share:.1%})"
+    )
+    if has_adapters(model):
+        return line  # its base weights never had any state
+    weights, saved = parameters_by_name(model), 0
+    for name in selection.frozen:
+        if name in weights and weights[name].is_floating_point():
+            saved += full_numel(weights[name]) * state_bytes(weights[name])
+    return f"{line}, which saves {size(saved)} of gradients and Adam state"
+
+
+def _remarks(model: nn.Module, selection: Selection) -> Iterator[str]:
+    """Yield the lines that only some runs need."""
+    # Under LoRA the head cannot be untied.
+    if selection.tied and not has_adapters(model):
+        yield f"frozen, as it is tied to the embeddings: {some(selection.tied)} (untie_head=True lets it train)"
+    if selection.request.also:
+        yield f"also: {some(selection.request.also, 6)}"
+    if selection.request.keep:
+        yield f"keep: {some(selection.request.keep, 6)}"
+    if drifting := _frozen_batch_norms(model, selection):
+        yield (
+            f"not frozen: the running statistics of {len(drifting)} batch norms ({some(drifting, 2)}); to hold them, "
+            "call .eval() on those modules in a forward pre-hook"
+        )
+    if selection.trainable_upstream and selection.n:
+        yield _crossing_to_upstream(selection)
+
+    between = _frozen_between(selection)
+    if between:
+        yield f"backward crosses {between} frozen {_layer_or_layers(between)} between those that train. {CROSSING_COST}"
+    advice = one_kind_only(model, selection) if between else pointer_to_spacing(model, selection)
+    if advice:
+        yield advice
+
+
+def _frozen_between(selection: Selection) -> int:
+    """How many layers the spacing freezes after the first N."""
     return selection.stack.depth - selection.n - len(selection.spaced)
 
 
-def _headline(selection: Selection) -> str:
-    place, between = f"of {selection.stack.depth} in {selection.stack.path}", _between(selection)
-    spacing = f"(train_every={selection.train_every})"
-    if not selection.n:
-        return f"froze {between} layers {place} {spacing}" if between else f"froze no layers {place}"
-    first = f"froze {'layers' if selection.n > 1 else 'layer'} {spans(range(selection.n))} {place} (the input side)"
-    if between:
-        return f"{first}, and {between} more {spacing}"
-    return f"{first}; train_every={selection.train_every} leaves one" if selection.train_every > 1 else first
+def _layer_or_layers(number: int) -> str:
+    return "layers" if number > 1 else "layer"
 
 
-def _drifting_statistics(model: nn.Module, selection: Selection) -> list[str]:
-    layers = (paths for index, paths in enumerate(selection.stack.layers) if index not in selection.spaced)
-    homes = [*selection.stack.feeders, *(path for paths in layers for path in paths)]
-    tracking = (
-        path for path, module in modules_by_path(model).items() if getattr(module, "track_running_stats", False)
-    )
-    frozen = set(selection.requested)
-    return [
-        path
-        for path in tracking
-        if f"{path}.weight" in frozen or (selection.freezes_input and any(is_within(path, h) for h in homes))
-    ]
+def _frozen_batch_norms(model: nn.Module, selection: Selection) -> list[str]:
+    """The paths of the frozen modules that keep running statistics, which go on changing."""
+    frozen_homes = []
+    if selection.freezes_input:
+        frozen_homes += selection.stack.feeders
+        for index, paths in enumerate(selection.stack.layers):
+            if index not in selection.spaced:
+                frozen_homes += paths
+    requested, found = set(selection.requested), []
+    for path, module in modules_by_path(model).items():
+        if not getattr(module, "track_running_stats", False):
+            continue
+        if f"{path}.weight" in requested or any(is_within(path, home) for home in frozen_homes):
+            found.append(path)
+    return found
 
 
-def _crossing(selection: Selection) -> str:
-    def entry(name: str) -> int:
-        homes = (i for i, paths in enumerate(selection.stack.layers) if any(is_within(name, p) for p in paths))
-        return next(homes, 0)
+def _crossing_to_upstream(selection: Selection) -> str:
+    """The line that says which frozen layers backward crosses for a trainable weight before or among them."""
 
-    first = min(map(entry, selection.trainable_upstream))
+    def layer_of(name: str) -> int:
+        for index, paths in enumerate(selection.stack.layers):
+            if any(is_within(name, path) for path in paths):
+                return index
+        return 0  # it feeds the first
+
+    first = min(map(layer_of, selection.trainable_upstream))
     crossed, target = spans(range(first, selection.n)), some(selection.trainable_upstream, 2)
     return f"backward crosses layers {crossed} to reach {target}. {CROSSING_COST}"
-
-
-CROSSING_COST = (
-    "Those layers keep their activations and cost a backward pass (and a second forward pass under gradient "
-    "checkpointing); only their gradients and optimizer state are saved."
-)

@@ -1,70 +1,72 @@
-"""The private attributes of torch and transformers modules that this package relies on."""
+"""The private attributes of torch's and transformers' modules that this package relies on."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .patching import Wrapping, replaced
+from .patching import Patch, Wrapping
 
 MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
-_CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
-
-
-def checkpoint_function(module: nn.Module) -> Any:
-    return vars(module).get(_CHECKPOINT_FUNCTION)
-
-
-def set_checkpoint_function(module: nn.Module, function: Callable[..., Any]) -> None:
-    vars(module)[_CHECKPOINT_FUNCTION] = function
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # what a transformers layer calls to checkpoint itself
+HookTable = dict[int, Callable[..., Any]]
 
 
 def asks_for_input_gradient(module: nn.Module) -> bool:
-    """The feature encoders of wav2vec2 and its family mark their input, whether or not they train."""
+    """Whether the module marks its input as needing a gradient, as the feature encoders of wav2vec2's family do."""
     return vars(module).get("_requires_grad") is True
 
 
 def ask_for_input_gradient(module: nn.Module, asks: bool) -> None:
+    """Switch that marking on or off."""
     vars(module)["_requires_grad"] = asks
 
 
-def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+def forward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
+    """The module's live tables of forward pre-hooks and of forward hooks."""
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def write_count(tensor: Any) -> int:
-    """Of writes in place, except those through `.data`."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+def hook_tables(module: nn.Module) -> list[HookTable]:
+    """The module's live tables of hooks of every kind."""
+    return [table for name, table in vars(module).items() if name.startswith("_") and name.endswith("_hooks")]
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def hook_tables(module: nn.Module) -> list[Any]:
-    return [table for name, table in vars(module).items() if name.startswith("_") and name.endswith("_hooks")]
-
-
 def run_hook_last(module: nn.Module, handle: RemovableHandle) -> None:
+    """Move a forward hook behind all of the module's others."""
     if handle.id in module._forward_hooks:
         module._forward_hooks.move_to_end(handle.id)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The live table, which also accepts a plain tensor as a stand-in for a parameter."""
+    """The module's live table of parameters. It also accepts None, or a plain tensor as a stand-in."""
     return module._parameters
 
 
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The module's live tables of parameters, of buffers and of child modules."""
+    return module._parameters, module._buffers, module._modules
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often the tensor has been written to in place. A write through `.data` is not counted."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> Wrapping:
-    """Route calls through `wrapper(call, *args, **kwargs)`, outside the hooks in which engines gather weights."""
+    """Route a module's calls through `wrapper(call, *args, **kwargs)`, outside its hooks and its forward."""
+    # nn.Module.__call__ runs this attribute, if it is set, in place of its usual code.
     return Wrapping(module, "_compiled_call_impl", wrapper, module._compiled_call_impl or module._call_impl)
 
 
 def is_in_backward() -> bool:
-    """As when a checkpoint computes its layer again."""
+    """Whether a backward pass is under way on this thread, as when a checkpoint computes its layer again."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
@@ -73,6 +75,7 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
-def ignored_by_ddp(model: nn.Module, names: list[str]) -> AbstractContextManager[None]:
+def ignore_in_ddp(model: nn.Module, names: list[str]) -> Patch:
+    """Make a DDP wrapper that is built later leave these weights alone."""
     attribute = "_ddp_params_and_buffers_to_ignore"
-    return replaced(model, attribute, [*getattr(model, attribute, ()), *names])
+    return Patch(model, attribute, [*getattr(model, attribute, ()), *names], ignore_in_ddp)

@@ -23,6 +23,8 @@ _NOT_LIKE_THE_ROWS = "the collator is random, or is your own and does more than 
 
 @dataclass(eq=False)
 class QueuedBatch:
+    """A batch that is yet to be computed, or is being computed."""
+
     batch: Any  # the real one once Trainer has it, and until then its predicted tokens
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)  # of the prefix, by the key of a call
 
@@ -39,7 +41,7 @@ class BatchQueue:
         self._examples: deque[tuple[list[int], Tokens]] = deque(maxlen=_EXAMPLES)  # real batches that were not foreseen
         self._collate: Collate | None = None
         self._hits = 0  # predictions that came true since the last that did not
-        self._allowance = _MOST_PREDICTED
+        self._allowance = _MOST_PREDICTED  # how far to predict, before adding the hits
         self._side: SideLoader | None = None
         try:
             self.why_not_predicted = why_not_read_twice(loader)
@@ -65,6 +67,7 @@ class BatchQueue:
                 self._stop_predicting(error)
 
     def begin_batch(self) -> None:
+        """Make the step's next real batch the current one."""
         self.current = self._waiting.popleft() if self._waiting else None
 
     def following(self) -> Iterator[QueuedBatch]:
@@ -89,6 +92,7 @@ class BatchQueue:
         self._predicted.clear()
 
     def _compare_with_prediction(self, batch: Any) -> None:
+        """Tick off the prediction that a real batch confirms. If it was not foreseen, learn from it."""
         indices = self._side.advance() if self._side else None
         if indices is None:
             return

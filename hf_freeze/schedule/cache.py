@@ -1,10 +1,9 @@
 """The prefix's output for samples seen before. A thread of its own does the reading, the writing and the digests."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -14,116 +13,154 @@ from ..text import cause
 from .cache_keys import Piece, pieces_of
 from .cache_store import CacheStore
 from .calls import DecoderCall, Reads
-from .prefix import is_close
+from .closeness import is_close
 
-# The first few batches that hit are recomputed and compared, and then one in so many.
+# The first few batches that hit are computed again and compared, and then one in so many.
 CHECK_FIRST, CHECK_EVERY = 3, 64
-READ_AHEAD, _MOST_WAITING_WRITES = 2, 2
+READ_AHEAD = 2  # batches
+_MOST_WAITING_READS = READ_AHEAD + 2
+_MOST_WAITING_WRITES = 2
+_NO_EFFECT = "The result is not affected."
 
 
 @dataclass
 class Lookup:
+    """What the cache has of one batch."""
+
     pieces: list[Piece]
-    entries: list[torch.Tensor | None] = field(default_factory=list)
-    batch: torch.Tensor | None = None  # if every piece has an entry
+    entries: list[torch.Tensor | None]  # for each piece
+    batch: torch.Tensor | None = None  # the entries put together, if every piece has one
 
 
 class PrefixCache:
+    """The cache for one run."""
+
     def __init__(self, store: CacheStore, fingerprint: str, link: Link, generates: bool) -> None:
+        """`fingerprint` names the prefix's weights. `generates` says that the model has a language-model head."""
         self.store, self.fingerprint, self.link, self.generates = store, fingerprint, link, generates
-        self.is_on, self.hits, self.skipped, self.computed = True, 0, 0, 0
-        self.unpacks: dict[Any, bool] = {}  # whether packed samples were seen to leave each other alone
+        self.is_on = True
+        self.skipped = self.computed = 0  # batches
+        self._hits = 0
+        self._stay_apart: dict[tuple[str, bool], bool] = {}  # whether packed samples do, by packing context
         self._thread = ThreadPoolExecutor(1, "hf_freeze-cache")  # one, so that a read comes after earlier writes
-        self._reads: dict[Any, Future[Lookup]] = {}
+        self._reads: dict[Hashable, Future[Lookup]] = {}  # oldest first
         self._writes: deque[Future[None]] = deque()
-        self._written: list[str] = []
+        self._suspect_keys: list[str] = []  # of entries that this run wrote, or found to differ
         self._told: set[str] = set()
 
-    def warn_once(self, message: str, effect: str = "The result is not affected.") -> None:
-        if message not in self._told:
-            self._told.add(message)
-            tell(Finding("cache", "warning", f"{message}. {effect}"))
+    def pieces(self, call: DecoderCall, labels: object, reads: Reads) -> list[Piece]:
+        """Cut a call into the parts that have an entry each."""
+        # A head that pools, or picks a span, may look at padding. One that scores each token's label does not.
+        if isinstance(labels, torch.Tensor) and labels.shape == call.ids.shape:
+            is_scored_by_token = not labels.is_floating_point()
+        else:
+            is_scored_by_token = labels is None and self.generates
+        unpack = self._stay_apart.get(call.packing_context, False)
+        return pieces_of(call, self.fingerprint, labels, reads if is_scored_by_token else Reads.ANYTHING, unpack)
 
-    def switch_off(self, reason: str, *effect: str) -> None:
-        if self.is_on:
-            self.is_on = False
-            self.warn_once(f"The prefix cache is off: {reason}", *effect)
+    def knows_packing(self, call: DecoderCall) -> bool:
+        """Whether a probe has shown how this call's packed samples behave."""
+        return call.packing_context in self._stay_apart
 
-    def distrust(self, reason: str) -> None:
-        """The prefix is not what the keys say, and we cannot tell since when."""
-        self._thread.submit(lambda: list(map(self.store.drop, self._written)))
-        stale = f"Up to {self.skipped} batches may have had stale values. If that matters, run again without cache_dir."
-        self.switch_off(reason, *[stale] * bool(self.skipped))
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._tell_of_writes(0)
-        message = f"the prefix was skipped in {self.skipped} batches, and run in {self.computed}"
-        tell(Finding("cache", "note", f"{message} (to fill the cache, or to check it)"))
+    def learn_packing(self, call: DecoderCall, stay_apart: bool) -> None:
+        """Note what a probe has shown. Samples that stay apart get an entry each."""
+        self._stay_apart[call.packing_context] = stay_apart
+        if not stay_apart:
+            self.warn_once("Packed samples affect each other in this model, so a row hits only if it repeats whole")
 
     def forget(self, context: str) -> None:
-        self.unpacks = {form: unpacks for form, unpacks in self.unpacks.items() if form[0] != context}
-
-    def pieces(self, call: DecoderCall, labels: Any, reads: Reads) -> list[Piece]:
-        has_token_labels = isinstance(labels, torch.Tensor) and labels.shape == call.ids.shape
-        # A head that pools, or picks a span, may look at padding.
-        by_token = not labels.is_floating_point() if has_token_labels else labels is None and self.generates
-        unpack = self.unpacks.get(call.form, False)
-        return pieces_of(call, self.fingerprint, labels, reads if by_token else Reads.ANYTHING, unpack)
+        for has_several_rows in (False, True):
+            self._stay_apart.pop((context, has_several_rows), None)
 
     def has(self, pieces: list[Piece]) -> bool:
         return all(self.store.has(piece.key) for piece in pieces)
 
-    def start_reading(self, pieces: list[Piece], shape: torch.Size) -> Any:
+    def start_reading(self, pieces: list[Piece], shape: torch.Size) -> Hashable:
+        """Have the thread read a batch, unless it is doing so already. Returns the name of that read."""
         name = (shape, *((piece.key, piece.row, piece.span.start) for piece in pieces))
         if name not in self._reads:
             self._reads[name] = self._thread.submit(self._read, pieces, shape)
-        for old in list(self._reads)[: -READ_AHEAD - 2]:
+        for old in list(self._reads)[:-_MOST_WAITING_READS]:
             del self._reads[old]
         return name
 
     def look_up(self, pieces: list[Piece], shape: torch.Size) -> Lookup:
-        found = self._reads.pop(self.start_reading(pieces, shape)).result()
-        # What it lacked may have been written since.
-        return found if found.batch is not None else self._thread.submit(self._read, pieces, shape).result()
+        """Read a batch's entries, or take them from a read that was started earlier."""
+        lookup = self._reads.pop(self.start_reading(pieces, shape)).result()
+        if lookup.batch is not None:
+            return lookup
+        # What an early read lacked may have been written since.
+        return self._thread.submit(self._read, pieces, shape).result()
 
     def _read(self, pieces: list[Piece], shape: torch.Size) -> Lookup:
-        entries: list[Any] = [self.store.get(piece.key) for piece in pieces]
-        if any(entry is None for entry in entries):
+        entries = [self.store.get(piece.key) for piece in pieces]
+        found = [entry for entry in entries if entry is not None]
+        if len(found) < len(entries):
             return Lookup(pieces, entries)
-        batch = torch.zeros(*shape, entries[0].shape[-1], dtype=entries[0].dtype)
-        for piece, entry in zip(pieces, entries, strict=True):
+        batch = torch.zeros(*shape, found[0].shape[-1], dtype=found[0].dtype)
+        for piece, entry in zip(pieces, found, strict=True):
             batch[piece.row, piece.span] = entry
-        return Lookup(pieces, [batch[piece.row, piece.span] for piece in pieces], self.link.ready_to_send(batch))
+        # Views of the batch, so that each entry is in memory once.
+        views: list[torch.Tensor | None] = [batch[piece.row, piece.span] for piece in pieces]
+        return Lookup(pieces, views, self.link.ready_to_send(batch))
 
-    def is_due_for_check(self) -> bool:
-        """Counts a hit."""
-        self.hits += 1
-        return self.hits <= CHECK_FIRST or self.hits % CHECK_EVERY == 1
+    def count_hit(self) -> bool:
+        """Count a batch that hit, and say whether it is its turn to be computed again and compared."""
+        self._hits += 1
+        return self._hits <= CHECK_FIRST or self._hits % CHECK_EVERY == 1
 
     def keep(self, lookup: Lookup, hidden: torch.Tensor) -> bool:
-        """Store what is new, and compare what is not. False if that differs."""
-        found = list(zip(lookup.pieces, lookup.entries, strict=True))
-        differing = [p.key for p, entry in found if entry is not None and not is_close(entry, hidden[p.row, p.span])]
-        self._written += differing
-        if (
-            not differing
-            and not self.store.full_because
-            and (new := [piece for piece, entry in found if entry is None])
-        ):
-            self._written += [piece.key for piece in new]
+        """Store what is new in a computed batch, and compare what is not. False if that differs."""
+        new, differing = [], []
+        for piece, entry in zip(lookup.pieces, lookup.entries, strict=True):
+            if entry is None:
+                new.append(piece)
+            elif not is_close(entry, hidden[piece.row, piece.span]):
+                differing.append(piece)
+        self._suspect_keys += [piece.key for piece in differing]
+        if new and not differing and not self.store.full_because:
+            self._suspect_keys += [piece.key for piece in new]
             self._writes.append(self._thread.submit(self._write, new, self.link.to_host(hidden), self.link.mark()))
-        self._tell_of_writes(_MOST_WAITING_WRITES)
+        self._wait_for_writes(_MOST_WAITING_WRITES)
         return not differing
 
-    def _write(self, pieces: list[Piece], hidden: torch.Tensor, wait: Callable[[], None]) -> None:
-        wait()
+    def _write(self, pieces: list[Piece], hidden: torch.Tensor, wait_for_copy: Callable[[], None]) -> None:
+        wait_for_copy()
         for piece in pieces:
             self.store.put(piece.key, hidden[piece.row, piece.span])
 
-    def _tell_of_writes(self, most_waiting: int) -> None:
+    def _wait_for_writes(self, most_waiting: int) -> None:
+        """Wait until no more than so many writes are pending, and warn if the store takes no more."""
         while len(self._writes) > most_waiting:
             if error := self._writes.popleft().exception():
                 self.store.full_because = f"our own code failed ({cause(error)})"
         if self.store.full_because:
             self.warn_once(f"The prefix cache takes no new samples: {self.store.full_because}")
+
+    def warn_once(self, message: str, effect: str = _NO_EFFECT) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            tell(Finding("cache", "warning", f"{message}. {effect}"))
+
+    def switch_off(self, reason: str, effect: str = _NO_EFFECT) -> None:
+        """Stop using the cache for the rest of the run, and say why."""
+        if self.is_on:
+            self.is_on = False
+            self.warn_once(f"The prefix cache is off: {reason}", effect)
+
+    def distrust(self, reason: str) -> None:
+        """Switch off, and delete this run's entries: the prefix is not what the keys say, and since when is unknown."""
+        self._thread.submit(self._drop_suspect_entries)
+        stale = f"Up to {self.skipped} batches may have had stale values. If that matters, run again without cache_dir."
+        self.switch_off(reason, stale if self.skipped else _NO_EFFECT)
+
+    def _drop_suspect_entries(self) -> None:
+        for key in self._suspect_keys:
+            self.store.drop(key)
+
+    def close(self) -> None:
+        """Finish the writes, and say how much the cache was used."""
+        self._thread.shutdown()
+        self._wait_for_writes(0)
+        message = f"the prefix was skipped in {self.skipped} batches, and run in {self.computed}"
+        tell(Finding("cache", "note", f"{message} (to fill the cache, or to check it)"))

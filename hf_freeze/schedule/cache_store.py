@@ -9,23 +9,29 @@ from pathlib import Path
 import torch
 import xxhash
 
+from ..models.tensor_bytes import as_array
+
 FORMAT = "v2"
-_HEADER = struct.Struct("<8sII")  # digest of key and data, rows, dtype
+_HEADER = struct.Struct("<8sII")  # digest of key and data, rows, index of the dtype
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Checkpoints need the disk more than the cache does.
 _SHARE_OF_FREE_DISK = 0.5
 
 
 class CacheStore:
+    """A folder of entries, which several processes may share."""
+
     def __init__(self, folder: Path, cap: int, writers: int = 1) -> None:
+        """The folder may grow to `cap` bytes. What is left of that is divided among so many `writers`."""
         self.folder = folder / FORMAT
         self.folder.mkdir(parents=True, exist_ok=True)
         used = 0
         for path in self.folder.glob("*/*"):
-            with suppress(OSError):
+            with suppress(OSError):  # another process has renamed or deleted it
                 used += path.stat().st_size
-        self.room = int(min(cap - used, shutil.disk_usage(self.folder).free * _SHARE_OF_FREE_DISK)) // writers
-        self.full_because: str | None = None
+        usable_disk = shutil.disk_usage(self.folder).free * _SHARE_OF_FREE_DISK
+        self.room = int(min(cap - used, usable_disk)) // writers
+        self.full_because: str | None = None  # why no more entries are written
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / key[2:]
@@ -34,6 +40,7 @@ class CacheStore:
         return self._path(key).exists()
 
     def get(self, key: str) -> torch.Tensor | None:
+        """The entry as tokens by features, or None if it is missing or damaged."""
         try:
             data = bytearray(self._path(key).read_bytes())
             digest, rows, dtype = _HEADER.unpack_from(data)
@@ -44,9 +51,10 @@ class CacheStore:
             return None
 
     def put(self, key: str, hidden: torch.Tensor) -> None:
+        """Write an entry, if there is room. It gets its name only when it is whole."""
         if self.full_because or hidden.dtype not in _DTYPES:
             return
-        data = memoryview(hidden.detach().cpu().contiguous().view(torch.uint8).flatten().numpy())
+        data = memoryview(as_array(hidden.cpu().contiguous()))
         if _HEADER.size + len(data) > self.room:
             self.full_because = "it has reached its cap, or half of the free disk"
             return
@@ -71,6 +79,7 @@ class CacheStore:
 
 
 def _digest(key: str, rows: int, dtype: int, data: memoryview) -> bytes:
+    """The checksum in an entry's header. It covers the key too, so a file under another name is a miss."""
     digest = xxhash.xxh3_64(f"{key}:{rows}:{dtype}".encode())
     digest.update(data)
     return digest.digest()

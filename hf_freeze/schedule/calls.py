@@ -1,10 +1,9 @@
 """One call of the decoder: whether the prefix's output is known to be all that it needs, and what that depends on."""
 
-import inspect
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,19 +11,18 @@ import xxhash
 from torch import nn
 
 from ..models.meta import attention_of
-from ..models.torch_internals import forward_hook_tables
 from ..models.tree import is_kv_cache
+from .layer_state import SCALARS, LayerState, plain_settings
+from .prefix import UnsafeCall
 
-_EXTRA_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attentions")
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
-# Where packed samples begin, which the positions say too.
-_BOUNDARY_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q", "max_length_k")
-BATCH_INPUTS = (*TOKEN_INPUTS, *_BOUNDARY_INPUTS)
+# These say where packed samples begin, which the positions say too.
+BOUNDARY_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q", "max_length_k")
+BATCH_INPUTS = (*TOKEN_INPUTS, *BOUNDARY_INPUTS)
+# These have no bearing on the prefix's output.
 _IDLE_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache")
-_BOOKKEEPING = "name_or_path architectures use_cache transformers_version dtype torch_dtype problem_type".split()
-_ENGINE_STATE = ("_", "ds_", "applied_", "gradient_checkpointing")
-_LIBRARIES = ("hf_freeze.", "accelerate.", "deepspeed.", "peft.", "torch.", "transformers.", "trl.")
-_SCALARS = (bool, int, float, str, type(None))
+_EXTRA_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attentions")
+Inputs = dict[str, Any]
 
 
 class Reads(Enum):
@@ -35,141 +33,137 @@ class Reads(Enum):
     ANYTHING = auto()
 
 
-class UnsafeCall(Exception):
-    """The text completes "batches where ..."."""
-
-
 @dataclass(frozen=True)
 class DecoderCall:
-    inputs: dict[str, Any]  # without those that are None
-    context: str  # all but the tokens and the weights
-    starts: list[list[int]] | None  # of the samples in each row, if any row is packed
+    """A call of the decoder that may be given the prefix's output from elsewhere."""
+
+    inputs: Inputs  # without those that are None
+    context: str  # all that the prefix's output depends on, but for the tokens and the weights
+    sample_starts: list[list[int]] | None  # for each row, where its samples begin; None unless some row is packed
 
     @property
     def ids(self) -> torch.Tensor:
         return self.inputs["input_ids"]
 
     @property
-    def form(self) -> tuple[str, bool]:
+    def packing_context(self) -> tuple[str, bool]:
         """What decides whether packed samples are kept apart. Flash attention does it only in a batch of one row."""
         return self.context, len(self.ids) > 1
 
     @cached_property
     def key(self) -> str:
-        """The same only for calls whose prefix gives the same bits."""
+        """A digest that is the same only for calls whose prefix gives the same bits."""
         digest = xxhash.xxh3_128(self.context.encode())
-        for name in (name for name in BATCH_INPUTS if name in self.inputs):
-            value = torch.as_tensor(self.inputs[name]).cpu()
-            digest.update(f"{name} {value.shape} {value.dtype}".encode() + value.numpy().tobytes())
+        for name in BATCH_INPUTS:
+            if name in self.inputs:
+                value = torch.as_tensor(self.inputs[name]).cpu()
+                digest.update(f"{name} {value.shape} {value.dtype}".encode())
+                digest.update(value.numpy().tobytes())
         return digest.hexdigest()
 
-    def predicted_for(self, batch: Any) -> "DecoderCall | None":
-        """The call that another batch will lead to, if the decoder gets its tensors as they are. They are not moved."""
+    def with_tokens_of(self, batch: Mapping[str, Any]) -> "DecoderCall | None":
+        """The call that another batch will lead to, if the decoder gets its tensors as they are. They are not moved.
+
+        None if the batch does not have the inputs that this call has.
+        """
+        inputs = {name: value for name, value in self.inputs.items() if type(value) in SCALARS}
         try:
-            taken = {name: batch[name] for name in BATCH_INPUTS if name in self.inputs}
-            inputs = {name: value for name, value in self.inputs.items() if type(value) in _SCALARS} | taken
-            tensors = [inputs[name] for name in TOKEN_INPUTS if name in inputs]
-            if all(_is_per_token(value, tensors[0]) for value in tensors):
-                return DecoderCall(inputs, self.context, _sample_starts(inputs))
+            inputs |= {name: batch[name] for name in BATCH_INPUTS if name in self.inputs}
+            _check_one_value_a_token(inputs)
+            return DecoderCall(inputs, self.context, _sample_starts(inputs))
         except (KeyError, IndexError, TypeError, AttributeError, UnsafeCall):
-            pass
-        return None
+            return None
 
 
-def understand(inputs: dict[str, Any], decoder: nn.Module, parts: list[nn.Module], reads: Reads) -> DecoderCall:
-    """`parts` are the modules that compute the prefix. Raises UnsafeCall for all that is not known to be safe."""
+def parse_call(inputs: Inputs, decoder: nn.Module, state: LayerState, reads: Reads, weight_changes: int) -> DecoderCall:
+    """Describe a call of the decoder. Raises UnsafeCall for all that is not known to be safe.
+
+    `weight_changes` counts how often the prefix's weights have been seen to change.
+    """
     inputs = {name: value for name, value in inputs.items() if value is not None}
     config = getattr(decoder, "config", decoder)
-    for name in (name for name in _EXTRA_OUTPUTS if inputs.get(name, getattr(config, name, False))):
-        raise UnsafeCall(f"{name} needs more from the frozen layers than their last hidden state")
+    options = {name: value for name, value in inputs.items() if name not in BATCH_INPUTS + _IDLE_INPUTS}
+    _check_inputs(inputs, options, config)
+
+    is_checkpointed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
+    fills_kv_cache = bool(inputs.get("use_cache", getattr(config, "use_cache", False))) and not is_checkpointed
+    if reads is Reads.ANYTHING and fills_kv_cache:
+        raise UnsafeCall("a loss of your own may reuse past_key_values (if it does not, set config.use_cache = False)")
+    if reads is Reads.ANYTHING and state.users_hooks:
+        raise UnsafeCall("a loss of your own may read what a hook sees in the frozen layers")
+
+    device = inputs["input_ids"].device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    boundaries = sorted(name for name in BOUNDARY_INPUTS if name in inputs)
+    of_call = [autocast, fills_kv_cache, boundaries, options, attention_of(config), plain_settings(config)]
+    # The cache's keys are made from this text, so a change to its form makes users' entries miss.
+    context = f"[{', '.join(map(repr, of_call))}, {state.description}] {state.adapters} {weight_changes}"
+    return DecoderCall(inputs, context, _sample_starts(inputs))
+
+
+def _check_inputs(inputs: Inputs, options: Inputs, config: object) -> None:
+    """Raise UnsafeCall unless the decoder is given only tokens and plain options, and asked only for its last state."""
+    for name in _EXTRA_OUTPUTS:
+        if inputs.get(name, getattr(config, name, False)):
+            raise UnsafeCall(f"{name} needs more from the frozen layers than their last hidden state")
     ids = inputs.get("input_ids")
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
         raise UnsafeCall("the decoder is given embeddings (images, a soft prompt) and not only token ids")
-    options = {n: value for n, value in inputs.items() if n not in BATCH_INPUTS + _IDLE_INPUTS}
-    for name in (name for name, value in options.items() if type(value) not in _SCALARS):
-        raise UnsafeCall(f"the decoder also takes {'a key-value cache' if is_kv_cache(inputs[name]) else name}")
-    for name in (name for name in TOKEN_INPUTS if name in inputs and not _is_per_token(inputs[name], ids)):
-        raise UnsafeCall(f"{name} is not one value a token")
-    is_checkpointed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
-    keeps_keys = bool(inputs.get("use_cache", getattr(config, "use_cache", False))) and not is_checkpointed
-    if keeps_keys and reads is Reads.ANYTHING:
-        raise UnsafeCall("a loss of your own may reuse past_key_values (if it does not, set config.use_cache = False)")
-    if reads is Reads.ANYTHING and users_hooks(parts):
-        raise UnsafeCall("a loss of your own may read what a hook sees in the frozen layers")
-    device = ids.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    given = sorted(name for name in _BOUNDARY_INPUTS if name in inputs)
-    attention = attention_of(config)
-    context = [autocast, keeps_keys, given, options, attention, _settings(config), *map(_state, parts)]
-    return DecoderCall(inputs, repr(context), _sample_starts(inputs))
+    for name, value in options.items():
+        if type(value) not in SCALARS:
+            raise UnsafeCall(f"the decoder also takes {'a key-value cache' if is_kv_cache(value) else name}")
+    _check_one_value_a_token(inputs)
 
 
-def _is_per_token(value: Any, ids: torch.Tensor) -> bool:
-    is_matrix = isinstance(value, torch.Tensor) and value.ndim == 2
-    return is_matrix and value.shape[1] == ids.shape[1] and not value.is_floating_point()
+def _check_one_value_a_token(inputs: Inputs) -> None:
+    """Raise UnsafeCall unless the ids, the mask and the positions are integer matrices of one width."""
+    for name in TOKEN_INPUTS:
+        if name not in inputs:
+            continue
+        value = inputs[name]
+        is_matrix = isinstance(value, torch.Tensor) and value.ndim == 2
+        if not is_matrix or value.is_floating_point() or value.shape[1] != inputs["input_ids"].shape[1]:
+            raise UnsafeCall(f"{name} is not one value a token")
 
 
-def _settings(owner: Any) -> list[tuple[str, Any]]:
-    def is_plain(value: Any) -> bool:
-        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else None
-        return type(value) in _SCALARS if items is None else all(map(is_plain, items))
-
-    named = (item for item in vars(owner).items() if not item[0].startswith(_ENGINE_STATE))
-    return sorted(item for item in named if item[0] not in _BOOKKEEPING and is_plain(item[1]))
-
-
-def _state(module: nn.Module) -> Any:
-    """What a callback may have switched: dropout, train or eval, an adapter's scale, the code."""
-    hooks = [_code_name(table[key]) for table, key in users_hooks([module])]
-    hooks += _wrapper_names(vars(module).get("forward"), set())
-    return type(module).__name__, _code_name(module.forward), hooks, _settings(module)
+def _sample_starts(inputs: Inputs) -> list[list[int]] | None:
+    """For each row, the columns at which its samples begin. None unless some row has more than one."""
+    starts = _starts_from_positions(inputs)
+    _check_boundaries_agree(inputs, starts or [])
+    is_packed = starts is not None and any(len(row) > 1 for row in starts)
+    return starts if is_packed else None
 
 
-def users_hooks(modules: Iterable[nn.Module]) -> list[tuple[dict[int, Any], int]]:
-    """Each as its table and its key there."""
-    tables = (table for module in modules for table in forward_hook_tables(module) if table)
-    return [(table, key) for table in tables for key in table if not _code_name(table[key]).startswith(_LIBRARIES)]
+def _starts_from_positions(inputs: Inputs) -> list[list[int]] | None:
+    """Positions that count up and start again at 0, with no mask, are how transformers knows packed samples."""
+    if "position_ids" not in inputs or "attention_mask" in inputs:
+        return None
+    positions = inputs["position_ids"].cpu().expand_as(inputs["input_ids"])
+    is_start = positions == 0
+    counts_up_or_restarts = (positions.diff() == 1) | is_start[:, 1:]
+    if not (is_start[:, 0].all() and counts_up_or_restarts.all()):
+        return None
+    return [row.nonzero().flatten().tolist() for row in is_start]
 
 
-def _wrapper_names(function: Any, seen: set[int]) -> list[str]:
-    """The names of the user's functions in a chain of wrappers. functools.wraps does not hide them."""
-    if id(function) in seen:
-        return []
-    seen = seen | {id(function)}
-    names: list[str]
-    if isinstance(function, partial):
-        names, inner = [], [function.func, *function.args, *function.keywords.values()]
-    elif inspect.ismethod(function):
-        is_own_method = function.__func__ is getattr(type(function.__self__), function.__name__, None)
-        names, inner = [], [] if is_own_method else [function.__func__]
-    elif inspect.isfunction(function):
-        names = [f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"]
-        inner = [*(cell.cell_contents for cell in function.__closure__ or ()), *(function.__defaults__ or ())]
-    else:
-        return []
-    own = [name for name in names if not name.startswith(_LIBRARIES)]
-    return own + [name for item in inner for name in _wrapper_names(item, seen)]
+def _check_boundaries_agree(inputs: Inputs, starts: list[list[int]]) -> None:
+    """Raise UnsafeCall if an input that marks the samples' edges puts them elsewhere than `starts` does."""
+    ids = inputs["input_ids"]
+    expected = []  # counted through all rows
+    for row, columns in enumerate(starts):
+        expected += [row * ids.shape[1] + column for column in columns]
+    expected.append(ids.numel())
 
-
-def _code_name(function: Any) -> str:
-    function = inspect.unwrap(function)
-    function = getattr(function, "func", function)
-    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
-
-
-def _sample_starts(inputs: dict[str, Any]) -> list[list[int]] | None:
-    """Positions that start again at 0, with no mask, are how transformers knows packed samples."""
-    ids, positions, starts = inputs["input_ids"], inputs.get("position_ids"), None
-    if positions is not None and "attention_mask" not in inputs:
-        positions = positions.cpu().expand_as(ids)
-        is_first = positions == 0
-        if is_first[:, 0].all() and ((positions.diff() == 1) | is_first[:, 1:]).all():
-            starts = [row.nonzero().flatten().tolist() for row in is_first]
-    for name in (name for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx") if name in inputs):
-        edges = inputs[name].flatten().tolist()
-        if name == "seq_idx":
-            edges = [0, *(i for i in range(1, len(edges)) if edges[i] != edges[i - 1]), len(edges)]
-        flat = [row * ids.shape[1] + start for row, of_row in enumerate(starts or ()) for start in of_row]
-        if list(dict.fromkeys(edges)) != [*flat, ids.numel()]:  # TRL adds empty samples
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"):
+        if name not in inputs:
+            continue
+        values = inputs[name].flatten().tolist()
+        edges = _edges_of_runs(values) if name == "seq_idx" else values
+        if list(dict.fromkeys(edges)) != expected:  # TRL repeats the last edge
             raise UnsafeCall(f"{name} says more than the positions do")
-    return starts if starts and any(len(row) > 1 for row in starts) else None
+
+
+def _edges_of_runs(values: list[int]) -> list[int]:
+    """[0, 0, 1, 1, 1] gives [0, 2, 5]."""
+    changes = [index for index in range(1, len(values)) if values[index] != values[index - 1]]
+    return [0, *changes, len(values)]

@@ -6,7 +6,8 @@ run twice. In its place we look for a way of padding that gives the batches whic
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -47,7 +48,9 @@ def collate_like(collator: Any, examples: list[Example]) -> Collate | None:
     """A harmless function that makes each example's tokens from its rows, or None if we know of none."""
     if not all("input_ids" in tokens and all(map(_is_plain_row, rows)) for rows, tokens in examples):
         return None
-    candidates = [partial(_run_library_collator, _copy_of(collator))] if _is_librarys(collator) else _paddings(examples)
+    candidates: Iterable[Collate] = _paddings(examples)
+    if _is_from_a_library(collator):
+        candidates = [partial(_run_library_collator, _copy_of(collator))]
     for collate in candidates:
         if all(are_same_tokens(collate(rows), tokens) for rows, tokens in examples):
             return collate
@@ -58,21 +61,22 @@ def _is_plain_row(row: Any) -> bool:
     return type(row) in (dict, BatchEncoding, list, torch.Tensor)
 
 
-def _is_librarys(collator: Any) -> bool:
+def _is_from_a_library(collator: Any) -> bool:
     if type(collator) is RemoveColumnsCollator:
-        return _is_librarys(collator.data_collator)
+        return _is_from_a_library(collator.data_collator)
     home = collator.__module__ if inspect.isfunction(collator) else type(collator).__module__
     return str(home).startswith(_COLLATOR_LIBRARIES)
 
 
 def _copy_of(collator: Any) -> Any:
-    """With a generator of its own, and the same tokenizer and model."""
+    """A copy of a library's collator, with a random generator of its own and the same tokenizer and model."""
     inner = getattr(collator, "data_collator", collator)
-    held = getattr(inner, "__dict__", {}).values()
-    large = (
-        item for item in held if isinstance(item, PreTrainedTokenizerBase | nn.Module) or hasattr(item, "tokenizer")
-    )
-    return copy.deepcopy(collator, {id(item): item for item in large})
+    not_copied = {}
+    for item in getattr(inner, "__dict__", {}).values():
+        is_processor = hasattr(item, "tokenizer")
+        if is_processor or isinstance(item, PreTrainedTokenizerBase | nn.Module):
+            not_copied[id(item)] = item
+    return copy.deepcopy(collator, not_copied)
 
 
 def _run_library_collator(collator: Any, rows: list[Any]) -> Tokens:
@@ -81,7 +85,8 @@ def _run_library_collator(collator: Any, rows: list[Any]) -> Tokens:
 
 
 def _with_new_containers(value: Any) -> Any:
-    """Some collators write into their rows. A deep copy would copy the whole tensor behind each view of one."""
+    """A copy of nested dicts and lists that shares their tensors. Some collators write into their rows."""
+    # A deep copy would copy the whole tensor behind each view of one.
     if isinstance(value, Mapping):
         return {key: _with_new_containers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -101,8 +106,9 @@ class _Padding:
     pad_id: int | None  # None until a padded batch has shown it
 
     def __call__(self, rows: list[Any]) -> Tokens | None:
+        """The rows as a batch, or None if that takes padding and the pad id is not known."""
         ids = [_column(row, "input_ids")[: self.longest] for row in rows]
-        width = -(-max(map(len, ids)) // self.multiple) * self.multiple
+        width = math.ceil(max(map(len, ids)) / self.multiple) * self.multiple
         if self.pad_id is None and min(map(len, ids)) < width:
             return None
         batch = {}

@@ -1,76 +1,120 @@
-"""Taking a window of batches through each streamed layer in one visit."""
+"""Running ahead: a window of batches passes through each streamed layer while that layer is on the device once."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
 
-from ..storage import host_memory
-from ..storage.streamer import Streamer
+from ..storage.held_weights import HeldWeights
+from ..storage.link import Link
 from .batch_queue import QueuedBatch
-from .calls import TOKEN_INPUTS, DecoderCall, UnsafeCall
-from .prefix import Captured, Prefix, is_close
+from .calls import BOUNDARY_INPUTS, TOKEN_INPUTS, DecoderCall, Inputs
+from .closeness import is_close
+from .prefix import PostponedBatch, Prefix, UnsafeCall
 
-# Of what is free. A visit comes between steps, and its results wait on the host, so it adds nothing to a step's peak.
+# Of what is free. A window runs between steps, and its results wait on the host, so it adds nothing to a step's peak.
 _SHARE_OF_DEVICE, _SHARE_OF_HOST = 0.25, 0.05
 _LEAST_TOKENS = 2048  # since a small layer's times are mostly noise
+Forward = Callable[..., Any]  # the decoder's
+
+
+class Candidate(NamedTuple):
+    """A batch that could join a window, and the call of the decoder that it will lead to."""
+
+    queued: QueuedBatch
+    call: DecoderCall
+
+
+class _Control(NamedTuple):
+    """A batch that has really passed through the model, and the prefix's output for it."""
+
+    inputs: Inputs
+    output: torch.Tensor
 
 
 class RunAhead:
-    def __init__(self, prefix: Prefix, streamer: Streamer, memory_limit: int | None) -> None:
-        self.prefix, self.streamer, self.memory_limit = prefix, streamer, memory_limit
+    """Computes the prefix for many batches at once. The first window in each context also repeats a real batch."""
+
+    def __init__(self, prefix: Prefix, held: HeldWeights, link: Link, memory_limit: int | None) -> None:
+        self.prefix, self.held, self.link, self.memory_limit = prefix, held, link, memory_limit
         self.rows_are_independent: set[str] = set()  # in these contexts, a row alone gave what it did in its batch
-        self._controls: dict[str, tuple[DecoderCall, torch.Tensor]] = {}
-        self._share = 1.0
+        self._controls: dict[str, _Control] = {}  # by context
+        self._share_of_room = 1.0
 
     def add_control(self, call: DecoderCall, output: torch.Tensor) -> None:
-        """A real pass, which the next visit in its context has to reproduce."""
-        inputs = {
-            name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in call.inputs.items()
-        }
-        self._controls[call.context] = replace(call, inputs=inputs), output.cpu()
+        """Keep a real pass, which the next window in its context has to reproduce."""
+        inputs = {name: value.clone() if torch.is_tensor(value) else value for name, value in call.inputs.items()}
+        self._controls[call.context] = _Control(inputs, output.cpu())
 
     def forget(self, context: str) -> None:
         self._controls.pop(context, None)
         self.rows_are_independent.discard(context)
 
     def window_tokens(self) -> int:
-        return max(_LEAST_TOKENS, self.streamer.link.headroom * self.streamer.tokens_to_hide_a_copy)
+        """How many tokens a window should have."""
+        return max(_LEAST_TOKENS, self.held.tokens_worth_a_loan())
 
-    def visit(self, coming: Iterable[tuple[QueuedBatch, DecoderCall]], at_least: int, checks_rows: bool) -> None:
-        """Fills in the first batches' outputs: `at_least` of them, and enough to hide the copies, memory allowing."""
-        link, wanted = self.streamer.link, self.window_tokens()
-        room = self._share * min(_SHARE_OF_DEVICE * link.room(self.memory_limit), _SHARE_OF_HOST * host_memory.room())
-        window: list[tuple[QueuedBatch, DecoderCall, Captured]] = []
+    def run_window(self, forward: Forward, candidates: Iterable[Candidate], at_least: int, checks_rows: bool) -> None:
+        """Give the first candidates their outputs: `at_least` of them and enough to hide the copies, memory allowing.
+
+        If the device runs out of memory none gets an output, and later windows are smaller.
+        """
         try:
-            for batch, call in coming:
-                window.append((batch, call, self.prefix.capture(send_to_device(call.inputs, link.device))))
-                wanted, room = wanted - call.ids.numel(), room - window[-1][2].n_bytes
-                if room <= 0 or (wanted <= 0 and len(window) >= at_least):
-                    break
-            self._run([captured for *_, captured in window], window[0][1].context, checks_rows)
+            window = self._fill_window(forward, candidates, at_least)
+            context = window[0][0].call.context
+            controls = self._postpone_controls(forward, context, checks_rows)
+            self._run_layers([*(batch for _, batch in window), *controls])
+            self._check_controls(context, controls, checks_rows)
         except torch.OutOfMemoryError:
-            self._share /= 4
+            self._share_of_room /= 4
             return
-        for batch, call, captured in window:
-            batch.outputs[call.key] = link.to_host(captured.hidden)
+        for (queued, call), batch in window:
+            queued.outputs[call.key] = self.link.to_host(batch.hidden)
 
-    def _run(self, window: list[Captured], context: str, checks_rows: bool) -> None:
-        control, expected = self._controls.get(context, (None, None))
-        calls = [] if control is None else [control.inputs]
-        if control and checks_rows and not any(name.startswith(("cu_", "seq_")) for name in control.inputs):
-            calls.append(
-                control.inputs | {name: control.inputs[name][:1] for name in TOKEN_INPUTS if name in control.inputs}
-            )
-        checks = list(map(self.prefix.capture, calls))
-        tokens = sum(captured.hidden.shape[:-1].numel() for captured in (*window, *checks))
+    def _fill_window(
+        self, forward: Forward, candidates: Iterable[Candidate], at_least: int
+    ) -> list[tuple[Candidate, PostponedBatch]]:
+        """Postpone one candidate after another, until the window has enough tokens or no more room."""
+        device_room = _SHARE_OF_DEVICE * self.link.room(self.memory_limit)
+        host_room = _SHARE_OF_HOST * self.link.host_room()
+        room = self._share_of_room * min(device_room, host_room)
+        tokens_wanted = self.window_tokens()
+        window = []
+        for candidate in candidates:
+            batch = self.prefix.postpone(forward, send_to_device(candidate.call.inputs, self.link.device))
+            window.append((candidate, batch))
+            tokens_wanted -= candidate.call.ids.numel()
+            room -= batch.n_bytes
+            if room <= 0 or (tokens_wanted <= 0 and len(window) >= at_least):
+                break
+        return window
+
+    def _run_layers(self, batches: list[PostponedBatch]) -> None:
+        tokens = sum(batch.tokens for batch in batches)
         for index, layer in enumerate(self.prefix.layers):
-            with self.streamer.lent(layer, tokens):
-                for captured in (*window, *checks):
-                    captured.advance(index)
-        self._controls.pop(context, None)
-        if expected is not None and not is_close(expected, checks[0].hidden):
+            with self.held.lend(layer, tokens):
+                for batch in batches:
+                    batch.run_layer(index)
+
+    def _postpone_controls(self, forward: Forward, context: str, checks_rows: bool) -> list[PostponedBatch]:
+        """This context's control batch if it has one, and with `checks_rows` that batch's first row by itself."""
+        if context not in self._controls:
+            return []
+        inputs = self._controls[context].inputs
+        controls = [self.prefix.postpone(forward, inputs)]
+        if checks_rows and not any(name in inputs for name in BOUNDARY_INPUTS):
+            first_row = {name: inputs[name][:1] for name in TOKEN_INPUTS if name in inputs}
+            controls.append(self.prefix.postpone(forward, inputs | first_row))
+        return controls
+
+    def _check_controls(self, context: str, controls: list[PostponedBatch], checks_rows: bool) -> None:
+        """Raise UnsafeCall unless the control gave what it did inside the model."""
+        if not controls:
+            return
+        expected = self._controls.pop(context).output
+        whole, fewest_rows = controls[0].hidden, controls[-1].hidden
+        if not is_close(expected, whole):
             raise UnsafeCall("the layers give another result when they are run apart from the model")
-        if expected is not None and checks_rows and is_close(expected[: len(checks[-1].hidden)], checks[-1].hidden):
+        if checks_rows and is_close(expected[: len(fewest_rows)], fewest_rows):
             self.rows_are_independent.add(context)

@@ -1,219 +1,311 @@
-"""Where the prefix's output comes from: the cache, a visit that ran ahead, or else the layers as they are called."""
+"""A batch's way through the prefix: parse the call, choose a route, get the output by it, and record the result."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..engines import ranks
 from ..findings import FreezeError, tolerating_failure
-from ..models.adapters import adapter_switches
+from ..models.patching import around
 from ..models.tree import text_config
 from ..text import cause
-from .batch_queue import BatchQueue, QueuedBatch
+from .batch_queue import BatchQueue
 from .cache import READ_AHEAD, Lookup, PrefixCache
-from .calls import DecoderCall, Reads, UnsafeCall, understand
-from .prefix import Observed, Prefix
-from .run_ahead import RunAhead
+from .calls import DecoderCall, Inputs, Reads, parse_call
+from .layer_state import LayerStates
+from .observing import ObservedPass, Probe
+from .prefix import Prefix, UnsafeCall
+from .route import Route, Situation, choose_route
+from .run_ahead import Candidate, Forward, RunAhead
 from .weight_watch import WeightWatch
 
 _MOST_CONTEXTS = 8  # training and evaluation, each with adapters on and off, and as many again
-_ELSEWHERE = "another rank cannot use it"
-_DIFFERED = "a stored result differed from a fresh one, so the prefix depends on more than the sample"
 
 
-def labels_of(batch: Any) -> Any:
+def labels_of(batch: object) -> Any:
+    """The batch's labels, or None."""
     return batch.get("labels") if isinstance(batch, Mapping) else None
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One computation of the loss."""
+class LossCall:
+    """One computation of the loss, in which the decoder may be called several times."""
 
     labels: Any
     reads: Reads
-    queue: BatchQueue | None
+    queue: BatchQueue | None  # None outside Trainer's own loops
+
+
+@dataclass
+class _Request:
+    """One call of the decoder that has been understood."""
+
+    call: DecoderCall
+    loss_call: LossCall
+    lookup: Lookup | None  # what the cache has of it, if the cache is on
 
 
 class PrefixRunner:
+    """Supplies the prefix's output to the decoder, from the cache or by running ahead, wherever that is safe."""
+
     def __init__(
         self, prefix: Prefix, watch: WeightWatch, cache: PrefixCache | None, ahead: RunAhead | None, lockstep: bool
     ) -> None:
         """With `lockstep`, the layers communicate, so ranks skip them only when all can."""
-        self.prefix, self.watch, self.cache, self.ahead, self.lockstep = prefix, watch, cache, ahead, lockstep
-        self.weights = [weight for home in prefix.homes for weight in home.parameters()]
-        self.off: set[bool] = set()  # the values of `training` in which the layers just run
-        self.proved: list[str] = []  # the latest contexts in which a real pass was pure
-        self._reason: str | None = None  # for which this call's layers are loaded one by one
+        self.prefix, self.watch, self.lockstep = prefix, watch, lockstep
+        self._cache, self._ahead = cache, ahead
+        self._states = LayerStates(prefix)
+        self._weights = prefix.weights()
+        self._disabled_in_training = self._disabled_in_eval = False
+        self._proved: list[str] = []  # the latest contexts in which a real pass was pure
+        self._why_slow: str | None = None  # why each batch pays for its own copies of streamed layers
 
     @property
-    def _cache(self) -> PrefixCache | None:
-        return self.cache if self.cache and self.cache.is_on else None
+    def _live_cache(self) -> PrefixCache | None:
+        return self._cache if self._cache and self._cache.is_on else None
+
+    @contextmanager
+    def active(self, loss_call: LossCall) -> Iterator[None]:
+        """Serve the decoder during one computation of the loss, and so never during generation."""
+        ahead = self._ahead
+        with around(self.prefix.decoder, "forward", partial(self._run_decoder, loss_call)):
+            yield
+        if ahead and self._why_slow:
+            ahead.held.explain_slow_streaming(self._why_slow)
 
     def finish(self) -> None:
-        """All ranks call it, after the last step."""
-        if self.cache and ranks.on_any(self.cache.is_on and self.watch.have_changed()):
-            self.cache.distrust("a frozen weight has changed at some time during the run")
+        """Read all weights once more, in case a change went unnoticed. All ranks call it, after the last step."""
+        if self._cache and ranks.on_any(self._cache.is_on and self.watch.have_changed()):
+            self._cache.distrust("a frozen weight has changed at some time during the run")
 
-    @contextmanager
-    def active(self, turn: Turn) -> Iterator[None]:
-        """Around one computation of the loss, and so never around generation."""
-        decoder, ahead = self.prefix.decoder, self.ahead
-        with ExitStack() as undo, ExitStack() as serving:
+    def _run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the decoder's forward."""
+        run = partial(forward, *args, **kwargs)
+        inputs = dict(zip(self.prefix.input_names, args, strict=False)) | kwargs
+        request = self._parse(inputs, loss_call)
+        if request is None:
+            return run()
 
-            def begin(_decoder: nn.Module, args: Any, kwargs: Any) -> None:
-                if understood := self._understood(
-                    {**dict(zip(self.prefix.input_names, args, strict=False)), **kwargs}, turn
-                ):
-                    serving.enter_context(self._serving(*understood, turn))
+        route = choose_route(self._situation(request))
+        if route is Route.CACHE:
+            return self._from_cache(request, run)
+        if route is Route.RUN_AHEAD:
+            output = self._output_from_window(request, forward)
+            if output is not None:
+                return self._from_output(request, output, run)
+        return self._from_layers(request, run, probes=route is Route.PROBE)
 
-            undo.callback(decoder.register_forward_pre_hook(begin, with_kwargs=True).remove)
-            undo.callback(decoder.register_forward_hook(lambda *_: serving.close()).remove)
-            yield
-        if ahead and self._reason:
-            ahead.streamer.explain_cost(self._reason)
+    # Parsing the call
 
-    def _on_any(self, condition: bool) -> bool:
-        return ranks.on_any(condition) if self.lockstep else condition
-
-    def _stand_aside(self, scope: str, reason: str | None) -> None:
-        self._reason = reason
-        if self._cache:
-            self._cache.warn_once(f"The prefix cache is off {scope} {reason or _ELSEWHERE}")
-
-    def _understood(self, inputs: dict[str, Any], turn: Turn) -> tuple[DecoderCall, Lookup | None] | None:
-        """None if the layers must just run."""
-        if self.prefix.decoder.training in self.off or not (self._cache or self.ahead):
+    def _parse(self, inputs: Inputs, loss_call: LossCall) -> _Request | None:
+        """Understand a call, and look it up in the cache. None if, on any rank, the layers must just run."""
+        is_disabled = self._disabled_in_training if self.prefix.decoder.training else self._disabled_in_eval
+        if is_disabled or not (self._live_cache or self._ahead):
             return None
-        reason, is_changed = None, False
-        is_thawed = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights)
+
+        is_thawed = torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights)
+        is_changed, request, why_unsafe = is_thawed, None, None
         try:
-            is_changed = is_thawed or self.watch.seem_changed()
-            call = understand(inputs, self.prefix.decoder, self.prefix.parts(), turn.reads)
-            call = replace(call, context=f"{call.context} {adapter_switches(self.prefix.layers)} {self.watch.changes}")
-            lookup = self._look_up(call, turn)
+            state = self._states.current()
+            is_changed = is_thawed or self.watch.seem_changed(state.tensors)
+            call = parse_call(inputs, self.prefix.decoder, state, loss_call.reads, self.watch.changes)
+            request = _Request(call, loss_call, self._look_up(call, loss_call))
         except FreezeError:
             raise
+        except UnsafeCall as error:
+            why_unsafe = str(error)
         except Exception as error:
-            reason = str(error) if isinstance(error, UnsafeCall) else f"we do not understand the input ({cause(error)})"
-        if not self._on_any(is_changed or reason is not None):
-            return call, lookup
-        if not self._on_any(is_changed):
-            self._stand_aside("for batches where", reason)
-            return None
-        reason = f"a weight in the prefix has been {'thawed' if is_thawed else 'changed'}"
-        if self.cache:
-            self.cache.switch_off(reason)
-        if is_thawed:
-            self.off, self._reason = {True, False}, reason
+            why_unsafe = f"we do not understand the input ({cause(error)})"
+
+        if not self._on_any(is_changed or request is None):
+            return request
+        if self._on_any(is_changed):
+            self._after_weights_changed(is_thawed)
+        else:
+            self._say_why_layers_run("for batches where", why_unsafe)
         return None
 
-    def _look_up(self, call: DecoderCall, turn: Turn) -> Lookup | None:
-        if (cache := self._cache) is None:
+    def _after_weights_changed(self, is_thawed: bool) -> None:
+        """The cache's keys no longer hold. Running ahead goes on with the new values, unless they now train."""
+        reason = f"a weight in the prefix has been {'thawed' if is_thawed else 'changed'}"
+        if self._cache:
+            self._cache.switch_off(reason)
+        if is_thawed:
+            self._disabled_in_training = self._disabled_in_eval = True
+            self._why_slow = reason
+
+    def _look_up(self, call: DecoderCall, loss_call: LossCall) -> Lookup | None:
+        """Read the call's entries, and start reading those of the next batches."""
+        cache = self._live_cache
+        if cache is None:
             return None
-        lookup = cache.look_up(cache.pieces(call, turn.labels, turn.reads), call.ids.shape)
-        for coming, later in islice(self._predicted(call, turn), READ_AHEAD):
-            cache.start_reading(cache.pieces(later, labels_of(coming.batch), turn.reads), later.ids.shape)
+        lookup = cache.look_up(cache.pieces(call, loss_call.labels, loss_call.reads), call.ids.shape)
+        for queued, later_call in islice(self._later_calls(call, loss_call.queue), READ_AHEAD):
+            pieces = cache.pieces(later_call, labels_of(queued.batch), loss_call.reads)
+            cache.start_reading(pieces, later_call.ids.shape)
         return lookup
 
-    def _predicted(self, call: DecoderCall, turn: Turn) -> Iterator[tuple[QueuedBatch, DecoderCall]]:
-        """The calls of the coming batches, if this one shows how a batch becomes a call."""
-        queue = turn.queue
-        own = queue and queue.current and call.predicted_for(queue.current.batch)
-        if queue is None or not own or own.key != call.key:
-            self._reason = "the model's inputs are made on the fly, and are not the batch's own"
+    def _later_calls(self, call: DecoderCall, queue: BatchQueue | None) -> Iterator[Candidate]:
+        """Yield the calls that the next batches will lead to, provided that this call is simply its own batch."""
+        own_call = call.with_tokens_of(queue.current.batch) if queue and queue.current else None
+        if queue is None or own_call is None or own_call.key != call.key:
+            self._why_slow = "the model's inputs are made on the fly, and are not the batch's own"
             return
-        for coming in queue.following():
-            if (later := call.predicted_for(coming.batch)) is None:
+        for queued in queue.following():
+            later_call = call.with_tokens_of(queued.batch)
+            if later_call is None:
                 return
-            yield coming, later
+            yield Candidate(queued, later_call)
         if queue.why_not_predicted:
-            self._reason = f"only one optimizer step's batches are known in advance: {queue.why_not_predicted}"
+            self._why_slow = f"only one optimizer step's batches are known in advance: {queue.why_not_predicted}"
 
-    @contextmanager
-    def _serving(self, call: DecoderCall, lookup: Lookup | None, turn: Turn) -> Iterator[None]:
-        """One call of the decoder."""
-        cache, is_proved = self._cache, call.context in self.proved
-        if not is_proved and turn.queue and turn.queue.current and turn.queue.current.outputs:
-            turn.queue.discard_predictions()  # they were computed by the layers as they were before
-        probes = cache is not None and self._on_any(call.starts is not None and call.form not in cache.unpacks)
-        if cache and lookup and not (probes or self._on_any(lookup.batch is None or not is_proved)):
-            # A check would move every streamed layer, so there the first visit makes one in its place.
-            is_vouched = self.ahead and call.context in self.ahead.rows_are_independent
-            if is_vouched or not cache.is_due_for_check():
-                with self.prefix.skipped(lookup.batch):
-                    yield
-                cache.skipped += 1
-                return
-        seen = Observed(output=self._run_ahead(call, turn) if is_proved and not probes else None)
-        if seen.output is not None:
-            with self.prefix.skipped(seen.output):
-                yield
-            seen.output = seen.output.to(call.ids.device, non_blocking=True) if cache else None
-        else:
-            packed = ((row, starts[1]) for row, starts in enumerate(call.starts or ()) if len(starts) > 1)
-            with self.prefix.observed(call.ids, next(packed, (0, call.ids.shape[1])) if probes else None) as seen:
-                yield
-        self._conclude(call, lookup, turn, seen, probes)
+    # Choosing a route
 
-    def _run_ahead(self, call: DecoderCall, turn: Turn) -> torch.Tensor | None:
-        if self.ahead is None or turn.queue is None or (current := turn.queue.current) is None:
-            self._reason = "the batches do not come from Trainer's own loop"
+    def _situation(self, request: _Request) -> Situation:
+        """Gather what the choice rests on. If the call is a hit, that is counted."""
+        call, cache = request.call, self._live_cache
+        is_proved = call.context in self._proved
+        is_new_packing = is_cached = is_due_for_check = False
+        if cache and request.lookup:
+            is_new_packing = self._on_any(call.sample_starts is not None and not cache.knows_packing(call))
+            is_cached = not is_new_packing and not self._on_any(request.lookup.batch is None or not is_proved)
+            # A check would copy every streamed layer, so there the first window makes one in its place.
+            is_checked_by_window = self._ahead is not None and call.context in self._ahead.rows_are_independent
+            is_due_for_check = is_cached and not is_checked_by_window and cache.count_hit()
+        return Situation(is_proved, self._ahead is not None, is_new_packing, is_cached, is_due_for_check)
+
+    # Getting the output
+
+    def _from_cache(self, request: _Request, run: Forward) -> Any:
+        assert self._cache and request.lookup and request.lookup.batch is not None
+        with self.prefix.skipped(request.lookup.batch):
+            result = run()
+        self._cache.skipped += 1
+        return result
+
+    def _output_from_window(self, request: _Request, forward: Forward) -> torch.Tensor | None:
+        """The output that an earlier window left for this call, or else that of a new window that begins with it."""
+        call, queue = request.call, request.loss_call.queue
+        if self._ahead is None or queue is None or queue.current is None:
+            self._why_slow = "the batches do not come from Trainer's own loop"
             return None
-        if call.key not in current.outputs:
-            cache, coming = self._cache, self._predicted(call, turn)
-            if cache:
-                coming = (c for c in coming if not cache.has(cache.pieces(c[1], labels_of(c[0].batch), turn.reads)))
+        if call.key not in queue.current.outputs:
+            candidates = chain([Candidate(queue.current, call)], self._uncached_later_calls(request))
             try:
-                self.ahead.visit(chain([(current, call)], coming), 1 + turn.queue.waiting, cache is not None)
+                self._ahead.run_window(forward, candidates, 1 + queue.waiting, checks_rows=bool(self._live_cache))
             except FreezeError:
                 raise
+            except UnsafeCall as error:
+                self._ahead, self._why_slow = None, str(error)
             except Exception as error:
-                reason = str(error) if isinstance(error, UnsafeCall) else f"running ahead failed ({cause(error)})"
-                self._reason, self.ahead = reason, None
-        return current.outputs.get(call.key)
+                self._ahead, self._why_slow = None, f"running ahead failed ({cause(error)})"
+        return queue.current.outputs.get(call.key)
 
-    def _conclude(self, call: DecoderCall, lookup: Lookup | None, turn: Turn, seen: Observed, probed: bool) -> None:
-        hidden, cache, training, differs = seen.output, self._cache, self.prefix.decoder.training, False
-        is_new = call.context not in self.proved
-        # A square batch cannot show which dimension is the sequence.
-        if hidden is not None and not seen.impurity and not (is_new and hidden.shape[0] == hidden.shape[1] > 1):
-            if is_new:
-                self._add_proof(call, hidden)
-            with tolerating_failure("Keeping a batch in the prefix cache"):
-                if cache and probed and call.starts:
-                    lookup = self._after_probe(cache, call, turn, seen.leaks)
-                differs = cache is not None and lookup is not None and not cache.keep(lookup, hidden)
-        if cache:
-            cache.computed += 1
-        if cache and self._on_any(differs):
-            cache.distrust(_DIFFERED)
-        elif self._on_any(seen.impurity is not None):
-            self.off.add(training)
-            self._stand_aside("in training:" if training else "in evaluation:", seen.impurity)
+    def _uncached_later_calls(self, request: _Request) -> Iterator[Candidate]:
+        cache, loss_call = self._live_cache, request.loss_call
+        for candidate in self._later_calls(request.call, loss_call.queue):
+            labels = labels_of(candidate.queued.batch)
+            if cache is None or not cache.has(cache.pieces(candidate.call, labels, loss_call.reads)):
+                yield candidate
+
+    def _from_output(self, request: _Request, output: torch.Tensor, run: Forward) -> Any:
+        """Run the decoder with an output that was computed ahead."""
+        with self.prefix.skipped(output):
+            result = run()
+        if self._live_cache:
+            self._store(request, output.to(request.call.ids.device, non_blocking=True))
+        return result
+
+    def _from_layers(self, request: _Request, run: Forward, probes: bool) -> Any:
+        """Run the decoder with its real layers, and learn from that."""
+        call, queue = request.call, request.loss_call.queue
+        is_proved = call.context in self._proved
+        if not is_proved and queue and queue.current and queue.current.outputs:
+            queue.discard_predictions()  # they were computed by the layers as they were before
+
+        observed = ObservedPass(self.prefix, call.ids, _probe_for(call) if probes else None)
+        with observed.watching():
+            result = run()
+
+        output = None if observed.impurity else observed.output
+        if output is not None and not is_proved:
+            if output.shape[0] == output.shape[1] > 1:
+                output = None  # a square batch cannot show which dimension is the sequence
+            else:
+                self._add_proof(call, output)
+        self._store(request, output, leaks=observed.leaks if probes else None)
+        if self._on_any(observed.impurity is not None):
+            self._disable(observed.impurity)
+        return result
+
+    # Recording the result
 
     def _add_proof(self, call: DecoderCall, output: torch.Tensor) -> None:
         """Remember that a real pass was pure in this context. A callback may make a new context at every step."""
-        self.proved.append(call.context)
-        if self.ahead:
-            self.ahead.add_control(call, output)
-        if len(self.proved) > _MOST_CONTEXTS:
-            oldest = self.proved.pop(0)
-            self._reason = "the frozen layers, or their settings, keep changing"
-            if self.ahead:
-                self.ahead.forget(oldest)
-            if self.cache:
-                self.cache.forget(oldest)
+        self._proved.append(call.context)
+        if self._ahead:
+            self._ahead.add_control(call, output)
+        if len(self._proved) > _MOST_CONTEXTS:
+            oldest = self._proved.pop(0)
+            self._why_slow = "the frozen layers, or their settings, keep changing"
+            if self._ahead:
+                self._ahead.forget(oldest)
+            if self._cache:
+                self._cache.forget(oldest)
 
-    def _after_probe(self, cache: PrefixCache, call: DecoderCall, turn: Turn, leaks: bool) -> Lookup:
+    def _store(self, request: _Request, output: torch.Tensor | None, leaks: bool | None = None) -> None:
+        """Count a computed batch, and give its output to the cache, which compares what it has already.
+
+        `output` is None if it may not be kept. `leaks` is what a probe has found, if there was one.
+        """
+        cache, differs = self._live_cache, False
+        if cache is None:
+            return
+        cache.computed += 1
+        with tolerating_failure("Keeping a batch in the prefix cache"):
+            if output is not None and leaks is not None and request.call.sample_starts:
+                self._learn_packing(cache, request, leaks)
+            if output is not None and request.lookup is not None:
+                differs = not cache.keep(request.lookup, output)
+        if self._on_any(differs):
+            cache.distrust("a stored result differed from a fresh one, so the prefix depends on more than the sample")
+
+    def _learn_packing(self, cache: PrefixCache, request: _Request, leaks: bool) -> None:
+        """Tell the cache whether packed samples stay apart, and look the call up again in that light."""
+        call, loss_call = request.call, request.loss_call
         # Chunked attention goes by a token's place in the row.
-        cache.unpacks[call.form] = not (
-            leaks or getattr(text_config(self.prefix.decoder), "attention_chunk_size", None)
-        )
-        if not cache.unpacks[call.form]:
-            cache.warn_once("Packed samples affect each other in this model, so a row hits only if it repeats whole")
-        return cache.look_up(cache.pieces(call, turn.labels, turn.reads), call.ids.shape)
+        is_chunked = getattr(text_config(self.prefix.decoder), "attention_chunk_size", None)
+        cache.learn_packing(call, stay_apart=not (leaks or is_chunked))
+        request.lookup = cache.look_up(cache.pieces(call, loss_call.labels, loss_call.reads), call.ids.shape)
+
+    def _disable(self, impurity: str | None) -> None:
+        """Let the layers just run from now on, in training or in evaluation, whichever this is."""
+        if self.prefix.decoder.training:
+            self._disabled_in_training = True
+            self._say_why_layers_run("in training:", impurity)
+        else:
+            self._disabled_in_eval = True
+            self._say_why_layers_run("in evaluation:", impurity)
+
+    def _say_why_layers_run(self, scope: str, reason: str | None) -> None:
+        """`reason` is None if only another rank has one."""
+        self._why_slow = reason
+        if cache := self._live_cache:
+            cache.warn_once(f"The prefix cache is off {scope} {reason or 'another rank cannot use it'}")
+
+    def _on_any(self, condition: bool) -> bool:
+        """Whether it holds here or, if the ranks must stay in step, on any of them."""
+        return ranks.on_any(condition) if self.lockstep else condition
+
+
+def _probe_for(call: DecoderCall) -> Probe:
+    """The first sample of the first packed row. A rank with no such row probes a whole row, to stay in step."""
+    for row, starts in enumerate(call.sample_starts or ()):
+        if len(starts) > 1:
+            return Probe(row, end=starts[1])
+    return Probe(0, end=call.ids.shape[1])

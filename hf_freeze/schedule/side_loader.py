@@ -44,11 +44,14 @@ class SideLoader:
 
     def __init__(self, loader: DataLoaderShard) -> None:
         self._dataset = loader.dataset
+        # The samplers are copied with their random generators, but not with their data.
         data = [self._dataset, *(getattr(sampler, "data_source", None) for sampler in _samplers(loader))]
-        sampler, generator = copy.deepcopy((loader.batch_sampler, loader.generator), {id(item): item for item in data})
+        not_copied = {id(item): item for item in data}
+        sampler, generator = copy.deepcopy((loader.batch_sampler, loader.generator), not_copied)
         # A whole loader, since it draws a random number before its sampler does.
         twin = DataLoaderShard(range(len(self._dataset)), batch_sampler=sampler, collate_fn=list, generator=generator)
         twin.set_epoch(loader.iteration)
+        # The first batch is drawn now, since a sampler may seed itself from the global generator as it begins.
         with random_state_kept():
             self._undrawn = iter(twin.base_dataloader)
             self._drawn: deque[list[int]] = deque(islice(self._undrawn, 1))
@@ -65,6 +68,7 @@ class SideLoader:
         return None if self.indices_after(0) is None else self._drawn.popleft()
 
     def rows(self, indices: list[int]) -> list[Any]:
+        """Read these samples."""
         # A callback may have given it a transform since the pass began.
         if not is_plain_dataset(self._dataset):
             raise TypeError("the data set is no longer a plain one")

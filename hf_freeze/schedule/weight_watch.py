@@ -1,67 +1,110 @@
 """Noticing that the prefix's weights have changed, with no more than a glance at them for each batch."""
 
-import mmap
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
 
 import torch
 import xxhash
 
 from ..engines import ranks
 from ..engines.tensors import local_part
-from ..models.mapped_files import as_array, passing_over, span_of
+from ..models.tensor_bytes import as_array
 from ..models.torch_internals import write_count
+from ..storage.held_weights import HeldWeights
 from ..versions import installed
 
-_CHUNK = 2**22
+_CHUNK_ELEMENTS = 2**22
 _SAMPLED_ELEMENTS = 8
 
 
 class WeightWatch:
-    def __init__(self, tensors: Callable[[], list[torch.Tensor]], sharded: bool, with_fingerprint: bool) -> None:
-        """All ranks call it. An engine that shards swaps the tensors in and out, so there we hold on to the shards."""
-        self._tensors, self._sharded, self.changes = tensors, sharded, 0
-        if sharded:
-            shards = [local_part(tensor) for tensor in tensors()]
-            self._tensors = lambda: shards
-        self._digest = self._read_all() if with_fingerprint else None
-        self._stamps, self._samples = self._stamp(), self._sample()
-        self.fingerprint = f"{installed('transformers')} {ranks.gather(self._digest) if sharded else [self._digest]}"
+    """Watches the prefix's tensors.
 
-    def seem_changed(self) -> bool:
-        """Since the last call. A write through `.data` leaves no stamp, so a few elements are compared too."""
-        stamps, samples = self._stamp(), self._sample()
-        is_changed = len(samples) != len(self._samples) or not all(map(torch.equal, samples, self._samples))
-        if stamps != self._stamps:
-            is_changed = self._digest is None or self.have_changed()  # they may only have moved, or been loaded again
-        self._stamps, self._samples, self._digest = stamps, samples, None if is_changed else self._digest
-        self.changes += is_changed
+    A write in place, or new data, changes a tensor's *stamp*. A write through `.data` does not, so a few elements of
+    each tensor are compared too.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor], held: HeldWeights, sharded: bool, with_fingerprint: bool) -> None:
+        """All ranks call it. `fingerprint` names the values of all the tensors, if it is asked for."""
+        self.changes = 0  # how many have been seen
+        self._held, self._is_sharded = held, sharded
+        # An engine that shards swaps the tensors in and out, so there we hold on to the shards.
+        self._tensors = [local_part(tensor) for tensor in tensors] if sharded else tensors
+        self._digest = self._read_all() if with_fingerprint else None
+        self._stamps = self._take_stamps()
+        self._sample = _Sample(self._tensors, held)
+        digests = ranks.gather(self._digest) if sharded else [self._digest]
+        self.fingerprint = f"{installed('transformers')} {digests}"
+
+    def seem_changed(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether the weights seem to have changed since the last call. `tensors` are the prefix's now."""
+        if not self._is_sharded:
+            self._tensors = tensors
+        stamps = self._take_stamps()
+        if stamps == self._stamps:
+            is_changed = not self._sample.is_current()
+        else:
+            # They may only have been moved, or loaded again.
+            is_changed = self._digest is None or self.have_changed()
+
+        if is_changed or stamps != self._stamps:
+            self._stamps, self._sample = stamps, _Sample(self._tensors, self._held)
+        if is_changed:
+            self._digest = None
+            self.changes += 1
         return is_changed
 
     def have_changed(self) -> bool:
+        """Whether any value differs from the fingerprint. It reads them all."""
         return self._read_all() != self._digest
 
-    def _stamp(self) -> list[Any]:
-        return [] if self._sharded else [(write_count(tensor), tensor.data_ptr()) for tensor in self._tensors()]
-
-    def _sample(self) -> list[torch.Tensor]:
-        by_kind: dict[Any, list[torch.Tensor]] = {}
-        for flat in (tensor.detach().flatten() for tensor in self._tensors() if not _is_as_in_its_file(tensor)):
-            step = flat.numel() // _SAMPLED_ELEMENTS + 1
-            by_kind.setdefault((flat.device, flat.dtype), []).append(flat[step // 2 :: step])
-        return [torch.cat(parts).view(torch.uint8) for parts in by_kind.values()]
+    def _take_stamps(self) -> list[int]:
+        if self._is_sharded:
+            return []
+        return [*map(write_count, self._tensors), *map(torch.Tensor.data_ptr, self._tensors)]
 
     def _read_all(self) -> str:
-        tensors = self._tensors()
-        digest = xxhash.xxh3_128(repr([(tensor.dtype, tensor.numel()) for tensor in tensors]).encode())
-        for tensor in (tensor for tensor in tensors if tensor.numel()):
-            with passing_over(tensor):
-                for chunk in local_part(tensor).split(_CHUNK):
+        """The digest of every value."""
+        forms = [(tensor.dtype, tensor.numel()) for tensor in self._tensors]
+        digest = xxhash.xxh3_128(repr(forms).encode())
+        for tensor in self._tensors:
+            if not tensor.numel():
+                continue
+            with self._held.reading(tensor):
+                for chunk in local_part(tensor).split(_CHUNK_ELEMENTS):
                     digest.update(as_array(chunk.cpu()))
         return digest.hexdigest()
 
 
-def _is_as_in_its_file(tensor: torch.Tensor) -> bool:
-    """By its middle page. Reading elements would bring pages of a streamed weight into memory."""
-    span = span_of(tensor) if tensor.nbytes > 4 * mmap.PAGESIZE else None  # a smaller one shares its pages
-    return span is not None and span.is_untouched(slice(tensor.nbytes // 2, tensor.nbytes // 2 + 1))
+class _Sample:
+    """A few elements of each tensor, as they were when this was made."""
+
+    def __init__(self, tensors: list[torch.Tensor], held: HeldWeights) -> None:
+        self._held = held
+        # Reading elements would bring pages of a mapped weight into memory. It is enough that it stays unedited.
+        self._in_files = [tensor for tensor in held.watchable_in_files(tensors) if held.looks_unedited(tensor)]
+        unread = set(map(id, self._in_files))
+        # One concatenation for each device and dtype reads all their elements at once.
+        views = defaultdict(list)
+        for tensor in tensors:
+            if id(tensor) not in unread:
+                views[tensor.device, tensor.dtype].append(_a_few_elements(tensor))
+        self._views = list(views.values())
+        self._values = self._values_now()
+
+    def is_current(self) -> bool:
+        """Whether those elements are still the same."""
+        are_files_unedited = all(map(self._held.looks_unedited, self._in_files))
+        return are_files_unedited and all(map(torch.equal, self._values_now(), self._values))
+
+    def _values_now(self) -> list[torch.Tensor]:
+        return [torch.cat(views).view(torch.uint8) for views in self._views]  # as bytes, so that a NaN equals itself
+
+
+def _a_few_elements(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of evenly spaced elements of the tensor."""
+    tensor = tensor.detach()
+    while tensor.ndim > 1 and not tensor.is_contiguous():
+        tensor = tensor[len(tensor) // 2]  # flattening it whole would make a copy
+    flat = tensor.reshape(-1)
+    step = len(flat) // _SAMPLED_ELEMENTS + 1
+    return flat[step // 2 :: step]

@@ -1,71 +1,80 @@
-"""One module's streamed weights where they live, on the host, and their layout in the one buffer that travels."""
+"""One module's streamed weights on the host, and their layout in the one flat buffer in which they are copied."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import nn
 
-from ..models.mapped_files import as_array, span_of
 from ..models.torch_internals import own_parameters, write_count
 from .link import Link
+from .sources import read_bytes, source_of
 
 _ALIGNMENT = 512  # as the allocators', so that kernels are chosen as for a weight of its own
 
 
 class HostLayer:
+    """The streamed weights of a layer or an embedding."""
+
     def __init__(self, module: nn.Module, weights: list[torch.Tensor]) -> None:
         self.module, self.weights = module, weights
         self.is_lent = False
         self._pinned: torch.Tensor | None = None
 
-    def _offsets(self) -> list[int]:
-        """The last is the end."""
-        return list(accumulate((weight.nbytes + -weight.nbytes % _ALIGNMENT for weight in self.weights), initial=0))
+    def has_exactly(self, weights: list[torch.Tensor]) -> bool:
+        return list(map(id, self.weights)) == list(map(id, weights))
+
+    def _layout(self) -> list[tuple[torch.Tensor, slice]]:
+        """Each weight with its bytes' place in the buffer. It is worked out afresh, since a user may cast the model."""
+        layout, start = [], 0
+        for weight in self.weights:
+            layout.append((weight, slice(start, start + weight.nbytes)))
+            start += _aligned(weight.nbytes)
+        return layout
 
     @property
     def n_bytes(self) -> int:
-        return self._offsets()[-1]
+        """The length of the buffer."""
+        return sum(_aligned(weight.nbytes) for weight in self.weights)
 
-    @property
-    def stamp(self) -> list[Any]:
+    def bytes_in_files(self) -> int:
+        return sum(weight.nbytes for weight in self.weights if source_of(weight))
+
+    def stamp(self) -> list[tuple[int, int]]:
+        """A value that changes when a weight is written to in place, or given other data."""
         return [(write_count(weight), weight.data_ptr()) for weight in self.weights]
 
     @property
     def pinned(self) -> torch.Tensor | None:
-        """The buffer, for as long as the weights lie in it."""
-        base = 0 if self._pinned is None else self._pinned.data_ptr()
-        if any(w.data_ptr() != base + offset for w, offset in zip(self.weights, self._offsets(), strict=False)):
-            self._pinned = None
+        """The pinned buffer, for as long as all the weights lie in it."""
+        if self._pinned is not None:
+            base = self._pinned.data_ptr()
+            if any(weight.data_ptr() != base + place.start for weight, place in self._layout()):
+                self._pinned = None
         return self._pinned
 
     def pin(self, link: Link) -> None:
-        """The weights move into the buffer, so there is no second copy."""
+        """Move the weights into one pinned buffer. There is no second copy."""
         buffer = link.host_buffer(self.n_bytes)
         self._pinned = torch.from_numpy(buffer)
         self.read(0, self._pinned)
-        for weight, offset in zip(self.weights, self._offsets(), strict=False):
+        for weight, place in self._layout():
             # Each with a storage of its own: a save would take views of one for tied weights, and clone them all.
-            weight.data = (
-                torch.from_numpy(buffer[offset : offset + weight.nbytes]).view(weight.dtype).view(weight.shape)
-            )
+            weight.data = _shaped_like(weight, torch.from_numpy(buffer[place]))
 
     def read(self, start: int, into: torch.Tensor) -> None:
-        """A stretch of the buffer."""
-        for weight, offset in zip(self.weights, self._offsets(), strict=False):
-            first, end = max(start, offset), min(start + len(into), offset + weight.nbytes)
-            if first < end and (span := span_of(weight)):
-                span.read(first - offset, into[first - start : end - start])
-            elif first < end:
-                into[first - start : end - start].numpy()[:] = as_array(weight)[first - offset : end - offset]
+        """Fill a tensor of bytes with the stretch of the buffer that begins at `start`."""
+        for weight, place in self._layout():
+            # The overlap of the weight with the stretch.
+            first, end = max(start, place.start), min(start + len(into), place.stop)
+            if first < end:
+                read_bytes(weight, first - place.start, into[first - start : end - start])
 
     def stand_ins(self, buffer: torch.Tensor) -> list[nn.Parameter]:
         """The weights as they lie in a copy of the buffer, in a form that any code takes for the real ones."""
         stand_ins = []
-        for weight, offset in zip(self.weights, self._offsets(), strict=False):
-            view = buffer[offset : offset + weight.nbytes].view(weight.dtype).view(weight.shape)
+        for weight, place in self._layout():
+            view = _shaped_like(weight, buffer[place])
             # `.data` gives each a write counter of its own. A parametrization counts as a write, and autograd would
             # take that for a write to all the others.
             stand_ins.append(nn.Parameter(view.data, requires_grad=False))
@@ -94,3 +103,12 @@ class HostLayer:
             for table, name, weight in places:
                 table[name] = weight
             self.is_lent = False
+
+
+def _aligned(n_bytes: int) -> int:
+    """Rounded up to the alignment."""
+    return (n_bytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
+def _shaped_like(weight: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
+    return flat_bytes.view(weight.dtype).view(weight.shape)

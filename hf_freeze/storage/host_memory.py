@@ -1,8 +1,8 @@
 """The host's memory, within the limits of a container."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -13,24 +13,57 @@ MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 PINNABLE_SHARE = 0.7
 
 
+class _GroupFiles(NamedTuple):
+    """What one version of control groups calls things."""
+
+    limit: str
+    unevictable: tuple[str, ...]  # lines of memory.stat
+
+
+# By the controller that a line of the membership file names. Version 2 names none.
+_FILES = {
+    "": _GroupFiles("memory.max", ("anon", "shmem")),
+    "memory": _GroupFiles("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+
+
+class _Limit(NamedTuple):
+    limit: int
+    used: int  # by what cannot be evicted
+
+
 def total() -> int:
-    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _limits())])
+    """The bytes that this machine or container has."""
+    limits = [group.limit for group in _limits()]
+    return min([int(psutil.virtual_memory().total), *limits])
 
 
 def room() -> int:
-    """This process's share of what is free, or holds only cached files."""
-    free = min([int(psutil.virtual_memory().available), *(limit - used for limit, used in _limits())])
+    """This process's share of the bytes that are free, or hold only cached files."""
+    free_in_groups = [group.limit - group.used for group in _limits()]
+    free = min([int(psutil.virtual_memory().available), *free_in_groups])
     return free // min(ranks.on_this_machine(), ranks.world_size())
 
 
-def _limits() -> Iterator[tuple[int, int]]:
-    """The limit of each control group above this process, with what cannot be evicted from it."""
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+def _limits() -> Iterator[_Limit]:
+    """Yield the limit of each control group that this process is in, and of each group above those."""
+    if not MEMBERSHIP.exists():
+        return
+    for line in MEMBERSHIP.read_text().splitlines():
         _, controller, path = line.split(":", 2)
-        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller, "none")
-        for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
-            with suppress(OSError, ValueError):  # no such group here, or no limit
-                limit = int((GROUPS / controller / group / name).read_text())
-                used = dict(map(str.split, (GROUPS / controller / group / "memory.stat").read_text().splitlines()))
-                kinds = ("total_rss", "total_shmem") if controller else ("anon", "shmem")
-                yield limit, sum(int(used.get(kind, 0)) for kind in kinds)
+        if controller not in _FILES:
+            continue
+        own_group = Path(path.lstrip("/"))
+        for group in (own_group, *own_group.parents):
+            if limit := _limit_of(GROUPS / controller / group, _FILES[controller]):
+                yield limit
+
+
+def _limit_of(folder: Path, files: _GroupFiles) -> _Limit | None:
+    """None if the group is not visible here, or has no limit."""
+    try:
+        limit = int((folder / files.limit).read_text())
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        return _Limit(limit, sum(int(statistics.get(kind, 0)) for kind in files.unevictable))
+    except (OSError, ValueError):
+        return None

@@ -4,6 +4,7 @@ import dis
 import gc
 import inspect
 import re
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
 
@@ -15,53 +16,41 @@ from ..models.adapters import belongs_to_adapter, parametrized_by_adapters
 from ..models.tree import parameters_by_name
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_CHUNK = 2**22
+_CHUNK_ELEMENTS = 2**22
+# Methods with these words in their names set a model up, and take no part in its forward pass.
+_SET_UP_METHOD = re.compile("init|tie|resize|embeddings|prune|adapter")
 
 
 def narrowable(model: nn.Module) -> set[str]:
-    """The matrices whose every user is a module that we know how to keep exact."""
-    uses = ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
-    unsupported = {id(weight) for module, weight in uses if not _is_supported(module, weight)}
-    unsupported.update(id(weight) for base in parametrized_by_adapters(model) for weight in base.parameters())
-    for parent in model.modules():
-        kind: type = type(parent)
-        if names := read_directly(kind):
-            read = (module for path, module in parent.named_modules() if path.rpartition(".")[2] in names)
-            unsupported.update(id(weight) for module in read for weight in module.parameters(recurse=False))
-    weights = parameters_by_name(model).items()
-    plain = (name for name, weight in weights if type(weight) is nn.Parameter and id(weight) not in unsupported)
-    return {name for name in plain if not belongs_to_adapter(model, name)}  # PEFT casts its input to their dtype
+    """The names of the matrices that only such modules use as we know how to keep exact."""
+    excluded = set(map(id, _weights_that_must_stay(model)))
+    names = set()
+    for name, weight in parameters_by_name(model).items():
+        # PEFT casts an adapter's input to the adapter's dtype.
+        if type(weight) is nn.Parameter and id(weight) not in excluded and not belongs_to_adapter(model, name):
+            names.add(name)
+    return names
 
 
-def is_lossless(weight: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> bool:
-    """`device` does the work, a chunk at a time."""
-    chunks = (chunk.to(device) for chunk in weight.detach().flatten().split(_CHUNK))
-    changes = (not torch.equal(chunk.to(dtype).float(), chunk.float()) for chunk in chunks)
-    return not weight.is_meta and (weight.dtype == dtype or not any(changes))
+def _weights_that_must_stay(model: nn.Module) -> Iterator[torch.Tensor]:
+    """Yield each weight that some code would use differently if it were held in 16 bits."""
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            if not _can_keep_exact(module, weight):
+                yield weight
+        kind: type = type(module)
+        if names := parts_read_directly(kind):
+            for path, part in module.named_modules():
+                if path.rpartition(".")[2] in names:
+                    yield from part.parameters(recurse=False)
+    for base in parametrized_by_adapters(model):
+        yield from base.parameters()
 
 
-def is_averaged_in_fp32(model: nn.Module) -> bool:
-    """Whether an AveragedModel holds an fp32 copy of this model, which it cannot update from another dtype."""
-    shapes = [weight.shape for weight in model.parameters()]
-
-    def find() -> bool:
-        referrers = gc.get_referrers(AveragedModel, *AveragedModel.__subclasses__())
-        copies = (list(item.parameters()) for item in referrers if issubclass(type(item), AveragedModel))
-        return any([w.shape for w in weights if w.dtype == torch.float32] == shapes for weights in copies)
-
-    return find() and (gc.collect(), find())[1]  # the first may have been garbage
-
-
-def autocasts(module: nn.Module) -> bool:
-    from transformers.pytorch_utils import Conv1D
-
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
-
-
-def _is_supported(module: nn.Module, weight: torch.Tensor) -> bool:
+def _can_keep_exact(module: nn.Module, weight: torch.Tensor) -> bool:
     if isinstance(module, nn.Embedding):
         return module.max_norm is None
-    return is_expert_bank(module, weight) or (weight.ndim == 2 and autocasts(module))
+    return is_expert_bank(module, weight) or (weight.ndim == 2 and is_plain_linear(module))
 
 
 def is_expert_bank(module: nn.Module, weight: torch.Tensor) -> bool:
@@ -69,14 +58,64 @@ def is_expert_bank(module: nn.Module, weight: torch.Tensor) -> bool:
     return weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(module, nn.Conv1d)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether the module is one matrix product, which autocast runs in 16 bits."""
+    from transformers.pytorch_utils import Conv1D
+
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+
+
+def is_lossless(weight: torch.Tensor, dtype: torch.dtype, device: torch.device | None = None) -> bool:
+    """Whether `dtype` can hold every value of the weight. `device` does the work, a chunk at a time."""
+    if weight.is_meta:
+        return False
+    if weight.dtype == dtype:
+        return True
+    for chunk in weight.detach().flatten().split(_CHUNK_ELEMENTS):
+        chunk = chunk.to(device)
+        if not torch.equal(chunk.to(dtype).float(), chunk.float()):
+            return False
+    return True
+
+
+def is_averaged_in_fp32(model: nn.Module) -> bool:
+    """Whether an AveragedModel holds an fp32 copy of this model, which it cannot update from another dtype."""
+    shapes = [weight.shape for weight in model.parameters()]
+    if not _has_fp32_average(shapes):
+        return False
+    gc.collect()  # what was found may have been garbage
+    return _has_fp32_average(shapes)
+
+
+def _has_fp32_average(shapes: list[torch.Size]) -> bool:
+    """Whether any AveragedModel in this process has fp32 weights of these shapes."""
+    # Nothing registers such a model, but every instance refers to its class.
+    for item in gc.get_referrers(AveragedModel, *AveragedModel.__subclasses__()):
+        if issubclass(type(item), AveragedModel):
+            fp32_shapes = [weight.shape for weight in item.parameters() if weight.dtype == torch.float32]
+            if fp32_shapes == shapes:
+                return True
+    return False
+
+
 @cache
-def read_directly(kind: type) -> frozenset[str]:
+def parts_read_directly(kind: type) -> frozenset[str]:
     """Each `part` of a `part.weight` in a class's code. Such a read goes around our hooks, as T5's and Mamba's do."""
-    names = set()
-    members = [item for owner in kind.__mro__ if owner is not nn.Module for item in vars(owner).items()]
-    for name, member in members:
-        if inspect.isfunction(member) and not re.search("init|tie|resize|embeddings|prune|adapter", name):
-            code = getattr(inspect.unwrap(member), "__code__", member.__code__)
-            loads = [step.argval if step.opname == "LOAD_ATTR" else None for step in dis.get_instructions(code)]
-            names |= {part for part, attribute in pairwise(loads) if part and attribute == "weight"}
-    return frozenset(names)
+    parts: set[str] = set()
+    for owner in kind.__mro__:
+        if owner is nn.Module:
+            continue
+        for name, member in vars(owner).items():
+            if inspect.isfunction(member) and not _SET_UP_METHOD.search(name):
+                parts |= _attributes_before_weight(member)
+    return frozenset(parts)
+
+
+def _attributes_before_weight(function: Callable[..., object]) -> set[str]:
+    """The attributes that the function's bytecode loads just before it loads `.weight`."""
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    found = set()
+    for first, second in pairwise(dis.get_instructions(code)):
+        if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight":
+            found.add(first.argval)
+    return found

@@ -1,69 +1,57 @@
-"""What makes a model with weights on the host behave like any other: in calls, moves, loads and merges."""
+"""What makes a model with weights on the host behave like any other: in calls, moves, loads, merges and under DDP."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
 from ..engines import ranks
 from ..models.adapters import merging_layers
-from ..models.mapped_files import passing_over, span_of
-from ..models.patching import around, replaced
-from ..models.torch_internals import MOVE_METHOD, around_call, ignored_by_ddp, own_parameters
-from .stream_plan import StreamPlan
+from ..models.patching import Patch, around
+from ..models.torch_internals import MOVE_METHOD, around_call, ignore_in_ddp, own_parameters
+from .sources import evicting_pages_after, source_of
 from .streamed_saves import save_in_small_shards
 from .streamer import Streamer
 
-_STREAMER = "_hf_freeze_streamer"
+Change: TypeAlias = Patch | RemovableHandle
+Convert = Callable[[torch.Tensor], torch.Tensor]  # what to() and the like do to each tensor
 
 
-class _Patches(ExitStack):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Patches, ()
-
-
-def streamer_of(model: nn.Module) -> Streamer | None:
-    found = (vars(module)[_STREAMER][0] for module in model.modules() if _STREAMER in vars(module))
-    return next((streamer for streamer in found if streamer.weights), None)
-
-
-def stream(model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
-    """For the model's lifetime, or until the next plan."""
-    streamer = streamer_of(model) or Streamer()
-    for module in [module for module in model.modules() if _STREAMER in vars(module)]:
-        vars(module).get(_STREAMER, (None, _Patches()))[1].close()
-    streamer.use(torch.empty(0, device=device).device)  # with its index
-    streamer.follow(model, plan)
-    if not (weights := set(streamer.weights)):
-        return
-    patches = _Patches()
-    patch = patches.enter_context
-    for part in {model, *(module for module in model.modules() if isinstance(module, PreTrainedModel))}:
-        patch(replaced(part, _STREAMER, (streamer, patches)))
-        if isinstance(part, PreTrainedModel):
-            patch(around(part, "save_pretrained", partial(save_in_small_shards, streamer, part)))
+def route_through_streamer(model: nn.Module, streamer: Streamer) -> list[Change]:
+    """Wrap all that must know of the streamed weights. Returns the changes, each of which can be removed."""
+    weights = set(streamer.weights)
+    changes: list[Change] = []
     for module in streamer.embeddings | streamer.layers:
-        run = partial(Streamer.run_layer if module in streamer.layers else _look_up, streamer, module)
-        # The whole call takes in hooks, and any forward that is wrapped or swapped later. Some code skips the call.
-        patch(around_call(module, run))
-        patch(around(module, "forward", run))
-        patch(around(module, MOVE_METHOD, partial(_move, streamer, module)))
-        for part in module.children() if module in streamer.crossed else ():
-            patches.callback(part.register_forward_pre_hook(partial(Streamer.before_part_of, streamer, module)).remove)
-        for owner in module.modules():
-            if weights.intersection(owner.parameters(recurse=False)):
-                patches.callback(owner.register_load_state_dict_pre_hook(_skip_equal_weights).remove)
-    for layer in (layer for layer in merging_layers(model) if weights.intersection(layer.parameters())):
-        for method in ("merge", "unmerge"):
-            patch(around(layer, method, partial(_on_the_host, layer)))
-    patch(ignored_by_ddp(model, [name for name, w in model.named_parameters(remove_duplicate=False) if w in weights]))
-    PreTrainedModel.device = property(_computing_device)
+        changes += _route_module(module, streamer, weights)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            changes.append(around(module, "save_pretrained", partial(save_in_small_shards, streamer, module)))
+    for layer in merging_layers(model):
+        if not weights.isdisjoint(layer.parameters()):
+            changes += [around(layer, method, partial(_merge_on_host, layer)) for method in ("merge", "unmerge")]
+    names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight in weights]
+    return [*changes, ignore_in_ddp(model, names)]
+
+
+def _route_module(module: nn.Module, streamer: Streamer, weights: set[torch.Tensor]) -> Iterator[Change]:
+    """Wrap the calls, the moves and the loads of one streamed layer or embedding."""
+    run = partial(Streamer.run_layer if module in streamer.layers else _run_embedding, streamer, module)
+    # The whole call takes in hooks, and any forward that is wrapped or swapped later. Some code skips the call.
+    yield around_call(module, run)
+    yield around(module, "forward", run)
+    if module in streamer.crossed:
+        for part in module.children():
+            yield part.register_forward_pre_hook(partial(Streamer.before_part_of, streamer, module))
+    yield around(module, MOVE_METHOD, partial(_move_all_but_streamed, streamer, module))
+    for owner in module.modules():
+        if not weights.isdisjoint(owner.parameters(recurse=False)):
+            yield owner.register_load_state_dict_pre_hook(_skip_equal_weights)
 
 
 def agree_between_ranks(streamer: Streamer) -> None:
@@ -78,82 +66,89 @@ def agree_between_ranks(streamer: Streamer) -> None:
     for weight, *origins in zip(weights, *origins_by_rank, strict=True):
         if None not in origins and len(set(origins)) == 1:
             continue
-        with passing_over(weight):
+        with evicting_pages_after(weight):
             sent = weight.detach().to(streamer.link.device, copy=True)
             ranks.meet()
             dist.broadcast(sent, 0)
+            received = sent.cpu()
             # A needless write would turn a mapped weight's pages into memory of this process's own.
-            if not torch.equal(received := sent.cpu(), weight):
+            if not torch.equal(received, weight):
                 weight.data.copy_(received)
 
 
-def _origin(weight: torch.Tensor) -> int | None:
-    """A digest of the two ends of a weight that is still as its file has it. None for any other."""
-    span = span_of(weight)
-    return span.digest_of_ends() if span and span.is_untouched() else None
+def _origin(weight: torch.Tensor) -> tuple[int, int] | None:
+    """The digests of the two ends of a weight that is still as its file has it. None for any other."""
+    source = source_of(weight)
+    if source is None or not source.is_unedited():
+        return None
+    return source.digests_of_ends()
 
 
-def _computing_device(model: Any) -> torch.device:
-    """transformers gives its first weight's device, and scripts put their inputs there."""
-    streamer = vars(model).get(_STREAMER, (None,))[0]
-    return (
-        streamer.link.device
-        if streamer and (streamer.layers or streamer.embeddings)
-        else ModuleUtilsMixin.device.fget(model)
-    )
+def _run_embedding(
+    streamer: Streamer, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call an embedding whose table is on the host."""
+    if module in streamer.embeddings:
+        streamer.move_thawed_to_device(module)
+    with _LookupOnHost():
+        return call(*args, **kwargs)
 
 
 class _LookupOnHost(TorchFunctionMode):
-    """Only the rows travel, whatever else a subclass of Embedding does with them."""
+    """Runs `embedding` on the host, and sends only the rows to the device. A subclass's other steps run as usual."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
         if function is not nn.functional.embedding or not args[1].is_cpu:
-            return function(*args, **kwargs or {})
-        if span := span_of(args[1]):
-            span.file.check()
-        return function(args[0].cpu(), *args[1:], **kwargs or {}).to(args[0].device)
+            return function(*args, **kwargs)
+        ids, table, *others = args
+        if source := source_of(table):
+            source.file.check()
+        return function(ids.cpu(), table, *others, **kwargs).to(ids.device)
 
 
-def _look_up(streamer: Streamer, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if module in streamer.embeddings:
-        streamer.release_thawed(module)
-    with _LookupOnHost():
-        return forward(*args, **kwargs)
-
-
-def _move(streamer: Streamer, module: nn.Module, move: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
-    """to(), cuda() and the like: the streamed weights take the dtype and stay, and later visit that device."""
-    host = streamer.layers.get(module) or streamer.embeddings.get(module)
-    if host is None:
+def _move_all_but_streamed(
+    streamer: Streamer, module: nn.Module, move: Callable[..., nn.Module], convert: Convert, *args: Any, **kwargs: Any
+) -> nn.Module:
+    """Wraps to(), cuda() and the like. Streamed weights take the dtype and stay, and are later lent to the device."""
+    host_layer = streamer.layers.get(module) or streamer.embeddings.get(module)
+    if host_layer is None:
         return move(convert, *args, **kwargs)
-    streamer.settle()
-    for weight in host.weights:
+    streamer.cancel_loans()
+    for weight in host_layer.weights:
+        # An empty tensor shows what the call would do to the weight.
         wanted = convert(torch.empty(0, dtype=weight.dtype, device=streamer.link.device))
         streamer.use(wanted.device)
         if wanted.dtype != weight.dtype:
-            with passing_over(weight):
+            with evicting_pages_after(weight):
                 weight.data = weight.data.to(wanted.dtype)
-    with host.replaced_by([None] * len(host.weights)):
+    with host_layer.replaced_by([None] * len(host_layer.weights)):
         return move(convert, *args, **kwargs)
 
 
-def _skip_equal_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Loading a checkpoint would write every mapped page, and so bring the whole model into memory."""
+def _skip_equal_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Before a load, make each mapped weight that would not change load from itself, which writes nothing.
+
+    Loading a checkpoint would otherwise write every mapped page, and so bring the whole model into memory.
+    """
     for name, weight in own_parameters(module).items():
         value = state.get(prefix + name)
-        if weight is not None and span_of(weight) and isinstance(value, torch.Tensor) and value.is_cpu:
-            with passing_over(weight, value):
-                if torch.equal(weight, value.to(weight.dtype)):
-                    state[prefix + name] = weight
+        if weight is None or not source_of(weight) or not isinstance(value, torch.Tensor) or not value.is_cpu:
+            continue
+        with evicting_pages_after(weight, value):
+            if torch.equal(weight, value.to(weight.dtype)):
+                state[prefix + name] = weight
 
 
-def _on_the_host(layer: nn.Module, merge: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """PEFT adds an adapter to its base weight in place."""
-    places = {weight: weight.device for weight in layer.parameters() if not weight.is_cpu}
+def _merge_on_host(layer: nn.Module, merge: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Wraps PEFT's merge or unmerge, which needs the adapter beside its base weight, and so on the host."""
+    devices = {weight: weight.device for weight in layer.parameters() if not weight.is_cpu}
     try:
-        for weight in places:
+        for weight in devices:
             weight.data = weight.data.cpu()
         return merge(*args, **kwargs)
     finally:
-        for weight, device in places.items():
+        for weight, device in devices.items():
             weight.data = weight.data.to(device)

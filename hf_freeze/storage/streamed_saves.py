@@ -13,17 +13,19 @@ from torch import nn
 from transformers import PreTrainedModel, modeling_utils
 
 from ..checkpoints.staged_save import StagedSave, WeightFiles
-from ..models.mapped_files import passing_over, span_of
 from ..models.patching import around, replaced
 from ..models.tree import lineage, modules_by_path
 from ..versions import is_transformers_4
+from .sources import evicting_pages_after, source_of
 from .streamer import Streamer
 
 _SMALLEST_SHARD = 2**28
 State = dict[str, torch.Tensor]
 
 
-def save_in_small_shards(streamer: Streamer, model: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def save_in_small_shards(
+    streamer: Streamer, model: PreTrainedModel, save: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """Call `save`, the model's save_pretrained, so that it holds only a few layers in memory at a time."""
     # After add_adapter, transformers saves the adapter alone. It holds no streamed weight, and loads only as one file.
     if getattr(model, "_hf_peft_config_loaded", False):
@@ -34,11 +36,14 @@ def save_in_small_shards(streamer: Streamer, model: Any, save: Callable[..., Any
     options = {name: value for name, value in kwargs.items() if name != "save_directory"}
     if "max_shard_size" not in given and streamer.layers:
         options["max_shard_size"] = max(_SMALLEST_SHARD, *(layer.n_bytes for layer in streamer.layers.values()))
-    for source in {span.file for span in map(span_of, streamer.weights) if span}:
-        source.check()
+    for source in filter(None, map(source_of, streamer.weights)):
+        source.file.check()
+    # On transformers 4 every rank writes, unless it is told otherwise.
+    is_main_process = given.get("is_main_process", True)
+    writes_files = getattr(model, "should_save_on_this_rank", bool)(is_main_process)
 
     with ExitStack() as undo:
-        if getattr(model, "should_save_on_this_rank", bool)(given.get("is_main_process", True)):
+        if writes_files:
             files = WeightFiles(given.get("safe_serialization", True), given.get("variant"))
             staged = StagedSave(Path(folder), files)
             folder = str(undo.enter_context(staged))
@@ -61,8 +66,9 @@ def _upload(staged: StagedSave, upload: Callable[..., Any], *args: Any, **kwargs
 def _layer_paths(model: nn.Module, streamer: Streamer) -> set[str]:
     """The paths of the streamed layers, and of the other layers in their list."""
     modules = modules_by_path(model)
-    lists = {path.rpartition(".")[0] for path, module in modules.items() if module in streamer.layers}
-    return {path for path in modules if path and path.rpartition(".")[0] in lists}
+    parents = {path: path.rpartition(".")[0] for path in modules if path}
+    lists = {parent for path, parent in parents.items() if modules[path] in streamer.layers}
+    return {path for path, parent in parents.items() if parent in lists}
 
 
 class _ShardWriter:
@@ -102,10 +108,11 @@ class _ShardWriter:
     def write_shard(self, write: Callable[..., None], shard: State, *args: Any, **kwargs: Any) -> None:
         """Fill in the shard's meta tensors, and write it."""
         filled = {key: self._converted(key) if key in self._layer_of_key else shard[key] for key in shard}
-        with passing_over(*filled.values()):
+        with evicting_pages_after(*filled.values()):
             write(filled, *args, **kwargs)
 
     def _converted(self, key: str) -> torch.Tensor:
+        """The tensor for a key that has waited. A layer's keys come together, so each is converted once more."""
         if key not in self._last_converted:
             self._last_converted = {}  # first, to make room
             self._last_converted = self._convert(self._layer_of_key[key])
@@ -113,7 +120,7 @@ class _ShardWriter:
 
 
 def _on_one_device(state: State) -> State:
-    """A conversion may join a streamed weight with one that is on the device."""
+    """The same tensors, on the host if they are not on one device already. A conversion may join them."""
     if len({tensor.device for tensor in state.values()}) > 1:
         return {name: tensor.cpu() for name, tensor in state.items()}
     return dict(state)

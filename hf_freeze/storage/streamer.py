@@ -1,4 +1,4 @@
-"""A stream plan in force on a model: each layer is lent to the device while it computes, and no longer."""
+"""Streaming: each frozen layer's weights stay on the host, and are lent to the device only while it computes."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -8,106 +8,120 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..findings import Finding, tell
-from ..models.mapped_files import find_files, passing_over, span_of
+from ..findings import Finding
 from ..models.torch_internals import after_backward, is_in_backward
 from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters_by_name, tensors_in
 from ..text import cause, size
 from . import host_memory, link
+from .copy_cost import CopyCost
 from .host_layer import HostLayer
-from .stream_plan import StreamPlan
+from .sources import evicting_pages_after, find_sources, source_of
+from .storage_plan import StreamPlan
 from .transfers import Staging, Transfer
 
 
 class Streamer:
+    """The streamed weights of one model. While one layer is lent, the next is being copied."""
+
     def __init__(self) -> None:
         self.layers: dict[nn.Module, HostLayer] = {}  # in the order of the forward pass
         self.embeddings: dict[nn.Module, HostLayer] = {}
-        self.bytes_moved = self._last_tokens = 0
-        self.crossed: set[nn.Module] = set()
-        self._transfer: Transfer | None = None
+        self.crossed: set[nn.Module] = set()  # the layers that backward passes through
+        self.link = link.Link(torch.device("cpu"))
+        self.cost = CopyCost()
+        self.bytes_copied = 0
+        self._staging: Staging | None = None
+        self._transfer: Transfer | None = None  # the copy that is under way
         self._backward_loan = ExitStack()
-        self._timed: nn.Module | None = None
-        self._copy_seconds = self._token_seconds = 0.0  # a byte, and a token of the timed layer
-        self._told: set[str] = set()
-        self._awaits_n = False
-        self.use(torch.device("cpu"))
+        self._next_in_forward: dict[nn.Module, nn.Module] = {}
+        self._next_in_backward: dict[nn.Module, nn.Module] = {}
+        self._timed_layer: nn.Module | None = None
+        self._awaits_n = False  # under "auto", trainable weights are streamed too until train() has chosen
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is an ordinary one."""
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the model streams nothing."""
         return Streamer, ()
-
-    def use(self, device: torch.device) -> None:
-        if "link" not in vars(self) or device != self.link.device:
-            self.settle()
-            self.link: link.Link = link.link_to(device)
-            self._staging = Staging(self.link)
 
     @property
     def weights(self) -> list[torch.Tensor]:
-        return [weight for part in (*self.embeddings.values(), *self.layers.values()) for weight in part.weights]
+        weights = []
+        for part in (*self.embeddings.values(), *self.layers.values()):
+            weights += part.weights
+        return weights
 
-    def follow(self, model: nn.Module, plan: StreamPlan) -> None:
-        """What the plan no longer names goes to the device. What is there already is never copied back."""
-        self.settle()
-        modules, weights, before = modules_by_path(model), parameters_by_name(model), self.weights
-        known, self.layers, self.embeddings = self.layers | self.embeddings, {}, {}
+    def use(self, device: torch.device) -> None:
+        """Lend to this device from now on."""
+        if self._staging is None or device != self.link.device:
+            self.cancel_loans()
+            self.link = link.link_to(device)
+            self._staging = Staging(self.link)
+
+    def follow(self, model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
+        """Stream what the plan names. What it no longer names goes to the device; what is there never comes back."""
+        self.cancel_loans()
+        self.use(torch.empty(0, device=device).device)  # with its index
+        modules, weights = modules_by_path(model), parameters_by_name(model)
+        streamed_before, known = self.weights, self.layers | self.embeddings
+
+        self.layers, self.embeddings = {}, {}
         for part in plan.parts:
-            module, own = modules[part.path], [weights[name] for name in part.names if weights[name].is_cpu]
-            is_same = module in known and list(map(id, known[module].weights)) == list(map(id, own))
-            if own:
-                (self.embeddings if part.layer is None else self.layers)[module] = (
-                    known[module] if is_same else HostLayer(module, own)
-                )
-        self.crossed = {modules[part.path] for part in plan.crossed}
-        # Late in the prefix, where the kernels are warm.
-        self._timed = max(
-            reversed(self.layers), key=lambda m: (m not in self.crossed, self.layers[m].n_bytes), default=None
-        )
-        self._awaits_n = any(weight.requires_grad for weight in self.weights)  # under "auto", until train()
-        find_files(self.weights)
-        self._hand_over(set(before).difference(self.weights))
+            module = modules[part.path]
+            on_host = [weights[name] for name in part.names if weights[name].is_cpu]
+            if not on_host:
+                continue
+            table = self.embeddings if part.layer is None else self.layers
+            # One that is known may be pinned already.
+            is_known = module in known and known[module].has_exactly(on_host)
+            table[module] = known[module] if is_known else HostLayer(module, on_host)
 
-    def _hand_over(self, weights: Iterable[torch.Tensor]) -> None:
-        for weight in weights:
-            with passing_over(weight):
-                weight.data = weight.data.to(self.link.device, copy=True)
+        self.crossed = {modules[part.path] for part in plan.crossed}.intersection(self.layers)
+        self._plan_order_and_timing()
+        self._awaits_n = any(weight.requires_grad for weight in self.weights)
+        find_sources(self.weights)
+        self._move_to_device(set(streamed_before).difference(self.weights))
+
+    def _plan_order_and_timing(self) -> None:
+        """Work out which layer to copy during each loan, and which layer's computing to time."""
+        forward = list(self.layers)
+        backward = [module for module in reversed(forward) if module in self.crossed]
+        self._next_in_forward = dict(zip(forward, forward[1:], strict=False))
+        self._next_in_backward = dict(zip(backward, backward[1:], strict=False))
+
+        # The last of the largest in the prefix, where the kernels are warm.
+        candidates = [module for module in forward if module not in self.crossed] or forward
+        self._timed_layer = max(reversed(candidates), key=lambda module: self.layers[module].n_bytes, default=None)
+        self.cost.timed_layer_bytes = self.layers[self._timed_layer].n_bytes if self._timed_layer else 0
+        self.cost.all_layers_bytes = sum(layer.n_bytes for layer in self.layers.values())
 
     def take_embedding_digests(self) -> None:
         """Read each mapped embedding through, so that a later change to its file can be told from a mere touch."""
         for embedding in self.embeddings.values():
-            for span in filter(None, map(span_of, embedding.weights)):
-                span.read_once()
+            for source in filter(None, map(source_of, embedding.weights)):
+                source.take_digests()
 
     def pin_if_room(self) -> Finding:
-        """Says where the weights are."""
-        waiting = [layer for layer in self.layers.values() if layer.pinned is None]
-        in_files = sum(weight.nbytes for layer in waiting for weight in layer.weights if span_of(weight))
-        where = "read from their files" if in_files else "copied from its memory"
-        # A weight that is in memory already only moves.
-        needed = in_files + max((layer.n_bytes for layer in waiting), default=0)
-        if self.link.pins and needed > (room := host_memory.PINNABLE_SHARE * host_memory.room()):
-            where += f", as there is room to pin only {size(room)}"
-        elif self.link.pins:
-            try:
-                for layer in waiting:
-                    layer.pin(self.link)
-                where = "pinned"
-            except (RuntimeError, OSError) as error:
-                where += f", as pinning failed ({cause(error)})"
-        return Finding(
-            "stream", "note", f"{size(sum(w.nbytes for w in self.weights))} of frozen weights stay on the host, {where}"
-        )
+        """Pin the layers if the host has room for all of them. Returns a note that says where the weights are."""
+        total = size(sum(weight.nbytes for weight in self.weights))
+        return Finding("stream", "note", f"{total} of frozen weights stay on the host, {self._pin()}")
 
-    def settle(self) -> None:
-        """Leaves no copy under way, and nothing lent to a backward pass that has failed."""
-        self._backward_loan.close()
-        self._cancel_transfer()
-
-    def _cancel_transfer(self) -> None:
-        transfer, self._transfer = self._transfer, None
-        if transfer:
-            transfer.abandon()
+    def _pin(self) -> str:
+        """Try to pin the layers, and return the words for how they are now read."""
+        unpinned = [layer for layer in self.layers.values() if layer.pinned is None]
+        bytes_in_files = sum(layer.bytes_in_files() for layer in unpinned)
+        without_pinning = "read from their files" if bytes_in_files else "copied from its memory"
+        if not self.link.pins:
+            return without_pinning
+        # A layer that is in memory already only moves, so it needs room just once.
+        needed = bytes_in_files + max((layer.n_bytes for layer in unpinned), default=0)
+        room = host_memory.PINNABLE_SHARE * host_memory.room()
+        if needed > room:
+            return f"{without_pinning}, as there is room to pin only {size(room)}"
+        try:
+            for layer in unpinned:
+                layer.pin(self.link)
+        except (RuntimeError, OSError) as error:
+            return f"{without_pinning}, as pinning failed ({cause(error)})"
+        return "pinned"
 
     def run_layer(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a streamed layer with its weights on the device, and see that they are there again for its backward."""
@@ -116,21 +130,27 @@ class Streamer:
         if is_in_backward():
             self._lend_for_backward(module)
             return call(*args, **kwargs)
-        self._backward_loan.close()
+        self._backward_loan.close()  # of a backward pass that failed
         if self.layers[module].is_lent:
             return call(*args, **kwargs)
-        self.release_thawed(module)
+
+        self.move_thawed_to_device(module)
         hidden = hidden_state((args, kwargs))
-        self._last_tokens = 0 if hidden is None else hidden.shape[:-1].numel()
-        with self.lent(module, self._last_tokens):
+        tokens = 0 if hidden is None else hidden.shape[:-1].numel()
+        self.cost.tokens_in_last_batch = tokens
+        with self.lend(module, tokens):
             output = call(*args, **kwargs)
-        self._watch_for_backward(module, (args, kwargs), output)
-        is_one_token = hidden is not None and hidden.shape[1:2] == (1,)
-        if module is self._timed and is_one_token and any(map(is_kv_cache, kwargs.values())):
-            self.explain_cost("generation makes its inputs a token at a time")
+        self._lend_when_backward_arrives(module, (args, kwargs), output)
+        if module is self._timed_layer and _is_generating(hidden, kwargs):
+            self.cost.explain("generation makes its inputs a token at a time")
         return output
 
-    def _watch_for_backward(self, module: nn.Module, inputs: Any, output: Any) -> None:
+    def before_part_of(self, module: nn.Module, *_: object) -> None:
+        """A pre-hook for a layer's parts. A loss on something inside the layer recomputes it with no other notice."""
+        if is_in_backward():
+            self._lend_for_backward(module)
+
+    def _lend_when_backward_arrives(self, module: nn.Module, inputs: object, output: object) -> None:
         """Lend the layer again when a gradient reaches its output.
 
         A checkpoint inside the call, transformers' or anyone's, then recomputes without passing through `run_layer`.
@@ -140,95 +160,93 @@ class Streamer:
             if tensor.requires_grad and id(tensor) not in passed_through:
                 tensor.register_hook(lambda _gradient: self._lend_for_backward(module))
 
-    def before_part_of(self, module: nn.Module, *_: Any) -> None:
-        """A pre-hook for a layer's parts. A loss on something inside the layer recomputes it with no other notice."""
-        if is_in_backward():
-            self._lend_for_backward(module)
-
     def _lend_for_backward(self, module: nn.Module) -> None:
         """Lend a layer until backward reaches the next streamed one, or ends."""
         if module in self.layers and not self.layers[module].is_lent:
             self._backward_loan.close()
-            self._backward_loan.enter_context(self.lent(module, tokens=0))
+            self._backward_loan.enter_context(self.lend(module, tokens=0))
             after_backward(self._backward_loan.close)
 
-    def release_thawed(self, module: nn.Module) -> None:
-        """PEFT also thaws adapters in passing, in evaluation and between forward and backward."""
+    def move_thawed_to_device(self, module: nn.Module) -> None:
+        """Stop streaming those of a layer's or an embedding's weights that now need a gradient."""
         table = self.layers if module in self.layers else self.embeddings
         thawed = {weight for weight in table[module].weights if weight.requires_grad}
-        is_needed = module.training or (torch.is_grad_enabled() and not self._awaits_n)
-        if thawed and is_needed and not is_in_backward():
-            self.settle()
-            self._hand_over(thawed)
-            table[module] = HostLayer(module, [weight for weight in table[module].weights if weight not in thawed])
+        # PEFT also thaws adapters in passing, in evaluation and between forward and backward.
+        will_train = module.training or (torch.is_grad_enabled() and not self._awaits_n)
+        if thawed and will_train and not is_in_backward():
+            self.cancel_loans()
+            self._move_to_device(thawed)
+            still_frozen = [weight for weight in table[module].weights if weight not in thawed]
+            table[module] = HostLayer(module, still_frozen)
 
     @contextmanager
-    def lent(self, module: nn.Module, tokens: int) -> Iterator[None]:
-        """One visit, with the next layer's copy under way."""
+    def lend(self, module: nn.Module, tokens: int) -> Iterator[None]:
+        """Put copies of the layer's weights on the device for the length of a block, and start on the next layer's.
+
+        `tokens` is how many pass through it in that time, or 0 if the block is not to be timed.
+        """
         layer = self.layers.get(module)
         if layer is None or not layer.weights:
             yield
             return
-        stand_ins = self._arrived(layer)
-        if (following := self._following(module)) is not None and following.weights:
-            self._start(following)
-        is_timed = module is self._timed and tokens
-        started = self._device_clock() if is_timed else 0
-        with layer.replaced_by(stand_ins) as others:
-            # A new weight, such as an adapter's, is made beside the one that it belongs to, and so on the host.
-            self._hand_over(weight for weight in others if weight.is_cpu and self.link.device.type != "cpu")
+        stand_ins = self._copy_now(layer)
+        self._prefetch_after(module)
+        with layer.replaced_by(stand_ins) as other_weights:
+            if self.link.device.type != "cpu":
+                # A new weight, such as an adapter's, is made beside the one that it belongs to, and so on the host.
+                self._move_to_device(weight for weight in other_weights if weight.is_cpu)
+            is_timed = tokens > 0 and module is self._timed_layer
+            started = self._device_clock() if is_timed else 0
             yield
-        if is_timed:
-            self._token_seconds = (self._device_clock() - started) / tokens
+            if is_timed:
+                self.cost.seconds_per_token = (self._device_clock() - started) / tokens
 
-    def _device_clock(self) -> float:
-        self.link.mark()()
-        return time.perf_counter()
-
-    def _start(self, layer: HostLayer) -> Transfer:
+    def cancel_loans(self) -> None:
+        """Leave no copy under way, and no layer lent to a backward pass that has failed."""
+        self._backward_loan.close()
         self._cancel_transfer()
-        self._transfer = Transfer(layer, self._staging)
-        self.bytes_moved += layer.n_bytes
-        return self._transfer
 
-    def _arrived(self, layer: HostLayer) -> list[nn.Parameter]:
-        is_under_way = self._transfer and self._transfer.layer is layer and self._transfer.stamp == layer.stamp
-        transfer = self._transfer if self._transfer and is_under_way else self._start(layer)
+    def _copy_now(self, layer: HostLayer) -> list[nn.Parameter]:
+        """The layer's weights on the device, from the copy that is under way if that is still good."""
+        transfer = self._transfer
+        if transfer is None or not transfer.is_current_copy_of(layer):
+            transfer = self._start_transfer(layer)
         self._transfer = None
-        seconds = transfer.finish() / layer.n_bytes
-        self._copy_seconds += (seconds - self._copy_seconds) / (4 if self._copy_seconds else 1)
+        self.cost.add_copy(layer.n_bytes, seconds=transfer.finish())
         return layer.stand_ins(transfer.buffer)
 
-    def _following(self, module: nn.Module) -> HostLayer | None:
-        order = [m for m in self.layers if m in self.crossed][::-1] if is_in_backward() else list(self.layers)
-        later = order[order.index(module) + 1 :] if module in order else []
-        return self.layers[later[0]] if later else None
+    def _prefetch_after(self, module: nn.Module) -> None:
+        """Start copying the layer that is needed after this one."""
+        order = self._next_in_backward if is_in_backward() else self._next_in_forward
+        if module in order and self.layers[order[module]].weights:
+            self._start_transfer(self.layers[order[module]])
 
-    @property
-    def tokens_to_hide_a_copy(self) -> int:
-        """As measured in the last visits; 0 before any."""
-        layer = self.layers.get(self._timed)
-        return int(self._copy_seconds * layer.n_bytes / self._token_seconds) + 1 if layer and self._token_seconds else 0
+    def _start_transfer(self, layer: HostLayer) -> Transfer:
+        assert self._staging is not None
+        self._cancel_transfer()
+        self._transfer = Transfer(layer, self._staging)
+        self.bytes_copied += layer.n_bytes
+        return self._transfer
 
-    def explain_cost(self, reason: str) -> None:
-        """Once for each reason, and not before a pass has been timed."""
-        if reason not in self._told and self.tokens_to_hide_a_copy:
-            self._told.add(reason)
-            n_bytes = sum(layer.n_bytes for layer in self.layers.values())
-            cost = f"Each pass moves {size(n_bytes)}, which takes about {n_bytes * self._copy_seconds:.2g} s"
-            hidden = f"from about {self.tokens_to_hide_a_copy:,} tokens a pass, computing hides that"
-            tell(
-                Finding(
-                    "stream", "note", f"Each frozen layer is loaded as it is called, since {reason}. {cost}; {hidden}."
-                )
-            )
+    def _cancel_transfer(self) -> None:
+        transfer, self._transfer = self._transfer, None
+        if transfer:
+            transfer.cancel()
 
-    def batch_advice(self) -> list[Finding]:
-        tokens = self._last_tokens
-        if not self.crossed.intersection(self.layers) or not 0 < tokens < self.tokens_to_hide_a_copy:
-            return []
-        message = (
-            f"The layers that backward crosses are copied twice for each batch, and {tokens:,} tokens are too few to "
-            f"hide that. A batch of about {self.tokens_to_hide_a_copy:,} tokens would; accumulation does not help."
-        )
-        return [Finding("stream", "note", message)]
+    def _move_to_device(self, weights: Iterable[torch.Tensor]) -> None:
+        """Move weights to the device for good."""
+        for weight in weights:
+            with evicting_pages_after(weight):
+                weight.data = weight.data.to(self.link.device, copy=True)
+
+    def _device_clock(self) -> float:
+        """The time, once the device has done all that it has been given."""
+        wait = self.link.mark()
+        wait()
+        return time.perf_counter()
+
+
+def _is_generating(hidden: torch.Tensor | None, kwargs: dict[str, Any]) -> bool:
+    """Whether a layer is being called with one new token and a key-value cache."""
+    is_one_token = hidden is not None and hidden.shape[1:2] == (1,)
+    return is_one_token and any(map(is_kv_cache, kwargs.values()))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 
 import torch
@@ -11,13 +11,31 @@ from .host_layer import HostLayer
 from .link import Link
 
 STAGING_BUFFERS, STAGING_BYTES = 8, 2**24
+Wait = Callable[[], None]  # returns once the device's buffer may be written to
 
 
 class Staging:
+    """A few small pinned buffers, through which weights that are not pinned pass on their way to the device."""
+
     def __init__(self, link: Link) -> None:
-        self.link, self.free = link, SimpleQueue[torch.Tensor | None]()
+        self.link = link
+        self._free: SimpleQueue[torch.Tensor | None] = SimpleQueue()
         for _ in range(STAGING_BUFFERS):
-            self.free.put(None)  # made when first needed
+            self._free.put(None)  # each is made when it is first needed
+
+    def send(self, layer: HostLayer, start: int, target: torch.Tensor, wait: Wait) -> float:
+        """Copy the stretch of a layer that begins at `start` into `target`. Returns the seconds that this worked."""
+        buffer = self._free.get()
+        try:
+            if buffer is None:
+                buffer = self._new_buffer()
+            staged = buffer[: len(target)]
+            started = time.perf_counter()
+            layer.read(start, staged)
+            reading_seconds = time.perf_counter() - started
+            return reading_seconds + _timed_copy(self.link, target, staged, wait)
+        finally:
+            self._free.put(buffer)
 
     def _new_buffer(self) -> torch.Tensor:
         try:
@@ -25,46 +43,48 @@ class Staging:
         except RuntimeError:  # nothing more can be pinned, which is only slower
             return torch.empty(STAGING_BYTES, dtype=torch.uint8)
 
-    def send(self, layer: HostLayer, start: int, target: torch.Tensor, wait: Callable[[], None]) -> float:
-        """Gives the seconds that it worked."""
-        buffer = self.free.get()
-        try:
-            buffer = self._new_buffer() if buffer is None else buffer
-            started = time.perf_counter()
-            layer.read(start, buffer[: len(target)])
-            return time.perf_counter() - started + _copy(self.link, target, buffer[: len(target)], wait)
-        finally:
-            self.free.put(buffer)
-
 
 class Transfer:
-    """Its threads end with it."""
+    """One layer's copy to the device. It starts at once, on background threads that end with it."""
 
     def __init__(self, layer: HostLayer, staging: Staging) -> None:
-        self.layer, self.stamp, link = layer, layer.stamp, staging.link
+        link = staging.link
+        self._layer, self._stamp = layer, layer.stamp()
         self.buffer = link.allocate(layer.n_bytes)
         # The allocator may have handed out memory that kernels in the queue are yet to use.
         wait = link.mark()
+
         self._threads = ThreadPoolExecutor(STAGING_BUFFERS, "hf_freeze-stream")
-        if (pinned := layer.pinned) is not None:
-            self._jobs = [self._threads.submit(_copy, link, self.buffer, pinned, wait)]
+        self._jobs: list[Future[float]] = []
+        pinned = layer.pinned
+        if pinned is not None:
+            self._jobs.append(self._threads.submit(_timed_copy, link, self.buffer, pinned, wait))
         else:
-            parts = enumerate(self.buffer.split(STAGING_BYTES))
-            self._jobs = [self._threads.submit(staging.send, layer, i * STAGING_BYTES, part, wait) for i, part in parts]
+            for start in range(0, len(self.buffer), STAGING_BYTES):
+                target = self.buffer[start : start + STAGING_BYTES]
+                self._jobs.append(self._threads.submit(staging.send, layer, start, target, wait))
         self._threads.shutdown(wait=False)
 
-    def finish(self) -> float:
-        """Gives the seconds that it took, without those of waiting for the device."""
-        try:
-            return sum(job.result() for job in self._jobs) / min(len(self._jobs), STAGING_BUFFERS)
-        finally:
-            self.abandon()
+    def is_current_copy_of(self, layer: HostLayer) -> bool:
+        """Whether it copies this layer, and no weight has been changed since it began."""
+        return layer is self._layer and layer.stamp() == self._stamp
 
-    def abandon(self) -> None:
+    def finish(self) -> float:
+        """Wait for the copy. Returns the seconds that it took, without those spent waiting for the device."""
+        try:
+            worked = sum(job.result() for job in self._jobs)
+        finally:
+            self.cancel()
+        threads = min(len(self._jobs), STAGING_BUFFERS)
+        return worked / threads
+
+    def cancel(self) -> None:
+        """Drop the parts that have not begun, and wait for the threads to end."""
         self._threads.shutdown(cancel_futures=True)
 
 
-def _copy(link: Link, target: torch.Tensor, source: torch.Tensor, wait: Callable[[], None]) -> float:
+def _timed_copy(link: Link, target: torch.Tensor, source: torch.Tensor, wait: Wait) -> float:
+    """Copy once the target is free. Returns the seconds of the copy alone."""
     wait()
     started = time.perf_counter()
     link.copy(target, source)

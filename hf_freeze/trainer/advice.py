@@ -14,22 +14,28 @@ from .setup import ModelSetup
 
 
 class Advice:
+    """What one train() call is told about its settings and its memory."""
+
     def __init__(self, setup: ModelSetup) -> None:
-        self.setup, self.trainer, self.options = setup, setup.trainer, setup.trainer.linting
-        self.is_linted = self.has_late_scheduler = False
+        self.setup, self.trainer = setup, setup.trainer
+        self.options = setup.trainer.linting
+        self._is_linted = False
+        self._awaits_scheduler = False
 
     @ranks.tolerating_together("The lint")
     def lint(self) -> None:
-        """All ranks call it."""
-        if self.options is None or self.is_linted:
+        """Lint the settings, once, and start the prediction of memory. All ranks call it."""
+        if self.options is None or self._is_linted:
             return
-        self.is_linted = True
-        self.has_late_scheduler = self.trainer.own_scheduler is None and self.trainer.makes_own_scheduler
-        findings, is_all = ranks.from_first_rank(self._findings)
-        if not tell_findings(findings, self.options) and is_all:
+        self._is_linted = True
+        self._awaits_scheduler = self.trainer.own_scheduler is None and self.trainer.makes_own_scheduler
+        findings, is_complete = ranks.from_first_rank(self._findings)
+        has_told = tell_findings(findings, self.options)
+        if is_complete and not has_told:
             tell("config: no problems found")
 
     def _findings(self) -> tuple[list[Finding], bool]:
+        """The findings to show now, and whether those are all: one may be left to the prediction."""
         trainer, planner = self.trainer, self.setup.planner
         settings, findings = describe_run(trainer)
         curve = rate_curve(trainer.own_scheduler, settings.total_steps or 0)
@@ -39,31 +45,35 @@ class Advice:
         findings += run_rules(replace(settings, fsdp={}) if is_only_a_wish else settings)
         if planner.limit is None or trainer.spans_devices or trainer.history.engine_built:
             return findings, True
-        # The prediction has the word on an offload.
-        others = [finding for finding in findings if finding.code != "offload"]
+
+        # Only the prediction can say whether an offload is needed.
+        without_offload = [finding for finding in findings if finding.code != "offload"]
         planner.start_prediction(settings, *self.setup.choice)
         if self.options and self.options.strict:
-            return others + planner.take_prediction(wait=True), True
-        return others, others == findings
+            return without_offload + planner.take_prediction(wait=True), True
+        return without_offload, without_offload == findings
 
     @ranks.tolerating_together("The lint of the scheduler")
     def lint_late_scheduler(self) -> None:
-        """All ranks call it. A scheduler that a Trainer subclass makes exists only once the engine does."""
+        """Lint a scheduler that a Trainer subclass makes, which exists only once the engine does. All ranks call it."""
         trainer, steps = self.trainer, self.trainer.state.max_steps
-        if self.options and self.has_late_scheduler and not trainer.engine.casts_weights:
-            self.has_late_scheduler = False
+        if self.options and self._awaits_scheduler and not trainer.engine.casts_weights:
+            self._awaits_scheduler = False
             settings = RunSettings(total_steps=steps, rate_curve=rate_curve(trainer.scheduler, steps))
             tell_findings([*schedule_rules.constant_lr(settings), *schedule_rules.decay_length(settings)], self.options)
 
     def tell_prediction(self) -> None:
-        if self.is_linted:
+        """Show the findings about memory, if they have become ready."""
+        if self._is_linted:
             self._tell_of_memory(lambda: self.setup.planner.take_prediction())
 
     def close(self, finished: bool) -> None:
+        """End the prediction if one was begun, and show what it has still to say."""
         if "planner" in vars(self.setup):
             self._tell_of_memory(lambda: self.setup.planner.close(finished))
 
     def _tell_of_memory(self, take_findings: Callable[[], list[Finding]]) -> None:
         with tolerating_failure("The prediction of memory"):
-            if (findings := take_findings()) and self.options:
+            findings = take_findings()
+            if findings and self.options:
                 tell_findings(findings, self.options)

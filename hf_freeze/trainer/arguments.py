@@ -21,15 +21,18 @@ class FreezeArguments(FreezeFlags):
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        """Refuse a bad value at once, and turn the two numbers that arrive as text into numbers."""
         options_from(self)
-        if (n := vars(self)["freeze_top_layers"]) is not None:
+        n, spacing = vars(self)["freeze_top_layers"], vars(self)["freeze_train_every"]
+        if n is not None:
             self.freeze_top_layers = parse_amount(n)
-        if (spacing := vars(self)["freeze_train_every"]) is not None:
+        if spacing is not None:
             self.freeze_train_every = parse_spacing(spacing, "freeze_train_every")
         if hasattr(super(), "__post_init__"):
             super().__post_init__()
 
     def callbacks(self) -> list[TrainerCallback]:
+        """The callbacks that these flags ask for. There are none if nothing is to be frozen."""
         return [callback_for(options) for options in options_from(self)]
 
 

@@ -1,4 +1,8 @@
-"""Where a Trainer that was asked to freeze, verify or lint is picked up. Any other passes straight through."""
+"""Where a Trainer that was asked to freeze, verify or lint is picked up. Any other passes straight through.
+
+Callbacks cannot do this job: none is called between model_init and the optimizer, or around a save. So five methods
+of Trainer's class are wrapped.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -6,121 +10,161 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+from transformers import Trainer, TrainingArguments
+
 from ..config.flags import FreezeFlags, options_from
 from ..config.options import FreezeOptions, Options
 from ..config.request import requested_options
 from ..freezing.quantized import passing_as_unquantized
-from ..models.patching import replaced
+from ..models.patching import Patch, replaced
 from ..storage.held_weights import HeldWeights
 from .final_saves import save_model, write_model
-from .internals import callbacks_of, install_entry_points, placing_after
+from .internals import Step, around_every_trainer, callbacks_of, placing_after
 from .managed import ManagedTrainer
 from .prefix_steps import PrefixSteps
+from .resume import ResumeRequest
 from .setup import ModelSetup
 from .train import TrainCall
 
 T = TypeVar("T")
-_SAVING = "_hf_freeze_saving"
+_IS_IN_SAVE_MODEL = "_hf_freeze_saving"
 _MOST_CALLBACKS = 100  # a longer list is a data set
 
 _running: list[TrainCall] = []
-_is_active = False
+_patches: list[Patch] = []
 
 
 def activate() -> None:
-    global _is_active
-    _is_active = True
-    install_entry_points(__init__=_init, train=_train, save_model=_save_model, write_model=_write_model)
-    install_entry_points(evaluation_loop=_evaluation_loop)
+    """Wrap Trainer's class, unless that has been done."""
+    if _patches:
+        return
+    _wrap("__init__", _init)
+    _wrap("train", _train)
+    _wrap("evaluation_loop", _evaluation_loop)
+    _wrap("save_model", _save_model)
+    _wrap("write_model", _write_model)
 
 
-def init_on_request(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """From the hook of `hf-freeze run`. The first Trainer is in its __init__ before there is an entry point."""
-    if _is_active:
+def _wrap(step: str, wrapper: Callable[..., Any]) -> None:
+    if patch := around_every_trainer(step, wrapper):
+        _patches.append(patch)
+
+
+def deactivate() -> None:
+    """Take the wrappers off Trainer's class again."""
+    while _patches:
+        _patches.pop().remove()
+
+
+def init_on_request(original: Step, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    """Called by the hook of `hf-freeze run`, with a first Trainer that is in its __init__ before that is wrapped."""
+    if _patches:
         return original(*args, **kwargs)
     activate()
     return _init(original, trainer, *args, **kwargs)
 
 
-def running_call(args: Any) -> TrainCall | None:
+def running_call(args: TrainingArguments) -> TrainCall | None:
+    """The train() call that is under way with these very arguments, if there is one."""
     return next((call for call in _running if call.trainer.args is args), None)
 
 
-def _asked_by(sources: Iterable[Any]) -> list[Options]:
+def _asked_by(sources: Iterable[object]) -> list[Options]:
+    """The options of `hf-freeze run`, and of any of our arguments or lists of our callbacks among the sources."""
     asked = requested_options()
     for source in sources:
         if isinstance(source, FreezeFlags):
             asked += options_from(source)
         elif isinstance(source, list):
-            callbacks = (item for item in source[:_MOST_CALLBACKS] if hasattr(item, "_hf_freeze_options"))
-            asked += [callback._hf_freeze_options for callback in callbacks]
+            for item in source[:_MOST_CALLBACKS]:
+                if hasattr(item, "_hf_freeze_options"):
+                    asked.append(item._hf_freeze_options)
     return asked
 
 
-def _managed(trainer: Any) -> ManagedTrainer | None:
+def _managed(trainer: Trainer) -> ManagedTrainer | None:
+    """None if this Trainer has asked for nothing."""
     asked = _asked_by([trainer.args, callbacks_of(trainer)])
     return ManagedTrainer(trainer, asked) if asked else None
 
 
-def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _init(original: Step, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    """Freeze before the model is placed. An evaluate() or a create_optimizer() before train() then finds it frozen."""
+    given = [*args, *kwargs.values()]
+    asked = _asked_by(given)
+    if not asked:
+        return original(*args, **kwargs)
+
     def prepare() -> None:
-        # Already now, so that an evaluate() or a create_optimizer() before train() meets a frozen model.
         if managed := _managed(trainer):
             ModelSetup(managed).before_placement()
 
-    given = [*args, *kwargs.values()]
-    if not (asked := _asked_by(given)):
-        return original(*args, **kwargs)
     freezes = any(isinstance(options, FreezeOptions) for options in asked)
     with placing_after(trainer, prepare), passing_as_unquantized(given if freezes else ()):
         return original(*args, **kwargs)
 
 
 def _train(
-    original: Callable[..., T], trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    original: Callable[..., T],
+    trainer: Trainer,
+    resume_from_checkpoint: ResumeRequest = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> T:
-    # An earlier Trainer may have left weights in 16 bits that have been thawed since.
     managed = _managed(trainer)
     if managed is None or managed.freezing is None:
-        HeldWeights.of(trainer.model).widen_trainable()
+        # An earlier Trainer may have left weights in 16 bits that have been thawed since.
+        HeldWeights.of(trainer.model).widen_thawed()
     if managed is None:
         return original(resume_from_checkpoint, *args, **kwargs)
-    _running.append(TrainCall(managed))
+    call = TrainCall(managed)
+    _running.append(call)
     try:
-        return _running[-1].run(lambda resume: original(resume, *args, **kwargs), resume_from_checkpoint)
+        return call.run(lambda resume_from: original(resume_from, *args, **kwargs), resume_from_checkpoint)
     finally:
         _running.pop()
 
 
-def _evaluation_loop(original: Callable[..., T], trainer: Any, *args: Any, **kwargs: Any) -> T:
-    """Before and after train(), a streamed prefix runs ahead too."""
+def _evaluation_loop(original: Callable[..., T], trainer: Trainer, *args: Any, **kwargs: Any) -> T:
+    """Let a streamed prefix run ahead in an evaluation before or after train(). Inside train() it does so already."""
     managed = None if running_call(trainer.args) else _managed(trainer)
-    options, selection = (managed.freezing, managed.history.selection) if managed else (None, None)
-    if not (managed and options and options.stream_weights and selection):
+    if managed is None or managed.freezing is None or not managed.freezing.stream_weights:
+        return original(*args, **kwargs)
+    if managed.history.selection is None:  # "auto" has not chosen yet
         return original(*args, **kwargs)
     with ExitStack() as undo:
-        steps = PrefixSteps(managed, selection, options, undo)
+        steps = PrefixSteps(managed, managed.history.selection, managed.freezing, undo)
         steps.start(with_cache=False)
         return steps.evaluation_loop(original, *args, **kwargs)
 
 
-def _save_model(original: Callable[..., None], trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-    managed, call = _managed(trainer), running_call(trainer.args)
+def _save_model(original: Step, trainer: Trainer, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """Treat the save as a part of the checkpoint that is being written, or else as a final one."""
     save = partial(original, output_dir, *args, **kwargs)
+    managed = _managed(trainer)
     if managed is None:
         return save()
-    folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
-    with replaced(trainer, _SAVING, True):
+    folder, call = _folder(trainer, output_dir), running_call(trainer.args)
+    with replaced(trainer, _IS_IN_SAVE_MODEL, True):
         if call and call.saves and call.saves.folder == folder:
             return call.saves.save_weights(save)
         return save_model(managed, folder, save)
 
 
-def _write_model(original: Callable[..., None], trainer: Any, output_dir: Any = None, state_dict: Any = None) -> None:
-    managed, call = _managed(trainer), running_call(trainer.args)
+def _write_model(
+    original: Step, trainer: Trainer, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None
+) -> None:
+    """Verify what a script writes by calling Trainer._save itself."""
     write = partial(original, output_dir, state_dict=state_dict)
-    is_checked_later = _SAVING in vars(trainer) or (call and call.saves and call.saves.folder)
-    # A subclass may write more after this call.
-    if managed is None or not managed.verifying or is_checked_later or managed.saves_its_own_way:
+    managed, call = _managed(trainer), running_call(trainer.args)
+    is_in_checkpoint = call is not None and call.saves is not None and call.saves.folder is not None
+    is_verified_later = is_in_checkpoint or _IS_IN_SAVE_MODEL in vars(trainer)
+    # A subclass that saves its own way may write more after this call.
+    if managed is None or not managed.verifying or is_verified_later or managed.saves_its_own_way:
         return write()
-    return write_model(managed, Path(trainer.args.output_dir if output_dir is None else output_dir), state_dict, write)
+    return write_model(managed, _folder(trainer, output_dir), write, has_own_state=state_dict is not None)
+
+
+def _folder(trainer: Trainer, output_dir: str | None) -> Path:
+    return Path(trainer.args.output_dir if output_dir is None else output_dir)

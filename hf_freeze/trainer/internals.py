@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,24 @@ from transformers.trainer_callback import TrainerCallback
 from ..engines import engine_of
 from ..findings import FreezeError
 from ..models.adapters import has_adapters
-from ..models.patching import around
+from ..models.patching import Patch, around, around_every
 from ..models.tree import pretrained_models
 from ..versions import installed
+
+Step = Callable[..., Any]  # one of Trainer's own methods, bound
+Action = Callable[[], object]
 
 # Our name for each step of a run, and the method of Trainer that takes it.
 STEPS = {
     "place_model": "_move_model_to_device",
     "loop": "_inner_training_loop",  # starts with the final model, before the optimizer and any wrapper
-    **{name: name for name in ("create_optimizer", "training_step", "compute_loss", "log")},
-    **{name: name for name in ("get_batch_samples", "evaluation_loop", "prediction_step")},
+    "create_optimizer": "create_optimizer",
+    "get_batch_samples": "get_batch_samples",
+    "training_step": "training_step",
+    "compute_loss": "compute_loss",
+    "log": "log",
+    "evaluation_loop": "evaluation_loop",
+    "prediction_step": "prediction_step",
     "save_checkpoint": "_save_checkpoint",
     "write_model": "_save",
     "load_checkpoint": "_load_from_checkpoint",
@@ -34,60 +42,61 @@ STEPS = {
     "push_checkpoint": "_push_from_checkpoint",
     "push_model": "push_to_hub",
 }
-# These are functions of Trainer's module, or in transformers 4 perhaps private methods.
+# These steps are functions of Trainer's module, or in transformers 4 perhaps private methods of the same name.
 FUNCTION_STEPS = {"load_engine": "deepspeed_load_checkpoint", "rotate": "rotate_checkpoints"}
-trainer_module = sys.modules[Trainer.__module__]
-callbacks_of = attrgetter("callback_handler.callbacks")
 # The losses in these modules read the logits only where there is a label or a mask, and nothing else.
 _KNOWN_LOSSES = ("transformers.", "peft.", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
-_MARK = "_hf_freeze_entry"
+# A method with such a name may compute a loss.
+_LOSS_METHOD = re.compile("loss|forward|_step$")
+_LOSS_ATTRIBUTES = ("compute_loss", "compute_loss_func", "_loss_function")
 
 
-def install_entry_points(**wrappers: Callable[..., Any]) -> None:
-    """Route Trainer's methods through `wrapper(original, trainer, ...)`, once.
+def callbacks_of(trainer: Trainer) -> list[TrainerCallback]:
+    """The Trainer's live list of callbacks."""
+    return trainer.callback_handler.callbacks
 
-    Callbacks cannot do this job: none is called between model_init and the optimizer, or around a save.
+
+def around_every_trainer(step: str, wrapper: Callable[..., Any]) -> Patch | None:
+    """Route a step or a public method of every Trainer through `wrapper(original, trainer, ...)`.
+
+    None if this release's Trainer lacks it; a run that needs it is refused later, with the reason.
     """
-    for step, wrapper in wrappers.items():
-        original = getattr(Trainer, name := STEPS.get(step, step), None)
-        if original and not getattr(original, _MARK, False):
-            setattr(Trainer, name, _entry_point(original, wrapper))
-
-
-def _entry_point(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    method = wraps(original)(lambda self, *args, **kwargs: wrapper(partial(original, self), self, *args, **kwargs))
-    setattr(method, _MARK, True)
-    return method
+    method = STEPS.get(step, step)
+    return around_every(Trainer, method, wrapper) if hasattr(Trainer, method) else None
 
 
 @contextmanager
-def placing_after(trainer: Any, prepare: Callable[[], None]) -> Iterator[None]:
-    """Around Trainer.__init__, which places the model before it has its callbacks and its data."""
+def placing_after(trainer: Trainer, prepare: Action) -> Iterator[None]:
+    """Around Trainer.__init__: hold the model's move to its device back until `prepare` has run.
+
+    Trainer places the model before it has its callbacks and its data, which `prepare` needs. Both happen just before
+    the user's on_init_end, which so still finds the model placed.
+    """
     pending = [prepare]
 
-    def finish(on_init_end: Callable[..., Any] = lambda: None, *args: Any, **kwargs: Any) -> Any:
+    def run_pending() -> None:
         while pending:
             pending.pop(0)()
-        return on_init_end(*args, **kwargs)
 
-    def add_callback(add: Callable[[Any], None], callback: Any) -> None:
-        # Trainer adds its printer as soon as it has the handler. The user's on_init_end still finds the model placed.
-        undo.enter_context(around(trainer.callback_handler, "on_init_end", finish))
-        add(callback)
+    def on_init_end(original: Step, *args: Any, **kwargs: Any) -> Any:
+        run_pending()
+        return original(*args, **kwargs)
+
+    def add_callback(original: Step, callback: TrainerCallback) -> None:
+        # This is our first chance at the handler: Trainer adds its printer as soon as it has one.
+        undo.enter_context(around(trainer.callback_handler, "on_init_end", on_init_end))
+        original(callback)
 
     with ExitStack() as undo:
         undo.enter_context(around(trainer, STEPS["place_model"], partial(_hold_back, pending)))
         undo.enter_context(around(trainer, "add_callback", add_callback))
         yield
-    finish()
+    run_pending()
 
 
-def _hold_back(held: list[Callable[[], Any]], original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def _hold_back(held: list[Action], original: Step, *args: Any, **kwargs: Any) -> None:
+    """Put a call on a list, in place of making it."""
     held.append(partial(original, *args, **kwargs))
-
-
-def _overrides(trainer: Any, *methods: str) -> bool:
-    return any(getattr(type(trainer), name) is not getattr(Trainer, name) for name in methods)
 
 
 class TrainerAccess:
@@ -101,11 +110,10 @@ class TrainerAccess:
     optimizer = property(attrgetter("_trainer.optimizer"))
     scheduler = property(attrgetter("_trainer.lr_scheduler"))
     tokenizer = property(attrgetter("_trainer.processing_class"))
-    collator = property(attrgetter("_trainer.data_collator"))
     eval_dataset = property(attrgetter("_trainer.eval_dataset"))
     dataset = property(attrgetter("_trainer.train_dataset"))
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         missing = [method for method in (*STEPS.values(), "_get_output_dir") if not hasattr(trainer, method)]
         if missing:
             raise FreezeError(
@@ -117,65 +125,70 @@ class TrainerAccess:
 
     @property
     def own_scheduler(self) -> Any:
-        """The scheduler, if the user made it."""
+        """The scheduler if the user made it, or else None."""
         return None if getattr(self._trainer, "_created_lr_scheduler", False) else self.scheduler
 
     @property
     def spans_devices(self) -> bool:
-        """One process drives several GPUs, by DataParallel or a device map."""
+        """Whether one process drives several GPUs, by DataParallel or a device map."""
         return bool(self.args.n_gpu > 1 or self._trainer.is_model_parallel)
 
     @property
     def is_compiled(self) -> bool:
-        by_accelerate = self.accelerator.state.dynamo_plugin.backend.value != "NO"
-        return by_accelerate or any(name.endswith("_orig_mod") for name, _ in self.model.named_modules())
+        if self.accelerator.state.dynamo_plugin.backend.value != "NO":
+            return True
+        return any(name.endswith("_orig_mod") for name, _ in self.model.named_modules())
 
     @property
     def is_first_on_machine(self) -> bool:
         return bool(self.args.local_process_index == 0)
 
     @property
-    def makes_own_scheduler(self) -> bool:
-        return _overrides(self._trainer, "create_scheduler", "create_optimizer_and_scheduler")
-
-    @property
     def has_known_loss(self) -> bool:
-        """Ask before the loss is wrapped."""
-        owners = [self._trainer, self.model, *pretrained_models(self.model).values()]
-        kinds = (kind for owner in owners for kind in type(owner).__mro__ if kind is not nn.Module)
-        own = [kind for kind in kinds if not kind.__module__.startswith(_KNOWN_LOSSES)]
-        steps = (name for kind in own for name in vars(kind) if re.search("loss|forward|_step$", name))
-        assigned = (
-            vars(owner).get(name)
-            for owner in owners
-            for name in ("compute_loss", "compute_loss_func", "_loss_function")
-        )
-        return not any(steps) and not any(assigned)
+        """Whether no code of the user's computes the loss. Ask before the loss is wrapped."""
+        for owner in (self._trainer, self.model, *pretrained_models(self.model).values()):
+            if any(vars(owner).get(name) for name in _LOSS_ATTRIBUTES):
+                return False
+            for kind in type(owner).__mro__:
+                is_users = kind is not nn.Module and not kind.__module__.startswith(_KNOWN_LOSSES)
+                if is_users and any(map(_LOSS_METHOD.search, vars(kind))):
+                    return False
+        return True
 
     @property
     def chunks_its_loss(self) -> bool:
-        """TRL's trainers do, unless they are given a loss that needs the logits."""
-        homes = (sys.modules.get(kind.__module__) for kind in type(self._trainer).__mro__)
-        can = (
-            any(hasattr(home, "add_fused_lm_head") for home in homes)
-            or getattr(self.args, "loss_type", "") == "chunked_nll"
-        )
-        return can and not (self._trainer.compute_loss_func or self.args.label_smoothing_factor)
+        """Whether the loss never builds the full logits. TRL's trainers do not, unless given one that needs them."""
+        if self._trainer.compute_loss_func or self.args.label_smoothing_factor:
+            return False
+        if getattr(self.args, "loss_type", "") == "chunked_nll":
+            return True
+        modules = (sys.modules.get(kind.__module__) for kind in type(self._trainer).__mro__)
+        return any(hasattr(module, "add_fused_lm_head") for module in modules)
+
+    @property
+    def makes_own_scheduler(self) -> bool:
+        return self._overrides("create_scheduler", "create_optimizer_and_scheduler")
 
     @property
     def predicts_its_own_way(self) -> bool:
-        return _overrides(self._trainer, "prediction_step")
+        return self._overrides("prediction_step")
 
     @property
     def saves_its_own_way(self) -> bool:
-        return _overrides(self._trainer, "save_model", STEPS["write_model"])
+        return self._overrides("save_model", STEPS["write_model"])
 
     @property
     def saves_every_weight(self) -> bool:
-        """A subclass or a wrapper module may leave things out of a save on purpose."""
-        return not self.saves_its_own_way and ("" in pretrained_models(self.model) or has_adapters(self.model))
+        """Whether a save should be complete. A subclass or a wrapper module may leave things out on purpose."""
+        is_transformers_model = "" in pretrained_models(self.model)
+        return not self.saves_its_own_way and (is_transformers_model or has_adapters(self.model))
 
-    def checkpoint_folder(self, trial: Any) -> Path:
+    def _overrides(self, *methods: str) -> bool:
+        """Whether the Trainer's class has its own version of any of these."""
+        return any(getattr(type(self._trainer), name) is not getattr(Trainer, name) for name in methods)
+
+    def checkpoint_folder(self, trial: object) -> Path:
+        """Where this step's checkpoint goes."""
         return Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
 
     @contextmanager
@@ -183,22 +196,32 @@ class TrainerAccess:
         """Route each named step through `wrapper(original, *args, **kwargs)`."""
         with ExitStack() as undo:
             for step, wrapper in wrappers.items():
-                in_module = step in FUNCTION_STEPS and not hasattr(Trainer, f"_{FUNCTION_STEPS[step]}")
-                name = STEPS.get(step) or ("" if in_module else "_") + FUNCTION_STEPS[step]
-                undo.enter_context(around(trainer_module if in_module else self._trainer, name, wrapper))
+                owner, name = self._place_of(step)
+                undo.enter_context(around(owner, name, wrapper))
             yield
+
+    def _place_of(self, step: str) -> tuple[object, str]:
+        """The Trainer or its module, whichever has this step, and the step's name there."""
+        if step in STEPS:
+            return self._trainer, STEPS[step]
+        function = FUNCTION_STEPS[step]
+        if hasattr(Trainer, f"_{function}"):
+            return self._trainer, f"_{function}"
+        return sys.modules[Trainer.__module__], function
 
     @contextmanager
     def listening(self, callback: TrainerCallback) -> Iterator[None]:
-        """Last in line, so that it sees what the user's callbacks did."""
-        with ExitStack() as undo:
-            callbacks_of(self._trainer).append(callback)
-            undo.callback(self._trainer.remove_callback, callback)
+        """Add a callback for the length of a block. It is last in line, so it sees what the user's callbacks did."""
+        callbacks_of(self._trainer).append(callback)
+        try:
             yield
+        finally:
+            self._trainer.remove_callback(callback)
 
     @contextmanager
-    def holding_back(self) -> Iterator[list[Callable[[], Any]]]:
+    def holding_back(self) -> Iterator[list[Action]]:
         """Collect Trainer's pushes and its deletion of old checkpoints, to be carried out later or not at all."""
-        held: list[Callable[[], Any]] = []
-        with self.around(**dict.fromkeys(("push_checkpoint", "push_model", "rotate"), partial(_hold_back, held))):
+        held: list[Action] = []
+        hold_back = partial(_hold_back, held)
+        with self.around(push_checkpoint=hold_back, push_model=hold_back, rotate=hold_back):
             yield held

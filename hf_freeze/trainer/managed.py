@@ -1,10 +1,11 @@
 """A Trainer that has asked for something: what it asked for, and what is known of its model so far."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import nn
+from transformers import Trainer
 
 from ..checkpoints.expected_weights import ExpectedWeights
 from ..checkpoints.values import StartingWeights
@@ -13,7 +14,10 @@ from ..findings import FreezeError
 from ..freezing.optimizers import PrunedOptimizer
 from ..freezing.selection import Selection
 from ..models.tree import unwrapped
+from ..storage.held_weights import HeldWeights
 from .internals import TrainerAccess
+
+Kind = TypeVar("Kind", bound=Options)
 
 
 @dataclass
@@ -30,26 +34,43 @@ class ModelHistory:
     engine_built: bool = False  # then too
 
 
-_histories: "WeakKeyDictionary[Any, ModelHistory]" = WeakKeyDictionary()
+_histories: "WeakKeyDictionary[Trainer, ModelHistory]" = WeakKeyDictionary()
 
 
 class ManagedTrainer(TrainerAccess):
-    def __init__(self, trainer: Any, asked: list[Options]) -> None:
+    """A Trainer with its options for freezing, verifying and linting, each None if that was not asked for."""
+
+    def __init__(self, trainer: Trainer, asked: list[Options]) -> None:
         super().__init__(trainer)
-        self.freezing: FreezeOptions | None = _only(asked, FreezeOptions)
-        self.verifying: VerifyOptions | None = _only(asked, VerifyOptions, bool(self.freezing and self.freezing.verify))
-        self.linting: LintOptions | None = _only(asked, LintOptions, bool(self.freezing and self.freezing.lint))
+        self.freezing = _the_only(FreezeOptions, asked)
+        self.verifying = _the_only(VerifyOptions, asked)
+        self.linting = _the_only(LintOptions, asked)
+        # Freezing brings the other two along.
+        if self.freezing and self.freezing.verify:
+            self.verifying = self.verifying or VerifyOptions()
+        if self.freezing and self.freezing.lint:
+            self.linting = self.linting or LintOptions()
 
     @property
     def history(self) -> ModelHistory:
-        """It starts afresh when model_init, or the user, has put in another model."""
+        """The history of the Trainer's model. It starts afresh when model_init, or the user, has put in another."""
         history, model = _histories.get(self._trainer), unwrapped(self.model)
         if history is None or history.model is not model:
             history = _histories[self._trainer] = ModelHistory(model)
         return history
 
     @property
+    def held_weights(self) -> HeldWeights:
+        return HeldWeights.of(self.model)
+
+    @property
+    def guards_saves(self) -> bool:
+        """Whether we take part in saves and resumes. A run that only lints leaves them alone."""
+        return bool(self.freezing or self.verifying)
+
+    @property
     def is_sharded(self) -> bool:
+        """Whether an engine has split the weights among the ranks by now."""
         return self.history.engine_built and self.engine.shards_weights
 
     @property
@@ -57,16 +78,18 @@ class ManagedTrainer(TrainerAccess):
         return self.verifying is None or self.verifying.on_corrupt == "stop"
 
     def expected_weights(self, refresh: bool = False) -> ExpectedWeights:
+        """The names and shapes that a save must fill. `refresh` reads them again, unless the model is sharded."""
         history = self.history
         if history.expected is None or (refresh and not self.is_sharded):
             history.expected = ExpectedWeights(self.model)
         return history.expected
 
 
-def _only(asked: list[Options], kind: type[Any], by_default: bool = False) -> Any:
+def _the_only(kind: type[Kind], asked: list[Options]) -> Kind | None:
+    """The options of this kind, or None. The same may be asked for twice, but two that differ are an error."""
     found = list(dict.fromkeys(options for options in asked if isinstance(options, kind)))
     if len(found) > 1:
         raise FreezeError(
             f"This Trainer has two different requests, by callback or by flag: {found[0]} and {found[1]}. Keep one."
         )
-    return found[0] if found else kind() if by_default else None
+    return found[0] if found else None

@@ -1,11 +1,12 @@
 """Resuming from a sound checkpoint, with the same frozen set, and with all of its weights."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ..checkpoints.layout import TRAINER_STATE, checkpoints_in, is_optional_for_resume
 from ..checkpoints.record import Record, usable_record
@@ -18,107 +19,84 @@ from ..findings import Finding, FreezeError, tell
 from ..models.adapters import has_adapters
 from ..models.tree import frozen_names, parameters_by_name
 from ..text import cause, some
+from .internals import Step
 from .managed import ManagedTrainer
 from .saves import set_aside_together
+from .setup import Choice
+
+ResumeRequest = str | os.PathLike[str] | bool | None  # train()'s resume_from_checkpoint
 
 
 class Resume:
+    """One train() call's resume. Its methods are in the order in which they are called, and all ranks call them."""
+
     def __init__(self, trainer: ManagedTrainer) -> None:
         self.trainer = trainer
-        self.folder: Path | None = None
+        self.folder: Path | None = None  # None if the run starts afresh
         self.record: Record | None = None
-        self.choice: tuple[int, int] | None = None  # the N and the spacing of the run that saved it
+        self.choice: Choice | None = None  # of the run that saved it
         self.verified: Verification | None = None
 
     @ranks.failing_together()
-    def choose(self, given: Any) -> Any:
-        """What to pass to Trainer in place of the user's resume_from_checkpoint."""
-        # From a command line it arrives as a word.
-        if given is True or (given in ("True", "true") and not os.path.isdir(given)):
+    def choose(self, given: ResumeRequest) -> ResumeRequest:
+        """Find and verify the checkpoint. Returns what to pass to Trainer in place of the user's request."""
+        if _asks_for_newest(given):
             given, self.folder = True, self._newest_sound()
-        elif isinstance(given, (str, os.PathLike)) and ranks.on_any(os.path.isdir(given)):
+        elif isinstance(given, str | os.PathLike) and ranks.on_any(os.path.isdir(given)):
             self.folder = Path(given)
             heading = f"Cannot resume from {given}. resume_from_checkpoint=True takes the newest sound one."
             tell(*self._errors_in(self.folder), heading=heading, stop=self.trainer.stops_on_damage)
         if self.folder is None:
             return given
-        self.record = ranks.gather(usable_record(self.folder) if ranks.rank() == 0 else None)[0]
+        self.record = ranks.from_first_rank(partial(usable_record, self.folder))
         if self.record and self.record.frozen_layers is not None:
             self.choice = self.record.frozen_layers, self.record.train_every
         return str(self.folder)
 
     def _newest_sound(self) -> Path | None:
-        skipped: dict[Path, list[Finding]] = {}
-        for folder in ranks.gather(checkpoints_in(Path(self.trainer.args.output_dir)))[0][::-1]:
+        """The newest checkpoint that can be resumed, or None if there are none. Raises if all are corrupt."""
+        output_dir = self.trainer.args.output_dir
+        oldest_first = ranks.gather(checkpoints_in(Path(output_dir)))[0]
+        corrupt: dict[Path, Finding] = {}  # each with its first error
+        for folder in reversed(oldest_first):
             if errors := self._errors_in(folder):
-                skipped[folder] = errors
-                continue
-            if ranks.on_any(self.trainer.args.should_save and not _has_state(folder)):
+                corrupt[folder] = errors[0]
+            elif ranks.on_any(self.trainer.args.should_save and not _has_state(folder)):
                 tell(f"{folder.name} holds a model, and no training state to resume from")
-                continue
-            for unsound, reasons in skipped.items():
-                # Out of the way, or rotation would keep it in place of a sound one and a later save would mix with it.
-                message = f"Skipped {unsound.name}: {reasons[0].message} {set_aside_together(self.trainer, unsound)}."
-                tell(Finding("skipped-checkpoint", "warning", f"{message} Resuming from {folder.name}."))
-            return folder
-        reasons = [errors[0] for errors in skipped.values()]
-        tell(*reasons, heading=f"No checkpoint in {self.trainer.args.output_dir} is sound, so none is resumed.")
+            else:
+                self._set_aside(corrupt, resumed=folder)
+                return folder
+        tell(*corrupt.values(), heading=f"No checkpoint in {output_dir} is sound, so none is resumed.")
         return None
 
+    def _set_aside(self, corrupt: dict[Path, Finding], resumed: Path) -> None:
+        """Rename newer corrupt checkpoints. Rotation would keep them over sound ones, and saves would mix with them."""
+        for folder, error in corrupt.items():
+            fate = set_aside_together(self.trainer, folder)
+            message = f"Skipped {folder.name}: {error.message} {fate}. Resuming from {resumed.name}."
+            tell(Finding("skipped-checkpoint", "warning", message))
+
     def _errors_in(self, folder: Path) -> list[Finding]:
-        """Those that would spoil a resume."""
-        trainer = self.trainer
-
-        def verify() -> list[Finding]:
-            if not trainer.verifying or not trainer.args.should_save:
-                return []
-            known = Known(in_run=True, adapter=has_adapters(trainer.model), is_standard=trainer.saves_every_weight)
-            self.verified = Verification(folder, known).run()
-            return [item for item in self.verified.findings if item.severity == "error" or item.code == "not-checked"]
-
-        findings = ranks.pooled(ranks.run_without_timeout(verify))
+        """The errors that would spoil a resume from this folder. If there are none, lesser findings are shown."""
+        findings = ranks.pooled(ranks.run_without_timeout(partial(self._verify, folder)))
         errors = [finding for finding in findings if finding.severity == "error" and not _resumes_despite(finding)]
-        if not errors:
-            fix = "The run resumes all the same, as it would without hf_freeze."
-            tell(
-                *(replace(item, severity="warning", fix=fix) if item.severity == "error" else item for item in findings)
-            )
-        return errors
+        if errors:
+            return errors
+        for finding in findings:
+            if finding.severity == "error":
+                fix = "The run resumes all the same, as it would without hf_freeze."
+                finding = replace(finding, severity="warning", fix=fix)
+            tell(finding)
+        return []
 
-    def before_engine(self) -> None:
-        trainer, frozen = self.trainer, set(frozen_names(self.trainer.model))
-        if self.folder is None or not trainer.engine.resumes_by_itself:
-            return
-        if self.record is not None and set(self.record.frozen) != frozen:
-            raise self._another_frozen_set()
-        # An engine's own files leave out frozen adapters, and in a slim checkpoint all frozen weights.
-        left_out = is_slim(self.folder) or has_adapters(trainer.model)
-        if frozen and not trainer.history.engine_built and not ranks.on_any(not left_out):
-            restore_weights(trainer.model, trainer.expected_weights(), self.folder, frozen)
-
-    def _another_frozen_set(self) -> FreezeError:
-        now, then = set(frozen_names(self.trainer.model)), set(self.record.frozen if self.record else ())
-        differences = (
-            f"Frozen only then: {some(sorted(then - now)) or 'none'}. Only now: {some(sorted(now - then)) or 'none'}."
-        )
-        if now == then:
-            differences = (
-                "The same weights are frozen, so the model has others that train, as with or without untie_head."
-            )
-        n, train_every = self.choice or (None, 1)
-        spacing = f", and train_every {train_every}" if train_every > 1 else ""
-        layers = "" if n is None else f" (freeze_top_layers was {n}{spacing})"
-        return FreezeError(
-            f"{self.folder} was saved with another frozen set, so its optimizer state belongs to other weights. "
-            f"{differences} Resume with the same options{layers}, or start a new run from it with from_pretrained()."
-        )
-
-    @property
-    def thawed_earlier(self) -> set[str]:
-        """What trained when the checkpoint was saved, and is frozen now or was to be."""
-        selection = self.trainer.history.selection
-        frozen = {*frozen_names(self.trainer.model), *(selection.requested if selection else ())}
-        return frozen.difference(self.record.frozen) if self.record else set()
+    def _verify(self, folder: Path) -> list[Finding]:
+        """This rank's errors about the folder, and its notes of what could not be checked."""
+        trainer = self.trainer
+        if not trainer.verifying or not trainer.args.should_save:
+            return []
+        known = Known(in_run=True, adapter=has_adapters(trainer.model), is_standard=trainer.saves_every_weight)
+        self.verified = Verification(folder, known).run()
+        return [item for item in self.verified.findings if item.severity == "error" or item.code == "not-checked"]
 
     @ranks.failing_together()
     def restore_renamed(self, folder: str) -> None:
@@ -138,57 +116,129 @@ class Resume:
         if restored:
             tell(f"restored {restored} tensors of {path.name} that Trainer missed, being under other names")
 
-    def load_best(self, load: Callable[[], None]) -> None:
-        load()
-        self.restore_renamed(self.trainer.state.best_model_checkpoint)
+    def before_engine(self) -> None:
+        """For DeepSpeed and FSDP, which load their own files: check the frozen set, and load what those files lack."""
+        trainer = self.trainer
+        if self.folder is None or not trainer.engine.resumes_by_itself:
+            return
+        frozen = set(frozen_names(trainer.model))
+        if self.record is not None and set(self.record.frozen) != frozen:
+            raise self._another_frozen_set()
+        if not frozen or trainer.history.engine_built:
+            return
+        # An engine's own files leave out frozen adapters, and in a slim checkpoint all frozen weights.
+        has_them_itself = not (is_slim(self.folder) or has_adapters(trainer.model))
+        if not ranks.on_any(has_them_itself):
+            restore_weights(trainer.model, trainer.expected_weights(), self.folder, frozen)
 
-    def load_engine(self, load: Callable[..., None], wrapped: Any, folder: str, *args: Any, **kwargs: Any) -> None:
+    def load_engine(self, load: Step, wrapped: nn.Module, folder: str, *args: Any, **kwargs: Any) -> None:
+        """Wraps DeepSpeed's load, which must not insist on the frozen weights of a slim checkpoint."""
         as_usual = partial(load, wrapped, folder, *args, **kwargs)
         if ranks.on_any(is_slim(Path(folder))):
             return self.trainer.engine.load_slim(wrapped, Path(folder), as_usual)
         return as_usual()
 
-    def load_optimizer(self, load: Callable[..., None], folder: str | None) -> None:
-        """Its state goes by position, so it must hold the weights that it held then, whichever of them train now."""
+    def load_optimizer(self, load: Step, folder: str | None) -> None:
+        """Wraps the optimizer's load. Its state goes by position, so it must hold the weights that it held then."""
         trainer, optimizer = self.trainer, self.trainer.optimizer
         if folder is None:
             return load(folder)
         trainer.engine.before_optimizer_load(optimizer)
-        while True:
-            try:
-                load(folder)
-                break
-            except ValueError as error:
-                if "parameter group" not in str(error):
-                    raise
-                if not trainer.history.pruned.restore(optimizer):
-                    raise self._another_frozen_set() from error
+        while not _loads_without_size_mismatch(load, folder):
+            # The run that saved it may have had frozen weights in its optimizer, so try again with them.
+            if not trainer.history.pruned.restore(optimizer):
+                raise self._another_frozen_set()
+
         if self.record and not trainer.engine.resumes_by_itself and optimizer.state:
-            weights, held = parameters_by_name(trainer.model), {w for g in optimizer.param_groups for w in g["params"]}
-            if any(weights[name] not in held for name in self.thawed_earlier):
+            weights = parameters_by_name(trainer.model)
+            optimized = {weight for group in optimizer.param_groups for weight in group["params"]}
+            if any(weights[name] not in optimized for name in self.thawed_earlier):
                 raise self._another_frozen_set()
         return None
 
+    @property
+    def thawed_earlier(self) -> set[str]:
+        """The weights that trained when the checkpoint was saved, and are frozen now or were to be."""
+        if self.record is None:
+            return set()
+        frozen = set(frozen_names(self.trainer.model))
+        if selection := self.trainer.history.selection:
+            frozen.update(selection.requested)
+        return frozen.difference(self.record.frozen)
+
     @ranks.tolerating_together("The check of the resume")
     def confirm(self) -> None:
-        """Once the engine has loaded: are the weights in memory those on disk?"""
-        if self.folder is None or not self.trainer.verifying:
-            return
-        tell(*ranks.pooled(self._not_restored()))
+        """Once all is loaded, stop the run if the weights in memory are not those on disk."""
+        if self.folder is not None and self.trainer.verifying:
+            tell(*ranks.pooled(self._not_restored()))
 
     def _not_restored(self) -> list[Finding]:
+        """An error that names the weights which differ from the checkpoint's, if any do."""
         start, expected = self.trainer.history.start, self.trainer.history.expected
         if self.verified is None or start is None or expected is None or self.trainer.saves_its_own_way:
             return []
-        tensors = self.verified.tensors
-        wrong = [g.names[0] for g in expected.groups(tensors) if matches(g, tensors, start.fingerprints, True) is False]
+        tensors, wrong = self.verified.tensors, []
+        for group in expected.groups(tensors):
+            if matches(group, tensors, start.fingerprints, True) is False:  # None means that it cannot be told
+                wrong.append(group.names[0])
+        if not wrong:
+            return []
         message = f"{len(wrong)} weights ({some(wrong)}) were not restored from {self.folder}."
         fix = "Load the model with from_pretrained() from that checkpoint, and then resume."
-        return [Finding("not-restored", "error", message, fix)] if wrong else []
+        return [Finding("not-restored", "error", message, fix)]
+
+    def load_best(self, load: Step) -> None:
+        """Wraps the load for load_best_model_at_end."""
+        load()
+        self.restore_renamed(self.trainer.state.best_model_checkpoint)
+
+    def _another_frozen_set(self) -> FreezeError:
+        """The error for a checkpoint whose optimizer state belongs to other weights."""
+        now = set(frozen_names(self.trainer.model))
+        then = set(self.record.frozen if self.record else ())
+        if now == then:
+            difference = (
+                "The same weights are frozen, so the model has others that train, as with or without untie_head."
+            )
+        else:
+            only_then, only_now = some(sorted(then - now)) or "none", some(sorted(now - then)) or "none"
+            difference = f"Frozen only then: {only_then}. Only now: {only_now}."
+        return FreezeError(
+            f"{self.folder} was saved with another frozen set, so its optimizer state belongs to other weights. "
+            f"{difference} Resume with the same options{_recorded(self.choice)}, or start a new run from it with "
+            "from_pretrained()."
+        )
+
+
+def _recorded(choice: Choice | None) -> str:
+    """The N and the spacing that a checkpoint was saved with, as an aside in a sentence."""
+    if choice is None:
+        return ""
+    n, train_every = choice
+    if train_every > 1:
+        return f" (freeze_top_layers was {n}, and train_every {train_every})"
+    return f" (freeze_top_layers was {n})"
+
+
+def _asks_for_newest(given: ResumeRequest) -> bool:
+    """Whether the request is True. From a command line that arrives as a word."""
+    is_the_word = isinstance(given, str) and given in ("True", "true") and not os.path.isdir(given)
+    return given is True or is_the_word
+
+
+def _loads_without_size_mismatch(load: Step, folder: str) -> bool:
+    """Load the optimizer's state. False if its groups have other sizes than the optimizer's."""
+    try:
+        load(folder)
+    except ValueError as error:
+        if "parameter group" not in str(error):
+            raise
+        return False
+    return True
 
 
 def _has_state(folder: Path) -> bool:
-    """If that cannot be told, Trainer is left to try."""
+    """Whether the folder has Trainer's state. If that cannot be told, Trainer is left to try."""
     try:
         return (folder / TRAINER_STATE).exists()
     except OSError:
@@ -196,7 +246,7 @@ def _has_state(folder: Path) -> bool:
 
 
 def _resumes_despite(finding: Finding) -> bool:
-    """Trainer loads into the model that it has, and reads no tokenizer."""
+    """Whether this error is harmless to a resume. Trainer loads into the model that it has, and reads no tokenizer."""
     path = Path(finding.file or "")
     if finding.code == "missing-file" and is_optional_for_resume(path):
         return True

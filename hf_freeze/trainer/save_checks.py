@@ -3,39 +3,39 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from ..checkpoints.fingerprints import take_fingerprints
 from ..checkpoints.fresh_save import FilesBefore, verify_and_record
 from ..checkpoints.layout import is_checkpoint_name
-from ..checkpoints.record import Record
+from ..checkpoints.record import Record, usable_record
 from ..checkpoints.values import Fingerprints
 from ..checkpoints.verify import Known
 from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
 from ..models.adapters import belongs_to_adapter, has_adapters, is_read_by_save
 from ..models.tree import frozen_names, parameters_by_name
-from ..storage.streamed_model import streamer_of
 from .managed import ManagedTrainer
 
 COMPARISON = "Comparing saves with the model in memory"
 
 
 def live_fingerprints(trainer: ManagedTrainer, refresh: bool = False) -> Fingerprints:
-    """Those of the weights in memory, or none if they cannot be taken. If the weights are sharded, all ranks call it.
+    """The fingerprints of the weights in memory, or none if that fails. If they are sharded, all ranks call it.
 
     `refresh` reads the model's names and shapes again first.
     """
-    model, is_sharded = trainer.model, trainer.engine.shards_weights
+    is_sharded = trainer.engine.shards_weights
 
     def take() -> Fingerprints:
-        trainer.engine.reshard(model)
+        trainer.engine.reshard(trainer.model)
         expected = trainer.expected_weights(refresh=True) if refresh else trainer.history.expected
         # Where there is none, an earlier failure has been reported.
-        is_unknown = ranks.on_any(expected is None) if is_sharded else expected is None
-        if is_unknown or expected is None:
+        is_unknown_anywhere = is_sharded and ranks.on_any(expected is None)
+        if is_unknown_anywhere or expected is None:
             return {}
-        return take_fingerprints(model, expected, is_sharded, _streamed_base(model))
+        return take_fingerprints(_weights_to_compare(trainer), expected, is_sharded, trainer.held_weights.source_of)
 
     if is_sharded:
         return ranks.result_on_all_or_none(COMPARISON, take) or {}
@@ -44,28 +44,45 @@ def live_fingerprints(trainer: ManagedTrainer, refresh: bool = False) -> Fingerp
     return {}
 
 
-def _streamed_base(model: Any) -> set[Any]:
-    """An adapter's save holds none of it, and reading it through may take minutes."""
-    streamer = streamer_of(model) if has_adapters(model) else None
-    weights = parameters_by_name(model).items() if streamer else ()
-    return {w for name, w in weights if not belongs_to_adapter(model, name)}.intersection(
-        streamer.weights if streamer else ()
-    )
+def _weights_to_compare(trainer: ManagedTrainer) -> dict[str, torch.Tensor]:
+    """All weights but an adapter's streamed base: its save holds none of that, and reading it may take minutes."""
+    model, weights = trainer.model, parameters_by_name(trainer.model)
+    if not has_adapters(model):
+        return weights
+    streamed = set(trainer.held_weights.streamed_weights)
+    return {name: w for name, w in weights.items() if w not in streamed or belongs_to_adapter(model, name)}
+
+
+def errors_among(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
 
 
 def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -> None:
-    stop = trainer.stops_on_damage
-    tell(*[Finding("corrupt-save", "warning", heading)] * (not stop), *errors, heading=heading, stop=stop)
+    """Stop the run with these errors, or show them as warnings if the user has asked for that."""
+    if trainer.stops_on_damage:
+        tell(*errors, heading=heading)
+    else:
+        tell(Finding("corrupt-save", "warning", heading), *errors, stop=False)
 
 
 def record_of(trainer: ManagedTrainer) -> Record:
+    """The record of what is frozen now, with no digests yet."""
     record, selection = Record(frozen=frozen_names(trainer.model)), trainer.history.selection
-    return replace(record, frozen_layers=selection.n, train_every=selection.train_every) if selection else record
+    if selection is None:
+        return record
+    return replace(record, frozen_layers=selection.n, train_every=selection.train_every)
+
+
+def is_verified(folder: Path) -> bool:
+    """Whether the check of a save that has just been made ran to its end. Only then does the record get digests."""
+    record = usable_record(folder)
+    return record is not None and bool(record.digests)
 
 
 def verify_save(
     trainer: ManagedTrainer, folder: Path, known: Known, before: FilesBefore, with_config: bool = True
 ) -> list[Finding]:
+    """Verify what this rank has just saved, and write the record. It asks no other rank anything."""
     engine = trainer.engine
     # On other nodes, an engine that shards the weights has none to write.
     has_weights = ranks.rank() == 0 or not engine.shards_weights
@@ -79,18 +96,21 @@ def verify_save(
         is_foreign=lambda path: before.is_untouched(path) or engine.writes_later(path),
         expected=trainer.history.expected,
     )
+    may_skip_weights = engine.resumes_by_itself or not known.is_standard
+    with_config = with_config and trainer.saves_every_weight
     with tolerating_failure(f"The check of {folder}"):
-        may_skip_weights = engine.resumes_by_itself or not known.is_standard
-        return verify_and_record(
-            folder, known, before, record_of(trainer), may_skip_weights, with_config and trainer.saves_every_weight
-        )
+        return verify_and_record(folder, known, before, record_of(trainer), may_skip_weights, with_config)
     return []
 
 
 def with_frozen_adapters(trainer: ManagedTrainer) -> AbstractContextManager[None]:
-    """Trainer has an engine gather a PEFT model without its frozen weights, and so without the adapters we froze."""
-    ours = trainer.history.were_trainable
-    if not (ours and has_adapters(trainer.model) and trainer.wrapped is not trainer.model):
+    """A context in which an engine's save of a PEFT model includes the adapters that we froze.
+
+    Trainer has an engine gather such a model without any of its frozen weights.
+    """
+    frozen_by_us = trainer.history.were_trainable
+    has_engine = trainer.wrapped is not trainer.model
+    if not (frozen_by_us and has_engine and has_adapters(trainer.model)):
         return nullcontext()
-    base = (name for name in frozen_names(trainer.model, aliases=True) if not is_read_by_save(name))
-    return trainer.engine.gathering_without(trainer.wrapped, set(base) - ours)
+    unneeded = {name for name in frozen_names(trainer.model, aliases=True) if not is_read_by_save(name)}
+    return trainer.engine.gathering_without(trainer.wrapped, unneeded - frozen_by_us)

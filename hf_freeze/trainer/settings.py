@@ -2,8 +2,12 @@
 
 import math
 import os
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
 
 from ..config.settings import RunSettings, known_arguments, truth
 from ..config.sources import SettingsAndFindings
@@ -11,17 +15,23 @@ from ..engines import ranks
 from ..planning import hardware
 from .internals import TrainerAccess
 
+_MEMORY_SAVERS = {"liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy"}
+
 
 def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
-    args = trainer.args
-    patchers = _memory_savers(trainer)
+    """The settings that the run really has, and what was found wrong while its engine's config was read."""
+    args, arguments = trainer.args, _arguments(trainer)
+    patchers = _libraries_that_patched(trainer.model)
+    if "liger_kernel" in patchers:
+        arguments["use_liger_kernel"] = True
+    is_packed = getattr(args, "packing", False) or getattr(args, "padding_free", False)
     settings = RunSettings(
-        _arguments(trainer) | ({"use_liger_kernel": True} if "liger_kernel" in patchers else {}),
+        arguments,
         world_size=args.world_size,
         data_parallel=args.n_gpu > 1,
         ranks_per_machine=ranks.on_this_machine(),
-        checkpointed_by_hand=_checkpointed_by_hand(trainer),
-        padded=not any(getattr(args, name, False) for name in ("packing", "padding_free")),
+        checkpointed_by_hand=_partial_checkpointing(trainer.model),
+        padded=not is_packed,
         chunked_loss=trainer.chunks_its_loss,
         old_gpu=hardware.is_old_gpu(args.device),
         not_modelled=tuple(sorted(patchers - {"liger_kernel"})),
@@ -36,6 +46,7 @@ def wishes_for_fsdp(trainer: TrainerAccess) -> bool:
 
 
 def _arguments(trainer: TrainerAccess) -> dict[str, Any]:
+    """The TrainingArguments, corrected by what the model, the optimizer and the scheduler show."""
     arguments = known_arguments(trainer.args)
     if any(getattr(module, "gradient_checkpointing", False) is True for module in trainer.model.modules()):
         arguments["gradient_checkpointing"] = True
@@ -43,31 +54,46 @@ def _arguments(trainer: TrainerAccess) -> dict[str, Any]:
     arguments["torch_compile"] = trainer.is_compiled
     if trainer.own_scheduler is not None or trainer.makes_own_scheduler:
         del arguments["lr_scheduler_type"]
-    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-    with suppress(Exception):  # An optimizer of the user's own may be anything.
-        if optimizer is not None and not trainer.engine.casts_weights:
-            kind, group = type(optimizer).__name__.lower(), optimizer.param_groups[0]
-            is_torch_adam = kind in ("adam", "adamw") and type(optimizer).__module__.startswith("torch.")
-            arguments["optim"] = "adamw_torch" + "_fused" * bool(group.get("fused")) if is_torch_adam else kind
-            arguments["learning_rate"] = float(group.get("initial_lr") or group.get("lr") or 0)
-            arguments |= {"adam_epsilon": group["eps"]} if is_torch_adam else {}
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's wrapper
+    if optimizer is not None and not trainer.engine.casts_weights:
+        with suppress(Exception):  # an optimizer of the user's own may be anything
+            arguments |= _optimizer_arguments(optimizer)
     return arguments
 
 
-def _checkpointed_by_hand(trainer: TrainerAccess) -> tuple[bool, ...]:
-    flags: dict[type, list[bool]] = {}
-    for module in (module for module in trainer.model.modules() if "gradient_checkpointing" in vars(module)):
-        flags.setdefault(type(module), []).append(bool(module.gradient_checkpointing))
-    return next((tuple(each) for each in flags.values() if any(each) and not all(each)), ())
+def _optimizer_arguments(optimizer: Optimizer) -> dict[str, Any]:
+    """The TrainingArguments that would have made this optimizer."""
+    kind, group = type(optimizer).__name__.lower(), optimizer.param_groups[0]
+    arguments = {"optim": kind, "learning_rate": float(group.get("initial_lr") or group.get("lr") or 0)}
+    if kind in ("adam", "adamw") and type(optimizer).__module__.startswith("torch."):
+        arguments["optim"] = "adamw_torch_fused" if group.get("fused") else "adamw_torch"
+        arguments["adam_epsilon"] = group["eps"]
+    return arguments
 
 
-def _memory_savers(trainer: TrainerAccess) -> set[str]:
-    """The libraries among these that have patched the model."""
-    homes = (getattr(module.forward, "__module__", None) or "" for module in trainer.model.modules())
-    return {home.partition(".")[0] for home in homes} & {"liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy"}
+def _partial_checkpointing(model: nn.Module) -> tuple[bool, ...]:
+    """For each layer, whether it is checkpointed, if only some are. Otherwise nothing."""
+    flags_by_class = defaultdict(list)
+    for module in model.modules():
+        if "gradient_checkpointing" in vars(module):
+            flags_by_class[type(module)].append(bool(module.gradient_checkpointing))
+    for flags in flags_by_class.values():
+        if any(flags) and not all(flags):
+            return tuple(flags)
+    return ()
+
+
+def _libraries_that_patched(model: nn.Module) -> set[str]:
+    """The memory-saving libraries from which some module of the model has its forward."""
+    packages = set()
+    for module in model.modules():
+        home = getattr(module.forward, "__module__", None) or ""
+        packages.add(home.partition(".")[0])
+    return packages & _MEMORY_SAVERS
 
 
 def _total_steps(trainer: TrainerAccess) -> int | None:
+    """The number of optimizer steps in the run, or None if the data set has no length."""
     args = trainer.args
     if args.max_steps > 0:
         return int(args.max_steps)
@@ -75,4 +101,5 @@ def _total_steps(trainer: TrainerAccess) -> int | None:
         batches = math.ceil(len(trainer.dataset) / (args.train_batch_size * args.world_size))
     except Exception:
         return None
-    return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
+    steps_per_epoch = math.ceil(batches / args.gradient_accumulation_steps)
+    return math.ceil(args.num_train_epochs * steps_per_epoch)

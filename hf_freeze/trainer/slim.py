@@ -1,83 +1,112 @@
 """slim_checkpoints under Trainer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from ..checkpoints.scanner import Scanner
 from ..checkpoints.slim import SharedShards, is_shared, why_not_slim
-from ..checkpoints.values import Fingerprints, matches_in_order
+from ..checkpoints.values import Fingerprint, Fingerprints, matches_in_order
 from ..checkpoints.verify import Verification
 from ..engines import ranks
 from ..findings import Finding, tell
 from ..models.tree import frozen_names, unwrapped
+from .internals import Step
 from .managed import ManagedTrainer
 from .settings import describe_run
 
 
 def slim_saves(trainer: ManagedTrainer) -> "SlimSaves | None":
+    """None unless slim checkpoints were asked for and can be had. If they cannot, a warning says why."""
     if not (trainer.freezing and trainer.freezing.slim_checkpoints):
         return None
+    if obstacle := _obstacle(trainer):
+        tell(Finding("slim", "warning", f"Checkpoints are saved in full, not slim: {obstacle}."))
+        return None
+    return SlimSaves(trainer)
+
+
+def _obstacle(trainer: ManagedTrainer) -> str | None:
+    """Why this run's checkpoints cannot be slim, or None."""
     args = trainer.args
-    obstacles = {
-        "nothing is frozen": not frozen_names(trainer.model),
-        "this Trainer saves its own way": trainer.saves_its_own_way,
-        "save_safetensors is off": not getattr(args, "save_safetensors", True),
-        'a push never deletes files, so their shards would stay on the Hub (hub_strategy="end" pushes none)': (
-            args.push_to_hub and args.hub_strategy != "end"
-        ),
-    }
-    if reason := next(filter(obstacles.get, obstacles), why_not_slim(trainer.model, describe_run(trainer)[0])):
-        tell(Finding("slim", "warning", f"Checkpoints are saved in full, not slim: {reason}."))
-    return None if reason else SlimSaves(trainer)
+    if not frozen_names(trainer.model):
+        return "nothing is frozen"
+    if trainer.saves_its_own_way:
+        return "this Trainer saves its own way"
+    if not getattr(args, "save_safetensors", True):
+        return "save_safetensors is off"
+    if args.push_to_hub and args.hub_strategy != "end":
+        return 'a push never deletes files, so their shards would stay on the Hub (hub_strategy="end" pushes none)'
+    settings, _findings = describe_run(trainer)
+    return why_not_slim(trainer.model, settings)
 
 
 class SlimSaves:
-    def __init__(self, trainer: ManagedTrainer) -> None:
-        self.trainer, self.shards = trainer, SharedShards()
-        self.in_shards: object = None
+    """Writes the frozen weights into shards of their own, once, and links those into later checkpoints."""
 
-    def _frozen(self, fingerprints: Fingerprints) -> object:
-        return fingerprints and {name: fingerprints.get(name) for name in frozen_names(self.trainer.model)}
+    def __init__(self, trainer: ManagedTrainer) -> None:
+        self.trainer = trainer
+        self._shards = SharedShards()
+        self._in_shards: dict[str, Fingerprint | None] | None = None  # the frozen weights as the shards have them
 
     def begin(self, fingerprints: Fingerprints, resumed: Verification | None) -> None:
-        """Shards are taken over only if they were just verified, and hold what is now frozen, in the same dtype."""
+        """Note the frozen weights at the start, and take over a resumed checkpoint's shards. All ranks call it."""
+        ranks.run_without_timeout(partial(self._adopt_shards, resumed, fingerprints))
+        self._in_shards = self._of_frozen(fingerprints)
 
-        def adopt() -> None:
-            if resumed is None:
-                return
-            expected, tensors = self.trainer.expected_weights(), resumed.tensors
-            groups = expected.groups(key for key in tensors if is_shared(tensors[key].tensor.path))
-            names = {expected.first_name[name] for group in groups for name in group.names}
-            is_same = all(matches_in_order(group, tensors, fingerprints) for group in groups)
-            if is_same and names == set(frozen_names(self.trainer.model)):
-                self.shards.adopt(resumed.path, resumed.scanner)
-
-        ranks.run_without_timeout(adopt)
-        self.in_shards = self._frozen(fingerprints)
+    def _adopt_shards(self, resumed: Verification | None, fingerprints: Fingerprints) -> None:
+        """Take them over only if they were just verified, and hold what is now frozen, in the same dtype."""
+        if resumed is None:
+            return
+        expected, tensors = self.trainer.expected_weights(), resumed.tensors
+        groups = expected.groups(key for key in tensors if is_shared(tensors[key].tensor.path))
+        names = {expected.first_name[name] for group in groups for name in group.names}
+        has_same_values = all(matches_in_order(group, tensors, fingerprints) for group in groups)
+        if has_same_values and names == set(frozen_names(self.trainer.model)):
+            self._shards.adopt(resumed.path, resumed.scanner)
 
     def checkpoint(self, folder: Path) -> AbstractContextManager[None]:
+        """A context for a whole checkpoint, in which the engine leaves the frozen weights out of its own files."""
         frozen = set(frozen_names(self.trainer.model, aliases=True))
         return self.trainer.engine.saving_slim(self.trainer.wrapped, frozen, folder)
 
     @contextmanager
-    def weights(self, folder: Path, now: Fingerprints, scanner: Scanner) -> Iterator[None]:
-        trainer, frozen = self.trainer, set(frozen_names(self.trainer.model, aliases=True))
-        can_link = ranks.run_without_timeout(
-            lambda: not trainer.args.should_save or self.shards.can_link_into(folder, scanner)
-        )
-        # A callback may have thawed or frozen more, or written to a frozen weight.
-        before, self.in_shards = self.in_shards, self._frozen(now)
-        afresh = ranks.on_any(not (can_link and now) or before != self.in_shards)
+    def weights(self, folder: Path, live: Fingerprints, scanner: Scanner) -> Iterator[None]:
+        """A context for the checkpoint's save_model(), which then writes only what is not in the shared shards."""
+        trainer = self.trainer
+        frozen = set(frozen_names(trainer.model, aliases=True))
+        afresh = self._must_write_frozen(folder, live, scanner)
 
-        def write_model(write: Callable[..., None], folder: str, state_dict: Any = None) -> None:
+        def write_model(write: Step, output_dir: str, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+            def write_part(part: dict[str, torch.Tensor]) -> None:
+                write(output_dir, state_dict=part)
+
             if trainer.args.should_save:
                 state = unwrapped(trainer.model).state_dict() if state_dict is None else state_dict
-                self.shards.save(
-                    Path(folder), lambda part: write(folder, state_dict=part), state, frozen, afresh, scanner
-                )
+                self._shards.save(Path(output_dir), write_part, state, frozen, afresh, scanner)
 
-        gathering = nullcontext() if afresh else trainer.engine.gathering_without(trainer.wrapped, frozen)
-        with trainer.around(write_model=write_model), gathering:
+        with trainer.around(write_model=write_model), ExitStack() as undo:
+            if not afresh:
+                undo.enter_context(trainer.engine.gathering_without(trainer.wrapped, frozen))
             yield
+
+    def _must_write_frozen(self, folder: Path, live: Fingerprints, scanner: Scanner) -> bool:
+        """Whether, on any rank, the shards are missing or damaged, or no longer hold what is frozen."""
+
+        def can_link() -> bool:
+            return not self.trainer.args.should_save or self._shards.can_link_into(folder, scanner)
+
+        is_linkable = ranks.run_without_timeout(can_link)
+        # A callback may have thawed or frozen more, or written to a frozen weight.
+        before, self._in_shards = self._in_shards, self._of_frozen(live)
+        is_unchanged = before is not None and before == self._in_shards
+        return ranks.on_any(not (is_linkable and is_unchanged))
+
+    def _of_frozen(self, fingerprints: Fingerprints) -> dict[str, Fingerprint | None] | None:
+        """The fingerprints of the weights that are frozen now, or None if none could be taken."""
+        if not fingerprints:
+            return None
+        return {name: fingerprints.get(name) for name in frozen_names(self.trainer.model)}

@@ -1,6 +1,6 @@
 """What the freeze keeps in the model while it trains, and what it checks at each step."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,76 +17,103 @@ from ..freezing.selection import Selection
 from ..freezing.thaws import ThawWatch
 from ..freezing.towers import towers_in_step
 from ..models.patching import around
+from .internals import Step
 from .managed import ManagedTrainer
 
 
 class FrozenSteps:
+    """The freeze's hooks and checks for one training loop. All are taken out when `undo` closes."""
+
+    thaws: ThawWatch
+
     def __init__(self, trainer: ManagedTrainer, selection: Selection, undo: ExitStack) -> None:
         """All ranks call it, before the engine is built, while the shapes are still there to read."""
         self.trainer, self.selection, self.undo = trainer, selection, undo
-        self.counts = {name: getattr(selection, name) for name in ("frozen_parameters", "trainable_parameters")}
         self.audit: GradientAudit | None = None
+        self._has_logged_counts = False
         find_experts = partial(find_expert_blocks, trainer.model, selection.stack)
         self.experts = ranks.result_on_all_or_none("The search for experts", find_experts) or []
-        self.twins = ranks.result_on_all_or_none(
-            "Reading the head", lambda: TwinTokens(trainer.model, trainer.tokenizer)
-        )
+        read_head = partial(TwinTokens, trainer.model, trainer.tokenizer)
+        self.twins = ranks.result_on_all_or_none("Reading the head", read_head)
 
     def install_hooks(self) -> None:
-        trainer, selection, undo = self.trainer, self.selection, self.undo
-        model, engine, layers = trainer.model, trainer.engine, stack_layers(trainer.model, selection)
-        if 0 < selection.n < len(layers) and not selection.trainable_upstream:
-            undo.enter_context(engine.backward_ends_at(layers[selection.n]))
-        if engine.shards_weights and ranks.world_size() > 1:
-            undo.enter_context(towers_in_step(model, selection.stack, trainer.args.device))
-        overrides = engine.checkpoint_overrides(trainer.wrapped)
-        hooks: list[Any] = [BackwardStop(model, selection.stack, overrides)] if selection.frozen else []
-        if ranks.world_size() > 1 and engine.needs_every_gradient(trainer.wrapped):
-            hooks += give_every_expert_a_gradient(model, self.experts)
-        # A weight that is thawed later is not in an engine's buckets, so there it stays out of the optimizer too.
-        history, pruned = trainer.history, None if engine.fixes_what_trains else trainer.history.pruned
-        self.thaws = ThawWatch(model, selection, history.were_trainable, trainer.optimizer, pruned)
-        for hook in [*hooks, self.thaws]:
-            undo.callback(hook.remove)
-        if self.thaws.freezes_again:
-            undo.enter_context(around(trainer.accelerator, "backward", self._backward))
+        """Once the engine is built: stop backward, keep the ranks in step, and watch for thawed weights."""
+        self._stop_backward()
+        self._keep_ranks_in_step()
+        self._watch_for_thaws()
 
-    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A frozen layer that is recomputed must be as it was in forward, though PEFT has thawed its adapters since."""
+    def _stop_backward(self) -> None:
+        trainer, selection = self.trainer, self.selection
+        layers = stack_layers(trainer.model, selection)
+        if 0 < selection.n < len(layers) and not selection.trainable_upstream:
+            self.undo.enter_context(trainer.engine.backward_ends_at(layers[selection.n]))
+        if selection.frozen:
+            overrides = trainer.engine.checkpoint_overrides(trainer.wrapped)
+            self.undo.callback(BackwardStop(trainer.model, selection.stack, overrides).remove)
+
+    def _keep_ranks_in_step(self) -> None:
+        """Make ranks issue the same collectives, though only some have an image or choose an expert."""
+        trainer = self.trainer
+        if ranks.world_size() == 1:
+            return
+        if trainer.engine.shards_weights:
+            self.undo.enter_context(towers_in_step(trainer.model, self.selection.stack, trainer.args.device))
+        if trainer.engine.needs_every_gradient(trainer.wrapped):
+            for hook in give_every_expert_a_gradient(trainer.model, self.experts):
+                self.undo.callback(hook.remove)
+
+    def _watch_for_thaws(self) -> None:
+        trainer, history = self.trainer, self.trainer.history
+        # A weight that is thawed later is not in an engine's buckets, so there it stays out of the optimizer too.
+        pruned = None if trainer.engine.fixes_what_trains else history.pruned
+        self.thaws = ThawWatch(trainer.model, self.selection, history.were_trainable, trainer.optimizer, pruned)
+        self.undo.callback(self.thaws.remove)
+        if self.thaws.freezes_again:
+            self.undo.enter_context(around(trainer.accelerator, "backward", self._freeze_again_before))
+
+    def _freeze_again_before(self, backward: Step, *args: Any, **kwargs: Any) -> Any:
+        """Wraps backward. A recomputed layer must be as in forward, though PEFT has thawed its adapters since."""
         self.thaws.check()
         return backward(*args, **kwargs)
 
     def start_audit(self, thawed_earlier: Collection[str]) -> None:
-        """All ranks call it. A run that resumes may thaw again at once what it had thawed before."""
+        """Audit the engine now, and the gradients at the first step. All ranks call it.
+
+        `thawed_earlier` are the weights that a resumed run had thawed, and may thaw again at once.
+        """
         self.audit = ranks.result_on_all_or_none("The audit", partial(self._audit_engine, thawed_earlier))
 
     def _audit_engine(self, thawed_earlier: Collection[str]) -> GradientAudit:
         """Audit the built engine, and return what will audit the first gradients."""
-        trainer, requested = self.trainer, self.selection.requested
-        selection = replace(self.selection, requested=tuple(name for name in requested if name not in thawed_earlier))
+        trainer = self.trainer
+        must_stay_frozen = tuple(name for name in self.selection.requested if name not in thawed_earlier)
+        selection = replace(self.selection, requested=must_stay_frozen)
         parts = model_parts(trainer.model, selection)
         tell(*ranks.pooled(audit_engine(trainer.engine, trainer.wrapped, trainer.optimizer, parts, selection)))
         audit = GradientAudit(trainer.model, selection, self.experts)
         self.undo.callback(audit.remove)
         return audit
 
-    def before_batch(self, labels: Any) -> None:
+    def before_batch(self, labels: object) -> None:
+        """Look for thawed weights, and for labels that the frozen head cannot tell apart."""
         self.thaws.check()
-        twins, self.twins = self.twins, None
+        twins, self.twins = self.twins, None  # if the search fails, it is not tried again
         if twins is not None:
             with tolerating_failure("The search for twin tokens"):
                 twins.look_at(labels)
                 self.twins = twins
 
     def audit_first_gradients(self) -> None:
-        """All ranks call it, at every step. It acts at the first."""
+        """Conclude the audit of the gradients. All ranks call it, at every step, and it acts at the first."""
         audit, self.audit = self.audit, None
         if audit is not None:
             with ranks.tolerating_together("The audit of the first gradients"):
                 tell(*ranks.pooled(audit.conclude(self.thaws.on_purpose)))
 
-    def add_counts(self, logs: dict[str, Any]) -> None:
-        # To the first entry with a loss, because scripts expect every entry to have one.
-        if {"loss", "train_loss"} & logs.keys():
-            logs |= self.counts
-            self.counts = {}
+    def add_counts(self, logs: dict[str, float]) -> None:
+        """Add the numbers of frozen and trainable parameters to the first log entry that has a loss."""
+        # Not as an entry of their own, because scripts expect every entry to have a loss.
+        if not self._has_logged_counts and ("loss" in logs or "train_loss" in logs):
+            logs["frozen_parameters"] = self.selection.frozen_parameters
+            logs["trainable_parameters"] = self.selection.trainable_parameters
+            self._has_logged_counts = True

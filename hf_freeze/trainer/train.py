@@ -1,9 +1,11 @@
 """One call of train(), from top to bottom. Each step of Trainer's that it wraps is here, or in prefix_steps."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
+import torch
+from torch import nn
 from transformers import TrainerCallback
 
 from ..checkpoints.divergence import DivergenceWatch
@@ -11,35 +13,39 @@ from ..engines import ranks
 from ..findings import tell
 from ..schedule.runner import labels_of
 from .advice import Advice
+from .internals import Step
 from .managed import ManagedTrainer
 from .prefix_steps import PrefixSteps
-from .resume import Resume
+from .resume import Resume, ResumeRequest
 from .saves import CheckpointSaves
 from .setup import ModelSetup
 from .steps import FrozenSteps
+from .summary import RunSummary
 
 T = TypeVar("T")
-Step = Callable[..., Any]
 
 
 class TrainCall(TrainerCallback):
-    """A method with an `original` wraps the step of that name (see `internals.STEPS`); the others are events."""
+    """A method with an `original` wraps the step of that name (see `internals.STEPS`); those named on_* are events."""
 
     def __init__(self, trainer: ManagedTrainer) -> None:
-        self.trainer, self.setup, self.resume = trainer, ModelSetup(trainer), Resume(trainer)
+        self.trainer = trainer
+        self.setup = ModelSetup(trainer)
+        self.resume = Resume(trainer)
         self.advice = Advice(self.setup)
+        self.summary = RunSummary(trainer.args.device)
+        # These are made when Trainer enters its loop, and only if the run has asked for them.
         self.saves: CheckpointSaves | None = None
         self.steps: FrozenSteps | None = None
         self.prefix: PrefixSteps | None = None
+        self.divergence = DivergenceWatch()
 
-    def _wrapping(self, *steps: str) -> Any:
-        return self.trainer.around(**{step: getattr(self, step) for step in steps})
-
-    def run(self, train: Callable[[Any], T], resume_from: Any) -> T:
-        resume = self.resume
+    def run(self, train: Callable[[ResumeRequest], T], resume_from: ResumeRequest) -> T:
+        """Call Trainer's own train() with our steps around its own."""
         with ExitStack() as undo:
             undo.enter_context(self._wrapping("place_model", "loop"))
-            if self.trainer.freezing or self.trainer.verifying:
+            if self.trainer.guards_saves:
+                resume = self.resume
                 resume_from = resume.choose(resume_from)
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
                 undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
@@ -48,17 +54,27 @@ class TrainCall(TrainerCallback):
             try:
                 return train(resume_from)
             except RuntimeError as error:
-                self.setup.explain(error)
+                self.setup.add_advice_to(error)
                 raise
 
+    def _wrapping(self, *steps: str) -> AbstractContextManager[None]:
+        """A context in which each of these steps of Trainer's goes through our method of the same name."""
+        return self.trainer.around(**{step: getattr(self, step) for step in steps})
+
     def _end(self, finished: bool) -> None:
+        """Say what there is still to say, and give the weights their dtypes back."""
         # After an error this rank may be here alone.
         with ranks.failing_together() if finished else nullcontext(), ExitStack() as last:
-            last.callback(self.setup.release_weights)
+            last.callback(self.setup.restore_dtypes)
             self.advice.close(finished)
+            if finished and self.trainer.guards_saves:
+                with ranks.tolerating_together("The summary"):
+                    self.summary.tell(self.trainer.history.selection)
+
+    # Before the first batch
 
     def place_model(self, original: Step, *args: Any, **kwargs: Any) -> None:
-        """Only for a model that model_init has just made, or that Trainer kept on the host until now."""
+        """Freeze before placing a model that model_init has just made, or that Trainer kept on the host until now."""
         self.setup.before_placement()
         original(*args, **kwargs)
 
@@ -70,33 +86,35 @@ class TrainCall(TrainerCallback):
         self.resume.restore_renamed(folder)
 
     def loop(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Trainer enters it again for each smaller batch under auto_find_batch_size, so all is undone on leaving."""
+        """Prepare, and run the training loop."""
+        # Trainer comes here again for each smaller batch under auto_find_batch_size, so all is undone on leaving.
         with ExitStack() as undo, self.trainer.listening(self):
             self._prepare(undo)
             return original(*args, **kwargs)
 
     @ranks.failing_together()
     def _prepare(self, undo: ExitStack) -> None:
-        """All that comes before the optimizer and the engine are built."""
+        """Do all that must come before the optimizer and the engine are built."""
         trainer = self.trainer
         # First the freeze, since what is resumed, linted and saved depends on what trains.
         self.setup.freeze_and_hold(self.resume.choice)
         self.resume.before_engine()
         # The linter sees the settings as the user left them, before an engine's are mended.
         self.advice.lint()
-        if trainer.freezing and (selection := trainer.history.selection):
+        selection = trainer.history.selection
+        if trainer.freezing and selection:
             self.setup.report(selection)
             self.setup.prepare_streaming()
             self.setup.prune_optimizer()
             self.setup.prepare_engine(selection)
             self.steps = FrozenSteps(trainer, selection, undo)
             self.prefix = PrefixSteps(trainer, selection, trainer.freezing, undo)
-        if trainer.freezing or trainer.verifying:
+        if trainer.guards_saves:
             self.setup.warn_of_losses()
-            self.saves = CheckpointSaves(trainer)
+            self.saves = CheckpointSaves(trainer, on_verified=self.summary.verified.append)
         self.divergence = DivergenceWatch()
 
-    def create_optimizer(self, original: Step, *args: Any, **kwargs: Any) -> Any:
+    def create_optimizer(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         optimizer = original(*args, **kwargs)
         if self.steps:
             self.setup.prune_optimizer()
@@ -104,12 +122,13 @@ class TrainCall(TrainerCallback):
         return optimizer
 
     def load_optimizer(self, original: Step, folder: str | None) -> None:
-        """Trainer comes by here whichever method of a subclass made the optimizer."""
+        # Pruned here too, since Trainer comes by whichever method of a subclass made the optimizer.
         self.setup.prune_optimizer()
         self.resume.load_optimizer(original, folder)
 
     @ranks.failing_together()
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        """Do all that needs the model in its final wrappers."""
         if self.steps:
             self.steps.install_hooks()
             self.steps.start_audit(self.resume.thawed_earlier)
@@ -121,8 +140,11 @@ class TrainCall(TrainerCallback):
         self.advice.lint_late_scheduler()
         self.trainer.history.engine_built = True
 
-    def training_step(self, original: Step, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    # Each step
+
+    def training_step(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         labels = labels_of(inputs)  # before the loss takes them out
+        self.summary.add_batch(inputs)
         if self.steps:
             self.steps.before_batch(labels)
         loss = original(model, inputs, *args, **kwargs)
@@ -130,27 +152,29 @@ class TrainCall(TrainerCallback):
             self.divergence.batches.append((loss, labels))
         return loss
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         if self.steps:
             self.steps.audit_first_gradients()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
+        trainer = self.trainer
         self.advice.tell_prediction()
-        if (trainer := self.trainer).verifying:
+        if trainer.verifying:
             findings = self.divergence.after_step(trainer.state.global_step, trainer.accelerator)
             tell(*findings, stop=trainer.stops_on_damage)
+        self.summary.end_step()
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self.prefix:
-            self.prefix.finish()
-
-    def log(self, original: Step, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def log(self, original: Step, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.steps:
             self.steps.add_counts(logs)
         original(logs, *args, **kwargs)
 
-    def save_checkpoint(self, original: Step, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, original: Step, model: nn.Module, trial: object, *args: Any, **kwargs: Any) -> None:
         if self.steps:
             self.steps.thaws.check()
         assert self.saves is not None
         self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        if self.prefix:
+            self.prefix.finish()

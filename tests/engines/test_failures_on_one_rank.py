@@ -21,6 +21,7 @@ TOLERATED = {
     "The lint": ["trainer.advice.tell_findings"],
     "The lint of the scheduler": ["trainer.advice.schedule_rules.decay_length"],
     "The prediction of memory": ["planning.live.LivePlanner.take_prediction"],
+    "The summary": ["trainer.summary.RunSummary._peak_bytes", "trainer.summary.spans"],
     "The report": ["trainer.setup.describe", "trainer.setup.no_layer_trains"],
     "The search for parts that the engine must know": ["trainer.setup.model_parts"],
     "The search for experts": ["trainer.steps.find_expert_blocks"],
@@ -123,11 +124,11 @@ def test_a_check_that_fails_on_one_rank_is_reported_and_both_finish_with_the_sam
 
 NOT_TOLERATED = [
     "trainer.setup.freeze_weights",
-    "trainer.setup.HeldWeights.apply",
+    "storage.held_weights.HeldWeights.apply",
     "engines.base.Engine.prepare",
     "trainer.steps.BackwardStop",
     "trainer.resume.has_keys_under_other_names",
-    "trainer.setup.HeldWeights.release",
+    "storage.held_weights.HeldWeights.restore_dtypes",
     "trainer.saves.FilesBefore",
     "trainer.saves.verify_save",
     "storage.streamed_model._origin",

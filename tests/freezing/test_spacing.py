@@ -13,7 +13,7 @@ from helpers import streaming, tiny
 from helpers.models import DEEP, from_bf16, narrow_share, spaced_by_hand
 from hf_freeze import FreezeError, FreezeTopN, FreezeTrainingArguments, freeze, plan_memory, verify_checkpoint
 from hf_freeze.config.flags import options_from, take_flags
-from hf_freeze.planning.recipes import spacings
+from hf_freeze.freezing.spacing import spacings
 
 SAVING = dict(max_steps=4, save_strategy="steps", save_steps=2)
 

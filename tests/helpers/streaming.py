@@ -11,7 +11,7 @@ from helpers import tiny
 from helpers.batches import padding, ragged
 from hf_freeze import FreezeTopN
 from hf_freeze.storage import link
-from hf_freeze.storage.streamed_model import streamer_of
+from hf_freeze.storage.held_weights import HeldWeights
 
 RUN = dict(max_steps=10, data=ragged(12), collator=padding())
 # Less than the planner sets aside for CUDA itself, so no crossed layer is kept on a card. A window still has room.
@@ -19,17 +19,18 @@ KEEPING_NO_LAYER = "256MB" if tiny.GPU else None
 
 
 def loader(kind="llama", folder="base", **changes):
-    """Loads as users do, which leaves the weights mapped from their file."""
+    """Save a model of six layers, and return a function that loads it as users do: mapped from its file."""
     tiny.saved_model(folder, kind, **{"num_hidden_layers": 6, **changes})
     return lambda: AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
 
 
 def streamed(n=4, **options):
+    """The callback for a run that streams every frozen layer."""
     return FreezeTopN(n, stream_weights=True, lint=False, **{"gpu_memory": KEEPING_NO_LAYER, **options})
 
 
 def train(subject, *callbacks, **changes):
-    """The run also has the gradients of each of its steps."""
+    """Train on padded samples. The Trainer that it returns also has `gradients`, those of each step."""
     gradients = []
 
     def note(model, **_):
@@ -41,19 +42,26 @@ def train(subject, *callbacks, **changes):
 
 
 def assert_identical(run, reference):
+    """The two runs had the same gradients, losses and final weights, bit for bit."""
     torch.testing.assert_close(run.gradients, reference.gradients, rtol=0, atol=0)
     tiny.assert_same_run(run, reference)
     assert tiny.losses(run, "eval_loss") == tiny.losses(reference, "eval_loss")
 
 
+def streamer_of(subject):
+    """What lends the model's layers, or None if it streams none. Only tests look behind HeldWeights."""
+    held = HeldWeights.of(subject)
+    return held._streamer if held.is_streaming else None
+
+
 def passes(subject):
     """How many times the streamed layers have been moved."""
     streamer = streamer_of(subject)
-    return streamer.bytes_moved / sum(layer.n_bytes for layer in streamer.layers.values())
+    return streamer.bytes_copied / sum(layer.n_bytes for layer in streamer.layers.values())
 
 
 def slow_link(monkeypatch, pins=False, delay=0.004):
-    """Its copies land late, in memory that holds NaN until then. It counts the buffers that are alive."""
+    """Make every copy land late, in memory that holds NaN until then. Returns the link's class, which keeps counts."""
 
     class SlowLink(link.CudaLink if tiny.GPU else link.Link):
         alive, most_alive, threads = weakref.WeakSet(), 0, set()
@@ -75,4 +83,5 @@ def slow_link(monkeypatch, pins=False, delay=0.004):
 
 
 def our_threads():
+    """The names of hf_freeze's threads that are alive."""
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("hf_freeze-")]

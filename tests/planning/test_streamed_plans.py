@@ -4,9 +4,8 @@ import pytest
 
 from helpers import tiny
 from helpers.models import ONE, reported
-from helpers.streaming import loader, streamed, train
+from helpers.streaming import loader, streamed, streamer_of, train
 from hf_freeze import FreezeError, plan_memory
-from hf_freeze.storage.streamed_model import streamer_of
 
 SMALL_CARD = {**ONE, "gpu_memory": "24GB", "dtype": "bf16", "stream_weights": True}
 

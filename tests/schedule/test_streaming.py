@@ -8,11 +8,10 @@ import pytest
 from helpers import lookalikes, tiny
 from helpers.batches import padding, ragged
 from helpers.models import llava, with_images
-from helpers.streaming import assert_identical, loader, our_threads, passes, slow_link, streamed, train
+from helpers.streaming import assert_identical, loader, our_threads, passes, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN
 from hf_freeze.schedule.run_ahead import RunAhead
 from hf_freeze.storage import host_memory, transfers
-from hf_freeze.storage.streamed_model import streamer_of
 
 EVALUATING = dict(eval_data=ragged(10, seed=1), eval_strategy="epoch", per_device_eval_batch_size=2)
 
@@ -184,7 +183,7 @@ def test_a_change_in_the_middle_of_a_window_takes_effect_at_once(change, pins, m
 def test_the_window_grows_with_the_time_that_a_copy_takes(monkeypatch):
     def tokens_to_hide(delay):
         slow_link(monkeypatch, delay=delay)
-        return streamer_of(train(loader()(), streamed(), max_steps=1).model).tokens_to_hide_a_copy
+        return streamer_of(train(loader()(), streamed(), max_steps=1).model).cost.tokens_to_hide_a_copy
 
     assert tokens_to_hide(0.3) > tokens_to_hide(0) > 0
 

@@ -11,10 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from helpers import tiny
 from helpers.batches import padding, ragged
-from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, streamed, train
+from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN
 from hf_freeze.storage import host_memory
-from hf_freeze.storage.streamed_model import streamer_of
 
 SAVING = dict(save_strategy="steps", save_steps=5)
 

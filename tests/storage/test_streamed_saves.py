@@ -21,12 +21,11 @@ from transformers import AutoModelForCausalLM
 from helpers import architectures, tiny, two_ranks
 from helpers.batches import ragged
 from helpers.damage import flip_a_bit
-from helpers.streaming import RUN, assert_identical, loader, slow_link, streamed, train
+from helpers.streaming import RUN, assert_identical, loader, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.checkpoints.staged_save import StagedSave, WeightFiles
-from hf_freeze.models.mapped_files import span_of
 from hf_freeze.storage import streamed_saves
-from hf_freeze.storage.streamed_model import streamer_of
+from hf_freeze.storage.sources import source_of
 
 FROZEN = "model.layers.1.mlp.up_proj.weight"
 SAVING = dict(save_strategy="steps", save_steps=5)
@@ -56,7 +55,7 @@ def test_a_resume_leaves_frozen_weights_in_their_file():
     load = loader(intermediate_size=512)
     train(load(), streamed(), **SAVING)
     weight = train(load(), streamed(), resume="out/checkpoint-5").model.get_parameter(FROZEN)
-    assert tiny.GPU or span_of(weight).is_untouched(slice(8192, -8192))
+    assert tiny.GPU or source_of(weight).is_unedited(slice(8192, -8192))
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -155,7 +155,7 @@ def test_weights_that_cannot_all_be_restored_stop_the_run(way, monkeypatch):
 
 def test_weights_that_cannot_be_given_their_dtype_again_stop_the_run(monkeypatch):
     def break_the_cast(**_):
-        monkeypatch.setattr("hf_freeze.storage.held_weights.HeldWeights._recast", lambda *_: 1 / 0)
+        monkeypatch.setattr("hf_freeze.storage.recast_weights.RecastWeights._cast", lambda *_: 1 / 0)
 
     with pytest.raises(ZeroDivisionError):
         tiny.train(from_bf16(), FreezeTopN(2), tiny.on("train_end", break_the_cast), bf16=True)

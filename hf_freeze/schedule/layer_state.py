@@ -1,0 +1,159 @@
+"""The settings, hooks and code of the prefix's modules, as text that changes whenever one of them does."""
+
+import inspect
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import nn
+
+from ..models.adapters import adapter_switches
+from ..models.torch_internals import HookTable, forward_hook_tables, member_tables
+from .prefix import Prefix
+
+SCALARS = (bool, int, float, str, type(None))
+# Attributes that have no bearing on what a module computes.
+_BOOKKEEPING = "name_or_path architectures use_cache transformers_version dtype torch_dtype problem_type".split()
+_ENGINE_STATE = ("_", "ds_", "applied_", "gradient_checkpointing")
+_LIBRARIES = ("hf_freeze.", "accelerate.", "deepspeed.", "peft.", "torch.", "transformers.", "trl.")
+_REMEMBERED = 4  # training and evaluation, each with adapters on and off
+
+
+class LayerState:
+    """What the prefix's modules were like at one moment.
+
+    Describing a thousand modules takes far longer than a small batch does. So this also keeps every object that those
+    modules held. While they hold the very same objects, the description is still true.
+    """
+
+    def __init__(self, prefix: Prefix) -> None:
+        self.modules = prefix.modules()
+        self.tensors: list[torch.Tensor] = prefix.tensors()
+        self.users_hooks = users_hooks(self.modules)
+        self.description = ", ".join(repr(_describe(module)) for module in self.modules)
+        self.adapters = repr(adapter_switches(prefix.layers))
+        self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, self.modules)))
+        self._containers = [*chain.from_iterable(map(_containers_of, self.modules)), *_buffers_of(prefix.parent)]
+        self._contents = self._contents_now()
+
+    def is_current(self) -> bool:
+        contents = self._contents_now()
+        return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+
+    def _contents_now(self) -> list[object]:
+        forwards = [kind.forward for kind in self._classes]
+        return [*chain.from_iterable(self._containers), *map(type, self.modules), *forwards]
+
+
+class LayerStates:
+    """Gives the prefix's present state. It remembers the last few, since a run goes back and forth between them."""
+
+    def __init__(self, prefix: Prefix) -> None:
+        self._prefix = prefix
+        self._recent: deque[LayerState] = deque(maxlen=_REMEMBERED)
+
+    def current(self) -> LayerState:
+        for state in self._recent:
+            if state.is_current():
+                return state
+        self._recent.appendleft(LayerState(self._prefix))
+        return self._recent[0]
+
+
+def _containers_of(module: nn.Module) -> Iterator[Iterable[object]]:
+    """Yield a live view of each collection that the module's description is made from."""
+    yield vars(module).values()
+    for table in (*member_tables(module), *forward_hook_tables(module)):
+        yield table.values()
+    for name, value in vars(module).items():
+        if not name.startswith("_") or type(value) is list:
+            yield from _nested_containers(value)
+
+
+def _nested_containers(value: object) -> Iterator[Iterable[object]]:
+    """Yield a live view of a plain dict, list or tuple, and of each one inside it."""
+    items: Iterable[object]
+    if type(value) is dict:
+        items = value.values()
+    elif type(value) is list or type(value) is tuple:
+        items = value
+    else:
+        return
+    yield items
+    for item in items:
+        yield from _nested_containers(item)
+
+
+def _buffers_of(module: nn.Module) -> list[Iterable[object]]:
+    _parameters, buffers, _children = member_tables(module)
+    return [buffers.values()]
+
+
+def _describe(module: nn.Module) -> tuple[object, ...]:
+    """All that a callback may have switched in one module: the code, hooks, dropout, train or eval, a LoRA scale."""
+    users_code = [_code_name(table[key]) for table, key in users_hooks([module])]
+    users_code += _wrapper_names(vars(module).get("forward"), seen=set())
+    return type(module).__name__, _code_name(module.forward), users_code, plain_settings(module)
+
+
+def plain_settings(owner: object) -> list[tuple[str, object]]:
+    """The attributes of a module or a config that are numbers, text or collections of those, by name."""
+    settings = []
+    for name, value in vars(owner).items():
+        if not name.startswith(_ENGINE_STATE) and name not in _BOOKKEEPING and _is_plain(value):
+            settings.append((name, value))
+    return sorted(settings)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, value.values()))
+    if type(value) is list or type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in SCALARS
+
+
+def users_hooks(modules: Iterable[nn.Module]) -> list[tuple[HookTable, int]]:
+    """The forward hooks on these modules that come from no library we know, each as its table and its key there."""
+    hooks = []
+    for module in modules:
+        for table in forward_hook_tables(module):
+            hooks += [(table, key) for key, hook in table.items() if not _code_name(hook).startswith(_LIBRARIES)]
+    return hooks
+
+
+def _code_name(function: Callable[..., object]) -> str:
+    """The dotted name of the function that is behind any decorators and partial()."""
+    function = inspect.unwrap(function)
+    function = getattr(function, "func", function)
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
+
+
+def _wrapper_names(function: object, seen: set[int]) -> list[str]:
+    """The names of the user's functions in a chain of wrappers. functools.wraps does not hide them."""
+    if id(function) in seen:
+        return []
+    names = []
+    if inspect.isfunction(function):
+        name = f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"
+        if not name.startswith(_LIBRARIES):
+            names.append(name)
+    for inner in _held_by(function):
+        names += _wrapper_names(inner, seen | {id(function)})
+    return names
+
+
+def _held_by(function: object) -> list[object]:
+    """What a callable carries with it, and so may call. Nothing for a class's own method, or for any other object."""
+    if isinstance(function, partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if inspect.ismethod(function):
+        is_the_classes_own = function.__func__ is getattr(type(function.__self__), function.__name__, None)
+        return [] if is_the_classes_own else [function.__func__]
+    if inspect.isfunction(function):
+        closure = [cell.cell_contents for cell in function.__closure__ or ()]
+        return [*closure, *(function.__defaults__ or ())]
+    return []

@@ -1,0 +1,130 @@
+"""Which weights can stay on the host, and which runs cannot stream at all."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from ..config.settings import RunSettings
+from ..engines import engine_for
+from ..findings import FreezeError
+from ..freezing.stack import Stack
+from ..models.adapters import read_by_adapters
+from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name, token_embedding
+from ..text import some
+from .narrowing import parts_read_directly
+from .storage_plan import StreamedPart, StreamPlan
+
+TRL_WITHOUT_DEVICE_MAP = """--model_init_kwargs '{"device_map": null}'"""
+NOT_UNDER_DATA_PARALLEL = (
+    "does not work under DataParallel, which Trainer uses when it sees several GPUs. Start the script with torchrun, "
+    "or set CUDA_VISIBLE_DEVICES to one card."
+)
+_OR_WITHOUT = "Or leave out stream_weights."
+
+
+def refuse_run_that_cannot_stream(settings: RunSettings) -> None:
+    """Raise if the engine, DataParallel or torch.compile rules streaming out."""
+    if reason := engine_for(settings).why_not_streamed:
+        raise FreezeError(f"stream_weights does not work under {reason} Or launch with torchrun alone, for DDP.")
+    if settings.data_parallel:
+        raise FreezeError(f"stream_weights {NOT_UNDER_DATA_PARALLEL}")
+    if settings.compiles:
+        raise FreezeError(f"stream_weights does not work with torch.compile. Switch that off. {_OR_WITHOUT}")
+
+
+def refuse_placed_model(model: nn.Module, device: torch.device, is_streamed: bool) -> None:
+    """Raise unless the model is on the host or streamed already, and `device` is one that we can stream to."""
+    is_on_host = all(weight.is_cpu for weight in model.parameters())
+    if _has_device_map(model) or not (is_streamed or is_on_host):
+        raise FreezeError(
+            "stream_weights needs the model on the host, and this one has a device map or has been moved. Load it with "
+            "no device_map, do not move it, and give FreezeTopN to Trainer's constructor. For trl, add "
+            f"{TRL_WITHOUT_DEVICE_MAP}."
+        )
+    if device.type not in ("cpu", "cuda"):
+        raise FreezeError(f"stream_weights works on CUDA and on a CPU, not on {device.type}. Leave it out.")
+
+
+def _has_device_map(model: nn.Module) -> bool:
+    """Whether a device map has put any part of the model elsewhere than on the CPU."""
+    for module in model.modules():
+        places = vars(module).get("hf_device_map") or {}
+        if any(str(place) != "cpu" for place in places.values()):
+            return True
+    return False
+
+
+class Streamable:
+    """The weights of a model that can be streamed. It reads the structure once, and then plans for any frozen set."""
+
+    def __init__(self, model: nn.Module, stack: Stack) -> None:
+        self._weights = parameters_by_name(model)
+        _refuse_unusual_weights(self._weights)
+
+        # The paths of the modules that could be streamed, each with its layer's index, or None for an embedding.
+        self._layer_of: dict[str, int | None] = dict.fromkeys(_token_tables(model, stack))
+        for position, paths in enumerate(stack.layers):
+            self._layer_of |= dict.fromkeys(paths, position)
+
+        modules, shared = modules_by_path(model), self._shared_weights(model)
+        name_of = {weight: name for name, weight in self._weights.items()}
+        self._movable: dict[str, list[str]] = {}
+        for path, index in self._layer_of.items():
+            # Of an embedding only the table is looked up on the host. Whatever else it holds computes on the device.
+            candidates = [modules[path].weight] if index is None else modules[path].parameters()
+            self._movable[path] = [name_of[w] for w in candidates if w not in shared and w.is_contiguous()]
+
+    def _shared_weights(self, model: nn.Module) -> set[torch.Tensor]:
+        """Those that two layers share, or that the head is tied to. They are needed in between, so they stay."""
+        homes = defaultdict(set)
+        for alias, weight in parameters_by_name(model, aliases=True).items():
+            home = next((path for path in lineage(alias) if path in self._layer_of), None)
+            homes[weight].add(home)
+        return {weight for weight, of_weight in homes.items() if len(of_weight) > 1}
+
+    def plan(self, frozen: Collection[str], first_crossed: int) -> StreamPlan:
+        """Stream every frozen weight that can be. Backward crosses the layers from `first_crossed` on."""
+        frozen, parts = set(frozen), []
+        for path, index in self._layer_of.items():
+            names = tuple(name for name in self._movable[path] if name in frozen)
+            weights = [self._weights[name] for name in names]
+            if not any(weight.ndim > 1 for weight in weights):
+                continue  # norms and biases alone are not worth a copy
+            n_bytes = sum(weight.nbytes for weight in weights)
+            is_crossed = index is not None and index >= first_crossed
+            parts.append(StreamedPart(path, names, n_bytes, index, is_crossed))
+        return StreamPlan(tuple(parts))
+
+
+def _refuse_unusual_weights(weights: dict[str, nn.Parameter]) -> None:
+    unusual = [name for name, weight in weights.items() if type(weight) is not nn.Parameter]
+    if unusual:
+        raise FreezeError(
+            f"stream_weights cannot move quantized or sharded weights ({some(unusual, 2)}). Load the model in 16 bits, "
+            f"with no quantization_config. {_OR_WITHOUT}"
+        )
+
+
+def _token_tables(model: nn.Module, stack: Stack) -> list[str]:
+    """The paths of the embeddings with a row for each token, which feed the layers and are used only by a call."""
+    modules, adapted = modules_by_path(model), read_by_adapters(model)
+    vocabulary = len(getattr(token_embedding(model), "weight", ()))
+    tables = []
+    for path, module in modules.items():
+        # With max_norm a lookup writes to the table.
+        if not isinstance(module, nn.Embedding) or module.max_norm is not None:
+            continue
+        is_by_token = vocabulary > 0 and module.num_embeddings >= vocabulary / 2
+        is_feeder = any(is_within(path, feeder) for feeder in stack.feeders)
+        if is_by_token and is_feeder and module not in adapted and not _is_read_by_an_ancestor(path, modules):
+            tables.append(path)
+    return tables
+
+
+def _is_read_by_an_ancestor(path: str, modules: dict[str, nn.Module]) -> bool:
+    """Whether the code of a module above reads this one's weight, in place of calling it."""
+    own_name = path.rpartition(".")[2]
+    kinds: list[type] = [type(modules[ancestor]) for ancestor in lineage(path)]
+    return any(own_name in parts_read_directly(kind) for kind in kinds)
