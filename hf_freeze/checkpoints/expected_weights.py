@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
@@ -12,103 +12,167 @@ from ..models.adapters import has_adapters, names_by_saved_key
 from ..models.tree import is_quantized, parameters_by_name, plain_name, token_embedding, unwrapped
 from ..versions import is_transformers_4
 
-# A key on disk gives the names that it fills, and whether it is reshaped on the way.
-Translate = Callable[[str], tuple[tuple[str, ...], bool]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class _Destination(NamedTuple):
+    """Where the loader puts one key on disk."""
+
+    names: tuple[str, ...]  # of the weights that it fills
+    reshaped: bool = False  # whether it is fused, split or transposed on the way
+
+
+Translate = Callable[[str], _Destination]
 
 
 @dataclass
 class KeyGroup:
     """Keys on disk that together fill some weights in memory: nearly always one of each."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # in memory
     reshaped: bool
-    keys: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)  # on disk
 
 
 class ExpectedWeights:
-    """Take it before an engine wraps the model: FSDP1 flattens the shapes."""
+    """The names and shapes of the weights that a save of a model must fill.
+
+    Create it before an engine wraps the model: FSDP1 flattens the shapes.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         model = unwrapped(model)
         weights = parameters_by_name(model, aliases=True)
         self.shapes = {name: full_shape(weight) for name, weight in weights.items()}
-        first: dict[int, str] = {}
-        self.first_name = {name: first.setdefault(id(weight), name) for name, weight in weights.items()}
+        self.first_name = _first_names(weights)
         self.buffers = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-        table = getattr(token_embedding(model), "weight", None)
-        self.vocabulary_sizes = {self.shapes[name][0] for name, weight in weights.items() if weight is table}
-        self.width = full_shape(table)[-1:] if table is not None else None
+        embedding = getattr(token_embedding(model), "weight", None)
+        self.vocabulary_sizes = {self.shapes[name][0] for name, weight in weights.items() if weight is embedding}
+        self.width = None if embedding is None else full_shape(embedding)[-1:]  # (hidden size,)
         self.is_adapter = has_adapters(model)
         self.is_quantized = is_quantized(model)
+        # Regular expressions from the model's class: weights that a save may lack, and keys that it may add.
         self.optional = _patterns(model, "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save")
         self.harmless = _patterns(model, "_keys_to_ignore_on_load_unexpected")
         self._prefix = getattr(model, "base_model_prefix", "")
-        self._translate = _loader_names(model)
+        self._translate = _key_translator(model)
 
     def groups(self, keys: Iterable[str]) -> list[KeyGroup]:
-        """Keys that fill no weight are left out."""
+        """Group keys on disk by the weights that they fill. Keys that fill no weight are left out."""
         groups: dict[tuple[str, ...], KeyGroup] = {}
         # Some of upstream's renamings depend on the order in which its loader meets the keys.
-        for key in sorted(keys, key=lambda key: [part.zfill(9) for part in key.split(".")]):
-            names, reshaped = self._translate(key)
-            found = tuple(filter(None, map(self._resolve, names)))
-            if not found:
-                found, reshaped = tuple(filter(None, [self._resolve(key)])), False
-            if found:
-                groups.setdefault(found, KeyGroup(found, reshaped)).keys.append(key)
+        for key in sorted(keys, key=_natural_order):
+            translated, reshaped = self._translate(key)
+            names = self._known_names(translated)
+            if not names:
+                # The key may be the weight's own name, saved without upstream's renaming.
+                names, reshaped = self._known_names([key]), False
+            if names:
+                group = groups.setdefault(names, KeyGroup(names, reshaped))
+                group.keys.append(key)
         return list(groups.values())
 
     def ends_a_block(self, name: str) -> bool:
-        """Whether it is the matrix by which an attention or MLP block, or a head, gives its result."""
-        shape, home = self.shapes[name], name.rsplit(".", 2)[0]
-        matrices = [other for other, sizes in self.shapes.items() if len(sizes) > 1 and other.rsplit(".", 2)[0] == home]
-        return shape[:1] == self.width or ([name] == matrices[-1:] and shape[0] not in self.vocabulary_sizes)
+        """Return whether a weight is the output matrix of an attention block, an MLP or a head."""
+        shape = self.shapes[name]
+        if shape[:1] == self.width:
+            return True
+        last_matrix = None
+        for other, other_shape in self.shapes.items():
+            if len(other_shape) > 1 and _block_of(other) == _block_of(name):
+                last_matrix = other
+        return name == last_matrix and shape[0] not in self.vocabulary_sizes
 
-    def _resolve(self, name: str) -> str | None:
-        spellings = (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}."))
-        return next((spelling for spelling in spellings if spelling in self.shapes), None)
+    def _known_names(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return those that the model has, with its base_model_prefix added or removed as the loader would."""
+        known = []
+        for name in names:
+            for spelling in (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}.")):
+                if spelling in self.shapes:
+                    known.append(spelling)
+                    break
+        return tuple(known)
+
+
+def _first_names(weights: dict[str, nn.Parameter]) -> dict[str, str]:
+    """Map each name to the first name of the same weight. The two differ only for tied weights."""
+    first_by_id: dict[int, str] = {}
+    first_names = {}
+    for name, weight in weights.items():
+        first_names[name] = first_by_id.setdefault(id(weight), name)
+    return first_names
+
+
+def _natural_order(key: str) -> list[str]:
+    """Return a sort key that puts layers.2 before layers.10."""
+    return [part.zfill(9) for part in key.split(".")]
+
+
+def _block_of(name: str) -> str:
+    """Return "layers.0.mlp" for "layers.0.mlp.up_proj.weight"."""
+    return name.rsplit(".", 2)[0]
 
 
 def _patterns(model: nn.Module, *attributes: str) -> list[str]:
-    return [pattern for attribute in attributes for pattern in getattr(model, attribute, None) or ()]
+    """Join the lists in some attributes of the model, any of which may be absent or None."""
+    patterns: list[str] = []
+    for attribute in attributes:
+        patterns.extend(getattr(model, attribute, None) or ())
+    return patterns
 
 
-def _loader_names(model: nn.Module) -> Translate:
+def _key_translator(model: nn.Module) -> Translate:
+    """Return a function that renames a key on disk as this model's loader would."""
     from transformers import PreTrainedModel
 
     if has_adapters(model):
         names = names_by_saved_key(parameters_by_name(model, aliases=True))
-        return lambda key: ((names.get(key, key),), False)
+        return lambda key: _Destination((names.get(key, key),))
     if not isinstance(model, PreTrainedModel):
-        return lambda key: ((plain_name(key),), False)
-    return _v4_names(model) if is_transformers_4() else _v5_names(model)
+        return lambda key: _Destination((plain_name(key),))
+    if is_transformers_4():
+        return _v4_translator(model)
+    return _v5_translator(model)
 
 
-def _v4_names(model: Any) -> Translate:
+def _v4_translator(model: "PreTrainedModel") -> Translate:
+    """Follow transformers 4, which fixes legacy names and then applies the first renaming that matches."""
     renamings = dict(model._checkpoint_conversion_mapping)
     fix_legacy_name = model._fix_state_dict_key_on_load
 
-    def translate(key: str) -> tuple[tuple[str, ...], bool]:
+    def translate(key: str) -> _Destination:
         key = fix_legacy_name(key)[0]
-        pattern = next((pattern for pattern in renamings if re.search(pattern, key)), None)
-        return (re.sub(pattern, renamings[pattern], key) if pattern else key,), False
+        for pattern, replacement in renamings.items():
+            if re.search(pattern, key):
+                return _Destination((re.sub(pattern, replacement, key),))
+        return _Destination((key,))
 
     return translate
 
 
-def _v5_names(model: Any) -> Translate:
+def _v5_translator(model: "PreTrainedModel") -> Translate:
+    """Follow transformers 5, which renames keys and also has converters that fuse or split them."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, rename_source_key
 
-    transforms = get_model_conversion_mapping(model)
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
-    targets = {source: converter.target_patterns for converter in converters for source in converter.source_patterns}
+    converters, renamings = [], []
+    targets_by_source = {}
+    for transform in get_model_conversion_mapping(model):
+        if isinstance(transform, WeightConverter):
+            converters.append(transform)
+            for source in transform.source_patterns:
+                targets_by_source[source] = transform.target_patterns
+        else:
+            renamings.append(transform)
 
-    def translate(key: str) -> tuple[tuple[str, ...], bool]:
+    def translate(key: str) -> _Destination:
         name, source = rename_source_key(key, renamings, converters)
         if source is None:
-            return (name,), False
-        return tuple(name.replace(targets[source][0], target) for target in targets[source]), True
+            return _Destination((name,))
+        # Upstream names only the first weight that a converter fills.
+        targets = targets_by_source[source]
+        names = tuple(name.replace(targets[0], target) for target in targets)
+        return _Destination(names, reshaped=True)
 
     return translate

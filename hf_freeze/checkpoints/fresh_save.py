@@ -2,15 +2,18 @@
 
 import os
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..engines import ranks
 from ..findings import Finding, tolerating_failure
 from .layout import TRAINER_STATE, loaded_first
-from .record import STATE, Record, usable_record
+from .record import Digests, Record, state_digests, usable_record
 from .verify import Known, Verification
+
+if TYPE_CHECKING:
+    from .expected_weights import ExpectedWeights
 
 _NETWORK_DISK_LAG_SECONDS = 15
 
@@ -20,68 +23,106 @@ class FilesBefore:
 
     def __init__(self, folder: Path) -> None:
         self.record = usable_record(folder)
-        # Not the checkpoints inside it, which may be many.
-        inner = (path for home in folder.glob("*/") if "checkpoint-" not in home.name for path in home.glob("*"))
-        self._stamps = {path: _stamp(path) for path in [*folder.glob("*"), *inner]}
+        paths = list(folder.glob("*"))
+        for subfolder in folder.glob("*/"):
+            if "checkpoint-" not in subfolder.name:  # there may be many checkpoints
+                paths.extend(subfolder.glob("*"))
+        self._stamps = {path: _stamp(path) for path in paths}
 
     def count_in(self, paths: list[Path]) -> None:
-        """Files and folders of an earlier save that have been put back."""
-        self._stamps |= {path: _stamp(path) for top in paths for path in (top, *top.glob("*"))}
+        """Count files and folders that were put back from an earlier save as having been there before."""
+        for top in paths:
+            for path in (top, *top.glob("*")):
+                self._stamps[path] = _stamp(path)
 
     def new_tensor_files(self, folder: Path) -> list[Path]:
-        found = (path for pattern in ("*.safetensors", "*.pt", "global_step*/*.pt") for path in folder.glob(pattern))
-        return sorted(path for path in found if not self.is_untouched(path))
+        """Return the files of weights and training state that have been written since, sorted."""
+        paths: list[Path] = []
+        for pattern in ("*.safetensors", "*.pt", "global_step*/*.pt"):
+            paths.extend(folder.glob(pattern))
+        return sorted(path for path in paths if not self.is_untouched(path))
 
     def is_untouched(self, path: Path) -> bool:
+        """Return whether a file was there before the save, and has not been written since."""
         return path in self._stamps and self._stamps[path] == _stamp(path)
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
-    with suppress(OSError):
+    """Return numbers that change when a file is written or replaced, or None if they cannot be read."""
+    try:
         status = os.stat(path)
-        return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
-    return None
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
 
 
 def verify_and_record(
     folder: Path, known: Known, before: FilesBefore, record: Record, may_skip_weights: bool, with_config: bool
 ) -> list[Finding]:
-    """`may_skip_weights`: this save may have written none in the usual form, and left those of an earlier one."""
-    first, stale = loaded_first(folder, known.adapter), []
+    """Verify a new save, write its hf_freeze.json, and return the findings.
+
+    `may_skip_weights`: this save may have written no weights in the usual form, and left those of an earlier one.
+    `with_config`: also check that the weights fit the saved config.json.
+    """
+    findings = []
+    first = loaded_first(folder, known.adapter)
     if may_skip_weights and first and before.is_untouched(first):
         message = f"This save left {first.name} as it was, so from_pretrained would load an earlier model."
-        stale = [Finding("stale-file", "warning", message, "Move it away.", str(first))]
+        findings.append(Finding("stale-file", "warning", message, "Move it away.", str(first)))
         known = replace(known, expected=None, start=None, has_weights=False)
-    for is_last_try in (ranks.on_this_machine() >= ranks.world_size(), True):
-        check = Verification(folder, known).run()
-        if check.verdict != "corrupt" or is_last_try:
-            break
-        time.sleep(_NETWORK_DISK_LAG_SECONDS)
-        known = replace(known, scanner=None)
+
+    check = _verify_allowing_for_lag(folder, known)
     if check.verdict in ("corrupt", "not-checked"):
-        record.write(folder)  # with no digests, in place of any of an earlier save
+        record.write(folder)  # with no digests, in place of any record of an earlier save
         return check.findings
-    if expected := known.expected:
-        frozen = set(record.frozen)
-        groups = (group for group in check.groups if all(expected.first_name[name] in frozen for name in group.names))
-        record.frozen_keys = [key for group in groups for key in group.keys]
-    # save_model() into a checkpoint leaves its state as it was.
-    earlier = before.record.digests if before.record and before.is_untouched(folder / TRAINER_STATE) else {}
-    record.digests = {file: entries for file, entries in earlier.items() if STATE in entries} | check.digests
+
+    if known.expected is not None:
+        record.frozen_keys = _frozen_keys(check, known.expected, set(record.frozen))
+    record.digests = _digests_of_untouched_state(folder, before) | check.digests
     record.write(folder)
     if known.start is not None:
-        known.start.peaks |= {g.names[0]: max(check.tensors[key].peak or 0 for key in g.keys) for g in check.groups}
-    unchecked = [Finding("not-checked", "note", f"not checked: {item}") for item in check.layout.unread]
-    return stale + check.findings + unchecked + (_misfits(check) if with_config and check.tensors else [])
+        for group in check.groups:
+            known.start.peaks[group.names[0]] = max(check.tensors[key].peak or 0 for key in group.keys)
+
+    findings += check.findings
+    for item in check.layout.unread:
+        findings.append(Finding("not-checked", "note", f"not checked: {item}"))
+    if with_config and check.tensors:
+        findings += _config_warnings(check)
+    return findings
 
 
-def _misfits(check: Verification) -> list[Finding]:
-    """A model that was rebuilt by hand is whole and resumes, and its owner may load it by hand too."""
+def _verify_allowing_for_lag(folder: Path, known: Known) -> Verification:
+    """Verify a folder, and once more after a pause if other machines' files may not have been visible yet."""
+    spans_machines = ranks.on_this_machine() < ranks.world_size()
+    check = Verification(folder, known).run()
+    if check.verdict == "corrupt" and spans_machines:
+        time.sleep(_NETWORK_DISK_LAG_SECONDS)
+        check = Verification(folder, replace(known, scanner=None)).run()
+    return check
+
+
+def _frozen_keys(check: Verification, expected: "ExpectedWeights", frozen_names: set[str]) -> list[str]:
+    """Return the saved keys that fill only frozen weights."""
+    keys = []
+    for group in check.groups:
+        if all(expected.first_name[name] in frozen_names for name in group.names):
+            keys += group.keys
+    return keys
+
+
+def _digests_of_untouched_state(folder: Path, before: FilesBefore) -> Digests:
+    """Return the earlier digests of training state, if it is still there, as after save_model() into a checkpoint."""
+    if before.record and before.is_untouched(folder / TRAINER_STATE):
+        return state_digests(before.record.digests)
+    return {}
+
+
+def _config_warnings(check: Verification) -> list[Finding]:
+    """Warn of each way in which the saved weights do not fit the saved config.json."""
+    note = "The save is whole, but from_pretrained will not load it as it is, and `hf-freeze verify` calls it corrupt."
     with tolerating_failure("The check against config.json"):
-        note = (
-            "The save is whole, but from_pretrained will not load it as it is, and `hf-freeze verify` calls it corrupt."
-        )
-        return [
-            replace(item, severity="warning", message=f"{note} {item.message}") for item in check.misfits_with_config()
-        ]
+        errors = check.misfits_with_config()
+        # Only warnings: a model that was rebuilt by hand is whole and resumes, and its owner may load it by hand too.
+        return [replace(error, severity="warning", message=f"{note} {error.message}") for error in errors]
     return []

@@ -11,14 +11,31 @@ from ..text import some
 
 
 def lost_in_saves(model: nn.Module) -> Iterator[Finding]:
+    """Warn of trainable weights that an adapter's save leaves out, or that a device_map has offloaded."""
     trainable = {name: weight for name, weight in parameters_by_name(model).items() if weight.requires_grad}
-    if has_adapters(model) and (lost := [name for name in trainable if not is_saved_with_adapter(model, name)]):
-        modules = list(dict.fromkeys(lineage(name)[-1].rpartition(".")[2] for name in lost))
-        message = f"{len(lost)} tensors ({some(lost)}) train, and an adapter is saved without them."
-        yield Finding("lost-in-save", "warning", message, f"Name them in PEFT's config: modules_to_save={modules[:9]}.")
-    places = getattr(model, "hf_device_map", None) or {}
-    if places and (offloaded := [name for name, weight in trainable.items() if weight.is_meta]):
-        message = (
-            f"The device_map has offloaded {len(offloaded)} trainable tensors ({some(offloaded)}), which never change."
-        )
+    if has_adapters(model):
+        yield from _left_out_of_adapter(model, trainable)
+    if getattr(model, "hf_device_map", None):
+        yield from _offloaded(trainable)
+
+
+def _left_out_of_adapter(model: nn.Module, trainable: dict[str, nn.Parameter]) -> Iterator[Finding]:
+    lost = [name for name in trainable if not is_saved_with_adapter(model, name)]
+    if not lost:
+        return
+    modules = []
+    for name in lost:
+        owner = lineage(name)[-1]
+        short_name = owner.rpartition(".")[2]
+        if short_name not in modules:
+            modules.append(short_name)
+    message = f"{len(lost)} tensors ({some(lost)}) train, and an adapter is saved without them."
+    yield Finding("lost-in-save", "warning", message, f"Name them in PEFT's config: modules_to_save={modules[:9]}.")
+
+
+def _offloaded(trainable: dict[str, nn.Parameter]) -> Iterator[Finding]:
+    # accelerate leaves a meta tensor in the place of a weight that it offloads.
+    names = [name for name, weight in trainable.items() if weight.is_meta]
+    if names:
+        message = f"The device_map has offloaded {len(names)} trainable tensors ({some(names)}), which never change."
         yield Finding("lost-in-save", "warning", message, "Freeze them, or load the model with no offload.")

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,13 @@ from .stored import Damaged, read_json
 FORMAT_VERSION = 1
 HEADER = ""  # in `digests`, the entry for all of a file that is not a tensor
 STATE = "its tensors"  # and the one for all tensors of a file of optimizer or engine state
-Digests = dict[str, dict[str, str]]
+Digests = dict[str, dict[str, str]]  # by file, then by tensor
 
 
 @dataclass
 class Record:
+    """The content of a saved folder's hf_freeze.json."""
+
     frozen: list[str] = field(default_factory=list)  # parameter names, as the live model has them
     frozen_keys: list[str] = field(default_factory=list)  # the same weights, as the files name them
     frozen_layers: int | None = None
@@ -29,24 +30,24 @@ class Record:
     train_every: int = 1  # absent from the first release's records
 
     def write(self, folder: Path) -> None:
-        """Write it in place, since some disks have no rename.
-
-        A save is sound without a record, but not beside half of one, or an earlier save's. So a failure leaves none.
-        """
+        """Write the record into a folder. A failure is tolerated, and leaves no record."""
         path = folder / RECORD_NAME
         with tolerating_failure(f"Writing {RECORD_NAME}"):
             folder.mkdir(parents=True, exist_ok=True)
             content = {"format_version": FORMAT_VERSION, **asdict(self)}
-            path.write_text(json.dumps(content, separators=(",", ":")))
+            path.write_text(json.dumps(content, separators=(",", ":")))  # in place, since some disks have no rename
             return
+        # The write failed. A save is sound without a record, but not beside half of one, or an earlier save's.
         if path.is_file():
             path.unlink()
 
 
 def read_record(folder: Path) -> Record | None:
+    """Return a folder's record, or None if it has none. Raise Damaged if the record cannot be understood."""
     if not (folder / RECORD_NAME).exists():
         return None
-    raw = {"train_every": 1, **read_json(folder / RECORD_NAME)}
+    raw = read_json(folder / RECORD_NAME)
+    raw.setdefault("train_every", 1)
     if raw.get("format_version") != FORMAT_VERSION:
         raise Damaged("record", f"has format_version {raw.get('format_version')!r:.20}; upgrade hf_freeze to read it")
     names = [item.name for item in fields(Record)]
@@ -56,64 +57,116 @@ def read_record(folder: Path) -> Record | None:
 
 
 def usable_record(folder: Path) -> Record | None:
-    with suppress(Damaged, OSError):
+    """Return a folder's record, or None if it is absent, damaged or unreadable."""
+    try:
         return read_record(folder)
-    return None
+    except (Damaged, OSError):
+        return None
+
+
+def state_digests(digests: Digests) -> Digests:
+    """Return the digests of only the files of optimizer or engine state."""
+    return {file: entries for file, entries in digests.items() if STATE in entries}
 
 
 def _well_formed(raw: dict[str, Any]) -> bool:
-    lists = (raw["frozen"], raw["frozen_keys"])
     return (
-        all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
+        _is_list_of_text(raw["frozen"])
+        and _is_list_of_text(raw["frozen_keys"])
         and isinstance(raw["frozen_layers"], int | None)
-        and type(raw["train_every"]) is int
+        and type(raw["train_every"]) is int  # isinstance would accept a bool
         and raw["train_every"] > 0
         and isinstance(raw["digests"], dict)
         and all(isinstance(entries, dict) for entries in raw["digests"].values())
     )
 
 
+def _is_list_of_text(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
 def check_record(folder: Path, record: Record, digests: Digests) -> Iterator[Finding]:
-    """`digests` covers the files that could be read; those that could not have a finding already."""
-    changed = {
-        file: [name or "its header" for name, digest in recorded.items() if digests[file].get(name) != digest]
-        for file, recorded in record.digests.items()
-        if file in digests
-    }
-    gone = [file for file in record.digests if file not in digests and not os.path.lexists(folder / file)]
-    for file, names in changed.items():
-        if names and file.endswith(".json"):
-            message = f"{file} has changed since it was verified."
-            yield Finding("changed", "warning", message, "If you did not edit it, restore it.", str(folder / file))
-        elif names:
-            message = f"Changed since it was verified: {some(names)}. Likely a failing disk or a bad copy."
-            fix = f"Restore the file from another copy. If you changed it on purpose, delete {RECORD_NAME}."
-            yield Finding("changed", "error", message, fix, str(folder / file))
-    for optional in (False, True):
-        if files := [file for file in gone if is_optional_for_resume(folder / file) == optional]:
+    """Report the files that have changed or gone since the record was written.
+
+    `digests` covers the files that could be read now; those that could not have a finding already.
+    """
+    gone_required, gone_optional = [], []
+    for file, recorded in record.digests.items():
+        path = folder / file
+        if file in digests:
+            yield from _check_file(file, path, recorded, digests[file])
+        elif os.path.lexists(path):
+            continue
+        elif is_optional_for_resume(path):
+            gone_optional.append(file)
+        else:
+            gone_required.append(file)
+    # Two findings, because a resume tells from a finding's path whether it can do without the files.
+    for files in (gone_required, gone_optional):
+        if files:
             message = f"Gone since the folder was verified: {some(files)}."
             yield Finding("missing-file", "error", message, GO_BACK, str(folder / files[0]))
 
 
-def was_saved_over(folder: Path, record: Record, digests: Digests) -> bool:
-    """A new save rewrites the config, and either most trained tensors or only the sharding.
+def _check_file(file: str, path: Path, recorded: dict[str, str], current: dict[str, str]) -> Iterator[Finding]:
+    """Report a file whose current digests are not the recorded ones."""
+    changed = []
+    for name, digest in recorded.items():
+        if current.get(name) != digest:
+            changed.append("its header" if name == HEADER else name)
+    if not changed:
+        return
+    if file.endswith(".json"):
+        message = f"{file} has changed since it was verified."
+        yield Finding("changed", "warning", message, "If you did not edit it, restore it.", str(path))
+    else:
+        message = f"Changed since it was verified: {some(changed)}. Likely a failing disk or a bad copy."
+        fix = f"Restore the file from another copy. If you changed it on purpose, delete {RECORD_NAME}."
+        yield Finding("changed", "error", message, fix, str(path))
 
-    A newer config proves nothing by itself: any copy or edit makes one.
+
+def was_saved_over(folder: Path, record: Record, digests: Digests) -> bool:
+    """Return whether another model was saved into the folder after the record, which is not damage.
+
+    A new save rewrites the config, and either most trained tensors or only the sharding. A newer config proves
+    nothing by itself: any copy or edit makes one.
     """
-    then, now = _weight_digests(record.digests), _weight_digests(digests)
-    trained = then.keys() - set(record.frozen_keys)
-    retrained = 2 * sum(now.get(key) != then[key] for key in trained) > len(trained)
-    resharded = now == then and digests.keys() - record.digests.keys()
-    configs = (path for path in (folder / "config.json", folder / ADAPTER_CONFIG) if path.exists())
-    newer = any(path.stat().st_mtime_ns > (folder / RECORD_NAME).stat().st_mtime_ns for path in configs)
+    recorded = _weight_digests(record.digests)
+    current = _weight_digests(digests)
+    if not current or not _has_config_newer_than_record(folder):
+        return False
     # An adapter and a model beside it have no tensor in common, and neither replaces the other.
-    side_by_side = all((folder / file).exists() and file not in digests for file in _weight_files(record.digests))
-    return bool(now and newer and (retrained or resharded) and not side_by_side)
+    if all((folder / file).exists() and file not in digests for file in _weight_files(record.digests)):
+        return False
+    trained = recorded.keys() - set(record.frozen_keys)
+    changed = [key for key in trained if current.get(key) != recorded[key]]
+    was_retrained = len(changed) > len(trained) / 2
+    new_files = digests.keys() - record.digests.keys()
+    was_resharded = current == recorded and bool(new_files)
+    return was_retrained or was_resharded
+
+
+def _has_config_newer_than_record(folder: Path) -> bool:
+    for config in (folder / "config.json", folder / ADAPTER_CONFIG):
+        if config.exists() and config.stat().st_mtime_ns > (folder / RECORD_NAME).stat().st_mtime_ns:
+            return True
+    return False
 
 
 def _weight_files(digests: Digests) -> list[str]:
-    return [file for file, entries in digests.items() if entries.keys() - {HEADER, STATE} and "/" not in file]
+    """Return the files of weights at the top of the folder. Only weights have a digest for each tensor."""
+    files = []
+    for file, entries in digests.items():
+        tensor_names = entries.keys() - {HEADER, STATE}
+        if tensor_names and "/" not in file:
+            files.append(file)
+    return files
 
 
 def _weight_digests(digests: Digests) -> dict[str, str]:
-    return {key: digest for file in _weight_files(digests) for key, digest in digests[file].items() if key != HEADER}
+    """Return the digest of each weight by its key, whichever shard holds it."""
+    by_key: dict[str, str] = {}
+    for file in _weight_files(digests):
+        by_key.update(digests[file])
+    by_key.pop(HEADER, None)
+    return by_key

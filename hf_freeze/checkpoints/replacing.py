@@ -6,45 +6,62 @@ from pathlib import Path
 
 from .layout import RECORD_NAME, TRAINER_STATE, is_training_state, loaded_first, set_aside
 
+_ADAPTER_WEIGHTS = "adapter_model*"
+
 
 class OldCheckpoint:
-    """One process on each machine makes it, before any rank writes."""
+    """A checkpoint that is moved out of the way while a new one is saved under its name.
+
+    One process on each machine creates this object, before any rank writes.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.parked = folder, None
-        if (folder / TRAINER_STATE).exists():
-            self.parked = None if folder.is_symlink() else set_aside(folder, "_replaced")
-            with suppress(OSError):
-                # Where there is no rename, at least no mixture of the two can be resumed.
-                (folder / TRAINER_STATE).unlink(missing_ok=True)
+        self.folder = folder
+        self.parked: Path | None = None  # where it has been moved to, if it has
+        if not (folder / TRAINER_STATE).exists():
+            return
+        if not folder.is_symlink():
+            self.parked = set_aside(folder, "_replaced")
+        with suppress(OSError):
+            # If it could not be moved, at least no mixture of the two can be resumed.
+            (folder / TRAINER_STATE).unlink(missing_ok=True)
 
     def hand_over(self) -> list[Path]:
-        """Copy in what a save does not replace, such as the user's own files. Gives the copies."""
+        """Copy what the new save does not replace, such as the user's own files, into it. Return the copies."""
+        if self.parked is None:
+            return []
         copies = []
-        for path in sorted(self.parked.iterdir()) if self.parked else ():
+        for path in sorted(self.parked.iterdir()):
             copy = self.folder / path.name
-            if not copy.exists() and not self._is_replaced(path):
-                # A link is copied as a link: it may lead nowhere.
-                if path.is_dir() and not path.is_symlink():
-                    shutil.copytree(path, copy, symlinks=True)
-                else:
-                    shutil.copy2(path, copy, follow_symlinks=False)
-                copies.append(copy)
+            if copy.exists() or self._is_replaced(path):
+                continue
+            # A link is copied as a link: it may lead nowhere.
+            if path.is_dir() and not path.is_symlink():
+                shutil.copytree(path, copy, symlinks=True)
+            else:
+                shutil.copy2(path, copy, follow_symlinks=False)
+            copies.append(copy)
         return copies
 
     def _is_replaced(self, path: Path) -> bool:
-        kinds = {"adapter_model*": True, "model*.safetensors*": False, "pytorch_model*.bin*": False}
-        kind = next((is_adapter for pattern, is_adapter in kinds.items() if path.match(pattern)), None)
-        first = None if kind is None else loaded_first(self.folder, kind)
-        has_successor = first is not None and first.match("adapter_model*") == kind
-        return has_successor or is_training_state(path) or path.name == RECORD_NAME
+        """Return whether the new save makes a file of the old checkpoint obsolete."""
+        if is_training_state(path) or path.name == RECORD_NAME:
+            return True
+        is_adapter = path.match(_ADAPTER_WEIGHTS)
+        is_model = path.match("model*.safetensors*") or path.match("pytorch_model*.bin*")
+        if not is_adapter and not is_model:
+            return False
+        # Only a model replaces a model, and only an adapter replaces an adapter.
+        new_weights = loaded_first(self.folder, is_adapter)
+        return new_weights is not None and new_weights.match(_ADAPTER_WEIGHTS) == is_adapter
 
     def delete(self) -> None:
+        """Delete the old checkpoint, once the new one is known to be sound."""
         if self.parked:
             shutil.rmtree(self.parked, ignore_errors=True)
 
     def put_back(self) -> None:
-        """Once the failed save has been set aside. If that could not be done, it stays where it is."""
+        """Give the old checkpoint its name again, if the failed save has been moved out of the way."""
         with suppress(OSError):
             if self.parked and not self.folder.exists():
                 self.parked.rename(self.folder)

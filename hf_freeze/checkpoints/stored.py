@@ -33,6 +33,8 @@ class NotChecked(Damaged):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where one tensor's bytes lie in a file. Its dtype is spelled as in safetensors, such as "BF16"."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -44,22 +46,27 @@ class StoredTensor:
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 
 @dataclass
 class Contents:
+    """A file's table of contents: its tensors, and the raw header that describes them."""
+
     tensors: list[StoredTensor]
     header: bytes
     foreign_code: list[str] = field(default_factory=list)  # what a pickle would have imported, beyond tensors
 
 
 def refuse_past_limit(n_bytes: int, what: str, limit: int = MAX_HEADER_BYTES) -> None:
+    """Raise NotChecked if `what`, a part of a file, is too large to read into memory."""
     if n_bytes > limit:
         raise NotChecked("too-large", f"has {what} of {size(n_bytes)}, past our limit of {size(limit)}")
 
 
 def parse_object(data: bytes, code: str) -> dict[str, Any]:
+    """Parse a JSON object, or raise Damaged with the finding code `code`."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -70,11 +77,13 @@ def parse_object(data: bytes, code: str) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object, or raise Damaged."""
     refuse_past_limit(file_size(path), "a size")
     return parse_object(path.read_bytes(), "bad-json")
 
 
 def file_size(path: Path) -> int:
+    """Return a file's size in bytes. Raise Damaged if it is missing or empty."""
     if not path.is_file():
         raise Damaged("missing-file", "is missing")
     n_bytes = path.stat().st_size
@@ -84,6 +93,7 @@ def file_size(path: Path) -> int:
 
 
 def reject_placeholder(start: bytes) -> None:
+    """Raise Damaged if a file's first bytes are all zeros, or those of a Git LFS pointer."""
     if not any(start):
         raise Damaged("zero-filled", "starts with nothing but zeros")
     if start.startswith(b"version https://git-lfs"):

@@ -3,17 +3,13 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from packaging.version import InvalidVersion, Version
-
 from ..findings import Finding, FreezeError
-from ..text import cause, some
-from ..versions import installed
-from . import structure, values
-from .base_model import BaseModel, check_against_base
+from ..text import cause
+from .base_model import BaseModel
 from .layout import (
     RECORD_NAME,
     TRAINER_STATE,
@@ -21,13 +17,15 @@ from .layout import (
     checkpoints_in,
     is_checkpoint_name,
     loaded_first,
-    require,
     survey,
 )
 from .reading import ScannedFolder
-from .record import STATE, Digests, Record, check_record, read_record, usable_record, was_saved_over
+from .record import Digests, Record, check_record, read_record, state_digests, usable_record, was_saved_over
 from .scanner import Scanner
-from .stored import Damaged, read_json
+from .stored import Damaged
+from .structure import Tensors
+from .values import Fingerprints, StartingWeights
+from .weight_checks import WeightChecks
 
 if TYPE_CHECKING:
     from .expected_weights import ExpectedWeights, KeyGroup
@@ -35,6 +33,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Report:
+    """What `verify_checkpoint` found, and what it could not check."""
+
     path: str
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
@@ -42,13 +42,23 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        if any(finding.severity == "error" for finding in self.findings):
-            return "corrupt"
-        codes = {finding.code for finding in self.findings}
-        return next((code for code in ("not-checked", "needs-consolidation") if code in codes), "ok")
+        """The first that applies of "corrupt", "not-checked", "needs-consolidation" and "ok"."""
+        return _verdict(self.findings)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the report, with its verdict, as plain values for JSON."""
         return {**vars(self), "verdict": self.verdict, "findings": [finding.to_dict() for finding in self.findings]}
+
+
+def _verdict(findings: list[Finding]) -> str:
+    if any(finding.severity == "error" for finding in findings):
+        return "corrupt"
+    codes = {finding.code for finding in findings}
+    if "not-checked" in codes:
+        return "not-checked"
+    if "needs-consolidation" in codes:
+        return "needs-consolidation"
+    return "ok"
 
 
 def verify_checkpoint(
@@ -56,15 +66,10 @@ def verify_checkpoint(
 ) -> Report:
     """Check saved weights without loading the model. `base`, a folder or a Hub id, is what they were tuned from."""
     root = Path(path)
-    report, folders = Report(str(root)), [root]
-    with suppress(PermissionError):  # which the check of the folder reports
-        if not root.exists():
-            raise FreezeError(f"{root} does not exist. Give a model folder, a checkpoint, or a folder of checkpoints.")
-        if root.is_file() and root.suffix not in (".safetensors", ".bin", ".pt", ".pth"):
-            raise FreezeError(f"{root} is not a weights file. Give the folder that holds the model.")
-        if root.is_dir() and (inside := checkpoints_in(root)):
-            folders = inside + [root] * bool(loaded_first(root) or (root / "config.json").exists())
-    known = Known(base=None if base is None else BaseModel(os.fspath(base)), trust_remote_code=trust_remote_code)
+    folders = _folders_to_verify(root)
+    base_model = None if base is None else BaseModel(os.fspath(base))
+    known = Known(base=base_model, trust_remote_code=trust_remote_code)
+    report = Report(str(root))
     for folder in folders:
         check = Verification(folder, known).run()
         report.findings += check.findings
@@ -73,206 +78,193 @@ def verify_checkpoint(
     return report
 
 
+def _folders_to_verify(root: Path) -> list[Path]:
+    """Return the checkpoints in `root`, and `root` itself unless it is only a folder of checkpoints."""
+    with suppress(PermissionError):  # which the check of the folder reports
+        if not root.exists():
+            raise FreezeError(f"{root} does not exist. Give a model folder, a checkpoint, or a folder of checkpoints.")
+        if root.is_file() and root.suffix not in (".safetensors", ".bin", ".pt", ".pth"):
+            raise FreezeError(f"{root} is not a weights file. Give the folder that holds the model.")
+        folders = checkpoints_in(root) if root.is_dir() else []
+        if not folders or loaded_first(root) or (root / "config.json").exists():
+            folders.append(root)
+        return folders
+    return [root]
+
+
 @dataclass(frozen=True)
 class Known:
-    """What is known of a folder, beyond what is in it."""
+    """What the caller knows about a folder, beyond what is in it."""
 
     base: BaseModel | None = None
     trust_remote_code: bool = False
     in_run: bool = False  # a run has just saved it, or is about to resume from it
     adapter: bool = False  # an adapter is meant, if a model lies there too
     is_standard: bool = True  # it is to hold every weight, as transformers or PEFT names them
-    has_weights: bool = True  # or else any that lie there are another save's
-    is_foreign: Callable[[Path], bool] | None = (
-        None  # which files this save did not write; by default, the record tells
-    )
+    has_weights: bool = True  # if not, any weights that lie there are another save's
+    # Tells which files this save did not write. By default, the record tells.
+    is_foreign: Callable[[Path], bool] | None = None
     expected: "ExpectedWeights | None" = None  # of the model in memory; by default, config.json tells
-    now: values.Fingerprints = field(default_factory=dict)  # likewise
-    start: values.StartingWeights | None = None
-    scanner: Scanner | None = None  # which may have read some of it already
+    now: Fingerprints = field(default_factory=dict)  # of the model in memory
+    start: StartingWeights | None = None
+    scanner: Scanner | None = None  # which may have read some of the folder already
+
+    @property
+    def is_fresh_save(self) -> bool:
+        """Whether a run has just written the folder. Only then does it know which files are its own."""
+        return self.in_run and self.is_foreign is not None
 
 
 class Verification:
-    """The judging of one folder."""
+    """The check of one folder, or of one file of weights. `run()` fills in the results."""
 
     def __init__(self, folder: Path, known: Known) -> None:
-        self.path, self.known = folder, known
+        self.path = folder
+        self.known = known
+        self.scanner = known.scanner or Scanner(with_sums=known.in_run)
         self.findings: list[Finding] = []
         self.unchecked: list[str] = []
-        self.tensors: structure.Tensors = {}
+        self.tensors: Tensors = {}
         self.groups: list[KeyGroup] = []
         self.digests: Digests = {}
-        self.scanner = known.scanner or Scanner(with_sums=known.in_run)
 
     @property
     def verdict(self) -> str:
-        return Report(str(self.path), self.findings).verdict
+        """The verdict on this folder, as `Report.verdict` gives it."""
+        return _verdict(self.findings)
 
     def run(self) -> "Verification":
+        """Do the check and return self. A failure of our own code becomes a "not-checked" finding."""
         try:
             self._run()
         except Exception as error:
             self._not_checked(f"{self.path}: {cause(error)}")
         return self
 
+    def misfits_with_config(self) -> list[Finding]:
+        """Return the errors of keys and shapes that `hf-freeze verify` would find, which goes by config.json.
+
+        It is for a save that `run()` has compared with the model in memory.
+        """
+        layout = replace(self.layout, findings=[], unchecked=[])
+        checks = WeightChecks(layout, self.tensors, Known(), whole_folder=True)
+        checks.check_structure(checks.expected_from_config())
+        return [finding for finding in layout.findings if finding.severity == "error"]
+
     def _not_checked(self, what: str) -> None:
         self.unchecked.append(what)
-        self.findings.append(
-            Finding("not-checked", "note", f"The weights were not checked. {what}", "", str(self.path))
-        )
+        message = f"The weights were not checked. {what}"
+        self.findings.append(Finding("not-checked", "note", message, "", str(self.path)))
 
     def _run(self) -> None:
-        known, self.whole_folder = self.known, self.path.is_dir()
-        self.layout = layout = survey(
-            self.path, known.adapter, known.is_foreign or self._unrecorded(), known.has_weights
-        )
-        self.folder, self.findings, self.unchecked = layout.folder, layout.findings, layout.unchecked
-        scanned = ScannedFolder(layout, self.scanner)
-        self.tensors, self.digests = scanned.tensors, scanned.digests
+        known = self.known
+        self.whole_folder = self.path.is_dir()
+        scanned = self._read_files()
+        record = None
         if self.whole_folder:
             self._check_other_adapters()
-        record = self._record() if self.whole_folder and not known.is_foreign else None
+            if known.is_foreign is None:
+                record = self._applicable_record()
         if scanned.readable:
-            # Digests that match say that it is as it was when the model in memory vouched for it.
-            is_vouched = known.in_run and (known.is_foreign or (record and record.digests))
-            expected = known.expected if is_vouched else self._expected_from_config()
-            self._check_structure(expected)
-            self._check_values(expected, record)
+            self._check_weights(record)
         if not known.is_standard:
             self.findings[:] = [finding for finding in self.findings if finding.code != "no-weights"]
         if record is not None:
             # A file that we could read then, and do not understand now, has changed.
-            changed: Digests = {name: {} for name in map(scanned.name_of, layout.unknown_forms)}
-            self.findings += check_record(self.folder, record, self.digests | changed)
-        if layout.consolidation:
-            message = "The weights are here only as the engine's shards, which from_pretrained cannot load."
-            fix = f"Run: {layout.consolidation}"
-            self.findings.append(Finding("needs-consolidation", "warning", message, fix, str(self.folder)))
-            self.unchecked.append("keys and shapes: they can be checked after consolidation")
-        elif not scanned.readable and self.verdict == "ok" and self.unchecked and not layout.is_later_node:
+            not_understood: Digests = {scanned.name_of(path): {} for path in self.layout.unknown_forms}
+            self.findings += check_record(self.folder, record, self.digests | not_understood)
+        if self.layout.consolidation:
+            self._report_consolidation()
+        elif not scanned.readable and self.verdict == "ok" and self.unchecked and not self.layout.is_later_node:
+            # No error was found, but the weights were never read, so the verdict must not be "ok".
             self._not_checked(self.unchecked.pop(0))
 
-    def _unrecorded(self) -> Callable[[Path], bool]:
-        """State and adapters that the record does not list were another run's."""
+    def _read_files(self) -> ScannedFolder:
+        """Find the folder's files, and scan every tensor in them."""
+        is_foreign = self.known.is_foreign or self._foreign_by_record()
+        self.layout = survey(self.path, self.known.adapter, is_foreign, self.known.has_weights)
+        self.folder = self.layout.folder
+        # Shared with the layout, to which later steps add too.
+        self.findings = self.layout.findings
+        self.unchecked = self.layout.unchecked
+        scanned = ScannedFolder(self.layout, self.scanner)
+        self.tensors = scanned.tensors
+        self.digests = scanned.digests
+        return scanned
+
+    def _foreign_by_record(self) -> Callable[[Path], bool]:
+        """Return a test for the state and adapters of another run: those that the record does not list."""
         record = usable_record(self.path) if self.whole_folder else None
-        listed = set(record.digests) if record else set()
-        listed |= {name.partition("/")[0] for name in listed if "/" in name}
+        if record is None or not record.digests:
+            return lambda _path: False
+        subfolders = {name.partition("/")[0] for name in record.digests if "/" in name}
+        listed = record.digests.keys() | subfolders
 
         def is_foreign(path: Path) -> bool:
             name = path.relative_to(self.path).as_posix()
             if path.name.endswith((".json", ".metadata")):
-                return bool(listed) and "/" in name and path.parent.name not in listed
-            return bool(listed) and name not in listed
+                # Most of these have no digest, so they go by the subfolder that they are in.
+                return "/" in name and path.parent.name not in listed
+            return name not in listed
 
         return is_foreign
 
+    def _check_weights(self, record: Record | None) -> None:
+        """Check keys, shapes and values, against the model in memory if that applies, or else against config.json."""
+        checks = WeightChecks(self.layout, self.tensors, self.known, self.whole_folder)
+        # A record has digests only if the save was once verified against the model in memory.
+        resumes_verified_save = self.known.in_run and record is not None and bool(record.digests)
+        if self.known.is_fresh_save or resumes_verified_save:
+            expected = self.known.expected
+        else:
+            expected = checks.expected_from_config()
+        checks.check_structure(expected)
+        self.groups = checks.groups
+        checks.check_values(expected, record)
+
     def _check_other_adapters(self) -> None:
-        inner = Known(in_run=self.known.in_run, is_foreign=self.known.is_foreign)
+        """Verify the adapters in subfolders, and one that lies beside a whole model."""
+        inherited = Known(in_run=self.known.in_run, is_foreign=self.known.is_foreign)
         for folder in adapter_folders(self.layout):
-            check = Verification(folder, inner).run()
+            check = Verification(folder, inherited).run()
             self.findings += check.findings
-            self.digests |= {f"{folder.name}/{file}": digests for file, digests in check.digests.items()}
-        model, adapter = loaded_first(self.folder), loaded_first(self.folder, adapter=True)
-        if model and adapter and model != adapter and self.known.in_run:
+            for file, digests in check.digests.items():
+                self.digests[f"{folder.name}/{file}"] = digests
+        model = loaded_first(self.folder)
+        adapter = loaded_first(self.folder, adapter=True)
+        if model is None or adapter is None or model == adapter:
+            return  # the folder does not hold both
+        if self.known.in_run:
             message = f"{model.name} and {adapter.name} lie side by side, so one is from an earlier save."
             fix = "Move that one away: from_pretrained would load both."
             self.findings.append(Finding("stale-file", "warning", message, fix, str(self.folder)))
-        elif model != adapter and not self.layout.is_adapter:
-            self.findings += Verification(self.folder, Known(adapter=True, is_foreign=lambda _: True)).run().findings
+        elif not self.layout.is_adapter:
+            # Calling every file foreign leaves only the adapter's weights to check.
+            only_the_adapter = Known(adapter=True, is_foreign=lambda _path: True)
+            self.findings += Verification(self.folder, only_the_adapter).run().findings
 
-    def _record(self) -> Record | None:
+    def _applicable_record(self) -> Record | None:
+        """Return as much of the folder's record as still applies. Report one that is damaged or stale."""
+        path = str(self.folder / RECORD_NAME)
         try:
             record = read_record(self.folder)
         except (Damaged, OSError) as problem:
             message = f"{RECORD_NAME} {problem}, so damage since the save could go unseen."
-            self.findings.append(Finding("record", "warning", message, "", str(self.folder / RECORD_NAME)))
+            self.findings.append(Finding("record", "warning", message, "", path))
             return None
-        if record is not None and was_saved_over(self.folder, record, self.digests):
+        if record is None:
+            return None
+        if was_saved_over(self.folder, record, self.digests):
             message = "Another model was saved here after the check, so the weights' digests no longer apply."
-            path = str(self.folder / RECORD_NAME)
             self.findings.append(Finding("record-stale", "warning", message, f"Delete {RECORD_NAME}.", path))
-            return Record(digests={file: entries for file, entries in record.digests.items() if STATE in entries})
-        # A checkpoint's record is written first, and its state last.
-        if record and not record.digests and is_checkpoint_name(self.folder) and not self.layout.state:
-            require(self.layout, [self.folder / TRAINER_STATE], "Training cannot resume from here.")
+            return Record(digests=state_digests(record.digests))
+        # A checkpoint's record is written first, and its state last, so this one may have been interrupted.
+        if not record.digests and is_checkpoint_name(self.folder) and not self.layout.state:
+            self.layout.require([self.folder / TRAINER_STATE], "Training cannot resume from here.")
         return record
 
-    def _expected_from_config(self) -> "ExpectedWeights | None":
-        if self.layout.is_adapter or not self.layout.standard_names or not (self.folder / "config.json").exists():
-            reason = "no config.json describes these weights" if self.whole_folder else "give the folder for that"
-            self.unchecked.append(f"keys and shapes against a model: {reason}")
-            return None
-        from ..models.meta import build_on_meta, load_config
-        from .expected_weights import ExpectedWeights
-
-        try:
-            config = load_config(self.folder, self.known.trust_remote_code)
-            named = list(config.architectures or ())
-            model = build_on_meta(config, self.known.trust_remote_code)
-            if type(model).__name__ not in named:
-                raise FreezeError(f"config.json names {some(named) or 'no architecture'}, not a transformers class.")
-            return ExpectedWeights(model)
-        except FreezeError as error:
-            self.unchecked.append(f"keys and shapes against a model: {error}")
-            return None
-
-    def misfits_with_config(self) -> list[Finding]:
-        """For a save that was held against the model in memory: the errors that the command would find in it."""
-        other = Verification(self.path, Known())
-        other.layout, other.folder, other.tensors, other.whole_folder = self.layout, self.folder, self.tensors, True
-        other._check_structure(other._expected_from_config())
-        return [finding for finding in other.findings if finding.severity == "error"]
-
-    def _check_structure(self, expected: "ExpectedWeights | None") -> None:
-        self.findings += structure.check_keys(self.layout, self.tensors)
-        self.findings += structure.check_empty(self.tensors, expected)
-        if self.whole_folder and self.layout.standard_names and not self.layout.is_adapter:
-            self.findings += structure.check_quantization(self.folder, self.tensors)
-        if expected is None or not self.tensors:
-            return
-        self.groups = expected.groups(self.tensors)
-        if (expected.is_quantized or structure.packed_keys(self.tensors)) and not self.layout.is_adapter:
-            self.unchecked.append("keys and shapes against a model: the weights are quantized")
-        elif self.known.is_standard and not expected.is_adapter:
-            found = list(structure.check_against(expected, self.groups, self.tensors))
-            if any(finding.code == "missing-keys" for finding in found) and self._from_a_newer_transformers():
-                self.unchecked.append("keys and shapes against a model: they follow a newer transformers than this one")
-            else:
-                self.findings += found
-            self.findings += structure.check_tokenizer(self.folder, expected)
-
-    def _from_a_newer_transformers(self) -> bool:
-        try:
-            saved_by = Version(str(read_json(self.folder / "config.json").get("transformers_version")))
-            return bool(saved_by.major > Version(str(installed("transformers"))).major)
-        except (Damaged, InvalidVersion, OSError):
-            return False
-
-    def _check_values(self, expected: "ExpectedWeights | None", record: Record | None) -> None:
-        base, start, now, tensors = self.known.base, self.known.start, self.known.now, self.tensors
-        before = base.counterparts(tensors, expected) if base else {}
-        recorded = {item for entries in (record.digests.values() if record else ()) for item in entries.items()}
-        vouched = {key for key, scanned in tensors.items() if (key, scanned.digest) in recorded}
-        meant = vouched | {key for key, scanned in before.items() if str(scanned.peak) == str(tensors[key].peak)}
-        meant.update(values.meant_in_run(start.fingerprints if start else {}, now, self.groups, tensors))
-        if self.known.is_standard:
-            self.findings += values.check_against_memory(now, self.groups, tensors)
-        if start is not None:
-            self.findings += values.check_against_start(start, self.groups, tensors)
-        zero = (group for group in self.groups if any(tensors[key].peak == 0 for key in group.keys))
-        may_be_off = {key for g in zero if expected and expected.ends_a_block(g.names[0]) for key in g.keys}
-        weights = {key for group in self.groups for key in group.keys} or None
-        self.findings += values.check_values(tensors, weights, meant, may_be_off if weights else tensors)
-        in_memory = tensors if self.known.in_run and self.known.is_foreign else vouched
-        unknown = {key: item for key, item in tensors.items() if key not in before}
-        self.findings += values.check_magnitudes(unknown, weights, in_memory)
-        if self.layout.is_adapter and self.known.is_standard:
-            self.findings += structure.check_adapter_keys(tensors, in_memory)
-        if base is not None and not self.layout.is_adapter and self.whole_folder:
-            self.findings += base.check_for_losses(tensors, expected)
-        if base is not None:
-            self.findings += check_against_base(tensors, before, set(record.frozen_keys) if record else None, vouched)
-            if record is None:
-                self.unchecked.append(f"frozen tensors against the base: no {RECORD_NAME} says which were frozen")
-            if absent := [key for key in tensors if key not in before]:
-                self.unchecked.append(f"against the base, which does not have them: {some(absent)}")
+    def _report_consolidation(self) -> None:
+        message = "The weights are here only as the engine's shards, which from_pretrained cannot load."
+        fix = f"Run: {self.layout.consolidation}"
+        self.findings.append(Finding("needs-consolidation", "warning", message, fix, str(self.folder)))
+        self.unchecked.append("keys and shapes: they can be checked after consolidation")
