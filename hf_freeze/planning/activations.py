@@ -1,14 +1,13 @@
-"""The peak of one forward and backward pass, for any number of frozen layers.
+"""The peak memory of one forward and backward pass, for any number of frozen layers.
 
-Only a few layers are traced: one for each distinct role (its shapes, what trains in it, and its neighbours). The step
-is cut into segments at the layer boundaries, and the whole model's timeline is those segments laid end to end.
+Only a few layers are traced: one for each distinct `Role`. The traced step is cut into segments at the layer
+boundaries, and the whole model's timeline is those segments laid end to end.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -20,15 +19,18 @@ from ..text import cause
 from .allocations import Event
 
 PACKED = torch.uint8  # stands for the dtype of a quantized weight
+# The segments outside the layers. A layer's are ("forward", role) and ("backward", role).
 BEFORE, HEAD, AFTER = "before the layers", "head and loss", "after the layers' backward"
 
 
 @dataclass(frozen=True)
 class Step:
+    """The settings that decide what one micro-batch allocates."""
+
     batch_size: int
     seq_len: int
     autocast: torch.dtype | None
-    narrowed: bool  # a weight in a narrower dtype than it was loaded in is one that we hold so
+    recast_by_us: bool  # a weight that is not in its loaded dtype was cast by hf_freeze, and not by an engine
     checkpointed: tuple[bool, ...]  # for each layer; it repeats through the depth
     on_gpu: bool
     has_flash_attention: bool
@@ -37,118 +39,197 @@ class Step:
     liger_layers: bool
 
     def checkpoints(self, layer: int) -> bool:
+        """Whether this layer uses gradient checkpointing."""
         return self.checkpointed[layer % len(self.checkpointed)]
 
 
 @dataclass(frozen=True)
 class Peak:
-    total: int  # the most that activations, logits and this step's new gradients hold together
+    """The most bytes that one forward and backward pass holds, beside the weights and optimizer state."""
+
+    total: int  # activations, logits and this step's new gradients together
     activations: int
     logits: int
 
 
-Trace = Callable[[nn.Module, Step, Selection, list[Hashable], dict[str, torch.dtype]], list[Event]]
+class Role(NamedTuple):
+    """All that decides what a layer allocates. Layers with equal roles share one trace."""
+
+    kind: Hashable  # its weights' shapes and dtypes, and whether it is checkpointed
+    trainable: tuple[str, ...]  # names within the layer
+    input_needs_gradient: bool
+    is_first: bool
 
 
-def trace_roles(selection: Selection, shapes: list[Hashable]) -> list[Hashable]:
-    by_layer: dict[str, list[str]] = {}
-    for name in (name for name in selection.trainable if is_within(name, selection.stack.path)):
-        child, _, inner = name.removeprefix(f"{selection.stack.path}.").partition(".")
-        by_layer.setdefault(join(selection.stack.path, child), []).append(inner)
-    trainable = [tuple(by_layer.get(paths[0], ())) for paths in selection.stack.layers]
-    upstream = any(not is_within(name, selection.stack.path) for name in selection.trainable_upstream)
-    upstream = upstream or (not selection.n and set(selection.frozen_feeders) != set(selection.stack.feeders))
-    roles: list[Hashable] = []
-    for index, (shape, names) in enumerate(zip(shapes, trainable, strict=True)):
-        roles.append((shape, names, upstream, index == 0))
-        upstream = upstream or bool(names)
+Trace = Callable[[nn.Module, Step, Selection, list[Role], dict[str, torch.dtype]], list[Event]]
+
+
+def layer_roles(selection: Selection, kinds: list[Hashable]) -> list[Role]:
+    """Return the role of each layer, given its kind."""
+    stack = selection.stack
+    trainable_by_layer: dict[str, list[str]] = defaultdict(list)
+    for name in selection.trainable:
+        if is_within(name, stack.path):
+            layer_name, _, inner_name = name.removeprefix(f"{stack.path}.").partition(".")
+            trainable_by_layer[join(stack.path, layer_name)].append(inner_name)
+
+    roles = []
+    input_needs_gradient = _trains_before_layers(selection)
+    for index, (kind, paths) in enumerate(zip(kinds, stack.layers, strict=True)):
+        trainable = tuple(trainable_by_layer[paths[0]])
+        roles.append(Role(kind, trainable, input_needs_gradient, is_first=index == 0))
+        if trainable:
+            input_needs_gradient = True
     return roles
 
 
+def _trains_before_layers(selection: Selection) -> bool:
+    """Whether a module that feeds the first layer, such as the embeddings, trains."""
+    stack = selection.stack
+    if any(not is_within(name, stack.path) for name in selection.trainable_upstream):
+        return True
+    return selection.n == 0 and set(selection.frozen_feeders) != set(stack.feeders)
+
+
 class Peaks:
-    """From traces, and from a formula once one has failed."""
+    """Finds a step's peak by tracing, or by a rough formula once a trace has failed."""
 
     def __init__(self, model: nn.Module, trace: Trace | None) -> None:
-        self.model, self.trace = model, trace
-        self.failure: str | None = None
-        self._finders: dict[Step, PeakFinder] = {}
+        self.model = model
+        self.trace = trace
+        self.failure: str | None = None  # why tracing failed
+        self._layer_shapes: list[dict[str, tuple[int, ...]]] = []
+        self._traces: dict[Hashable, list[Event]] = {}
 
     @property
     def are_traced(self) -> bool:
+        """Whether the peaks come from traces."""
         return self.trace is not None and self.failure is None
 
-    def peak(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype], share: float) -> Peak:
-        if self.trace and self.failure is None:
+    def peak(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype], gradient_share: float) -> Peak:
+        """Return the peak of a step that computes with weights of these dtypes.
+
+        `gradient_share` is how much of a finished gradient stays: none of it if it is added to one that exists.
+        """
+        if self.are_traced:
             try:
-                finder = self._finders.setdefault(step, PeakFinder(self.model, step, self.trace))
-                return finder.peak(selection, dtypes, share)
+                roles = layer_roles(selection, self._layer_kinds(step, selection, dtypes))
+                events = self._cached_trace(step, selection, roles, dtypes)
+                return _peak_of_all_layers(events, roles, gradient_share)
             except Exception as error:
                 self.failure = cause(error)
-        return rough_peak(
-            self.model, selection, step, 2 if step.autocast else max(2, next(iter(dtypes.values())).itemsize)
-        )
+        item_size = 2
+        if not step.autocast:
+            first_dtype = next(iter(dtypes.values()))
+            item_size = max(2, first_dtype.itemsize)
+        return rough_peak(self.model, selection, step, item_size)
 
+    def _layer_kinds(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype]) -> list[Hashable]:
+        """Return for each layer its weights' shapes and dtypes, and whether it is checkpointed."""
+        if not self._layer_shapes:
+            self._layer_shapes = _weight_shapes_by_layer(self.model, selection)
+        kinds: list[Hashable] = []
+        for index, shapes in enumerate(self._layer_shapes):
+            layer_dtypes = map(dtypes.get, shapes)
+            kinds.append((*shapes.values(), *layer_dtypes, step.checkpoints(index)))
+        return kinds
 
-class PeakFinder:
-    def __init__(self, model: nn.Module, step: Step, trace: Trace) -> None:
-        self.model, self.step, self.trace = model, step, trace
-        self._layers: list[dict[str, tuple[int, ...]]] = []
-        self._traces: dict[Hashable, list[Event]] = {}
-
-    def peak(self, selection: Selection, dtypes: dict[str, torch.dtype], gradient_share: float) -> Peak:
-        """`gradient_share` is how much of a finished gradient stays: none of it if it is added to one that exists."""
-        if not self._layers:
-            modules = modules_by_path(self.model)
-            self._layers = [
-                {join(path, name): full_shape(weight) for name, weight in modules[path].named_parameters()}
-                for path, *_ in selection.stack.layers
-            ]
-        kinds: list[Hashable] = [
-            (*shapes.values(), *map(dtypes.get, shapes), self.step.checkpoints(index))
-            for index, shapes in enumerate(self._layers)
-        ]
-        roles, trainable, prefix = trace_roles(selection, kinds), set(selection.trainable), f"{selection.stack.path}."
-        outside = tuple((name in trainable, dtype) for name, dtype in dtypes.items() if not name.startswith(prefix))
-        key = (frozenset(roles), outside)
+    def _cached_trace(
+        self, step: Step, selection: Selection, roles: list[Role], dtypes: dict[str, torch.dtype]
+    ) -> list[Event]:
+        """Trace the step, unless one with the same roles and the same weights outside the layers has been."""
+        assert self.trace is not None
+        trainable = set(selection.trainable)
+        layer_prefix = f"{selection.stack.path}."
+        outside_layers = []
+        for name, dtype in dtypes.items():
+            if not name.startswith(layer_prefix):
+                outside_layers.append((name in trainable, dtype))
+        key = (step, frozenset(roles), tuple(outside_layers))
         if key not in self._traces:
-            self._traces[key] = self.trace(self.model, self.step, selection, roles, dtypes)
-        return _compose(self._traces[key], roles, gradient_share)
+            self._traces[key] = self.trace(self.model, step, selection, roles, dtypes)
+        return self._traces[key]
 
 
-def _compose(events: list[Event], roles: list[Hashable], gradient_share: float) -> Peak:
-    repeats = Counter(("forward", role) for role in roles)
-    changes: dict[Any, list[tuple[float, float]]] = {}
+def _weight_shapes_by_layer(model: nn.Module, selection: Selection) -> list[dict[str, tuple[int, ...]]]:
+    modules = modules_by_path(model)
+    layers = []
+    for path, *_ in selection.stack.layers:
+        layers.append({join(path, name): full_shape(weight) for name, weight in modules[path].named_parameters()})
+    return layers
+
+
+@dataclass
+class _Usage:
+    """The bytes in use over a stretch of time, counted from its start."""
+
+    current: float = 0.0
+    highest: float = 0.0
+
+    def add(self, n_bytes: float) -> None:
+        """Record an allocation, or a release if `n_bytes` is negative."""
+        self.current += n_bytes
+        self.highest = max(self.highest, self.current)
+
+
+def _peak_of_all_layers(events: list[Event], roles: list[Role], gradient_share: float) -> Peak:
+    """Find the whole model's peak by replaying each traced segment once for every layer that has its role."""
+    forward = [("forward", role) for role in roles]
+    backward = [("backward", role) for role in reversed(roles)]
+    repeats: Counter[Hashable] = Counter(forward)
+
+    # Each segment's usage is counted twice: without the finished gradients, and with them.
+    without_gradients: dict[Hashable, _Usage] = defaultdict(_Usage)
+    with_gradients: dict[Hashable, _Usage] = defaultdict(_Usage)
     for event in events:
-        # What the head releases of a layer (its cache entry, autocast's copy of a weight), it releases of them all.
-        n_bytes = event.n_bytes * (repeats.get(event.born_in, 1) if event.segment == HEAD else 1)
-        kept = -n_bytes * gradient_share if event.to_gradients else 0
-        changes.setdefault(event.segment, []).append((n_bytes, n_bytes + kept))
-    order = [BEFORE, *(("forward", r) for r in roles), HEAD, *(("backward", r) for r in roles[::-1]), AFTER]
-    outlines = {segment: list(map(_outline, zip(*steps, strict=True))) for segment, steps in changes.items()}
-    level = with_gradients = total = activations = logits = 0.0
-    for segment in (segment for segment in order if segment in outlines):
-        (net, spike), (net_with_gradients, spike_with_gradients) = outlines[segment]
-        total = max(total, with_gradients + spike_with_gradients)
-        activations = max(activations, level if segment in (HEAD, AFTER) else level + spike)
-        logits = spike if segment == HEAD else logits
-        level, with_gradients = level + net, with_gradients + net_with_gradients
+        n_bytes = event.n_bytes
+        if event.segment == HEAD:
+            # What the head releases of a layer (its cache entry, autocast's copy of a weight), it releases of them all.
+            n_bytes *= repeats.get(event.allocated_in, 1)
+        kept_gradient = -n_bytes * gradient_share if event.is_finished_gradient else 0
+        without_gradients[event.segment].add(n_bytes)
+        with_gradients[event.segment].add(n_bytes + kept_gradient)
+
+    level = level_with_gradients = 0.0
+    total = activations = 0.0
+    for segment in [BEFORE, *forward, HEAD, *backward, AFTER]:
+        if segment not in without_gradients:
+            continue
+        total = max(total, level_with_gradients + with_gradients[segment].highest)
+        if segment in (HEAD, AFTER):
+            activations = max(activations, level)
+        else:
+            activations = max(activations, level + without_gradients[segment].highest)
+        level += without_gradients[segment].current
+        level_with_gradients += with_gradients[segment].current
+    logits = without_gradients[HEAD].highest
     return Peak(int(total), int(activations), int(logits))
 
 
-def _outline(changes: tuple[float, ...]) -> tuple[float, float]:
-    """A segment's net change, and its highest point above where it began."""
-    levels = list(accumulate(changes, initial=0.0))
-    return levels[-1], max(levels)
-
-
 def rough_peak(model: nn.Module, selection: Selection, step: Step, item_size: int) -> Peak:
-    """For a model that cannot be traced: each matrix keeps its input and its output for every token."""
-    modules, tokens = modules_by_path(model), step.batch_size * step.seq_len
-    shapes = ([full_shape(w) for path in paths for w in modules[path].parameters()] for paths in selection.stack.layers)
-    widths = [sum(sum(shape[-2:]) for shape in layer if len(shape) > 1) for layer in shapes]
-    crossed = widths if selection.trainable_upstream else widths[selection.n :]
+    """Estimate the peak without a trace, as if each matrix kept its input and its output for every token."""
+    modules = modules_by_path(model)
     config = text_config(model)
-    kept = len(crossed) * getattr(config, "hidden_size", 0) if all(step.checkpointed) else sum(crossed)
-    activations = tokens * item_size * (kept + max(widths))
-    logits = tokens * getattr(config, "vocab_size", 0) * (item_size + 8) * (not step.fused_loss)
+    tokens = step.batch_size * step.seq_len
+    widths = [_elements_per_token(modules, paths) for paths in selection.stack.layers]
+    widths_in_backward = widths if selection.trainable_upstream else widths[selection.n :]
+    if all(step.checkpointed):
+        kept_per_token = len(widths_in_backward) * getattr(config, "hidden_size", 0)
+    else:
+        kept_per_token = sum(widths_in_backward)
+    activations = tokens * item_size * (kept_per_token + max(widths))
+    logits = 0
+    if not step.fused_loss:
+        logits = tokens * getattr(config, "vocab_size", 0) * (item_size + 8)  # with two fp32 copies for the loss
     return Peak(activations + logits, activations, logits)
+
+
+def _elements_per_token(modules: dict[str, nn.Module], layer_paths: tuple[str, ...]) -> int:
+    """Add up the input and output widths of one layer's matrices."""
+    elements = 0
+    for path in layer_paths:
+        for weight in modules[path].parameters():
+            shape = full_shape(weight)
+            if len(shape) > 1:
+                elements += shape[-2] + shape[-1]
+    return elements

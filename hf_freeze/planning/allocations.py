@@ -5,157 +5,228 @@ routing) are computed for real, because models branch on them.
 """
 
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 _LARGEST_REAL_BYTES = 2**25
 _aten = torch.ops.aten
-_CHOOSERS = (_aten.topk, _aten.sort, _aten.max, _aten.argmax)
-_FORMULAS_FOR_GROUPED_MATMUL = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
-_DEVICE = torch.ops.prim.device.default
+_OPS_THAT_CHOOSE_INDICES = (_aten.topk, _aten.sort, _aten.max, _aten.argmax)
+_GROUPED_MATMUL_OPS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+_DEVICE_OP = torch.ops.prim.device.default
 _CPU = torch.device("cpu")
+
+# A plain tuple of shape, strides and dtype, since one is made for every tensor that an operator is given.
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-_layouts: dict[tuple[Any, ...], _Layout] = {}
-_views: dict[tuple[Any, ...], tuple[_Layout, int]] = {}  # with how far each starts from its source
+# What earlier calls returned, by `_call_key`: a new tensor, or a view with its storage offset from its source's.
+_known_results: dict[Hashable, _Layout] = {}
+_known_views: dict[Hashable, tuple[_Layout, int]] = {}
 
 
 @dataclass
 class Event:
+    """One allocation or release during a traced step."""
+
     n_bytes: int  # positive for an allocation, negative for a release
-    segment: Any  # where in the step it happened
-    born_in: Any
-    to_gradients: bool = False  # no release: a finished gradient moves to the other account
+    segment: Hashable  # where in the step it happened
+    allocated_in: Hashable  # the segment that allocated this memory
+    is_finished_gradient: bool = False  # no release: from here on the memory counts as a gradient
+
+
+class _Allocation(NamedTuple):
+    """A storage that is still alive."""
+
+    n_bytes: int
+    segment: Hashable
 
 
 class AllocationLog(TorchDispatchMode):
+    """A dispatch mode that runs operators on fake tensors, and records in `events` what they allocate and release."""
+
     def __init__(self) -> None:
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.events: list[Event] = []
-        self.segment: Any = None
-        self._live: dict[int, tuple[int, Any]] = {}
+        self.segment: Hashable = None  # the caller sets it as the step goes on
+        self._live: dict[int, _Allocation] = {}  # by the storage's id
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A stand-in that exists before the step, and so is not counted."""
+        """Return a fake tensor of this shape and dtype. It exists before the step, and so is not counted."""
         with self.fake:
             return torch.empty(tensor.shape, dtype=tensor.dtype)
 
-    def disown(self, tensor: torch.Tensor | None) -> None:
-        """It no longer counts as born in the segment that made it."""
-        if tensor is not None and (key := id(tensor.untyped_storage())) in self._live:
-            self._live[key] = self._live[key][0], None
+    def forget_segment_of(self, tensor: torch.Tensor | None) -> None:
+        """Stop attributing this tensor to the segment that allocated it."""
+        if tensor is None:
+            return
+        key = _storage_id(tensor)
+        if key in self._live:
+            self._live[key] = _Allocation(self._live[key].n_bytes, segment=None)
 
     def finish_gradient(self, weight: torch.Tensor) -> None:
-        if weight.grad is not None and (known := self._live.pop(id(weight.grad.untyped_storage()), None)):
-            self.events.append(Event(-known[0], self.segment, known[1], to_gradients=True))
+        """Record that this weight's gradient is complete, and no longer counts as an activation."""
+        if weight.grad is not None:
+            self._release(_storage_id(weight.grad), is_finished_gradient=True)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _DEVICE and isinstance(args[0], FakeTensor):
+    def __torch_dispatch__(
+        self, func: "OpOverload", types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is _DEVICE_OP and isinstance(args[0], FakeTensor):
             return args[0].fake_device  # most calls are this one
+        kwargs = kwargs or {}
         if func.namespace == "prim":
-            return func(*args, **kwargs or {})
-        inputs = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        result = self._run(func, args, kwargs or {}, any(isinstance(tensor, FakeTensor) for tensor in inputs))
-        given = {id(tensor.untyped_storage()) for tensor in inputs}
-        for storage in (leaf.untyped_storage() for leaf in _leaves(result) if isinstance(leaf, torch.Tensor)):
-            if id(storage) not in given and id(storage) not in self._live:
-                self._live[id(storage)] = (storage.nbytes(), self.segment)
-                self.events.append(Event(storage.nbytes(), self.segment, self.segment))
-                weakref.finalize(storage, self._release, id(storage))
+            return func(*args, **kwargs)
+        inputs = _tensors_in((args, kwargs))
+        has_fakes = any(isinstance(tensor, FakeTensor) for tensor in inputs)
+        result = self._run(func, args, kwargs, has_fakes)
+        input_storages = {_storage_id(tensor) for tensor in inputs}
+        for tensor in _tensors_in(result):
+            storage = tensor.untyped_storage()
+            if id(storage) not in input_storages and id(storage) not in self._live:
+                self._allocate(storage)
         return result
 
-    def _release(self, key: int) -> None:
-        if known := self._live.pop(key, None):
-            self.events.append(Event(-known[0], self.segment, known[1]))
+    def _allocate(self, storage: torch.UntypedStorage) -> None:
+        """Record a new storage, and arrange for its release to be recorded."""
+        self._live[id(storage)] = _Allocation(storage.nbytes(), self.segment)
+        self.events.append(Event(storage.nbytes(), self.segment, allocated_in=self.segment))
+        weakref.finalize(storage, self._release, id(storage))
 
-    def _run(self, func: Any, args: Any, kwargs: Any, has_fakes: bool) -> Any:
+    def _release(self, storage_id: int, is_finished_gradient: bool = False) -> None:
+        """Record the end of an allocation, if it is still counted."""
+        allocation = self._live.pop(storage_id, None)
+        if allocation is not None:
+            self.events.append(Event(-allocation.n_bytes, self.segment, allocation.segment, is_finished_gradient))
+
+    def _run(self, func: "OpOverload", args: tuple[Any, ...], kwargs: dict[str, Any], has_fakes: bool) -> Any:
+        """Run an operator for real if its inputs are real and it is cheap. Otherwise make up its result."""
         in_place = func._schema.is_mutable and bool(args) and isinstance(args[0], torch.Tensor)
-        if not has_fakes and (in_place or func.is_view or self._is_small(func, args, kwargs)):
+        if not has_fakes and (in_place or func.is_view or _has_small_result(func, args, kwargs)):
             return func(*args, **kwargs)
         if in_place and torch.Tag.inplace_view not in func.tags:
             return args[0]
-        if func is _aten._local_scalar_dense.default:
+        if func is _aten._local_scalar_dense.default:  # tensor.item()
             return False if args[0].dtype == torch.bool else 0
         if func is _aten.index.Tensor:
-            args = (args[0], [part for index in args[1] for part in _positions(index)])
-        if str(func) in _FORMULAS_FOR_GROUPED_MATMUL:
+            args = (args[0], _masks_as_positions(args[1]))
+        if str(func) in _GROUPED_MATMUL_OPS:
             with self.fake:
                 return _grouped_matmul(*args[:3], **kwargs)
-        result = self._faked(func, args, kwargs)
-        is_choice = func.overloadpacket in _CHOOSERS
-        return tree_map(lambda part: _even_choice(part, args, func), result) if is_choice else result
+        result = self._fake_result(func, args, kwargs)
+        if func.overloadpacket in _OPS_THAT_CHOOSE_INDICES:
+            return tree_map(lambda output: _with_even_indices(output, scores=args[0]), result)
+        return result
 
-    def _faked(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Layers and experts repeat the same calls, and a remembered layout costs far less than torch's own cache."""
-        leaves = _leaves((args, kwargs))
-        call = (func, *kwargs, *(_layout(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves))
-        if call in _layouts:
-            shape, strides, dtype = _layouts[call]
+    def _fake_result(self, func: "OpOverload", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return an operator's result as fake tensors."""
+        # Layers and experts repeat the same calls, and a remembered layout costs far less than torch's own cache.
+        key = _call_key(func, args, kwargs)
+        if key in _known_results:
+            shape, strides, dtype = _known_results[key]
             return FakeTensor(self.fake, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), _CPU)
-        if call in _views and isinstance(source := args[0], FakeTensor):
-            (shape, strides, dtype), offset = _views[call]
+        if key in _known_views and isinstance(args[0], FakeTensor):
+            source = args[0]
+            (shape, strides, dtype), offset = _known_views[key]
             view = torch.empty(0, dtype=dtype, device="meta")
             view.set_(source.untyped_storage(), source.storage_offset() + offset, shape, strides)
             return FakeTensor(self.fake, view, _CPU)
         with self.fake:
             result = func(*args, **kwargs)
-        given = {id(leaf.untyped_storage()) for leaf in leaves if isinstance(leaf, torch.Tensor)}
-        is_new = isinstance(result, FakeTensor) and not func.is_view and id(result.untyped_storage()) not in given
-        if is_new and result.device == _CPU and result.untyped_storage().nbytes() == result.nbytes:
-            _layouts[call] = _layout(result)
-        elif (
-            isinstance(result, FakeTensor)
-            and len(given) == 1
-            and id(result.untyped_storage()) in given
-            and not func._schema.is_mutable
-        ):
-            _views[call] = _layout(result), result.storage_offset() - args[0].storage_offset()
+        if isinstance(result, FakeTensor):
+            _remember_result(key, func, args, kwargs, result)
         return result
 
-    def _is_small(self, func: Any, args: Any, kwargs: Any) -> bool:
-        def on_meta(leaf: Any) -> Any:
-            return leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf
 
-        try:
-            placed = {**kwargs, "device": "meta"} if "device" in kwargs else kwargs
-            sketch = func(*tree_map(on_meta, args), **tree_map(on_meta, placed))
-        except (RuntimeError, NotImplementedError):
-            return True  # Its result depends on the data.
-        return all(t.nbytes <= _LARGEST_REAL_BYTES for t in _leaves(sketch) if isinstance(t, torch.Tensor))
+def _call_key(func: "OpOverload", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Return a key that is equal for calls whose results have the same layout."""
+    key = [func, *kwargs]
+    for leaf in _leaves((args, kwargs)):
+        key.append(_layout(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf))
+    return tuple(key)
 
 
-def _leaves(value: Any) -> list[Any]:
-    """Far quicker than torch's tree_leaves, and operators take nothing but lists."""
-    if isinstance(value, (tuple, list, dict)):
-        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(item)]
-    return [value]
+def _remember_result(
+    key: Hashable, func: "OpOverload", args: tuple[Any, ...], kwargs: dict[str, Any], result: FakeTensor
+) -> None:
+    """Store the result's layout, if it is a new tensor that fills its storage, or a view of the only input."""
+    input_storages = {_storage_id(tensor) for tensor in _tensors_in((args, kwargs))}
+    if _storage_id(result) in input_storages:
+        if len(input_storages) == 1 and not func._schema.is_mutable:
+            offset = result.storage_offset() - args[0].storage_offset()
+            _known_views[key] = (_layout(result), offset)
+    elif not func.is_view and result.device == _CPU and result.untyped_storage().nbytes() == result.nbytes:
+        _known_results[key] = _layout(result)
+
+
+def _has_small_result(func: "OpOverload", args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the result is small enough to compute for real, going by a dry run on the meta device."""
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": "meta"}
+    try:
+        meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+        result = func(*meta_args, **meta_kwargs)
+    except (RuntimeError, NotImplementedError):
+        return True  # Its result depends on the data.
+    return all(tensor.nbytes <= _LARGEST_REAL_BYTES for tensor in _tensors_in(result))
+
+
+def _leaves(value: object) -> list[Any]:
+    """Flatten nested tuples, lists and dicts. It is far quicker than torch's tree_leaves, and enough for operators."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, (tuple, list)):
+        return [value]
+    leaves = []
+    for item in value:
+        leaves += _leaves(item)
+    return leaves
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    return id(tensor.untyped_storage())
 
 
 def _layout(tensor: torch.Tensor) -> _Layout:
     return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
-def _positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
-    """A real mask as positions, which give the result a known size."""
-    is_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
-    return list(index.nonzero().unbind(1)) if index is not None and is_mask else [index]
+def _masks_as_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """Replace each real boolean mask by the positions that it selects, which give the result a known size."""
+    positions: list[torch.Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor):
+            positions.extend(index.nonzero().unbind(1))
+        else:
+            positions.append(index)
+    return positions
 
 
-def _even_choice(part: torch.Tensor, args: Any, func: Any) -> torch.Tensor:
-    """A router's choice among fake scores: tokens are dealt out evenly."""
-    if part.dtype != torch.int64 or part.nbytes > _LARGEST_REAL_BYTES or not args[0].ndim:
-        return part
-    return (torch.arange(part.numel()) % args[0].shape[-1]).view(part.shape)
+def _with_even_indices(output: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Replace fake indices into `scores` by real ones, so that a router deals its tokens evenly among the experts."""
+    if output.dtype != torch.int64 or output.nbytes > _LARGEST_REAL_BYTES or scores.ndim == 0:
+        return output
+    return (torch.arange(output.numel()) % scores.shape[-1]).view(output.shape)
 
 
-def _grouped_matmul(left: torch.Tensor, right: torch.Tensor, offs: Any = None, **_: Any) -> torch.Tensor:
-    """The fake kernel knows bf16 on a GPU only."""
+def _grouped_matmul(
+    left: torch.Tensor, right: torch.Tensor, offs: torch.Tensor | None = None, **_: object
+) -> torch.Tensor:
+    """Return an empty result of a grouped matrix product. torch's own fake kernel knows only bf16 on a GPU."""
     if left.ndim == right.ndim == 2:
+        assert offs is not None  # where each group ends
         return left.new_empty(len(offs), left.shape[0], right.shape[1])
-    rows = left.shape[:-1] if left.ndim == right.ndim else left.shape[-2:-1]
-    return left.new_empty(*rows, right.shape[-1])
+    if left.ndim == right.ndim:
+        return left.new_empty(*left.shape[:-1], right.shape[-1])
+    return left.new_empty(left.shape[-2], right.shape[-1])

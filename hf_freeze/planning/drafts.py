@@ -2,20 +2,33 @@
 
 import shlex
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 from ..config.commands import Loading
 from ..config.options import FreezeOptions
 from ..config.settings import DEFAULTS, RunSettings
 from ..config.sources import zero_config
-from .advice import deepspeed_flag
+from .alternatives import deepspeed_flag
 
-USUAL_OPTIMIZER, EIGHT_BIT, ADAFACTOR = DEFAULTS["optim"], "adamw_bnb_8bit", "adafactor"
+USUAL_OPTIMIZER = DEFAULTS["optim"]
+EIGHT_BIT = "adamw_bnb_8bit"
+ADAFACTOR = "adafactor"
 _LORA_RANK = 16
+_TRAINER_FLAGS = (
+    "bf16",
+    "fp16",
+    "gradient_checkpointing",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "optim",
+    "use_liger_kernel",
+)
 
 
 @dataclass(frozen=True)
 class Run:
+    """A training run: how the model is loaded, what is frozen, and the Trainer's settings."""
+
     loading: Loading
     options: FreezeOptions
     settings: RunSettings
@@ -23,83 +36,121 @@ class Run:
 
 @dataclass(frozen=True)
 class Draft:
+    """The choices that make up one candidate recipe."""
+
     lora: bool = False
     four_bit: bool = False
-    masters: bool = True
+    masters: bool = True  # trainable weights are kept in fp32
     n: int = 0
     train_every: int = 1
     streams: bool = False
     frozen_head: str | None = None  # its path
     optim: str = USUAL_OPTIMIZER
-    shards: int = 0  # as a ZeRO stage; a user of FSDP keeps FSDP
-    small_batch: bool = True
+    zero_stage: int = 0  # above 0, a user of FSDP keeps FSDP instead
+    batch_of_one: bool = True
     liger: bool = False
     checkpointing: bool = True
     slim: bool = False
 
     def applied_to(self, asked: Run) -> Run:
-        loading, settings = asked.loading, asked.settings
-        loading = replace(
-            loading, dtype="float16" if settings.old_gpu else "bfloat16", bits=4 if self.four_bit else None
-        )
+        """Return the user's run with these choices made."""
+        return Run(self._loading(asked), self._options(asked.options), self._settings(asked.settings))
+
+    def _loading(self, asked: Run) -> Loading:
+        dtype = "float16" if asked.settings.old_gpu else "bfloat16"
+        bits = 4 if self.four_bit else None
+        loading = replace(asked.loading, dtype=dtype, bits=bits)
         if self.lora and loading.lora_rank is None:
-            loading = replace(loading, lora_rank=_LORA_RANK, lora_targets=("all-linear",))
-        options = replace(
-            asked.options,
+            return replace(loading, lora_rank=_LORA_RANK, lora_targets=("all-linear",))
+        return loading
+
+    def _options(self, asked: FreezeOptions) -> FreezeOptions:
+        also = []
+        for pattern in (*asked.also, self.frozen_head):
+            if pattern and pattern not in also:
+                also.append(pattern)
+        needs_our_masters = self.masters and not self.lora and not self.zero_stage
+        return replace(
+            asked,
             n=self.n,
             train_every=self.train_every,
             stream_weights=self.streams,
-            also=tuple(dict.fromkeys(filter(None, (*asked.options.also, self.frozen_head)))),
-            trainable_dtype="float32" if self.masters and not self.lora and not self.shards else None,
-            slim_checkpoints=self.slim or asked.options.slim_checkpoints,
+            also=tuple(also),
+            trainable_dtype="float32" if needs_our_masters else None,
+            slim_checkpoints=self.slim or asked.slim_checkpoints,
         )
-        batch, steps = (
-            settings.argument(name) for name in ("per_device_train_batch_size", "gradient_accumulation_steps")
-        )
-        by_fsdp = settings.fsdp is not None
-        settings = settings.with_arguments(
-            bf16=not settings.old_gpu,
-            fp16=settings.old_gpu,
+
+    def _settings(self, asked: RunSettings) -> RunSettings:
+        batch_size = asked.argument("per_device_train_batch_size")
+        accumulation_steps = asked.argument("gradient_accumulation_steps")
+        if self.batch_of_one:
+            accumulation_steps *= batch_size
+            batch_size = 1
+        settings = asked.with_arguments(
+            bf16=not asked.old_gpu,
+            fp16=asked.old_gpu,
             gradient_checkpointing=self.checkpointing,
-            per_device_train_batch_size=1 if self.small_batch else batch,
-            gradient_accumulation_steps=steps * batch if self.small_batch else steps,
+            per_device_train_batch_size=batch_size,
+            gradient_accumulation_steps=accumulation_steps,
             optim=self.optim,
             use_liger_kernel=self.liger,
         )
-        deepspeed = zero_config(self.shards) if self.shards and not by_fsdp else None
-        return Run(
-            loading, options, replace(settings, deepspeed=deepspeed, fsdp={} if self.shards and by_fsdp else None)
-        )
+        if not self.zero_stage:
+            return replace(settings, deepspeed=None, fsdp=None)
+        if asked.fsdp is not None:
+            return replace(settings, deepspeed=None, fsdp={})
+        return replace(settings, deepspeed=zero_config(self.zero_stage), fsdp=None)
 
 
-def _flag_values(run: Run) -> dict[str, tuple[Any, Any]]:
-    """Each flag's value, and the value that it has if it is left out."""
+class _Flag(NamedTuple):
+    """A flag's value in one run, and the value that it has if it is left out."""
+
+    value: object
+    default: object
+
+
+def _flags_of(run: Run) -> dict[str, _Flag]:
+    """Return each flag that a draft can set, but for the engine's."""
     loading, options = run.loading, run.options
-    arguments = ("bf16", "fp16", "gradient_checkpointing", "per_device_train_batch_size", "gradient_accumulation_steps")
-    return {
-        "freeze_top_layers": (options.n, None),
-        "freeze_train_every": (options.train_every, 1),
-        "freeze_stream_weights": (options.stream_weights, False),
-        "freeze_also": (",".join(options.also) or None, None),
-        "freeze_trainable_dtype": (options.trainable_dtype, None),
-        "freeze_slim_checkpoints": (options.slim_checkpoints, False),
-        "use_peft": (loading.lora_rank is not None, False),
-        "lora_r": (loading.lora_rank, None),
-        "lora_target_modules": (loading.lora_targets or None, None),
-        "load_in_4bit": (loading.bits == 4, False),
-        "load_in_8bit": (loading.bits == 8, False),
-        "dtype": (loading.dtype, None),
-        **{name: (run.settings.argument(name), DEFAULTS[name]) for name in (*arguments, "optim", "use_liger_kernel")},
+    flags = {
+        "freeze_top_layers": _Flag(options.n, None),
+        "freeze_train_every": _Flag(options.train_every, 1),
+        "freeze_stream_weights": _Flag(options.stream_weights, False),
+        "freeze_also": _Flag(",".join(options.also) or None, None),
+        "freeze_trainable_dtype": _Flag(options.trainable_dtype, None),
+        "freeze_slim_checkpoints": _Flag(options.slim_checkpoints, False),
+        "use_peft": _Flag(loading.lora_rank is not None, False),
+        "lora_r": _Flag(loading.lora_rank, None),
+        "lora_target_modules": _Flag(loading.lora_targets or None, None),
+        "load_in_4bit": _Flag(loading.bits == 4, False),
+        "load_in_8bit": _Flag(loading.bits == 8, False),
+        "dtype": _Flag(loading.dtype, None),
     }
+    for name in _TRAINER_FLAGS:
+        flags[name] = _Flag(run.settings.argument(name), DEFAULTS[name])
+    return flags
 
 
 def flags_for(run: Run, asked: Run) -> str:
-    """They stand alone, and after the user's own flags they override those."""
-    words, theirs = [], _flag_values(asked)
-    for name, (value, default) in _flag_values(run).items():
-        if value is not None and (value != default or theirs[name][0] != default):
-            # A switch gets its value too, since TRL's --bf16 needs one.
-            values = value if isinstance(value, tuple) else [str(value).lower() if isinstance(value, bool) else value]
-            words += [f"--{name}", *map(str, values)]
-    words += ["--fsdp", "full_shard auto_wrap"] if run.settings.fsdp is not None else []
-    return " ".join([shlex.join(words), *([deepspeed_flag(run.settings.deepspeed)] if run.settings.deepspeed else [])])
+    """Return the flags that give `run`. They work alone, and after the flags of `asked` they override those."""
+    users_flags = _flags_of(asked)
+    words = []
+    for name, flag in _flags_of(run).items():
+        is_default_in_both = flag.value == flag.default and users_flags[name].value == flag.default
+        if flag.value is not None and not is_default_in_both:
+            words += [f"--{name}", *_as_words(flag.value)]
+    if run.settings.fsdp is not None:
+        words += ["--fsdp", "full_shard auto_wrap"]
+    flags = shlex.join(words)
+    if run.settings.deepspeed:
+        flags += f" {deepspeed_flag(run.settings.deepspeed)}"
+    return flags
+
+
+def _as_words(value: object) -> list[str]:
+    """Spell a flag's value for the command line."""
+    if isinstance(value, tuple):
+        return [str(item) for item in value]
+    if isinstance(value, bool):
+        return [str(value).lower()]  # a switch gets its value too, since TRL's --bf16 needs one
+    return [str(value)]

@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,24 +20,25 @@ from ..models.adapters import has_adapters
 from ..models.tree import text_config
 from ..storage.narrowing import AUTOCAST
 from ..storage.storage_plan import LoadedWeights, StoragePlan, plan_storage
-from ..storage.stream_plan import StreamPlan
 from .activations import PACKED, Peak, Peaks, Step, Trace
+from .copy_time import tokens_to_hide_copy
 from .fused_kernels import LIGER_MODELS
+from .limits import auto_limit
+from .optimizers import optimizer_family
 from .quantization import method_of, packed_size, packed_weights
-from .states import StateBytes, Weight, checkpoint_bytes, engine_name, model_states, optimizer_family
+from .state_bytes import StateBytes, Weight
+from .states import checkpoint_bytes, engine_name, host_bytes, model_states
 
 # Measured on an H100: the CUDA context, and the median of what the allocator reserved beyond its tensors in 43 runs.
 CONTEXT_BYTES = int(0.6 * 2**30)
 ALLOCATOR_SHARE = 0.08
-# A fit that leaves less of a GPU free is narrow: runs that were predicted at 95% have run out.
-NARROW_MARGIN = 0.1
-_LEAST_MARGIN = 0.05  # that "auto" leaves on any device
-# Measured on an H100: 550 TFLOPS in a layer, and 51 GB/s from pinned memory. A run measures its own.
-FLOPS_PER_LINK_BYTE = 11_000
+_ENGINES_THAT_KEEP_DTYPES = ("one process", "DDP")
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The predicted memory of one run, in bytes on each device unless noted."""
+
     n: int
     train_every: int
     parts: dict[str, int]  # each at its largest; they are not all there at once
@@ -47,231 +48,251 @@ class Estimate:
     checkpoint_bytes: int
     trainable_parameters: int
     streamed_bytes: int  # of each rank; they take the host's memory only where it has room to pin them
-    visit_tokens: int
+    visit_tokens: int  # how many a streamed layer must compute to hide the time of its copy to the GPU
 
     @property
     def total(self) -> int:
+        """The peak of the tensors, and the overhead."""
         return self.peak_tensor_bytes + self.overhead_bytes
 
 
-def roomy(settings: RunSettings, limit: float) -> float:
-    """The most that a run can need without being a narrow fit."""
-    return limit if settings.argument("use_cpu") else limit * (1 - NARROW_MARGIN)
-
-
-def room_for_auto(settings: RunSettings, limit: float) -> float:
-    return min(roomy(settings, limit), limit * (1 - _LEAST_MARGIN))
-
-
 class Estimator:
+    """Estimates one model's memory for any settings and any number `n` of frozen layers.
+
+    `model` is on the meta device, in the dtype that it is loaded in. Without `trace`, estimates are rough.
+    """
+
     def __init__(
         self, model: nn.Module, loaded: LoadedWeights, options: FreezeOptions, seq_len: int, trace: Trace | None
     ) -> None:
-        """`model` is on the meta device, in the dtype that it is loaded in. Without `trace`, estimates are rough."""
+        self.model = model
+        self.loaded = loaded
+        self.options = options
+        self.seq_len = seq_len
         self.peaks = Peaks(model, trace)
         self.limit: int | None = None  # of the device, which keeps as many streamed layers as it has room for
-        self.model, self.loaded, self.options, self.seq_len = model, loaded, options, seq_len
         self.attention: str | None = None  # the implementation that was asked for
         self.quantization: Mapping[str, Any] | None = None
         self.packed: dict[str, float] = {}  # the bytes an element of quantized weights
+
+        # Copies of this estimator share these caches.
         self._selectors = cache(lambda also: Selector(model, replace(options, also=also)))
-        self._select = cache(lambda also, n, train_every: self._selectors(also).select(n, train_every))
+        self._selections = cache(lambda also, n, train_every: self._selectors(also).select(n, train_every))
+        self._weight = cache(self._describe_weight)
+
         selector = self.selector
-        units = {name: index for index, names in enumerate(selector.layers) for name in names}
-        banks = tuple(f"{block.experts_path}." for block in find_expert_blocks(model, selector.stack))
-        self.experts = {name for name in selector.weights if name.startswith(banks)}
-        self._weight = cache(
-            lambda name, size, trains: Weight(full_shape(selector.weights[name]), size, trains, units.get(name))
-        )
+        self._layer_of: dict[str, int] = {}
+        for index, names in enumerate(selector.layers):
+            self._layer_of.update(dict.fromkeys(names, index))
+        expert_prefixes = tuple(f"{block.experts_path}." for block in find_expert_blocks(model, selector.stack))
+        self.experts = {name for name in selector.weights if name.startswith(expert_prefixes)}
 
     @property
     def selector(self) -> Selector:
+        """The selector for the current options."""
         return self._selectors(self.options.also)
 
+    @property
+    def liger_applies(self) -> bool:
+        """Whether Liger has kernels for this architecture."""
+        config = getattr(self.model, "config", None)
+        return getattr(config, "model_type", None) in LIGER_MODELS
+
     def with_options(self, **changes: Any) -> "Estimator":
-        """It shares all that has been traced."""
+        """Return a copy with other freezing options. It shares all that has been traced."""
         other = copy.copy(self)
         other.options = replace(self.options, **changes)
         return other
 
-    def quantized(self, described: Mapping[str, Any] | None) -> "Estimator":
-        """Only frozen weights are packed: a layer that trains has to be loaded whole."""
+    def quantized(self, quantization: Mapping[str, Any] | None) -> "Estimator":
+        """Return a copy for the model as this quantization_config would load it."""
         other = copy.copy(self)
-        other.quantization, other.packed = described, packed_weights(self.model, described, self.experts)
+        other.quantization = quantization
+        other.packed = packed_weights(self.model, quantization, self.experts)
         return other
 
-    @property
-    def liger_applies(self) -> bool:
-        return getattr(getattr(self.model, "config", None), "model_type", None) in LIGER_MODELS
-
-    def not_modelled(self, settings: RunSettings) -> list[str]:
-        """What may make the run need less than its estimate, or more. Ask after estimating."""
-        gaps = {
-            "torch.compile": settings.compiles,
-            f"the optimizer {settings.argument('optim')}": not optimizer_family(settings.argument("optim")),
-            "offloaded activations": settings.checkpointing_keywords.get("offload"),
-            "Liger on this architecture": settings.argument("use_liger_kernel") and not self.liger_applies,
-            f"this model's activations, which could not be traced ({self.peaks.failure})": self.peaks.failure,
-        }
-        if self.quantization is not None and packed_size(self.quantization) is None:
-            gaps[f"{method_of(self.quantization)} quantization"] = True
-        return [*settings.not_modelled, *(name for name, applies in gaps.items() if applies)]
-
     def without_tracing(self) -> "Estimator":
+        """Return a copy that takes activations from the rough formula."""
         other = copy.copy(self)
         other.peaks = Peaks(self.model, None)
         return other
 
+    def not_modelled(self, settings: RunSettings) -> list[str]:
+        """List what may make the run need less than its estimate, or more. Ask after estimating."""
+        gaps = list(settings.not_modelled)
+        if settings.compiles:
+            gaps.append("torch.compile")
+        if not optimizer_family(settings.argument("optim")):
+            gaps.append(f"the optimizer {settings.argument('optim')}")
+        if settings.checkpointing_keywords.get("offload"):
+            gaps.append("offloaded activations")
+        if settings.argument("use_liger_kernel") and not self.liger_applies:
+            gaps.append("Liger on this architecture")
+        if self.peaks.failure:
+            gaps.append(f"this model's activations, which could not be traced ({self.peaks.failure})")
+        if self.quantization is not None and packed_size(self.quantization) is None:
+            gaps.append(f"{method_of(self.quantization)} quantization")
+        return gaps
+
     def select(self, n: int) -> Selection:
-        return self._select(self.options.also, n, self.options.train_every)
+        """Return what is frozen and what trains with `n` layers frozen."""
+        return self._selections(self.options.also, n, self.options.train_every)
 
     def choose(self, settings: RunSettings, limit: float) -> tuple[int, int]:
-        """N and the spacing, with the least that fits in place of "auto". If nothing does, the most."""
-        n, train_every, stack = self.options.n, self.options.train_every, self.selector.stack
-        if isinstance(train_every, int) and n == AUTO:
-            fewest = self.smallest_fit(settings, limit)
-            return max(self.choices(), default=0) if fewest is None else fewest, train_every
-        n = stack.depth // 4 if n == AUTO else layer_count(n, stack.depth, stack.path)
+        """Return the options' N and train_every. "auto" becomes the least that fits, or the most if nothing does."""
+        stack = self.selector.stack
+        train_every = self.options.train_every
+        if self.options.n != AUTO:
+            n = layer_count(self.options.n, stack.depth, stack.path)
+        elif isinstance(train_every, int):
+            smallest = self.smallest_fit(settings, limit)
+            n = max(self.choices(), default=0) if smallest is None else smallest
+        else:
+            n = stack.depth // 4  # both are "auto", and the spacing makes it fit
         if isinstance(train_every, int):
             return n, train_every
         widest = max(1, stack.depth - n)
-        fitting = (k for k in range(1, widest) if self.with_options(train_every=k).fits(settings, n, limit))
-        return n, next(fitting, widest)
+        for spacing in range(1, widest):
+            if self.with_options(train_every=spacing).fits(settings, n, limit):
+                return n, spacing
+        return n, widest
 
     def choices(self) -> list[int]:
-        """Every n that leaves a layer to train."""
+        """List every n that leaves something to train."""
         return [n for n in range(self.selector.stack.depth) if self.select(n).trainable]
 
     def smallest_fit(self, settings: RunSettings, limit: float) -> int | None:
-        return next((n for n in self.choices() if self.fits(settings, n, limit)), None)
+        """Return the fewest frozen layers with which the run fits in `limit` bytes, or None."""
+        for n in self.choices():
+            if self.fits(settings, n, limit):
+                return n
+        return None
 
     def fits(self, settings: RunSettings, n: int, limit: float) -> bool:
-        """Nothing is traced for a run whose weights and optimizer alone are too large."""
-        return self.without_activations(settings, n).total <= limit and self.estimate(settings, n).total <= limit
-
-    def without_activations(self, settings: RunSettings, n: int) -> Estimate:
-        storage = plan_storage(self.loaded, self.select(n), self.options, settings)
-        return self._estimate(settings, n, storage, Peak(0, 0, 0))
-
-    def room_to_spare(self, settings: RunSettings, n: int) -> float:
-        """With no layer kept that could be streamed."""
-        least = self._estimate(settings, n, plan_storage(self.loaded, self.select(n), self.options, settings))
-        return (room_for_auto(settings, self.limit or 0) - least.total) / (1 + ALLOCATOR_SHARE)
-
-    def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
-        """What a batch of so many tokens needs beyond a training step. Its logits are most of that."""
-        trained = self.seq_len * settings.argument("per_device_train_batch_size")
-        unfused = replace(settings.with_arguments(use_liger_kernel=False), chunked_loss=False)
-        whole, in_training = (self.estimate(each, n).parts["logits"] for each in (unfused, settings))
-        return max(0, whole * tokens / trained - in_training)
-
-    def storage(self, settings: RunSettings, n: int) -> StoragePlan:
-        plan = partial(plan_storage, self.loaded, self.select(n), self.options, settings)
-        least = plan()
-        return plan(self.room_to_spare(settings, n)) if least.stream.crossed and self.limit else least
+        """Whether the run needs at most `limit` bytes on each device."""
+        if self.without_activations(settings, n).total > limit:
+            return False  # with no need for a trace
+        return self.estimate(settings, n).total <= limit
 
     def estimate(self, settings: RunSettings, n: int) -> Estimate:
+        """Estimate the run's memory."""
         return self._estimate(settings, n, self.storage(settings, n))
 
-    def _estimate(self, settings: RunSettings, n: int, storage: StoragePlan, step: Peak | None = None) -> Estimate:
-        selection, stream = self.select(n), storage.stream
-        stored, computed = self._dtypes(settings, selection, storage)
+    def without_activations(self, settings: RunSettings, n: int) -> Estimate:
+        """Estimate a lower bound that needs no trace, by leaving out activations and logits."""
+        return self._estimate(settings, n, self._smallest_storage(settings, n), Peak(0, 0, 0))
+
+    def room_to_spare(self, settings: RunSettings, n: int) -> float:
+        """Return the bytes of tensors that the device could still take, when every layer that can be streamed is."""
+        needed = self._estimate(settings, n, self._smallest_storage(settings, n)).total
+        return (auto_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
+
+    def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
+        """Return what an evaluation batch of so many tokens needs beyond a training step, going by its logits."""
+        training_tokens = self.seq_len * settings.argument("per_device_train_batch_size")
+        without_fused_loss = replace(settings.with_arguments(use_liger_kernel=False), chunked_loss=False)
+        full_logits = self.estimate(without_fused_loss, n).parts["logits"]
+        training_logits = self.estimate(settings, n).parts["logits"]
+        return max(0, full_logits * tokens / training_tokens - training_logits)
+
+    def storage(self, settings: RunSettings, n: int) -> StoragePlan:
+        """Plan the weights' storage. Streamed layers that backward crosses stay on the device as far as it has room."""
+        smallest = self._smallest_storage(settings, n)
+        if smallest.stream.crossed and self.limit:
+            return plan_storage(self.loaded, self.select(n), self.options, settings, self.room_to_spare(settings, n))
+        return smallest
+
+    def _smallest_storage(self, settings: RunSettings, n: int) -> StoragePlan:
+        """Plan the weights' storage with no layer kept on the device that could be streamed."""
+        return plan_storage(self.loaded, self.select(n), self.options, settings)
+
+    def _estimate(self, settings: RunSettings, n: int, storage: StoragePlan, peak: Peak | None = None) -> Estimate:
+        """Estimate the run's memory under this storage plan. The step's `peak` is worked out unless it is given."""
+        selection = self.select(n)
+        dtypes = _weight_dtypes(self.loaded, settings, selection, storage)
         trainable = set(selection.trainable)
-        packed = {name: size for name, size in self.packed.items() if name not in trainable}
-        weights = [
-            self._weight(name, packed.get(name, dtype.itemsize), name in trainable) for name, dtype in stored.items()
-        ]
-        computed = computed | dict.fromkeys(packed, PACKED)
-        states = model_states(
-            weights, settings, getattr(text_config(self.model), "hidden_size", 0), selection.first_crossed
-        )
-        states.frozen_weights -= stream.n_bytes
-        states.gathered_layers += stream.in_transit
-        step = step or self._peak(settings, selection, computed, states.gradient_share, storage.autocast)
-        parts = {name: int(size) for name, size in vars(states).items() if name not in ("gradient_share", "on_host")}
-        resident = sum(parts.values()) - states.gradients - states.optimizer_step
-        in_backward = step.total + (0 if states.gradient_share and self.peaks.are_traced else states.gradients)
-        peak = int(resident + max(in_backward, states.gradients + states.optimizer_step))
-        on_gpu = not settings.argument("use_cpu")
+        # Only frozen weights are packed: a layer that trains has to be loaded whole.
+        packed = {name: item_size for name, item_size in self.packed.items() if name not in trainable}
+        weights = []
+        for name, dtype in dtypes.stored.items():
+            weights.append(self._weight(name, packed.get(name, dtype.itemsize), name in trainable))
+
+        hidden_size = getattr(text_config(self.model), "hidden_size", 0)
+        states = model_states(weights, settings, hidden_size, selection.first_crossed)
+        states.frozen_weights -= storage.stream.n_bytes
+        states.gathered_layers += storage.stream.in_transit
+        if peak is None:
+            compute_dtypes = dtypes.computed | dict.fromkeys(packed, PACKED)
+            peak = self.peaks.peak(self._step(settings, storage), selection, compute_dtypes, states.gradient_share)
+
+        tensor_bytes = self._peak_tensor_bytes(states, peak)
+        overhead = 0 if settings.argument("use_cpu") else int(CONTEXT_BYTES + ALLOCATOR_SHARE * tensor_bytes)
         slim = self.options.slim_checkpoints and not why_not_slim(self.model, settings)
         return Estimate(
             n=n,
             train_every=selection.train_every,
-            parts={**parts, "activations": step.activations, "logits": step.logits},
-            peak_tensor_bytes=peak,
-            overhead_bytes=int(CONTEXT_BYTES + ALLOCATOR_SHARE * peak) if on_gpu else 0,
-            host_bytes=_host_bytes(states, settings),
-            checkpoint_bytes=checkpoint_bytes(weights, settings, slim or has_adapters(self.model)),
+            parts={**states.parts_on_device(), "activations": peak.activations, "logits": peak.logits},
+            peak_tensor_bytes=tensor_bytes,
+            overhead_bytes=overhead,
+            host_bytes=host_bytes(states, settings),
+            checkpoint_bytes=checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(self.model)),
             trainable_parameters=selection.trainable_parameters,
-            streamed_bytes=stream.n_bytes,
-            visit_tokens=self._visit_tokens(stream) if stream.in_transit else 0,
+            streamed_bytes=storage.stream.n_bytes,
+            visit_tokens=tokens_to_hide_copy(self.model, self.loaded, self.experts, storage.stream),
         )
 
-    def _visit_tokens(self, stream: StreamPlan) -> int:
-        """A copy moves every expert, and a token computes with a few."""
-        config, names = (
-            text_config(self.model),
-            [name for part in stream.parts if part.layer is not None for name in part.names],
-        )
-        counts = (getattr(config, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
-        chosen, experts = getattr(config, "num_experts_per_tok", None), next(filter(None, counts), None)
-        share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1
-        active = sum(self.loaded.sizes[name] * (share if name in self.experts else 1) for name in names)
-        n_bytes = sum(self.loaded.sizes[name] * self.loaded.dtypes[name].itemsize for name in names)
-        return round(FLOPS_PER_LINK_BYTE * n_bytes / (2 * active))
+    def _describe_weight(self, name: str, item_size: float, trainable: bool) -> Weight:
+        return Weight(full_shape(self.selector.weights[name]), item_size, trainable, self._layer_of.get(name))
 
-    def _dtypes(
-        self, settings: RunSettings, selection: Selection, storage: StoragePlan
-    ) -> tuple[dict[str, torch.dtype], ...]:
-        """The dtype that each weight is stored in, and the one that it is computed with."""
-        stored = self.loaded.dtypes | storage.dtypes | dict.fromkeys(storage.masters, torch.float32)
-        narrow, engine = AUTOCAST.get(settings.precision or ""), engine_name(settings)
-        if narrow is None or engine in ("one process", "DDP"):
-            return stored, stored
-        cast = {name: narrow if dtype.is_floating_point else dtype for name, dtype in stored.items()}
-        return stored | dict.fromkeys(selection.trainable, torch.float32) if engine == "FSDP" else cast, cast
+    def _peak_tensor_bytes(self, states: StateBytes, peak: Peak) -> int:
+        """Add to what is always on the device the larger of the backward pass and the optimizer's step."""
+        always = sum(states.parts_on_device().values()) - states.gradients - states.optimizer_step
+        in_backward: float = peak.total
+        peak_includes_gradients = states.gradient_share > 0 and self.peaks.are_traced
+        if not peak_includes_gradients:
+            in_backward += states.gradients
+        in_optimizer_step = states.gradients + states.optimizer_step
+        return int(always + max(in_backward, in_optimizer_step))
 
-    def _peak(
-        self,
-        settings: RunSettings,
-        selection: Selection,
-        dtypes: dict[str, torch.dtype],
-        share: float,
-        own_autocast: torch.dtype | None,
-    ) -> Peak:
+    def _step(self, settings: RunSettings, storage: StoragePlan) -> Step:
+        """Describe one micro-batch of this run, for tracing."""
         engine = engine_name(settings)
-        autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
-        autocast = autocast or own_autocast
+        trainers_autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
         batch_size = settings.argument("per_device_train_batch_size")
-        by_liger = settings.argument("use_liger_kernel") and self.liger_applies
+        uses_liger = settings.argument("use_liger_kernel") and self.liger_applies
         needs_mask = self.attention in (None, "sdpa", "eager")  # the other kernels take the samples' lengths
-        step = Step(
-            batch_size,
-            self.seq_len,
-            autocast,
-            narrowed=engine in ("one process", "DDP"),
+        return Step(
+            batch_size=batch_size,
+            seq_len=self.seq_len,
+            autocast=trainers_autocast or storage.autocast,
+            recast_by_us=engine in _ENGINES_THAT_KEEP_DTYPES,
             checkpointed=settings.checkpoint_pattern,
             on_gpu=not settings.argument("use_cpu"),
             has_flash_attention=not (settings.old_gpu and needs_mask),
             padded=settings.padded and batch_size > 1 and needs_mask,
-            fused_loss=settings.fused_loss if by_liger or settings.chunked_loss else None,
-            liger_layers=by_liger,
+            fused_loss=settings.fused_loss if uses_liger or settings.chunked_loss else None,
+            liger_layers=uses_liger,
         )
-        return self.peaks.peak(step, selection, dtypes, share)
 
 
-def without_offload(settings: RunSettings) -> RunSettings:
-    def cleaned(block: object) -> dict[str, object]:
-        return {key: value for key, value in block.items() if "offload" not in key} if isinstance(block, dict) else {}
+class _Dtypes(NamedTuple):
+    """The dtype that each weight is stored in, and the one that it is computed with."""
 
-    if settings.fsdp is not None:
-        return replace(settings, fsdp=cleaned(dict(settings.fsdp)))
-    if (config := settings.deepspeed) is None:
-        return settings
-    return replace(settings, deepspeed={**config, "zero_optimization": cleaned(config.get("zero_optimization"))})
+    stored: dict[str, torch.dtype]
+    computed: dict[str, torch.dtype]
 
 
-def _host_bytes(states: StateBytes, settings: RunSettings) -> int:
-    kinds = {name: "param" if "weights" in name else "optimizer" for name in states.on_host}
-    in_memory = (name for name, kind in kinds.items() if "nvme" not in settings.offloads(kind).values())
-    return int(sum(states.on_host[name] for name in in_memory) * (settings.world_size or 1))
+def _weight_dtypes(loaded: LoadedWeights, settings: RunSettings, selection: Selection, storage: StoragePlan) -> _Dtypes:
+    """Return the weights' dtypes once the storage plan, and then the engine's mixed precision, have cast them."""
+    planned = loaded.dtypes | storage.dtypes | dict.fromkeys(storage.masters, torch.float32)
+    half_dtype = AUTOCAST.get(settings.precision or "")
+    engine = engine_name(settings)
+    if half_dtype is None or engine in _ENGINES_THAT_KEEP_DTYPES:
+        return _Dtypes(stored=planned, computed=planned)
+    in_half = dict(planned)
+    for name, dtype in planned.items():
+        if dtype.is_floating_point:
+            in_half[name] = half_dtype
+    if engine == "FSDP":
+        return _Dtypes(stored=planned | dict.fromkeys(selection.trainable, torch.float32), computed=in_half)
+    return _Dtypes(stored=in_half, computed=in_half)

@@ -1,7 +1,7 @@
-"""What the kernels of Liger, TRL and the quantizers allocate. These stand-ins compute nothing."""
+"""Stand-ins for the kernels of Liger, TRL and the quantizers. They allocate what those do, and compute nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,80 +10,126 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models.patching import replaced
+from ..models.patching import around
 
 # For any other model_type, --use_liger_kernel does nothing, or came after Liger 0.8.
 LIGER_MODELS = """deepseek_v2 deepseek_v3 exaone4 falcon_h1 gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm4
     glm4v glm4v_moe gpt_oss granite hunyuan_v1_dense hunyuan_v1_moe internvl llama llama4 llama4_text llava ministral
     mistral mixtral mllama olmo2 olmo3 paligemma phi3 qwen2 qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_5_moe
     qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3 smolvlm""".split()
-_TRL_TILE = (4096, 32768)  # tokens by vocabulary
+# TRL computes the logits one tile at a time.
+_TRL_TILE_TOKENS = 4096
+_TRL_TILE_VOCABULARY = 32768
+
+_Forward = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
 class _Footprint:
+    """What a kernel allocates."""
+
     shape: tuple[int, ...]  # of the result
     dtype: torch.dtype
     scratch: int = 0  # bytes, during each pass
-    keeps_inputs: bool = True
+    keeps_inputs: bool = True  # for the backward pass
 
 
 class _Kernel(torch.autograd.Function):
+    """An operation that only allocates its footprint."""
+
     @staticmethod
     def forward(ctx: Any, footprint: _Footprint, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.footprint, ctx.layouts = footprint, [(tensor.shape, tensor.dtype) for tensor in inputs]
-        ctx.save_for_backward(*inputs if footprint.keeps_inputs else ())
+        """Allocate the scratch space and the result."""
+        ctx.footprint = footprint
+        ctx.input_layouts = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        if footprint.keeps_inputs:
+            ctx.save_for_backward(*inputs)
         scratch = inputs[0].new_empty(footprint.scratch, dtype=torch.uint8)
         return scratch.new_empty(footprint.shape, dtype=footprint.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
-        like = (*ctx.saved_tensors, gradient)[0]  # reading them is what makes a checkpoint compute again
-        scratch = like.new_empty(ctx.footprint.scratch, dtype=torch.uint8)
-        layouts = zip(ctx.layouts, ctx.needs_input_grad[1:], strict=True)
-        return None, *(scratch.new_empty(shape, dtype=dtype) if needed else None for (shape, dtype), needed in layouts)
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        """Allocate the scratch space, and a gradient for each input that needs one."""
+        template = _first_saved_tensor(ctx, default=gradient)
+        scratch = template.new_empty(ctx.footprint.scratch, dtype=torch.uint8)
+        gradients: list[torch.Tensor | None] = [None]  # the footprint has none
+        for (shape, dtype), is_needed in zip(ctx.input_layouts, ctx.needs_input_grad[1:], strict=True):
+            gradients.append(scratch.new_empty(shape, dtype=dtype) if is_needed else None)
+        return tuple(gradients)
 
 
-def _computed_in(tensor: torch.Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else tensor.dtype
+def _first_saved_tensor(ctx: Any, default: torch.Tensor) -> torch.Tensor:
+    saved = ctx.saved_tensors  # reading them is what makes a checkpoint compute again
+    return saved[0] if saved else default
 
 
 def fused_loss(kind: str, hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
-    tokens, (vocabulary, width), item_size = math.prod(hidden.shape[:-1]), head.shape, _computed_in(hidden).itemsize
+    """Stand in for the loss of "TRL" or "Liger", which applies the `head` weight and never holds all the logits."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
     if kind == "TRL":
-        # Both gradients are summed in fp32, and then cast.
-        summed = sum(4 * t.numel() for t in (hidden, head) if t.requires_grad and t.element_size() < 4)
-        scratch = min(tokens, _TRL_TILE[0]) * _TRL_TILE[1] * item_size + summed + hidden.nbytes
+        scratch = _trl_scratch_bytes(hidden, head, dtype.itemsize)
     else:
-        # A chunk's logits are about as large as the hidden states, and one chunk outlives the making of the next.
-        chunk = 2 ** math.ceil(math.log2(math.ceil(tokens / math.ceil(vocabulary / width))))
-        scratch = (2 * chunk * vocabulary + head.numel() * (head.element_size() != item_size)) * item_size
+        scratch = _liger_scratch_bytes(hidden, head, dtype.itemsize)
     return _Kernel.apply(_Footprint((), torch.float32, scratch), hidden, head)
+
+
+def _trl_scratch_bytes(hidden: torch.Tensor, head: torch.Tensor, item_size: int) -> int:
+    tokens = math.prod(hidden.shape[:-1])
+    tile = min(tokens, _TRL_TILE_TOKENS) * _TRL_TILE_VOCABULARY * item_size
+    # Both gradients are summed in fp32, and then cast.
+    fp32_sums = 0
+    for tensor in (hidden, head):
+        if tensor.requires_grad and tensor.element_size() < 4:
+            fp32_sums += 4 * tensor.numel()
+    return tile + fp32_sums + hidden.nbytes
+
+
+def _liger_scratch_bytes(hidden: torch.Tensor, head: torch.Tensor, item_size: int) -> int:
+    tokens = math.prod(hidden.shape[:-1])
+    vocabulary, width = head.shape
+    # A chunk's logits are about as large as the hidden states. Its length is rounded up to a power of two.
+    chunks = math.ceil(vocabulary / width)
+    chunk_tokens = 2 ** math.ceil(math.log2(math.ceil(tokens / chunks)))
+    elements = 2 * chunk_tokens * vocabulary  # one chunk outlives the making of the next
+    if head.element_size() != item_size:
+        elements += head.numel()  # the head is cast
+    return elements * item_size
 
 
 @contextmanager
 def liger_layers(model: nn.Module) -> Iterator[None]:
-    """Its norms and gated activations keep their inputs, and nothing in between."""
+    """Make the norms and gated MLPs allocate as Liger's do, which keep their inputs and nothing in between."""
     with ExitStack() as undo:
         for module in model.modules():
-            if type(module).__name__.endswith("RMSNorm") and "weight" in dict(module.named_parameters()):
-                undo.enter_context(replaced(module, "forward", partial(_norm, module)))
-            elif {"gate_proj", "up_proj", "down_proj"} <= dict(module.named_children()).keys():
-                undo.enter_context(replaced(module, "forward", partial(_gated_mlp, module)))
+            if _is_rms_norm(module):
+                undo.enter_context(around(module, "forward", partial(_liger_norm, module)))
+            elif _is_gated_mlp(module):
+                undo.enter_context(around(module, "forward", partial(_liger_mlp, module)))
         yield
 
 
-def _norm(module: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _is_rms_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("RMSNorm") and "weight" in dict(module.named_parameters())
+
+
+def _is_gated_mlp(module: nn.Module) -> bool:
+    return {"gate_proj", "up_proj", "down_proj"}.issubset(dict(module.named_children()))
+
+
+def _liger_norm(module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
     return _Kernel.apply(_Footprint(hidden.shape, hidden.dtype), hidden, module.weight)
 
 
-def _gated_mlp(module: Any, hidden: torch.Tensor) -> torch.Tensor:
-    gate, up = module.gate_proj(hidden), module.up_proj(hidden)
-    return module.down_proj(_Kernel.apply(_Footprint(gate.shape, gate.dtype), gate, up))
+def _liger_mlp(module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
+    gate = module.gate_proj(hidden)
+    up = module.up_proj(hidden)
+    activated = _Kernel.apply(_Footprint(gate.shape, gate.dtype), gate, up)
+    return module.down_proj(activated)
 
 
-def quantized_matmul(module: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """The weight is unpacked for each pass, and dropped after it."""
-    outputs = module.weight.numel() // hidden.shape[-1]
-    footprint = _Footprint((*hidden.shape[:-1], outputs), hidden.dtype, 2 * module.weight.numel(), keeps_inputs=False)
+def quantized_matmul(module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
+    """Stand in for a quantized linear layer's forward. Its weight is unpacked for each pass, and dropped after it."""
+    out_features = module.weight.numel() // hidden.shape[-1]
+    unpacked_bytes = 2 * module.weight.numel()
+    footprint = _Footprint((*hidden.shape[:-1], out_features), hidden.dtype, unpacked_bytes, keeps_inputs=False)
     return _Kernel.apply(footprint, hidden)

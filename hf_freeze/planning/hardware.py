@@ -9,26 +9,35 @@ from ..storage import host_memory as host
 
 
 def memory_limit(given: int | None, on_gpu: bool) -> int | None:
-    return given or (torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory if on_gpu else None)
+    """Return the limit that the user gave, or else the current GPU's memory. None if there is neither."""
+    if given:
+        return given
+    if on_gpu:
+        return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    return None
 
 
 def room_left(given: int | None, device: torch.device, in_use: int) -> float:
-    """What could stay on the device beside the largest need so far, which is at least `in_use`."""
-    peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
-    return (memory_limit(given, device.type == "cuda") or math.inf) - max(peak, in_use)
+    """Return the bytes that could stay on the device beside its largest need so far, which is at least `in_use`."""
+    on_gpu = device.type == "cuda"
+    peak = torch.cuda.max_memory_reserved(device) if on_gpu else 0
+    limit = memory_limit(given, on_gpu) or math.inf
+    return limit - max(peak, in_use)
 
 
 def host_memory() -> int:
+    """Return this machine's main memory, in bytes."""
     return host.total()
 
 
 def is_old_gpu(device: torch.device) -> bool:
+    """Whether this is an NVIDIA GPU from before Ampere, which has no bf16 and no flash attention."""
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """In bytes. What is None is not checked."""
+    """The memory and disk that a run has, in bytes. What is None is not checked."""
 
     gpu: int  # of each
     host: int | None = None  # of all machines together

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset, IterableDataset
 
 from ..config.options import FreezeOptions
 from ..config.settings import RunSettings
@@ -21,19 +22,26 @@ from ..schedule.side_loader import is_plain_dataset, random_state_kept
 from ..storage.link import link_to
 from ..text import cause, size, some
 from . import advice, hardware, trace_process
-from .estimate import CONTEXT_BYTES, Estimator, room_for_auto, roomy, without_offload
+from .allocations import Event
+from .estimate import CONTEXT_BYTES, Estimator
+from .limits import auto_limit, comfortable_limit
+from .sharding import without_offload
 from .twin import estimator_for
 
 # After a real out-of-memory error, aim at least this far below what was predicted for the run that failed.
-_STEP_BELOW_FAILURE = 0.85
-_ROOMY = 0.5
-_SAMPLES, _SAMPLING_SECONDS = 500, 0.25
+_SHARE_AFTER_RUNNING_OUT = 0.85
+# A run whose rough estimate is below this share of the device is not traced.
+_SHARE_WORTH_TRACING = 0.5
+_MOST_SAMPLES = 500
+_MOST_SAMPLING_SECONDS = 0.25
 
 
 @dataclass
 class LivePlanner:
+    """Answers a Trainer's questions on memory: what "auto" means, whether the run fits, and how much room is left."""
+
     model: nn.Module
-    dataset: Any
+    dataset: Dataset | None
     options: FreezeOptions
     were_trainable: Collection[str]  # what we have frozen already, and would train at a smaller N
     device: torch.device
@@ -41,12 +49,14 @@ class LivePlanner:
     def __post_init__(self) -> None:
         self.limit = hardware.memory_limit(self.options.gpu_memory, self.device.type == "cuda")
         self._prediction: Future[list[Finding]] | None = None
-        self._is_closed, self._found_child = False, trace_process.shared.is_running
+        self._is_prediction_awaited = False
+        self._is_closed = False
+        self._tracer_was_running = trace_process.shared.is_running
 
     @cached_property
     def estimator(self) -> Estimator:
-        """It holds nothing of the live model, so it may be used while that trains."""
-        seq_len = self.options.seq_len or max(self._lengths, default=0)
+        """An estimator for the model. It holds nothing of the live model, so it may be used while that trains."""
+        seq_len = self.options.seq_len or max(self._sample_lengths, default=0)
         if not seq_len:
             raise FreezeError(
                 "The longest sequence cannot be read from the data set, which is streamed or not tokenized yet. "
@@ -56,68 +66,80 @@ class LivePlanner:
         estimator.limit = self.limit
         return estimator
 
-    def _with_padding(self, settings: RunSettings) -> RunSettings:
-        return replace(settings, padded=settings.padded and len(set(self._lengths)) != 1)
-
     @cached_property
-    def _lengths(self) -> list[int]:
+    def _sample_lengths(self) -> list[int]:
+        """The lengths of training samples: of all of them only if "auto" depends on the longest."""
         if self.options.seq_len and not is_plain_dataset(self.dataset):
             return []  # reading it runs the user's code, and there is no need
         return sequence_lengths(self.dataset, exhaustive=self.options.is_auto and not self.options.seq_len)
 
-    def _spaced(self, train_every: int) -> Estimator:
-        return self.estimator.with_options(train_every=train_every)
+    def _with_observed_padding(self, settings: RunSettings) -> RunSettings:
+        """Return the settings without padding if all samples are seen to have one length."""
+        if settings.padded and len(set(self._sample_lengths)) == 1:
+            return replace(settings, padded=False)
+        return settings
+
+    def _trace(self, *arguments: Any) -> list[Event]:
+        """Trace a step in the child process, unless the run has ended."""
+        if self._is_closed:
+            raise RuntimeError("the run has ended")
+        return trace_process.shared.trace(*arguments)
 
     def room_to_spare(
-        self, settings: RunSettings, selection: Selection, eval_data: Any, eval_batch: int
+        self,
+        settings: RunSettings,
+        selection: Selection,
+        eval_data: Dataset | Mapping[str, Dataset] | None,
+        eval_batch: int,
     ) -> float | None:
-        """For streamed layers that backward crosses; negative if the run does not fit, and None if that is unknown.
+        """Return the bytes in which the device can keep streamed layers that backward crosses.
 
-        They stay for good, so the longest sample, the evaluation and all else on the device come first.
+        It is negative if the run does not fit, and None if that is unknown. Kept layers stay for good, so the longest
+        sample, the evaluation and all else on the device come first.
         """
         if not self.limit:
             return None
         try:
-            estimator, settings = self._spaced(selection.train_every), self._with_padding(settings)
+            estimator = self.estimator.with_options(train_every=selection.train_every)
+            settings = self._with_observed_padding(settings)
             estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive=True))
             # Tracing takes seconds, and cannot make room where the weights alone leave none.
-            least = estimator.without_activations(settings, selection.n).total
-            if (room := room_for_auto(settings, self.limit) - least) < 0:
+            room = auto_limit(settings, self.limit) - estimator.without_activations(settings, selection.n).total
+            if room < 0:
                 return room
             room = estimator.room_to_spare(settings, selection.n)
-            sets = eval_data.values() if isinstance(eval_data, Mapping) else [eval_data] * (eval_data is not None)
-            lengths = (max(sequence_lengths(data, exhaustive=True), default=estimator.seq_len) for data in sets)
-            evaluation = estimator.more_to_evaluate(settings, selection.n, eval_batch * max(lengths, default=0))
-            return min(room, max(0, room - evaluation - self._held_by_others()))
+            eval_tokens = eval_batch * _longest_eval_sample(eval_data, if_unknown=estimator.seq_len)
+            for_evaluation = estimator.more_to_evaluate(settings, selection.n, eval_tokens)
+            left_over = max(0, room - for_evaluation - self._gpu_bytes_of_others())
+            return min(room, left_over)  # negative only if training itself does not fit
         except Exception as error:
             message = f"No frozen layer is kept on the device, as memory was not predicted. {cause(error)}"
             tell(Finding("stream", "note", message))
             return None
 
-    def _held_by_others(self) -> int:
-        """Such as a reference model, or another process."""
+    def _gpu_bytes_of_others(self) -> int:
+        """Return the GPU memory that is not this model's, such as a reference model's or another process's."""
         if self.device.type != "cuda" or not self.limit:
             return 0
         ours = sum(weight.nbytes for weight in self.model.parameters() if weight.is_cuda)
-        return max(0, self.limit - link_to(self.device).room(self.limit) - ours - CONTEXT_BYTES)
-
-    def _trace(self, *arguments: Any) -> Any:
-        if self._is_closed:
-            raise RuntimeError("the run has ended")
-        return trace_process.shared.trace(*arguments)
+        in_use = self.limit - link_to(self.device).room(self.limit)
+        return max(0, in_use - ours - CONTEXT_BYTES)
 
     def choose(self, settings: RunSettings) -> tuple[int, int]:
-        """N and the spacing, for "auto". All ranks call it, and get the answer for the smallest card."""
-        self.limit = min(filter(None, ranks.gather(self.limit)), default=None)
-        return ranks.from_first_rank(lambda: self._least_that_fits(settings))
+        """Return N and train_every for "auto". All ranks call it, and get the answer for the smallest GPU."""
+        known_limits = [limit for limit in ranks.gather(self.limit) if limit]
+        self.limit = min(known_limits, default=None)
+        return ranks.from_first_rank(lambda: self._choose_and_report(settings))
 
-    def _least_that_fits(self, settings: RunSettings) -> tuple[int, int]:
+    def _choose_and_report(self, settings: RunSettings) -> tuple[int, int]:
         if self.limit is None:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
-        estimator, settings = self.estimator, self._with_padding(settings)
-        n, train_every = estimator.choose(settings, room_for_auto(settings, self.limit))
+        estimator = self.estimator
+        settings = self._with_observed_padding(settings)
+        n, train_every = estimator.choose(settings, auto_limit(settings, self.limit))
         needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
-        if gaps := estimator.not_modelled(settings):
+        gaps = estimator.not_modelled(settings)
+        if gaps:
             tell(f"auto: the choice leaves out what is not modelled: {some(gaps, 9)}")
         elif needed > self.limit:
             raise FreezeError(
@@ -132,82 +154,115 @@ class LivePlanner:
         return n, train_every
 
     def start_prediction(self, settings: RunSettings, n: int, train_every: int) -> None:
-        """Whether the run fits, and what its offload is worth. Training does not wait for the answer."""
+        """Start to predict, on a thread, whether the run fits and what its offload is worth."""
+        # The live model and the data set are read here, before training goes on. A failure is reported by the thread.
+        estimator: Estimator | Exception
         try:
-            estimator: Estimator | Exception = self._spaced(train_every)
-            settings = self._with_padding(settings)
+            estimator = self.estimator.with_options(train_every=train_every)
+            settings = self._with_observed_padding(settings)
         except Exception as error:
             estimator = error
-        thread = ThreadPoolExecutor(1, "hf_freeze")
-        self._prediction = thread.submit(self._predict, estimator, settings, n)
-        thread.shutdown(wait=False)
-        # A run that ends has shown that it fits its own card, but not another that the user named.
-        self._is_awaited = (
-            bool(self.options.gpu_memory) or settings.offloaded("optimizer") or settings.offloaded("param")
-        )
+        executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="hf_freeze")
+        self._prediction = executor.submit(self._predict, estimator, settings, n)
+        executor.shutdown(wait=False)
+        # A run that ends has shown that it fits its own GPU, but not another that the user named.
+        offloads = settings.offloaded("optimizer") or settings.offloaded("param")
+        self._is_prediction_awaited = bool(self.options.gpu_memory) or offloads
 
     def _predict(self, estimator: Estimator | Exception, settings: RunSettings, n: int) -> list[Finding]:
+        """Return the findings on the run's offload and its memory. A failure to predict becomes a note."""
         assert self.limit is not None
         try:
             if isinstance(estimator, Exception):
                 raise estimator
             rough = estimator.without_tracing()
             # With room to spare, no process is started.
-            if rough.estimate(without_offload(settings), n).total < self.limit * _ROOMY:
+            if rough.estimate(without_offload(settings), n).total < self.limit * _SHARE_WORTH_TRACING:
                 estimator = rough
-            # What the ranks of other machines offload is not in this one's memory.
-            host = hardware.host_memory() * ranks.world_size() // min(ranks.world_size(), ranks.on_this_machine())
-            estimate, fix = estimator.estimate(settings, n), partial(advice.how_to_fit, estimator, settings, self.limit)
-            # The run itself is about to settle a doubt, so that is only a note, and none if there is room.
-            doubts, is_roomy = ("narrow-fit", "not-modelled"), estimate.total <= roomy(settings, self.limit)
-            findings = [
-                replace(finding, severity="note") if finding.code in doubts else finding
-                for finding in advice.fit_findings(
-                    estimator, settings, estimate, hardware.Machine(self.limit, host), fix
-                )
-                if not (is_roomy and finding.code in doubts)
-            ]
+            findings = _findings_for_live_run(estimator, settings, n, self.limit)
             settings = replace(settings, offload_verdict=advice.offload_verdict(estimator, settings, n, self.limit))
         except Exception as error:
             findings = [Finding("does-not-fit", "note", f"Memory was not predicted. {cause(error)}")]
         return [*offload(settings), *findings]
 
     def take_prediction(self, wait: bool = False) -> list[Finding]:
-        """Its findings, once."""
-        if self._prediction is None or not (wait or self._prediction.done()):
+        """Return the prediction's findings, once. Without `wait`, there are none until it has finished."""
+        prediction = self._prediction
+        if prediction is None or not (wait or prediction.done()):
             return []
-        prediction, self._prediction = self._prediction, None
+        self._prediction = None
         return prediction.result()
 
     def close(self, finished: bool) -> list[Finding]:
-        """Leaves no thread or process of the run's behind. Returns what there is still to say."""
-        findings = self.take_prediction(wait=finished and self._prediction is not None and self._is_awaited)
+        """End the thread and the process that this run started, and return the findings that are still to be told."""
+        findings = self.take_prediction(wait=finished and self._is_prediction_awaited)
         self._is_closed = True
         while self._prediction is not None and not self._prediction.done():
             trace_process.shared.stop()
             wait([self._prediction], timeout=0.05)
-        if not self._found_child:
+        if not self._tracer_was_running:
             trace_process.shared.stop()
         return findings
 
     def after_running_out(self, settings: RunSettings, n: int, train_every: int) -> str:
+        """Return the advice to add to an out-of-memory error."""
         self.take_prediction(wait=True)
         try:
-            estimator, settings = self._spaced(train_every), self._with_padding(settings)
-            below = estimator.estimate(settings, n).total * _STEP_BELOW_FAILURE
-            hint = advice.how_to_fit(estimator, settings, min(below, self.limit or below))
+            estimator = self.estimator.with_options(train_every=train_every)
+            settings = self._with_observed_padding(settings)
+            target = estimator.estimate(settings, n).total * _SHARE_AFTER_RUNNING_OUT
+            if self.limit:
+                target = min(target, self.limit)
+            hint = advice.how_to_fit(estimator, settings, target)
         except Exception:
             hint = "`hf-freeze plan` says how many layers to freeze."
         return f"out of memory with {n} layers frozen. {hint}"
 
 
-def sequence_lengths(dataset: Any, exhaustive: bool = False) -> list[int]:
-    """Of a tokenized data set, or of the samples that a moment allows. Empty if unknown: a stream is never read."""
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
+def _findings_for_live_run(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Finding]:
+    """Return the findings on whether a run that is starting fits."""
+    # What the ranks of other machines offload is not in this one's memory.
+    local_ranks = min(ranks.world_size(), ranks.on_this_machine())
+    machine = hardware.Machine(gpu=limit, host=hardware.host_memory() * ranks.world_size() // local_ranks)
+    estimate = estimator.estimate(settings, n)
+    has_room = estimate.total <= comfortable_limit(settings, limit)
+    fix = partial(advice.how_to_fit, estimator, settings, limit)
+    findings = []
+    for finding in advice.fit_findings(estimator, settings, estimate, machine, fix):
+        if finding.code not in ("narrow-fit", "not-modelled"):
+            findings.append(finding)
+        elif not has_room:
+            # The run itself is about to settle such a doubt, so it is only a note, and none if there is room.
+            findings.append(replace(finding, severity="note"))
+    return findings
+
+
+def _longest_eval_sample(eval_data: Dataset | Mapping[str, Dataset] | None, if_unknown: int) -> int:
+    """Return the length of the longest sample in any evaluation set, or 0 if there is no set."""
+    if eval_data is None:
+        return 0
+    datasets = eval_data.values() if isinstance(eval_data, Mapping) else [eval_data]
+    longest = 0
+    for dataset in datasets:
+        lengths = sequence_lengths(dataset, exhaustive=True) or [if_unknown]
+        longest = max(longest, max(lengths))
+    return longest
+
+
+def sequence_lengths(dataset: Dataset | None, exhaustive: bool = False) -> list[int]:
+    """Return the lengths of a tokenized data set's samples: all if `exhaustive`, or else a quick random draw.
+
+    The list is empty if they are unknown. A stream is never read.
+    """
+    if dataset is None or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         return []
-    lengths, deadline, everything = [], time.monotonic() + _SAMPLING_SECONDS, range(len(dataset))
+    deadline = time.monotonic() + _MOST_SAMPLING_SECONDS
+    indices: Sequence[int] = range(len(dataset))
+    if not exhaustive:
+        indices = random.Random(0).sample(indices, min(len(indices), _MOST_SAMPLES))
+    lengths = []
     with random_state_kept():  # a data set may augment its samples
-        for index in everything if exhaustive else random.Random(0).sample(everything, min(len(dataset), _SAMPLES)):
+        for index in indices:
             sample = dataset[index]
             ids = sample.get("input_ids") if isinstance(sample, Mapping) else None
             if ids is None:

@@ -1,7 +1,7 @@
 """Which weights a quantizer packs, and into how many bytes an element."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -11,16 +11,23 @@ from ..config.settings import lookup, number
 from ..models.adapters import belongs_to_adapter
 from ..models.tree import modules_by_path, parameters_by_name
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
 _SKIP_LISTS = ("llm_int8_skip_modules", "modules_to_not_convert", "ignore")
-_BLOCK, _NESTED_BLOCK = 64, 256  # bitsandbytes keeps a scale for each block, and can quantize the scales in turn
+# bitsandbytes keeps a scale for each block, and can quantize the scales in turn.
+_BLOCK = 64
+_NESTED_BLOCK = 256
 
 
-def described(config: Any, loading: Loading = Loading()) -> Mapping[str, Any] | None:  # noqa: B008
-    """As a quantization_config. The model's own wins, as in from_pretrained; it may be its language model's."""
+def quantization_config(config: "PretrainedConfig", loading: Loading | None = None) -> Mapping[str, Any] | None:
+    """Return the quantization_config that the model is loaded with, as a dict. None if it is not quantized."""
+    # The model's own wins over the flags, as in from_pretrained. It may be its language model's.
     for holder in (config, config.get_text_config(decoder=True)):
-        if own := getattr(holder, "quantization_config", None):
+        own = getattr(holder, "quantization_config", None)
+        if own:
             return own if isinstance(own, Mapping) else own.to_dict()
-    if loading.bits is None:
+    if loading is None or loading.bits is None:
         return None
     return {
         "load_in_4bit": loading.bits <= 4,
@@ -29,42 +36,77 @@ def described(config: Any, loading: Loading = Loading()) -> Mapping[str, Any] | 
     }
 
 
-def method_of(described: Mapping[str, Any]) -> str:
-    method = described.get("quant_method") or "bitsandbytes"
-    return str(getattr(method, "value", method)).lower()
+def method_of(quantization: Mapping[str, Any]) -> str:
+    """Return the quantizer's name in lower case, such as "awq"."""
+    method = quantization.get("quant_method") or "bitsandbytes"
+    return str(getattr(method, "value", method)).lower()  # it may be an enum
 
 
-def packed_size(described: Mapping[str, Any]) -> float | None:
-    """With the scales. None for a quantizer that is not known."""
-    method = method_of(described)
-    if method == "bitsandbytes" and described.get("load_in_4bit"):
-        return 0.5 + (1 + 4 / _NESTED_BLOCK if described.get("bnb_4bit_use_double_quant") else 4) / _BLOCK
+def packed_size(quantization: Mapping[str, Any]) -> float | None:
+    """Return the bytes that one packed element takes, with its share of the scales. None for an unknown quantizer."""
+    method = method_of(quantization)
+    if method == "bitsandbytes" and quantization.get("load_in_4bit"):
+        scale_bytes = 1 + 4 / _NESTED_BLOCK if quantization.get("bnb_4bit_use_double_quant") else 4
+        return 0.5 + scale_bytes / _BLOCK
     if method in ("bitsandbytes", "fp8", "fbgemm_fp8", "eetq"):
         return 1  # a scale for each row or large block adds under 0.5%
     if method == "mxfp4":
         return 0.5 + 1 / 32
-    groups = described.get("config_groups")
-    scheme = lookup(next(iter(groups.values()), None), "weights") if isinstance(groups, Mapping) else described
-    bits, group = number(lookup(scheme, "bits") or lookup(scheme, "num_bits")), number(lookup(scheme, "group_size"))
-    if method not in ("gptq", "awq", "compressed-tensors") or not bits:
+    if method in ("gptq", "awq", "compressed-tensors"):
+        return _packed_size_in_groups(quantization)
+    return None
+
+
+def _packed_size_in_groups(quantization: Mapping[str, Any]) -> float | None:
+    """Return `packed_size` for a quantizer whose config gives a number of bits and a group size."""
+    scheme = quantization
+    config_groups = quantization.get("config_groups")
+    if isinstance(config_groups, Mapping):
+        first_group = next(iter(config_groups.values()), None)
+        scheme = lookup(first_group, "weights")
+    bits = number(lookup(scheme, "bits") or lookup(scheme, "num_bits"))
+    if not bits:
         return None
-    return bits / 8 + ((2 + bits / 8) / group if group and group > 0 else 0)  # a 16-bit scale and a zero point
+    item_size = bits / 8
+    group_size = number(lookup(scheme, "group_size"))
+    if group_size and group_size > 0:
+        return item_size + (2 + item_size) / group_size  # each group has a 16-bit scale and a zero point
+    return item_size
 
 
-def packed_weights(model: nn.Module, described: Mapping[str, Any] | None, experts: set[str]) -> dict[str, float]:
-    """Of a model on the meta device. bitsandbytes packs linear layers alone, so fused experts stay as they are."""
-    if described is None or (size := packed_size(described)) is None:
+def packed_weights(model: nn.Module, quantization: Mapping[str, Any] | None, experts: set[str]) -> dict[str, float]:
+    """Return the bytes an element of each weight that the quantizer would pack, for a model on the meta device."""
+    if quantization is None:
         return {}
-    modules, head = modules_by_path(model), model.get_output_embeddings()
-    listed = (str(entry).removeprefix("re:") for key in _SKIP_LISTS for entry in described.get(key) or ())
-    skipped = [[piece.strip(".$") for piece in entry.split("*")] for entry in listed]
-    packs_experts = method_of(described) != "bitsandbytes"
-
-    def is_packed(name: str, weight: nn.Parameter) -> bool:
+    item_size = packed_size(quantization)
+    if item_size is None:
+        return {}
+    modules = modules_by_path(model)
+    head = model.get_output_embeddings()
+    skip_patterns = _skip_patterns(quantization)
+    # bitsandbytes packs linear layers alone, so fused experts stay as they are.
+    packs_experts = method_of(quantization) != "bitsandbytes"
+    packed = {}
+    for name, weight in parameters_by_name(model).items():
         owner = modules[name.rpartition(".")[0]]
-        is_matrix = isinstance(owner, (nn.Linear, Conv1D)) and weight.ndim == 2 and owner is not head
-        is_skipped = any(all(f".{piece}." in f".{name}." for piece in pieces if piece) for pieces in skipped)
-        is_experts = packs_experts and weight.ndim == 3 and name in experts
-        return (is_matrix or is_experts) and not is_skipped and not belongs_to_adapter(model, name)
+        is_linear = isinstance(owner, (nn.Linear, Conv1D)) and weight.ndim == 2 and owner is not head
+        is_packable_experts = packs_experts and weight.ndim == 3 and name in experts
+        is_skipped = any(_has_all_pieces(name, pieces) for pieces in skip_patterns)
+        if (is_linear or is_packable_experts) and not is_skipped and not belongs_to_adapter(model, name):
+            packed[name] = item_size
+    return packed
 
-    return {name: size for name, weight in parameters_by_name(model).items() if is_packed(name, weight)}
+
+def _skip_patterns(quantization: Mapping[str, Any]) -> list[list[str]]:
+    """Return the literal pieces of each module pattern that stays unquantized: "re:.*mlp.gate$" has "mlp.gate"."""
+    patterns = []
+    for key in _SKIP_LISTS:
+        for entry in quantization.get(key) or ():
+            between_wildcards = str(entry).removeprefix("re:").split("*")
+            patterns.append([piece.strip(".$") for piece in between_wildcards])
+    return patterns
+
+
+def _has_all_pieces(name: str, pieces: list[str]) -> bool:
+    """Whether each piece is in the dotted name, as whole components."""
+    return all(f".{piece}." in f".{name}." for piece in pieces if piece)

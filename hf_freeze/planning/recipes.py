@@ -6,10 +6,11 @@ out not to need are taken off again, the most harmful first.
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..findings import FreezeError
 from ..freezing.spacing import spacings
@@ -18,16 +19,18 @@ from ..storage.stream_plan import TRL_WITHOUT_DEVICE_MAP
 from ..text import some, spans
 from ..versions import installed
 from .drafts import ADAFACTOR, EIGHT_BIT, USUAL_OPTIMIZER, Draft, Run, flags_for
-from .estimate import Estimate, Estimator, roomy
+from .estimate import Estimate, Estimator
+from .limits import comfortable_limit
 from .source import ModelSource
 
-BEST_FEW = 3
-_FAR_OFF = 1.2
-LORA_ALONE = "LoRA with nothing frozen"
+_MOST_RECIPES = 3
+_FAR_TOO_LARGE = 1.2  # times the GPU's memory
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A run that fits the machine, and the flags that give it."""
+
     name: str
     layers: list[int]  # in which something trains
     whole_layers: int  # how many train in full
@@ -40,7 +43,7 @@ class Recipe:
 
 
 class Quality(IntEnum):
-    """In the order of the quality benchmark, which has not measured the rounded ones."""
+    """How well a kind of run learns, best first. It follows the quality benchmark, which has not measured ROUNDED."""
 
     FULL = 0
     MOST_LAYERS = 1  # LoRA on all of them, or half of them whole
@@ -49,178 +52,231 @@ class Quality(IntEnum):
     FEW_LAYERS = 4
 
 
+class _Planned(NamedTuple):
+    """A draft's run, and its estimate."""
+
+    run: Run
+    estimator: Estimator
+    estimate: Estimate
+    streamed_from: str
+
+
 class RecipeSearch:
+    """Searches for the best variants of the user's run that fit the machine."""
+
     def __init__(self, source: ModelSource, asked: Run) -> None:
-        self.source, self.asked, self.machine = source, asked, source.machine
+        self.source = source
+        self.asked = asked
+        self.machine = source.machine
         self.base = source.estimator(asked.loading)
         self.depth = self.base.selector.stack.depth
         self._planned = cache(self._plan)
 
     def best(self) -> list[Recipe]:
-        drafts = [self._without_needless(draft, "weights") for draft in self._fullest()]
-        drafts = sorted(dict.fromkeys(drafts), key=lambda draft: (self._quality(draft), self._work(draft)))
-        worthy = [draft for index, draft in enumerate(drafts) if not any(self._beats(b, draft) for b in drafts[:index])]
-        return [self._described(self._without_needless(draft, "activations")) for draft in worthy[:BEST_FEW]]
+        """Return the best few recipes, best first."""
+        drafts = [self._drop_weight_savings(draft) for draft in self._fullest_of_each_kind()]
+        distinct = dict.fromkeys(drafts)
+        ranked = sorted(distinct, key=lambda draft: (self._quality(draft), self._step_time(draft)))
+        unbeaten = []
+        for index, draft in enumerate(ranked):
+            if not self._is_beaten(draft, by=ranked[:index]):
+                unbeaten.append(draft)
+        # Each saving of activations needs a new trace, so they are tried on the best few alone.
+        return [self._recipe(self._drop_activation_savings(draft)) for draft in unbeaten[:_MOST_RECIPES]]
 
-    def _fullest(self) -> list[Draft]:
-        """Of each kind, the one that trains most."""
-        asked, settings = self.asked, self.asked.settings
-        is_quantized = self.source.estimator(replace(asked.loading, bits=None)).quantization is not None
-        must_stream, can_stream = asked.options.stream_weights, not (is_quantized or settings.compiles)
-        shards = 3 if (settings.world_size or 1) > 1 and not (must_stream or is_quantized) else 0
-        lean = Draft(liger=self.base.liger_applies and not (settings.chunked_loss or settings.argument("use_cpu")))
-        places = [replace(lean, shards=shards)] * (not must_stream) + [replace(lean, streams=True)] * can_stream
-        kinds: list[list[Draft]] = []
-        if asked.loading.lora_rank is None and not is_quantized:
-            for place in places:
-                # bitsandbytes cannot step FSDP2's weights.
-                optim = USUAL_OPTIMIZER if place.shards and settings.fsdp is not None else EIGHT_BIT
-                whole = replace(place, optim=optim, frozen_head=self._head(), slim=self.machine.disk is not None)
-                kinds += [[replace(place, optim=optim)]] * (not place.streams) + [self._spaced(whole)]
-            if not (
-                settings.old_gpu or asked.options.trainable_dtype or whole.shards
-            ):  # fp16 cannot do without masters
-                kinds.append(self._spaced(replace(whole, masters=False, optim=ADAFACTOR)))
-        if installed("peft"):
-            adapted = [replace(place, lora=True) for place in places]
-            adapted += [replace(lean, lora=True, four_bit=True)] * (not (is_quantized or must_stream))
-            kinds += [[replace(draft, n=n) for n in range(self.depth if draft.streams else 1)] for draft in adapted]
+    def _fullest_of_each_kind(self) -> list[Draft]:
+        """Return for each kind of run the draft that trains most and still fits."""
         found: list[Draft] = []
-        for drafts in kinds:
-            possible = drafts[bisect_left(drafts, True, key=self._might_fit) :]
-            if not possible or any(self._beats(draft, possible[0]) for draft in found):
+        for drafts in self._kinds():
+            # A kind's drafts need less and less memory, so bisection finds the first for which a test is true.
+            first_possible = bisect_left(drafts, True, key=self._might_fit)
+            possible = drafts[first_possible:]
+            if not possible or self._is_beaten(possible[0], by=found):
                 continue
             if self._fits(possible[0]):
                 found.append(possible[0])
             elif self._fits(possible[-1]):
-                found.append(possible[bisect_left(possible, True, key=self._fits)])
+                first_fitting = bisect_left(possible, True, key=self._fits)
+                found.append(possible[first_fitting])
         return found
 
-    def _spaced(self, draft: Draft) -> list[Draft]:
+    def _kinds(self) -> Iterator[list[Draft]]:
+        """Yield each kind of run as a list of drafts, from the one that trains most to the one that trains least."""
+        asked, settings = self.asked, self.asked.settings
+        is_stored_quantized = self.source.estimator(replace(asked.loading, bits=None)).quantization is not None
+        must_stream = asked.options.stream_weights
+        lean = Draft(liger=self.base.liger_applies and not (settings.chunked_loss or settings.argument("use_cpu")))
+
+        placements = []  # the weights stay on the GPUs, or are streamed
+        if not must_stream:
+            can_shard = (settings.world_size or 1) > 1 and not is_stored_quantized
+            placements.append(replace(lean, zero_stage=3 if can_shard else 0))
+        if not (is_stored_quantized or settings.compiles):
+            placements.append(replace(lean, streams=True))
+
+        if asked.loading.lora_rank is None and not is_stored_quantized:
+            yield from self._whole_layer_kinds(placements)
+        if installed("peft"):
+            for placement in placements:
+                frozen_counts = range(self.depth) if placement.streams else [0]
+                yield [replace(placement, lora=True, n=n) for n in frozen_counts]
+            if not (is_stored_quantized or must_stream):
+                yield [replace(lean, lora=True, four_bit=True)]
+
+    def _whole_layer_kinds(self, placements: list[Draft]) -> Iterator[list[Draft]]:
+        """Yield the kinds of run that train whole layers, with no adapter."""
+        settings = self.asked.settings
+        for placement in placements:
+            uses_fsdp = placement.zero_stage and settings.fsdp is not None
+            optim = USUAL_OPTIMIZER if uses_fsdp else EIGHT_BIT  # bitsandbytes cannot step FSDP2's weights
+            full = replace(placement, optim=optim)
+            if not placement.streams:
+                yield [full]
+            partly_frozen = replace(full, frozen_head=self._freezable_head(), slim=self.machine.disk is not None)
+            yield self._at_each_spacing(partly_frozen)
+        # The last placement is also tried without fp32 masters, which fp16 cannot do without.
+        needs_masters = settings.old_gpu or self.asked.options.trainable_dtype or partly_frozen.zero_stage
+        if not needs_masters:
+            yield self._at_each_spacing(replace(partly_frozen, masters=False, optim=ADAFACTOR))
+
+    def _at_each_spacing(self, draft: Draft) -> list[Draft]:
         return [replace(draft, n=n, train_every=k) for n, k in spacings(self.depth)]
 
-    def _head(self) -> str | None:
-        """Its path, if it would train and the user has said nothing of it."""
-        head, options = self.base.model.get_output_embeddings(), self.asked.options
-        path = next((path for path, module in modules_by_path(self.base.model).items() if module is head), None)
-        is_wanted = options.untie_head or f"{path}.weight" in self.base.selector.keep
-        return path if f"{path}.weight" in self.base.selector.weights and not is_wanted else None
+    def _freezable_head(self) -> str | None:
+        """Return the head's path, if it has a weight of its own and the user has not asked for that to train."""
+        if self.asked.options.untie_head:
+            return None
+        head = self.base.model.get_output_embeddings()
+        selector = self.base.selector
+        for path, module in modules_by_path(self.base.model).items():
+            if module is head:
+                weight = f"{path}.weight"
+                return path if weight in selector.weights and weight not in selector.keep else None
+        return None
 
-    def _without_needless(self, draft: Draft, saved: str) -> Draft:
-        """Savings of "activations" need a new trace each, so they are tried on the best few alone."""
+    def _drop_weight_savings(self, draft: Draft) -> Draft:
+        """Take off the savings on weights, optimizer state and disk that the draft fits without."""
         settings = self.asked.settings
-        own_stage = 3 if settings.fsdp is not None else settings.zero_stage
-        steps: dict[str, list[dict[str, Any]]] = {
-            "weights": [
-                {"streams": self.asked.options.stream_weights and draft.streams},
-                *({"optim": optim} for optim in (EIGHT_BIT, USUAL_OPTIMIZER) if draft.optim != USUAL_OPTIMIZER),
-                {"frozen_head": None},
-                *({"shards": stage} for stage in (2, 0) if own_stage <= stage < draft.shards),
-                {"slim": False},
-            ],
-            "activations": [
-                {"small_batch": False},
-                {"liger": settings.argument("use_liger_kernel") and draft.liger},
-                {"checkpointing": settings.checkpointing or draft.streams},
-            ],
-        }
-        for change in steps[saved]:
-            plainer = replace(draft, **change)
-            if plainer != draft and not self._is_far_off(plainer) and self._fits(plainer):
-                draft = plainer
+        changes: list[dict[str, Any]] = [{"streams": self.asked.options.stream_weights and draft.streams}]
+        if draft.optim != USUAL_OPTIMIZER:
+            changes += [{"optim": EIGHT_BIT}, {"optim": USUAL_OPTIMIZER}]
+        changes.append({"frozen_head": None})
+        users_stage = 3 if settings.fsdp is not None else settings.zero_stage
+        for stage in (2, 0):
+            if users_stage <= stage < draft.zero_stage:
+                changes.append({"zero_stage": stage})
+        changes.append({"slim": False})
+        return self._apply_those_that_fit(draft, changes)
+
+    def _drop_activation_savings(self, draft: Draft) -> Draft:
+        """Take off the savings on activations that the user did not ask for and the draft fits without."""
+        settings = self.asked.settings
+        changes = [
+            {"batch_of_one": False},
+            {"liger": settings.argument("use_liger_kernel") and draft.liger},
+            {"checkpointing": settings.checkpointing or draft.streams},
+        ]
+        return self._apply_those_that_fit(draft, changes)
+
+    def _apply_those_that_fit(self, draft: Draft, changes: list[dict[str, Any]]) -> Draft:
+        """Try each change to the draft's fields in turn, and keep it if the run still fits."""
+        for change in changes:
+            changed = replace(draft, **change)
+            if changed != draft and not self._is_far_too_large(changed) and self._fits(changed):
+                draft = changed
         return draft
 
-    def _set_up(self, draft: Draft) -> tuple[Run, Estimator]:
+    def _run_and_estimator(self, draft: Draft) -> tuple[Run, Estimator]:
         run = draft.applied_to(self.asked)
         return run, self.source.estimator(run.loading).with_options(**vars(run.options))
 
-    def _plan(self, draft: Draft) -> tuple[Run, Estimator, Estimate, str]:
-        run, estimator = self._set_up(draft)
-        return run, estimator, *self.source.estimate(estimator, run.settings, draft.n)
+    def _plan(self, draft: Draft) -> _Planned:
+        run, estimator = self._run_and_estimator(draft)
+        estimate, streamed_from = self.source.estimate(estimator, run.settings, draft.n)
+        return _Planned(run, estimator, estimate, streamed_from)
 
     def _might_fit(self, draft: Draft) -> bool:
+        """Whether the draft fits the GPU before its activations are counted. This needs no trace."""
         try:
-            run, estimator = self._set_up(draft)
-            return estimator.without_activations(run.settings, draft.n).total <= roomy(run.settings, self.machine.gpu)
+            run, estimator = self._run_and_estimator(draft)
+            at_least = estimator.without_activations(run.settings, draft.n).total
         except FreezeError:  # as when LoRA has no place in this model
             return False
+        return at_least <= comfortable_limit(run.settings, self.machine.gpu)
 
-    def _is_far_off(self, draft: Draft) -> bool:
-        """By the rough formula, to spare a trace."""
-        run, estimator = self._set_up(draft)
-        return estimator.without_tracing().estimate(run.settings, draft.n).total > _FAR_OFF * self.machine.gpu
+    def _is_far_too_large(self, draft: Draft) -> bool:
+        """Whether the rough formula already rules the draft out, which spares a trace."""
+        run, estimator = self._run_and_estimator(draft)
+        return estimator.without_tracing().estimate(run.settings, draft.n).total > _FAR_TOO_LARGE * self.machine.gpu
 
     def _fits(self, draft: Draft) -> bool:
+        """Whether the draft trains something, and fits the GPU, the host and the disk."""
         if not self._might_fit(draft):
             return False
         run, estimator, estimate, _ = self._planned(draft)
         return (
             estimate.trainable_parameters > 0
-            and estimate.total <= roomy(run.settings, self.machine.gpu)
+            and estimate.total <= comfortable_limit(run.settings, self.machine.gpu)
             and estimate.host_bytes <= (self.machine.host or math.inf)
             and self.source.disk_bytes(estimator, estimate) <= (self.machine.disk or math.inf)
         )
 
     def _layers(self, draft: Draft) -> range:
-        return range(draft.n, self.depth, draft.train_every)
+        """Return the layers that the draft's N and spacing let train."""
+        _, estimator = self._run_and_estimator(draft)
+        # Not `trainable_layers`, which also follows the user's `keep` and `also`, and where LoRA's targets are.
+        return estimator.select(draft.n).spaced
 
     def _quality(self, draft: Draft) -> Quality:
-        share = len(self._layers(draft)) / self.depth
-        if share < (0.75 if draft.lora else 0.1) or len(self._layers(draft)) < min(3, self.depth):
+        count = len(self._layers(draft))
+        share = count / self.depth
+        least_share = 0.75 if draft.lora else 0.1
+        if share < least_share or count < min(3, self.depth):
             return Quality.FEW_LAYERS
         if draft.four_bit or not draft.masters:
             return Quality.ROUNDED
-        if share == 1 and not draft.lora:
-            return Quality.FULL
-        return Quality.MOST_LAYERS if share >= (1 if draft.lora else 0.5) else Quality.SPACED
+        if share == 1:
+            return Quality.MOST_LAYERS if draft.lora else Quality.FULL
+        if share >= 0.5 and not draft.lora:
+            return Quality.MOST_LAYERS
+        return Quality.SPACED
 
-    def _beats(self, better: Draft, other: Draft) -> bool:
-        """Whether the other has nothing to offer: neither more layers, nor weights that stay on the card."""
-        if better.lora != other.lora:
+    def _is_beaten(self, draft: Draft, by: list[Draft]) -> bool:
+        return any(self._beats(rival, draft) for rival in by)
+
+    def _beats(self, rival: Draft, draft: Draft) -> bool:
+        """Whether `draft` offers nothing over `rival`: no better quality, no more layers, no escape from streaming."""
+        if rival.lora != draft.lora:
             return False
-        is_resident = better.streams and not other.streams and self._quality(other) < Quality.FEW_LAYERS
-        is_no_worse = self._quality(better) <= self._quality(other)
-        return is_no_worse and not is_resident and len(self._layers(other)) <= len(self._layers(better))
+        quality = self._quality(draft)
+        if rival.streams and not draft.streams and quality < Quality.FEW_LAYERS:
+            return False
+        return self._quality(rival) <= quality and len(self._layers(rival)) >= len(self._layers(draft))
 
-    def _work(self, draft: Draft, copies: bool = True) -> float:
-        """A step's time in forward passes of a layer. On an H100, a layer took as long with adapters as whole."""
+    def _step_time(self, draft: Draft, with_copies: bool = True) -> float:
+        """Estimate a step's time, counted in forward passes of one layer."""
         run, estimator, estimate, _ = self._planned(draft)
+        copied_twice = set()  # streamed layers that backward crosses
+        if with_copies:
+            copied_twice = {part.layer for part in estimator.storage(run.settings, draft.n).stream.crossed}
         tokens = estimator.seq_len * run.settings.argument("per_device_train_batch_size")
-        crossed = {part.layer for part in estimator.storage(run.settings, draft.n).stream.crossed} if copies else ()
-        passes = {i: 2 + draft.checkpointing + (i in self._layers(draft)) for i in range(draft.n, self.depth)}
-        return draft.n + sum(
-            max(work, 2 * estimate.visit_tokens / tokens * (i in crossed)) for i, work in passes.items()
-        )
+        time_of_two_copies = 2 * estimate.visit_tokens / tokens
+        training = self._layers(draft)
+        times = []
+        for layer in range(draft.n, self.depth):
+            passes = 2  # forward, and backward to its input
+            if draft.checkpointing:
+                passes += 1
+            if layer in training:
+                passes += 1  # on an H100, a layer took as long with adapters as whole
+            times.append(max(passes, time_of_two_copies) if layer in copied_twice else passes)
+        return draft.n + sum(times)  # the first n layers run forward only
 
-    def _described(self, draft: Draft) -> Recipe:
-        run, estimator, estimate, place = self._planned(draft)
-        layers, settings = self._layers(draft), self.asked.settings
-        name = "full tuning" if len(layers) == self.depth else f"{len(layers)} of {self.depth} layers, whole"
-        if draft.lora:
-            name = "Q" * draft.four_bit + (f"LoRA on layers {spans(layers)}" if draft.n else LORA_ALONE)
-        slowdown = self._work(draft) / self._work(draft, copies=False)
-        from_files = estimate.host_bytes < estimate.streamed_bytes
-        engine = "FSDP" if settings.fsdp is not None else "DeepSpeed" if settings.deepspeed is not None else None
-        gaps = estimator.not_modelled(run.settings)
-        caveats = {
-            f"these figures leave out what is not modelled: {some(gaps, 9)}": gaps,
-            f"frozen weights are {place}": place,
-            f"load it with no device_map; for trl, add {TRL_WITHOUT_DEVICE_MAP}": draft.streams,
-            f"copying them makes a step about {slowdown:.1f} times as long, on an H100's link": slowdown > 1.1
-            and not from_files,
-            "each step reads the frozen layers twice from the disk, which is many times slower": slowdown > 1.1
-            and from_files,
-            "a 4-bit base changes the model": draft.four_bit,
-            "with no fp32 masters, bf16 rounds small updates away: use a rate of 3e-4 or more": not draft.masters,
-            "Adafactor needs a rate of its own": draft.optim == ADAFACTOR,
-            "the head is frozen": draft.frozen_head,
-            "so few layers tend to learn clearly less": self._quality(draft) == Quality.FEW_LAYERS,
-            f"run it without {engine}": engine and not draft.shards,
-            "needs bitsandbytes": draft.four_bit or draft.optim == EIGHT_BIT,
-            "needs liger-kernel": draft.liger,
-        }
+    def _recipe(self, draft: Draft) -> Recipe:
+        run, estimator, estimate, _ = self._planned(draft)
+        layers = self._layers(draft)
         return Recipe(
-            name=name,
+            name=self._name(draft, layers),
             layers=list(layers),
             whole_layers=0 if draft.lora else len(layers),
             trainable_parameters=estimate.trainable_parameters,
@@ -228,5 +284,49 @@ class RecipeSearch:
             host_bytes=estimate.host_bytes,
             disk_bytes=self.source.disk_bytes(estimator, estimate),
             flags=flags_for(run, self.asked),
-            caveats=[caveat for caveat, applies in caveats.items() if applies],
+            caveats=list(self._caveats(draft)),
         )
+
+    def _name(self, draft: Draft, layers: range) -> str:
+        if draft.lora:
+            method = "QLoRA" if draft.four_bit else "LoRA"
+            return f"{method} on layers {spans(layers)}" if draft.n else f"{method} with nothing frozen"
+        if len(layers) == self.depth:
+            return "full tuning"
+        return f"{len(layers)} of {self.depth} layers, whole"
+
+    def _caveats(self, draft: Draft) -> Iterator[str]:
+        """Yield what the user should know before taking this recipe."""
+        run, estimator, estimate, streamed_from = self._planned(draft)
+        slowdown = self._step_time(draft) / self._step_time(draft, with_copies=False)
+        gaps = estimator.not_modelled(run.settings)
+        if gaps:
+            yield f"these figures leave out what is not modelled: {some(gaps, 9)}"
+        if streamed_from:
+            yield f"frozen weights are {streamed_from}"
+        if draft.streams:
+            yield f"load it with no device_map; for trl, add {TRL_WITHOUT_DEVICE_MAP}"
+        if slowdown > 1.1:
+            if estimate.host_bytes < estimate.streamed_bytes:
+                yield "each step reads the frozen layers twice from the disk, which is many times slower"
+            else:
+                yield f"copying them makes a step about {slowdown:.1f} times as long, on an H100's link"
+        if draft.four_bit:
+            yield "a 4-bit base changes the model"
+        if not draft.masters:
+            yield "with no fp32 masters, bf16 rounds small updates away: use a rate of 3e-4 or more"
+        if draft.optim == ADAFACTOR:
+            yield "Adafactor needs a rate of its own"
+        if draft.frozen_head:
+            yield "the head is frozen"
+        if self._quality(draft) == Quality.FEW_LAYERS:
+            yield "so few layers tend to learn clearly less"
+        if not draft.zero_stage:
+            if self.asked.settings.fsdp is not None:
+                yield "run it without FSDP"
+            elif self.asked.settings.deepspeed is not None:
+                yield "run it without DeepSpeed"
+        if draft.four_bit or draft.optim == EIGHT_BIT:
+            yield "needs bitsandbytes"
+        if draft.liger:
+            yield "needs liger-kernel"

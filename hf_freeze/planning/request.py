@@ -18,76 +18,115 @@ from ..findings import Finding, FreezeError
 from ..text import some, suggestion
 from . import hardware
 from .drafts import Run
-from .states import refuse_misspelt_optimizer
+from .optimizers import refuse_misspelt_optimizer
 
 MAX_TOKENS = 2**24
 
 
 @dataclass(frozen=True)
 class Request:
+    """The run to plan, and what was noticed while reading its description."""
+
     run: Run
     seq_len: int
     findings: list[Finding]
-    without_bearing: list[str]
+    without_bearing: list[str]  # flags that do not change a step's memory
     implied: list[str]  # the framework's defaults, as flags
 
 
 def read_request(args: Any, keywords: Mapping[str, Any], config: Config | None, stage: int | None) -> Request:
-    """A keyword wins over a flag."""
-    ours = {item.name: keywords[item.name] for item in fields(FreezeOptions) if item.name in keywords}
-    theirs = {name: value for name, value in keywords.items() if name not in ours and value not in (None, ())}
-    length = positive_int(ours.pop("seq_len"), "seq_len")
-    for name in theirs.keys() - DEFAULTS.keys() - commands.NAMES:
-        raise FreezeError(f"plan_memory has no setting {name!r}.{suggestion(name, [*DEFAULTS, *commands.NAMES])}")
-    args = shlex.split(args) if isinstance(args, str) else args or {}
-    is_typed = isinstance(args, (list, tuple))
-    freezing, words = take_flags(args if is_typed else commands.as_words(commands.as_flags(_fields_of(args))))
-    flags = dict(split_flags(words))
-    as_given = known_arguments(theirs) if is_typed else known_arguments(args) | known_arguments(theirs)
-    flags = {name: values for name, values in flags.items() if name not in as_given and name not in theirs}
-    named = commands.as_flags({name: value for name, value in theirs.items() if name not in as_given})
-    implied = commands.framework_defaults(flags | named, as_given)
-    command = commands.read_command({**implied, **flags, **named})
-    options = FreezeOptions(**{"n": 0, **command.freezing, **values_for(FreezeOptions, freezing), **ours})
-    seq_len = max(length, options.seq_len or 0, *command.lengths.values())
-    settings, findings = _settings(command, command.arguments | as_given, config, stage)
-    if positive_int(settings.argument("per_device_train_batch_size"), "The batch size") * seq_len > MAX_TOKENS:
+    """Read a run from `args` (a TrainingArguments, a dict or flags) and from keywords, which win over `args`."""
+    freeze_keywords = {item.name: keywords[item.name] for item in fields(FreezeOptions) if item.name in keywords}
+    other_keywords = {}
+    for name, value in keywords.items():
+        if name not in freeze_keywords and value not in (None, ()):
+            other_keywords[name] = value
+    asked_length = positive_int(freeze_keywords.pop("seq_len"), "seq_len")
+    _refuse_unknown_keywords(other_keywords)
+
+    if isinstance(args, str):
+        args = shlex.split(args)
+    elif not args:
+        args = {}
+    # `arguments` are Trainer's, where they came as Python values. All else is read as flags.
+    if isinstance(args, (list, tuple)):
+        freeze_flags, words = take_flags(args)
+        arguments = known_arguments(other_keywords)
+    else:
+        freeze_flags, words = take_flags(_as_command_line(args))
+        arguments = known_arguments(args) | known_arguments(other_keywords)
+    flags = {}
+    for name, values in split_flags(words):
+        if name not in arguments and name not in other_keywords:
+            flags[name] = values
+    flags |= commands.as_flags({name: value for name, value in other_keywords.items() if name not in arguments})
+    implied = commands.framework_defaults(flags, arguments)
+    command = commands.read_command({**implied, **flags})
+
+    freeze_values = {"n": 0, **command.freezing, **values_for(FreezeOptions, freeze_flags), **freeze_keywords}
+    options = FreezeOptions(**freeze_values)
+    seq_len = max(asked_length, options.seq_len or 0, *command.lengths.values())
+    settings, findings = _read_settings(command, command.arguments | arguments, config, stage)
+    batch_size = positive_int(settings.argument("per_device_train_batch_size"), "The batch size")
+    if batch_size * seq_len > MAX_TOKENS:
         raise FreezeError(f"Batch size times seq_len is past the planner's limit of {MAX_TOKENS:,} tokens.")
-    is_t4 = options.gpu_memory == named_card("T4") and settings.precision != "bf16"
-    is_here = options.gpu_memory is None and torch.cuda.is_available()
-    settings = replace(settings, old_gpu=is_t4 or (is_here and hardware.is_old_gpu(torch.device("cuda"))))
-    if shorter := [f"--{name} {value}" for name, value in command.lengths.items() if value < seq_len]:
-        findings.append(
-            Finding("two-lengths", "note", f"The plan is for {seq_len} tokens, though {some(shorter)} is less.")
-        )
-    unknown = [flag for flag in command.unread if not _has_no_bearing(flag[2:])]
-    if unknown:
-        findings.append(
-            Finding("not-understood", "warning", f"Not understood, and so left out of the plan: {some(unknown, 30)}.")
-        )
-    others = [flag for flag in command.unread if flag not in unknown]
-    return Request(
-        Run(command.loading, options, settings),
-        seq_len,
-        findings + misspelt_flags(args),
-        others,
-        commands.as_words(implied),
-    )
+    settings = replace(settings, old_gpu=_is_for_old_gpu(options, settings))
+
+    without_bearing = [flag for flag in command.unread if _has_no_bearing(flag)]
+    findings += _shorter_length_findings(command, seq_len)
+    findings += _unknown_flag_findings(command, without_bearing)
+    findings += misspelt_flags(args)
+    run = Run(command.loading, options, settings)
+    return Request(run, seq_len, findings, without_bearing, commands.as_words(implied))
 
 
-def _fields_of(args: Any) -> Mapping[str, Any]:
-    return args if isinstance(args, Mapping) else {name: getattr(args, name, None) for name in FLAGS}
+def _refuse_unknown_keywords(keywords: Mapping[str, Any]) -> None:
+    known = [*DEFAULTS, *commands.NAMES]
+    for name in keywords:
+        if name not in known:
+            raise FreezeError(f"plan_memory has no setting {name!r}.{suggestion(name, known)}")
 
 
-def _has_no_bearing(name: str) -> bool:
+def _as_command_line(args: object) -> list[str]:
+    """Spell a dict as flags. Of a TrainingArguments, only our own fields are spelt."""
+    if not isinstance(args, Mapping):
+        args = {name: getattr(args, name, None) for name in FLAGS}
+    return commands.as_words(commands.as_flags(args))
+
+
+def _is_for_old_gpu(options: FreezeOptions, settings: RunSettings) -> bool:
+    """Whether the run's GPU is from before Ampere: this machine's, or one of a T4's size that is not asked for bf16."""
+    if options.gpu_memory is None:
+        return torch.cuda.is_available() and hardware.is_old_gpu(torch.device("cuda"))
+    return options.gpu_memory == named_card("T4") and settings.precision != "bf16"
+
+
+def _has_no_bearing(flag: str) -> bool:
+    """Whether a flag that the planner did not read is known not to change a step's memory."""
     from transformers import TrainingArguments
 
+    name = flag.removeprefix("--")
     return name.removeprefix("no_") in TrainingArguments.__dataclass_fields__ or commands.has_no_bearing(name)
 
 
-def _settings(
+def _shorter_length_findings(command: commands.Command, seq_len: int) -> list[Finding]:
+    shorter = [f"--{name} {value}" for name, value in command.lengths.items() if value < seq_len]
+    if not shorter:
+        return []
+    return [Finding("two-lengths", "note", f"The plan is for {seq_len} tokens, though {some(shorter)} is less.")]
+
+
+def _unknown_flag_findings(command: commands.Command, without_bearing: list[str]) -> list[Finding]:
+    unknown = [flag for flag in command.unread if flag not in without_bearing]
+    if not unknown:
+        return []
+    return [Finding("not-understood", "warning", f"Not understood, and so left out of the plan: {some(unknown, 30)}.")]
+
+
+def _read_settings(
     command: commands.Command, arguments: Mapping[str, Any], config: Config | None, stage: int | None
 ) -> tuple[RunSettings, list[Finding]]:
+    """Combine Trainer's arguments, the engine's config and the ZeRO stage into checked settings."""
     settings, findings = from_arguments(arguments, command.gpus)
     settings = replace(
         settings,
@@ -97,16 +136,22 @@ def _settings(
         not_modelled=tuple(command.not_modelled),
     )
     if config is not None:
-        settings, more = with_config(settings, config)
-        findings += more
+        settings, config_findings = with_config(settings, config)
+        findings += config_findings
     settings = replace(settings, world_size=settings.world_size or torch.cuda.device_count() or 1)
     if stage is not None:
-        if stage not in (0, 1, 2, 3):
-            raise FreezeError(f"zero_stage is 0, 1, 2 or 3, not {stage!r}.")
-        if settings.deepspeed is not None and settings.zero_stage != stage:
-            raise FreezeError(f"zero_stage is {stage} and the DeepSpeed config says {settings.zero_stage}. Drop one.")
-        if settings.deepspeed is None and stage:
-            settings = replace(settings, deepspeed=zero_config(stage))
+        settings = _with_zero_stage(settings, stage)
     refuse_misspelt_optimizer(settings.argument("optim"))
     positive_int(settings.argument("gradient_accumulation_steps"), "gradient_accumulation_steps")
     return settings, findings
+
+
+def _with_zero_stage(settings: RunSettings, stage: int) -> RunSettings:
+    """Add a DeepSpeed config for this stage, or check the stage against the config that there is."""
+    if stage not in (0, 1, 2, 3):
+        raise FreezeError(f"zero_stage is 0, 1, 2 or 3, not {stage!r}.")
+    if settings.deepspeed is not None and settings.zero_stage != stage:
+        raise FreezeError(f"zero_stage is {stage} and the DeepSpeed config says {settings.zero_stage}. Drop one.")
+    if settings.deepspeed is None and stage:
+        return replace(settings, deepspeed=zero_config(stage))
+    return settings

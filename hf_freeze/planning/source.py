@@ -23,47 +23,60 @@ from ..storage.narrowing import is_lossless
 from ..storage.storage_plan import SAMPLED_ELEMENTS, LoadedWeights
 from ..storage.transfers import STAGING_BUFFERS, STAGING_BYTES
 from ..versions import is_transformers_4
-from . import quantization
 from .activations import Trace
 from .estimate import Estimate, Estimator
 from .hardware import Machine
+from .quantization import quantization_config
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 KEPT_CHECKPOINTS = 2  # the new one is written before the old one goes
 
 
 class ModelSource:
+    """A model known by its config alone. It gives an estimator for each way of loading it."""
+
     def __init__(
         self, name: str, trust_remote_code: bool, options: FreezeOptions, seq_len: int, machine: Machine, trace: Trace
     ) -> None:
-        self.config, self.machine = load_config(name, trust_remote_code), machine
-        self._trusts, self._options, self._seq_len, self._trace = trust_remote_code, options, seq_len, trace
-        self._files = {tensor.name: tensor.path for tensor in safetensors_in(Path(name))} if Path(name).is_dir() else {}
-        self._stored_as = _DTYPES.get(dtype_name(self.config.dtype))
-        self._built, self._loaded = cache(self._build), cache(self._load)
+        self.config = load_config(name, trust_remote_code)
+        self.machine = machine
+        self._trust_remote_code = trust_remote_code
+        self._options = options
+        self._seq_len = seq_len
+        self._trace = trace
+        self._file_of_weight: dict[str, Path] = {}  # empty unless the weights are on this disk
+        if Path(name).is_dir():
+            self._file_of_weight = {tensor.name: tensor.path for tensor in safetensors_in(Path(name))}
+        self._config_dtype = _DTYPES.get(dtype_name(self.config.dtype))
+        self._file_dtype = self._config_dtype or torch.bfloat16
+        self._unquantized_estimator = cache(self._build)
+        self._estimator = cache(self._build_and_quantize)
 
     def dtype(self, loading: Loading) -> torch.dtype:
+        """Return the dtype that from_pretrained would load the model in."""
         name = dtype_name(loading.dtype)
-        if loading.dtype is not None and name != "auto" and name not in _DTYPES:
-            raise FreezeError(f"dtype cannot be {loading.dtype!r}. Give float32, bfloat16, float16 or auto.")
         if name in _DTYPES:
             return _DTYPES[name]
+        if loading.dtype is not None and name != "auto":
+            raise FreezeError(f"dtype cannot be {loading.dtype!r}. Give float32, bfloat16, float16 or auto.")
         if name == "auto" or not is_transformers_4():
-            return self._stored_as or torch.float32
-        return torch.float16 if quantization.described(self.config, loading) else torch.float32
+            return self._config_dtype or torch.float32
+        return torch.float16 if quantization_config(self.config, loading) else torch.float32
 
     def estimator(self, loading: Loading) -> Estimator:
-        return self._loaded(replace(loading, dtype=dtype_name(self.dtype(loading))))
+        """Return the estimator for the model when it is loaded this way."""
+        return self._estimator(replace(loading, dtype=dtype_name(self.dtype(loading))))
 
-    def _load(self, loading: Loading) -> Estimator:
-        estimator = self._built(replace(loading, bits=None, double_quant=False))
-        return estimator.quantized(quantization.described(self.config, loading))
+    def _build_and_quantize(self, loading: Loading) -> Estimator:
+        estimator = self._unquantized_estimator(replace(loading, bits=None, double_quant=False))
+        return estimator.quantized(quantization_config(self.config, loading))
 
     def _build(self, loading: Loading) -> Estimator:
+        """Build the model on the meta device, and return an estimator for it."""
         config = copy.deepcopy(self.config)
         if loading.attention == "eager":
             use_eager_attention(config)
-        model = build_on_meta(config, self._trusts, self.dtype(loading))
+        model = build_on_meta(config, self._trust_remote_code, self.dtype(loading))
         # transformers 5's Trainer switches the key-value cache off; 4's leaves it as the config has it.
         if not is_transformers_4():
             model.config.get_text_config().use_cache = False
@@ -72,46 +85,63 @@ class ModelSource:
                 model = with_lora(model, loading.lora_rank, loading.lora_targets)
         if self._options.untie_head and is_head_tied(model):
             untie_head(model)
-        estimator = Estimator(model, LoadedWeights(model, self._is_exact), self._options, self._seq_len, self._trace)
-        estimator.limit, estimator.attention = self.machine.gpu, loading.attention
+        loaded = LoadedWeights(model, self._casts_exactly)
+        estimator = Estimator(model, loaded, self._options, self._seq_len, self._trace)
+        estimator.limit = self.machine.gpu
+        estimator.attention = loading.attention
         return estimator
 
-    def _is_exact(self, name: str, dtype: torch.dtype) -> bool:
-        """By a matrix's first rows if they are on this disk, and else by the dtype that the config gives them."""
-        if (key := base_model_name(name)) not in self._files:
-            return dtype == (self._stored_as or torch.bfloat16)
-        with safe_open(self._files[key], "pt") as file:
+    def _casts_exactly(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether a matrix loses nothing in `dtype`: by its first rows if it is on this disk, or else by the config."""
+        key = base_model_name(name)
+        if key not in self._file_of_weight:
+            return dtype == self._file_dtype
+        with safe_open(self._file_of_weight[key], "pt") as file:
             matrix = file.get_slice(key)
-            return is_lossless(matrix[: 1 + SAMPLED_ELEMENTS // math.prod(matrix.get_shape()[1:])], dtype)
+            row_length = math.prod(matrix.get_shape()[1:])
+            rows = 1 + SAMPLED_ELEMENTS // row_length
+            return is_lossless(matrix[:rows], dtype)
 
     def estimate(self, estimator: Estimator, settings: RunSettings, n: int) -> tuple[Estimate, str]:
-        """With the host's share of any streamed weights, and where they are."""
+        """Return an estimate that includes the host memory of any streamed weights, and words for where they are."""
         estimate = estimator.estimate(settings, n)
         if not estimate.streamed_bytes:
             return estimate, ""
-        ranks, host = settings.world_size or 1, self.machine.host
-        copies, staging = estimate.streamed_bytes * ranks, STAGING_BUFFERS * STAGING_BYTES * ranks
-        weights = estimator.selector.weights
-        is_cast = next(iter(weights.values())).dtype != (self._stored_as or torch.bfloat16)
-        is_fused = any(weights[name].ndim == 3 for name in estimator.experts)
-        if host is None or copies <= PINNABLE_SHARE * host:
-            needed, place = copies, "pinned on the host"
-        elif is_cast or is_fused:
-            needed, place = copies + staging, "in the host's memory, as loading casts or fuses them"
+        ranks = settings.world_size or 1
+        streamed = estimate.streamed_bytes * ranks
+        staging = STAGING_BUFFERS * STAGING_BYTES * ranks
+        if self.machine.host is None or streamed <= PINNABLE_SHARE * self.machine.host:
+            on_host = streamed
+            streamed_from = "pinned on the host"
+        elif self._loading_casts_or_fuses(estimator):
+            on_host = streamed + staging
+            streamed_from = "in the host's memory, as loading casts or fuses them"
         else:
-            needed, place = staging, "read from their files for each visit, as the host cannot pin them"
-        return replace(estimate, host_bytes=estimate.host_bytes + needed), place
+            on_host = staging
+            streamed_from = "read from their files for each copy to the GPU, as the host cannot pin them"
+        return replace(estimate, host_bytes=estimate.host_bytes + on_host), streamed_from
+
+    def _loading_casts_or_fuses(self, estimator: Estimator) -> bool:
+        """Whether the loaded weights differ from their files, and so cannot be read from there."""
+        weights = estimator.selector.weights
+        first_weight = next(iter(weights.values()))
+        has_fused_experts = any(weights[name].ndim == 3 for name in estimator.experts)
+        return first_weight.dtype != self._file_dtype or has_fused_experts
 
     def disk_bytes(self, estimator: Estimator, estimate: Estimate) -> int:
-        """The download, the checkpoints that exist at once, and the final save."""
-        sizes, dtypes = estimator.loaded.sizes, estimator.loaded.dtypes
-        whole = sum(sizes[name] * dtypes[name].itemsize for name in sizes)
-        own = estimator.packed if quantization.described(self.config) else {}
-        stored = sum(sizes[name] * own.get(name, (self._stored_as or torch.bfloat16).itemsize) for name in sizes)
-        # Slim checkpoints share one more copy of the frozen weights.
-        saves = (
-            4 * estimate.trainable_parameters
-            if has_adapters(estimator.model)
-            else whole * (1 + estimator.options.slim_checkpoints)
-        )
-        return int((0 if self._files else stored) + KEPT_CHECKPOINTS * estimate.checkpoint_bytes + saves)
+        """Return the disk space for the download, the checkpoints that exist at once, and the final save."""
+        if has_adapters(estimator.model):
+            saves = 4 * estimate.trainable_parameters
+        else:
+            loaded = estimator.loaded
+            saves = sum(elements * loaded.dtypes[name].itemsize for name, elements in loaded.sizes.items())
+            if estimator.options.slim_checkpoints:
+                saves *= 2  # slim checkpoints share one more copy of the frozen weights
+        return int(self._download_bytes(estimator) + KEPT_CHECKPOINTS * estimate.checkpoint_bytes + saves)
+
+    def _download_bytes(self, estimator: Estimator) -> float:
+        if self._file_of_weight:
+            return 0
+        packed_in_files = estimator.packed if quantization_config(self.config) else {}
+        sizes = estimator.loaded.sizes
+        return sum(elements * packed_in_files.get(name, self._file_dtype.itemsize) for name, elements in sizes.items())

@@ -21,13 +21,20 @@ from ..text import cause
 from .allocations import Event
 from .tracing import trace_step
 
-_MOST_SECONDS, _IDLE_SECONDS = 180, 30
-_OF_THE_RUN = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "FSDP_", "TORCHELASTIC_")
-_ALONE = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+_TIMEOUT_SECONDS = 180
+_IDLE_SECONDS = 30
+# Variables that would make the child take itself for a rank of the run.
+_LAUNCHER_PREFIXES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "FSDP_", "TORCHELASTIC_")
+_CHILD_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 class TraceProcess:
-    """The child takes seconds to start, so it is kept for a while in case of another question."""
+    """A child process that traces steps. It takes seconds to start, so it is kept for a while between traces."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
@@ -36,14 +43,17 @@ class TraceProcess:
 
     @property
     def is_running(self) -> bool:
+        """Whether the child is alive."""
         return self._child is not None and self._child.poll() is None
 
     def trace(self, model: nn.Module, *arguments: Any) -> list[Event]:
-        """As `trace_step`."""
-        request = pickle.dumps((pickle.dumps(ModelRecipe.of(model)), *arguments))
+        """Run `trace_step` with these arguments in the child, on a model that it builds like this one."""
+        pickled_recipe = pickle.dumps(ModelRecipe.of(model))  # as bytes, it is the key of the child's cache
+        request = pickle.dumps((pickled_recipe, *arguments))
         with self._lock:
-            self._stop_after(_MOST_SECONDS)
-            child: Any = self._child if self.is_running else self._start()
+            self._stop_after(_TIMEOUT_SECONDS)
+            child = self._child if self.is_running else self._start()
+            assert child is not None and child.stdin is not None and child.stdout is not None
             try:
                 child.stdin.write(request)
                 child.stdin.flush()
@@ -57,23 +67,31 @@ class TraceProcess:
         return list(answer)
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_RUN)}
-        start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as module; module.serve()"
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self._child = subprocess.Popen([sys.executable, "-c", start], env=environment | _ALONE, **pipes)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_PREFIXES)}
+        import_paths = [str(path) for path in sys.path]
+        program = f"import sys; sys.path[:] = {import_paths!r}; import {__name__} as module; module.serve()"
+        self._child = subprocess.Popen(
+            [sys.executable, "-c", program],
+            env=environment | _CHILD_VARIABLES,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
         return self._child
 
     def _stop_after(self, seconds: float) -> None:
+        """Restart the timer that ends the child."""
         self._timer.cancel()
         self._timer = threading.Timer(seconds, self.stop)
         self._timer.daemon = True
         self._timer.start()
 
     def stop(self) -> None:
+        """End the child, if there is one."""
         self._timer.cancel()
         child, self._child = self._child, None
         if child is not None:
-            with suppress(OSError), child:
+            with suppress(OSError), child:  # leaving the block closes its pipes and waits for it
                 child.kill()
 
 
@@ -82,15 +100,21 @@ atexit.register(shared.stop)
 
 
 def serve() -> None:
-    """The child's side. It ends when its parent does."""
+    """Answer requests from stdin, in the child, until the parent ends. An answer is the events, or an error's text."""
+    # Answers get the real stdout to themselves, and whatever the model prints goes to stderr.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    build = lru_cache(maxsize=4)(lambda recipe: pickle.loads(recipe).build())
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        recipe, *arguments = pickle.load(sys.stdin.buffer)
+        pickled_recipe, *arguments = pickle.load(sys.stdin.buffer)
+        answer: list[Event] | str
         try:
-            answer: list[Event] | str = trace_step(build(recipe), *arguments)
+            answer = trace_step(_build_model(pickled_recipe), *arguments)
         except Exception as error:
             answer = cause(error)
         pickle.dump(answer, answers)
         answers.flush()
+
+
+@lru_cache(maxsize=4)
+def _build_model(pickled_recipe: bytes) -> nn.Module:
+    return pickle.loads(pickled_recipe).build()

@@ -1,8 +1,9 @@
 """One forward and backward pass on stand-ins for the weights, through one layer of each role."""
 
 import gc
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,159 +14,218 @@ from ..freezing.backward import BackwardStop
 from ..freezing.selection import Selection
 from ..models.adapters import without_input_casts
 from ..models.meta import without_upstream_logs
-from ..models.patching import replaced
+from ..models.patching import around, replaced
 from ..models.torch_internals import own_parameters
 from ..models.tree import hidden_state, parameters_by_name, text_config
 from ..storage.held_weights import HeldWeights
-from .activations import AFTER, BEFORE, HEAD, PACKED, Step
+from .activations import AFTER, BEFORE, HEAD, PACKED, Role, Step
 from .allocations import AllocationLog, Event
 from .fused_kernels import fused_loss, liger_layers, quantized_matmul
 from .gpu_kernels import as_on_a_gpu
 
 
 def trace_step(
-    model: nn.Module, step: Step, selection: Selection, roles: list[Hashable], dtypes: dict[str, torch.dtype]
+    model: nn.Module, step: Step, selection: Selection, roles: list[Role], dtypes: dict[str, torch.dtype]
 ) -> list[Event]:
-    """`model` is on the meta device. Its code runs on stand-ins, so a process that trains must not call this."""
+    """Return the allocations and releases of one step of a model on the meta device.
+
+    The model's code runs on fake tensors, so a process that trains must not call this.
+    """
     log = AllocationLog()
     stack = model.get_submodule(selection.stack.path)
-    last_of_each = {role: index for index, role in enumerate(roles)}
-    traced = {index: role for role, index in last_of_each.items()}
-    layers, last = list(stack.named_children()), [None]
+    layers = list(stack.named_children())
+    last_layer_of_role = {role: index for index, role in enumerate(roles)}
+    traced_indices = set(last_layer_of_role.values())
+    output_form = _OutputForm()
     with ExitStack() as undo, without_upstream_logs():
-        # The other layers go first, so that nothing below has to walk through them.
+        # The other layers are skipped first, so that nothing below has to walk through them.
         for index, (name, layer) in enumerate(layers):
-            setattr(stack, name, layer if index in traced else _Probe(layer, log, None, last))
+            if index not in traced_indices:
+                setattr(stack, name, _SkippedLayer(layer, output_form))
             undo.callback(setattr, stack, name, layer)
         for module in model.modules():
             module.training = True  # train() would also fetch kernels for the device
-        _stand_in_weights(model, step.narrowed, undo, log, set(selection.trainable), dtypes)
+        _use_fake_weights(model, step, set(selection.trainable), dtypes, log, undo)
         if any(step.checkpointed):
-            switch = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
-            getattr(model, f"{switch}_checkpointing_enable")()
-            undo.callback(getattr(model, f"{switch}_checkpointing_disable"))
-            for index, layer in enumerate(stack.children()):
-                layer.gradient_checkpointing = step.checkpoints(index)
+            _enable_checkpointing(model, stack, step, undo)
         if step.liger_layers:
             undo.enter_context(liger_layers(model))
         if step.autocast and PACKED in dtypes.values():
             undo.enter_context(without_input_casts(model))
         if selection.frozen:
             undo.callback(BackwardStop(model, selection.stack).remove)
-        for index, role in traced.items():
+        for role, index in last_layer_of_role.items():
             name, layer = layers[index]
-            setattr(stack, name, _Probe(layer, log, role, last, index == len(roles) - 1))
-            undo.callback(setattr, stack, name, layer)  # first, since a probe hides its layer from the other undoings
+            setattr(stack, name, _TracedLayer(layer, output_form, log, role, is_last=index == len(roles) - 1))
+            # This is undone first, since the wrapper hides its layer from the other undoings.
+            undo.callback(setattr, stack, name, layer)
         if step.on_gpu:
             undo.enter_context(as_on_a_gpu(step.has_flash_attention))
         # A collection in mid-step would release tensors at a moment that a real run does not.
-        undo.callback(gc.enable if gc.isenabled() else gc.disable)
-        gc.disable()
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.enter_context(torch.enable_grad())
         _run_step(model, step, log)
         return list(log.events)
 
 
-def _stand_in_weights(
+def _enable_checkpointing(model: nn.Module, stack: nn.Module, step: Step, undo: ExitStack) -> None:
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable()
+        undo.callback(model.activation_checkpointing_disable)
+    else:
+        model.gradient_checkpointing_enable()
+        undo.callback(model.gradient_checkpointing_disable)
+    for index, layer in enumerate(stack.children()):
+        layer.gradient_checkpointing = step.checkpoints(index)
+
+
+def _use_fake_weights(
     model: nn.Module,
-    narrows: bool,
-    undo: ExitStack,
-    log: AllocationLog,
+    step: Step,
     trainable: set[str],
-    dtypes: dict[str, Any],
+    dtypes: dict[str, torch.dtype],
+    log: AllocationLog,
+    undo: ExitStack,
 ) -> None:
+    """Replace the model's weights and buffers by fake tensors, and cast them for each call as a real run would."""
     names = {id(weight): name for name, weight in parameters_by_name(model).items()}
-    stand_ins: dict[str, torch.Tensor] = {}
+    fakes: dict[str, torch.Tensor] = {}  # tied weights share one
     narrowed, masters = [], []
     for module in model.modules():
         table = own_parameters(module)
         undo.callback(table.update, dict(table))
         for attribute, weight in list(module.named_parameters(recurse=False)):
             name = names[id(weight)]
-            dtype = weight.dtype if dtypes[name] == PACKED else dtypes[name]
-            if dtypes[name] == PACKED and weight.ndim == 2:
-                undo.enter_context(replaced(module, "forward", partial(quantized_matmul, module)))
-            if name not in stand_ins:
-                stand_ins[name] = log.like(weight.to(dtype)).requires_grad_(name in trainable)
-                if name in trainable:
-                    stand_ins[name].register_post_accumulate_grad_hook(log.finish_gradient)
-            table[attribute] = stand_ins[name]
-            if narrows and dtype.itemsize < weight.dtype.itemsize:
-                narrowed.append(stand_ins[name])
-            if narrows and dtype.itemsize > weight.dtype.itemsize and name in trainable:
-                masters.append(stand_ins[name])
+            dtype = dtypes[name]
+            if dtype == PACKED:
+                dtype = weight.dtype
+                if weight.ndim == 2:
+                    undo.enter_context(around(module, "forward", partial(quantized_matmul, module)))
+            if name not in fakes:
+                fakes[name] = _fake_weight(weight.to(dtype), name in trainable, log)
+            table[attribute] = fakes[name]
+            if step.recast_by_us and dtype.itemsize < weight.dtype.itemsize:
+                narrowed.append(fakes[name])
+            if step.recast_by_us and dtype.itemsize > weight.dtype.itemsize and name in trainable:
+                masters.append(fakes[name])
         for attribute, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
-                zeros = torch.zeros((), dtype=buffer.dtype).expand(buffer.shape)
-                stand_in = log.like(buffer) if buffer.is_floating_point() else zeros
-                undo.enter_context(replaced(module, attribute, stand_in))
+                undo.enter_context(replaced(module, attribute, _stand_in_for_buffer(buffer, log)))
     held = HeldWeights()
     held.keep_exact(model, narrowed)
     held.autocast_experts(model, masters)
     undo.callback(held.detach)
 
 
+def _fake_weight(weight: torch.Tensor, trains: bool, log: AllocationLog) -> torch.Tensor:
+    fake = log.like(weight).requires_grad_(trains)
+    if trains:
+        fake.register_post_accumulate_grad_hook(log.finish_gradient)
+    return fake
+
+
+def _stand_in_for_buffer(buffer: torch.Tensor, log: AllocationLog) -> torch.Tensor:
+    """Return a fake tensor for a floating-point buffer, and real zeros for any other, which a model may branch on."""
+    if buffer.is_floating_point():
+        return log.like(buffer)
+    return torch.zeros((), dtype=buffer.dtype).expand(buffer.shape)
+
+
 def _run_step(model: nn.Module, step: Step, log: AllocationLog) -> None:
+    """Run one forward and backward pass on a made-up batch, under the log."""
     vocabulary = getattr(text_config(model), "vocab_size", 2)
     ids = torch.full((step.batch_size, step.seq_len), min(7, vocabulary - 1))
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    inputs["attention_mask"][-1, -1] = not step.padded
+    mask = torch.ones_like(ids)
+    if step.padded:
+        mask[-1, -1] = 0
+    inputs = {"input_ids": ids, "attention_mask": mask}
     log.segment = BEFORE
     with log:
         with torch.autocast("cpu", step.autocast, enabled=step.autocast is not None):
-            outputs = (
-                _with_fused_loss(model, step.fused_loss, inputs)
-                if step.fused_loss
-                else model(**inputs, labels=ids.clone())
-            )
-        # accelerate widens what a mixed-precision model returns.
-        widened = outputs["logits"].float() if step.autocast and outputs.get("logits") is not None else None
+            if step.fused_loss:
+                outputs = _forward_with_fused_loss(model, step.fused_loss, inputs)
+            else:
+                outputs = model(**inputs, labels=ids.clone())
+        fp32_logits = None
+        if step.autocast and outputs.get("logits") is not None:
+            fp32_logits = outputs["logits"].float()  # accelerate widens what a mixed-precision model returns
         loss = outputs["loss"]
-        del outputs, widened
+        del outputs, fp32_logits
         loss.backward()
 
 
-def _with_fused_loss(model: nn.Module, kind: str, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    head, losses = model.get_output_embeddings(), []
+def _forward_with_fused_loss(model: nn.Module, kind: str, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Run the model with a fused loss in place of its head."""
+    head = model.get_output_embeddings()
+    losses = []
 
-    def project(hidden: torch.Tensor) -> torch.Tensor:
+    def loss_in_place_of_logits(_original: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
         losses.append(fused_loss(kind, hidden, head.weight))
-        return hidden[..., :1].detach()
+        return hidden[..., :1].detach()  # a placeholder for the logits, which allocates nothing
 
-    with replaced(head, "forward", project):
+    with around(head, "forward", loss_in_place_of_logits):
         model(**inputs, use_cache=False)
     return {"loss": losses.pop()}
 
 
-class _Probe(nn.Module):
-    """Marks a traced layer's segments, and passes the hidden state straight through the others."""
+@dataclass
+class _OutputForm:
+    """What the latest traced layer returned after its hidden state, for skipped layers to return too."""
 
-    def __init__(
-        self, layer: nn.Module, log: AllocationLog, role: Hashable | None, last_form: list[Any], is_last: bool = False
-    ) -> None:
+    extras: tuple[Any, ...] | None = None  # None if it returned no tuple
+
+
+class _LayerWrapper(nn.Module):
+    """Takes a layer's place in the stack. It has the layer's attributes, and hides it from `model.modules()`."""
+
+    def __init__(self, layer: nn.Module, output_form: _OutputForm) -> None:
         super().__init__()
-        self.__dict__.update(layer=layer, log=log, role=role, last_form=last_form, is_last=is_last)
+        vars(self).update(layer=layer, output_form=output_form)  # setattr would register the layer as a child
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["layer"], name)
 
+
+class _SkippedLayer(_LayerWrapper):
+    """Takes the place of a layer that is not traced."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the hidden state unchanged, in the form that a real layer returns it."""
         hidden = hidden_state((args, kwargs))
-        if self.role is None:
-            return hidden if self.last_form[0] is None else (hidden, *self.last_form[0])
-        if self.log.segment == BEFORE and hidden is not None and hidden.grad_fn is not None:
-            hidden.register_hook(partial(self._enter, AFTER))
-        self._enter(("forward", self.role))
+        if self.output_form.extras is None:
+            return hidden
+        return (hidden, *self.output_form.extras)
+
+
+class _TracedLayer(_LayerWrapper):
+    """Runs a layer, and tells the log where its forward and backward segments begin."""
+
+    def __init__(
+        self, layer: nn.Module, output_form: _OutputForm, log: AllocationLog, role: Role, is_last: bool
+    ) -> None:
+        super().__init__(layer, output_form)
+        vars(self).update(log=log, role=role, is_last=is_last)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the layer. Hooks on its input and output mark the segments of the backward pass."""
+        hidden_in = hidden_state((args, kwargs))
+        is_first_traced = self.log.segment == BEFORE
+        if is_first_traced and hidden_in is not None and hidden_in.grad_fn is not None:
+            hidden_in.register_hook(partial(self._begin_segment, AFTER))
+        self._begin_segment(("forward", self.role))
         output = self.layer(*args, **kwargs)
-        self.last_form[0] = output[1:] if isinstance(output, tuple) else None
-        result = hidden_state(output)
-        if result is not None and result.requires_grad:
-            result.register_hook(partial(self._enter, ("backward", self.role)))
+        self.output_form.extras = output[1:] if isinstance(output, tuple) else None
+        hidden_out = hidden_state(output)
+        if hidden_out is not None and hidden_out.requires_grad:
+            hidden_out.register_hook(partial(self._begin_segment, ("backward", self.role)))
         if self.is_last:
-            self.log.disown(result)  # of all the layers of this role, only its output reaches the head
-            self._enter(HEAD)
+            # Of all the layers of this role, only this one's output reaches the head.
+            self.log.forget_segment_of(hidden_out)
+            self._begin_segment(HEAD)
         return output
 
-    def _enter(self, segment: Any, _gradient: Any = None) -> None:
+    def _begin_segment(self, segment: Hashable, _gradient: torch.Tensor | None = None) -> None:
         self.log.segment = segment

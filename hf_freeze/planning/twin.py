@@ -1,9 +1,8 @@
-"""A loaded model's twin on the meta device."""
+"""A loaded model's twin: a copy of its structure on the meta device, with no data."""
 
 import copy
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,55 +15,76 @@ from ..models.torch_internals import hook_tables
 from ..models.tree import parameters_by_name, pretrained_models
 from ..storage.held_weights import HeldWeights
 from ..storage.storage_plan import LoadedWeights
-from . import quantization
 from .activations import Trace
 from .estimate import Estimator
+from .quantization import packed_size, quantization_config
 
 
 def estimator_for(
     model: nn.Module, were_trainable: Collection[str], options: FreezeOptions, seq_len: int, trace: Trace
 ) -> Estimator:
+    """Return an estimator for a twin of the model, in which the weights named in `were_trainable` train again."""
     config = next((inner.config for inner in pretrained_models(model).values()), None)
-    described = config and quantization.described(config)
-    twin, packed = _unpacked_twin(model, were_trainable) if described else (_copied_twin(model, were_trainable), [])
-    loaded = LoadedWeights(twin, lambda *_: False) if described else LoadedWeights.sampled(model, twin)
+    quantization = quantization_config(config) if config else None
+    packed: dict[str, float] = {}
+    if quantization:
+        twin, packed_names = _twin_from_config(model, were_trainable)
+        loaded = LoadedWeights(twin, lambda *_: False)  # no weight counts as exact in 16 bits
+        item_size = packed_size(quantization)
+        if item_size:
+            packed = dict.fromkeys(packed_names, item_size)
+    else:
+        twin = _twin_by_copying(model, were_trainable)
+        loaded = LoadedWeights.sampled(model, twin)
     estimator = Estimator(twin, loaded, options, seq_len, trace)
-    estimator.attention, estimator.quantization = attention_of(config), described
-    if described and (size := quantization.packed_size(described)):
-        estimator.packed = dict.fromkeys(packed, size)
+    estimator.attention = attention_of(config)
+    estimator.quantization = quantization
+    estimator.packed = packed
     return estimator
 
 
-def _unpacked_twin(model: nn.Module, were_trainable: Collection[str]) -> tuple[nn.Module, list[str]]:
-    """A quantizer's modules hide their shapes, so this is built from the config. Also gives the packed weights."""
-    twin, held = replace(ModelRecipe.of(model), shapes=None).build(), HeldWeights.of(model)
-    live, packed = parameters_by_name(model), []
+def _twin_from_config(model: nn.Module, were_trainable: Collection[str]) -> tuple[nn.Module, list[str]]:
+    """Return an unquantized twin of a quantized model, and the names of the weights that are packed in the model."""
+    # A quantizer's modules hide their shapes, so those come from the config.
+    twin = replace(ModelRecipe.of(model), shapes=None).build()
+    held = HeldWeights.of(model)
+    live_weights = parameters_by_name(model)
+    packed = []
     for name, weight in parameters_by_name(twin).items():
-        own = live.get(name)
-        if own is None or full_shape(own) != weight.shape or own.element_size() < 2 or not own.is_floating_point():
+        live = live_weights.get(name)
+        if live is None or _is_packed(live, weight.shape):
             packed.append(name)
             weight.requires_grad_(False)
         else:
-            weight.data = weight.data.to(held.loaded_dtype(own))
-            weight.requires_grad_(own.requires_grad or name in were_trainable)
+            weight.data = weight.data.to(held.loaded_dtype(live))
+            weight.requires_grad_(live.requires_grad or name in were_trainable)
     return twin, packed
 
 
-def _copied_twin(model: nn.Module, were_trainable: Collection[str]) -> nn.Module:
+def _is_packed(weight: nn.Parameter, unpacked_shape: torch.Size) -> bool:
+    return full_shape(weight) != unpacked_shape or weight.element_size() < 2 or not weight.is_floating_point()
+
+
+def _twin_by_copying(model: nn.Module, were_trainable: Collection[str]) -> nn.Module:
+    """Return a deep copy of the model with meta tensors, and without its hooks and patches."""
     held = HeldWeights.of(model)
-    stand_ins: dict[int, Any] = {}
+    # deepcopy's memo: an object whose id is in it is not copied, and the value is used in its place.
+    memo: dict[int, object] = {}
     for buffer in model.buffers():
-        stand_ins[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
+        memo[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
     for name, weight in parameters_by_name(model).items():
         empty = torch.empty(full_shape(weight), dtype=held.loaded_dtype(weight), device="meta")
-        stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or name in were_trainable)
+        memo[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or name in were_trainable)
     # Hooks, and what was set on an instance to be called, may hold anything at all.
     for module in model.modules():
-        stand_ins |= {id(table): type(table)() for table in hook_tables(module)}
-        stand_ins |= {id(value): None for value in vars(module).values() if _is_function(value)}
-    stand_ins[id(held)] = HeldWeights()
-    return copy.deepcopy(model, stand_ins)
+        for table in hook_tables(module):
+            memo[id(table)] = type(table)()
+        for value in vars(module).values():
+            if _is_function(value):
+                memo[id(value)] = None
+    memo[id(held)] = HeldWeights()
+    return copy.deepcopy(model, memo)
 
 
-def _is_function(value: Any) -> bool:
+def _is_function(value: object) -> bool:
     return callable(value) and not isinstance(value, nn.Module)

@@ -1,0 +1,114 @@
+"""What a plan assumed, as lines for the user to check."""
+
+from collections.abc import Iterator
+
+from ..config.cards import smaller_card_note
+from ..config.commands import Loading
+from ..config.parsing import dtype_name
+from ..config.settings import RunSettings
+from ..config.sources import zero_config
+from ..models.meta import attention_of
+from ..models.tree import pretrained_models
+from ..text import size, some
+from .estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate, Estimator
+from .hardware import Machine
+from .quantization import method_of
+from .request import Request
+from .sharding import fsdp_shards
+from .source import ModelSource
+from .states import engine_name
+
+
+def list_assumptions(
+    request: Request, source: ModelSource, estimator: Estimator, estimate: Estimate, streamed_from: str
+) -> list[str]:
+    """Return one line for each assumption. `streamed_from` says where streamed weights are, if there are any."""
+    loading, settings = request.run.loading, request.run.settings
+    model = next(iter(pretrained_models(estimator.model).values()))
+    attention = loading.attention or attention_of(model.config)
+    lines = []
+    if request.implied:
+        lines.append(f"the command is TRL's, whose defaults are {' '.join(request.implied)}")
+    lines += _about_model(type(model).__name__, loading, source, estimator)
+    lines += _about_devices(settings, source.machine)
+    lines += _about_step(settings, request.seq_len, attention)
+    lines += _about_other_memory(settings, source.machine)
+    lines += _about_storage(settings, estimator, estimate, streamed_from)
+    if request.without_bearing:
+        lines.append(f"no bearing on a step's memory: {some(request.without_bearing, 30)}")
+    if estimator.peaks.failure:
+        lines.append("activations come from a rougher formula, as tracing failed")
+    return lines
+
+
+def _about_model(class_name: str, loading: Loading, source: ModelSource, estimator: Estimator) -> Iterator[str]:
+    origin = "as from_pretrained would; --dtype changes it" if loading.dtype in (None, "auto") else "as asked"
+    yield f"{class_name}, loaded in {dtype_name(source.dtype(loading))} ({origin})"
+    if estimator.quantization and estimator.packed:
+        yield f"frozen linear layers are quantized by {method_of(estimator.quantization)}; all else keeps that dtype"
+    if loading.lora_rank:
+        targets = ", ".join(loading.lora_targets) or "the modules that PEFT picks"
+        yield f"LoRA of rank {loading.lora_rank} on {targets}"
+
+
+def _about_devices(settings: RunSettings, machine: Machine) -> Iterator[str]:
+    engine = engine_name(settings)
+    yield f"{settings.world_size} device(s) with {size(machine.gpu)} usable each; engine: {engine}"
+    card_note = smaller_card_note(machine.gpu)
+    if card_note:
+        yield card_note
+    if engine == "FSDP" and fsdp_shards(settings) != settings.world_size:
+        yield f"weights are sharded within groups of {fsdp_shards(settings)}"
+
+
+def _about_step(settings: RunSettings, seq_len: int, attention: str | None) -> Iterator[str]:
+    batch_size = settings.argument("per_device_train_batch_size")
+    steps = settings.argument("gradient_accumulation_steps")
+    padding = "some of them padded (else --padded false)" if settings.padded and batch_size > 1 else "without padding"
+    yield f"batches of {batch_size} x {seq_len} text tokens, {padding}, accumulated {steps} time(s)"
+    yield f"mixed precision: {settings.precision or 'off'}; gradient checkpointing: {_checkpointing_text(settings)}"
+    yield f"optimizer: {settings.argument('optim')}"
+    if settings.old_gpu:
+        yield f"{attention} attention, on a card with no flash kernel"
+    else:
+        yield f"{attention} attention"
+    if settings.fused_loss:
+        yield f"{settings.fused_loss}'s fused loss"
+    else:
+        yield "the model's own loss over all the logits (for TRL's SFTTrainer, give --chunked_loss)"
+    yield "no images, evaluation or reference model, which would add to this"
+
+
+def _checkpointing_text(settings: RunSettings) -> str:
+    pattern = settings.checkpoint_pattern
+    if all(pattern):
+        return "on"
+    if any(pattern):
+        return f"one layer in {len(pattern)}"
+    return "off"
+
+
+def _about_other_memory(settings: RunSettings, machine: Machine) -> Iterator[str]:
+    host = size(machine.host) if machine.host else "not checked; give --host_memory"
+    disk = size(machine.disk) if machine.disk else "not checked; give --disk"
+    yield f"host memory: {host}; disk: {disk}"
+    if settings.deepspeed == zero_config(settings.zero_stage):
+        yield 'no offload, and DeepSpeed\'s bucket sizes left to Trainer ("auto")'
+    if not settings.argument("use_cpu"):
+        yield f"overhead as on an H100: {size(CONTEXT_BYTES)} of context, and {ALLOCATOR_SHARE:.0%} for the allocator"
+
+
+def _about_storage(
+    settings: RunSettings, estimator: Estimator, estimate: Estimate, streamed_from: str
+) -> Iterator[str]:
+    if streamed_from:
+        yield (
+            f"{size(estimate.streamed_bytes)} of frozen weights are {streamed_from}; from pinned memory on an H100, "
+            f"a layer needs {estimate.visit_tokens:,} tokens to hide its copy to the GPU"
+        )
+    storage = estimator.storage(settings, estimate.n)
+    if not estimator.packed:
+        for note in storage.notes:
+            yield note.message
+    for note in storage.stream.notes:
+        yield note.message
