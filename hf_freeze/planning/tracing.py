@@ -183,7 +183,7 @@ class _LayerWrapper(nn.Module):
 
     def __init__(self, layer: nn.Module, output_form: _OutputForm) -> None:
         super().__init__()
-        vars(self).update(layer=layer, output_form=output_form)  # setattr would register the layer as a child
+        self.__dict__.update(layer=layer, output_form=output_form)  # setattr would register the layer as a child
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["layer"], name)
@@ -207,7 +207,7 @@ class _TracedLayer(_LayerWrapper):
         self, layer: nn.Module, output_form: _OutputForm, log: AllocationLog, role: Role, is_last: bool
     ) -> None:
         super().__init__(layer, output_form)
-        vars(self).update(log=log, role=role, is_last=is_last)
+        self.__dict__.update(log=log, role=role, is_last=is_last)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the layer. Hooks on its input and output mark the segments of the backward pass."""
