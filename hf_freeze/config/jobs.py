@@ -1,4 +1,4 @@
-"""A job's own YAML or JSON, as TRL, LLaMA-Factory, axolotl and HfArgumentParser take it."""
+"""Reading a job's own YAML or JSON, as TRL, LLaMA-Factory, axolotl and HfArgumentParser take it."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -7,102 +7,157 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..findings import Finding, FreezeError
-from .commands import Flags, as_flags, as_words, is_trls, read_command
+from .commands import Flags, as_flags, as_words, is_trl_command, read_command
 from .files import ConfigFile
 from .flags import FLAGS, misspelt_flag, options_from, take_flags
 from .settings import split_flags
 
 SUFFIXES = (".yaml", ".yml", ".json")
-_NAMES_ITS_MODEL = {"model_name_or_path", "base_model"}
-_ONLY_IN_JOBS = {*FLAGS, "model", "output_dir", "dataset_name", "deepspeed", "learning_rate", "num_train_epochs"}
-_ONLY_IN_JOBS |= {"per_device_train_batch_size", "lr_scheduler_type", "max_steps", "finetuning_type", "use_peft"}
-_ONLY_IN_OTHERS = {"zero_optimization", "distributed_type", "model_type"}
+# Options that people write without the "freeze_" that their flags have.
 UNPREFIXED = ("top_layers", "train_every", "stream_weights", "trainable_dtype", "untie_head", "slim_checkpoints")
-_NAME_FILES = ("deepspeed", "fsdp_config", "accelerate_config", "config_file")
+
+_MODEL_NAME_KEYS = {"model_name_or_path", "base_model"}
+_TYPICAL_JOB_KEYS = {
+    *FLAGS,
+    *"""model output_dir dataset_name deepspeed learning_rate num_train_epochs per_device_train_batch_size
+    lr_scheduler_type max_steps finetuning_type use_peft""".split(),
+}
+_OTHER_CONFIG_KEYS = {"zero_optimization", "distributed_type", "model_type"}  # DeepSpeed's, accelerate's, a model's
+_PATH_KEYS = ("deepspeed", "fsdp_config", "accelerate_config", "config_file")
+# A file may have come from anywhere, so only the command line can ask for a model's code to be run.
+_IGNORED_KEYS = ("trust_remote_code", "env")
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job's file, its keys as flags, and the findings from reading it."""
+
     file: ConfigFile
     flags: Flags
     findings: list[Finding]
 
     @property
     def accelerate_config(self) -> str | None:
-        named = (path for key in ("accelerate_config", "config_file") for path in self.flags.get(key, ()))
-        return next(filter(os.path.isfile, named), None)
+        """The path of the accelerate config that the job names, if that file exists."""
+        for key in ("accelerate_config", "config_file"):
+            for path in self.flags.get(key, ()):
+                if os.path.isfile(path):
+                    return path
+        return None
 
     def before(self, typed: Sequence[str]) -> list[str]:
-        """Its keys as a command line that ends with what was typed, which wins."""
+        """Return a command line of the job's keys followed by the `typed` words, which override them."""
         overridden = {name.removeprefix("no_") for name, _ in split_flags(typed)}
-        return [*as_words({name: values for name, values in self.flags.items() if name not in overridden}), *typed]
+        kept = {name: values for name, values in self.flags.items() if name not in overridden}
+        return [*as_words(kept), *typed]
 
 
 def is_job(file: ConfigFile) -> bool:
+    """Whether a file describes a training job, and is not the config of an engine or of a model."""
     keys = {str(key).replace("-", "_") for key in file.data}
     if "model_type" in keys and keys & {"architectures", "hidden_size", "transformers_version"}:
         return False  # a model's config
-    return bool(keys & _NAMES_ITS_MODEL or (keys & _ONLY_IN_JOBS and not keys & _ONLY_IN_OTHERS))
+    if keys & _MODEL_NAME_KEYS:
+        return True
+    return bool(keys & _TYPICAL_JOB_KEYS) and not keys & _OTHER_CONFIG_KEYS
 
 
 def read_job(file: ConfigFile) -> Job:
-    """Every value that we use is checked here, where an error can name the file."""
-    # A file may have come from anywhere, so only the command line can ask for a model's code to be run.
-    flags = as_flags({key: value for key, value in file.data.items() if key not in ("trust_remote_code", "env")})
-    for key in (key for key in _NAME_FILES if key in flags):
-        flags[key] = [_found_from(file, name) for name in flags[key]]
+    """Convert a job's file to flags, and check every value that we use."""
+    flags = as_flags({key: value for key, value in file.data.items() if key not in _IGNORED_KEYS})
+    for key in _PATH_KEYS:
+        if key in flags:
+            flags[key] = [_resolve_path(path, file) for path in flags[key]]
+
+    # Both are called for their errors, which here can name the file.
     freeze_keys(file)
-    with _naming(file):
+    with _errors_placed_at(file):
         read_command(flags, needs_rank=False)
-    # Not of its syntax, since we cannot know whose parser will read it.
-    findings = [finding for finding in file.findings if finding.code != "syntax"] + keys_without_effect(file)
-    switch = "use_peft" if is_trls(flags) else "adapter" if "base_model" in flags else None
-    if switch and switch not in flags and (idle := next((key for key in flags if key.startswith("lora_")), None)):
+
+    # Syntax is not judged, since we cannot know whose parser will read the file.
+    findings = [finding for finding in file.findings if finding.code != "syntax"]
+    findings += keys_without_effect(file)
+    lora_note = _note_on_inactive_lora(file, flags)
+    if lora_note:
         flags["use_peft"] = ["false"]
-        message = f"{idle} has no effect without {switch}, so every weight trains."
-        findings.append(Finding("idle-key", "note", message, f"Set {switch} if you meant LoRA.", *file.place_of(idle)))
+        findings.append(lora_note)
     return Job(file, flags, findings)
 
 
+def _note_on_inactive_lora(file: ConfigFile, flags: Flags) -> Finding | None:
+    """Return a note if the job has lora_* keys, but not the key with which its framework turns LoRA on."""
+    if is_trl_command(flags):
+        enabling_key = "use_peft"
+    elif "base_model" in flags:  # axolotl
+        enabling_key = "adapter"
+    else:
+        return None
+    lora_keys = [key for key in flags if key.startswith("lora_")]
+    if enabling_key in flags or not lora_keys:
+        return None
+    message = f"{lora_keys[0]} has no effect without {enabling_key}, so every weight trains."
+    return Finding("idle-key", "note", message, f"Set {enabling_key} if you meant LoRA.", *file.place_of(lora_keys[0]))
+
+
 def keys_without_effect(file: ConfigFile, own_names: Collection[str] = ()) -> list[Finding]:
-    """Those that look meant for us: inside a block, or under the callback's name for them."""
+    """Warn of keys that look meant for us but are not read: those inside a block, or without their "freeze_".
+
+    `own_names` are the names that the user's script defines itself.
+    """
     findings = []
     for key, line in file.lines.items():
-        block, _, name = key.replace("-", "_").rpartition(".")
+        block, _, written_name = key.rpartition(".")
+        name = written_name.replace("-", "_")
         # A block of defaults that `<<:` brings to the top level is read there.
-        is_also_at_top = key.rpartition(".")[2] in file.data
-        if (name in FLAGS and block and not is_also_at_top) or (
-            name in UNPREFIXED and not block and name not in own_names
-        ):
-            fix = "Move it to the top level." if block else f"Write freeze_{name}."
-            findings.append(
-                Finding("misplaced-key", "warning", f"hf_freeze does not read {key}.", fix, file.name, line)
-            )
+        is_also_at_top = written_name in file.data
+        if block and name in FLAGS and not is_also_at_top:
+            fix = "Move it to the top level."
+        elif not block and name in UNPREFIXED and name not in own_names:
+            fix = f"Write freeze_{name}."
+        else:
+            continue
+        findings.append(Finding("misplaced-key", "warning", f"hf_freeze does not read {key}.", fix, file.name, line))
     return findings
 
 
 def freeze_keys(file: ConfigFile, own_names: Collection[str] = ()) -> dict[str, list[str]] | None:
-    """Ours, as flags, or None if it has none. A framework's own freeze_* keys are left alone."""
-    keys = {str(key).replace("-", "_"): key for key in file.data}
-    for name, key in keys.items():
-        if name not in own_names and (near := misspelt_flag(name)):
-            raise FreezeError(f"{file.name}:{file.lines.get(key, 1)}: {key} is not a key. Did you mean {near}?")
-    ours = {key: file.data[key] for name, key in keys.items() if name in FLAGS}
+    """Check our freeze_* keys in a file, and return them as flags, or None if it has none.
+
+    A framework's own freeze_* keys are left alone, and so are `own_names`, which the user's script defines.
+    """
+    key_by_name = {str(key).replace("-", "_"): key for key in file.data}
+    ours = {}
+    for name, key in key_by_name.items():
+        if name in FLAGS:
+            ours[key] = file.data[key]
+        elif name not in own_names and (intended := misspelt_flag(name)):
+            raise FreezeError(f"{file.name}:{file.lines.get(key, 1)}: {key} is not a key. Did you mean {intended}?")
+    if not ours:
+        return None
+
+    # Each key is checked alone, so that an error can name its line.
     for key, value in ours.items():
-        with _naming(file, key):
-            options_from(take_flags([], {"freeze_top_layers": ["0"], **as_flags({key: value})})[0])
-    return as_flags(ours) if ours else None
+        with _errors_placed_at(file, key):
+            # Without a number of layers, any other flag would be refused as having no effect.
+            flags, _ = take_flags([], defaults={"freeze_top_layers": ["0"], **as_flags({key: value})})
+            options_from(flags)
+    return as_flags(ours)
 
 
 @contextmanager
-def _naming(file: ConfigFile, key: str = "") -> Iterator[None]:
+def _errors_placed_at(file: ConfigFile, key: str = "") -> Iterator[None]:
+    """Start the message of any FreezeError in the block with the file's name and the key's line."""
     try:
         yield
     except FreezeError as error:
-        raise FreezeError(f"{':'.join(map(str, filter(None, file.place_of(key))))}: {error}") from error
+        place = ":".join(str(part) for part in file.place_of(key) if part)
+        raise FreezeError(f"{place}: {error}") from error
 
 
-def _found_from(file: ConfigFile, name: str) -> str:
-    """A framework looks from the working directory; people also keep the two files side by side."""
-    places = (os.path.expanduser(name), str(Path(file.name).parent / name))
-    return next(filter(os.path.isfile, places), name)
+def _resolve_path(path: str, job_file: ConfigFile) -> str:
+    """Find a file that a job names. A value that names no file comes back unchanged."""
+    # A framework looks from the working directory; people also keep the two files side by side.
+    for candidate in (os.path.expanduser(path), str(Path(job_file.name).parent / path)):
+        if os.path.isfile(candidate):
+            return candidate
+    return path

@@ -1,24 +1,32 @@
 """The keys that DeepSpeed, FSDP and accelerate read. Tests hold these lists against the installed libraries."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from ..text import nearest
 
-
-def _typed(**kinds: str) -> dict[str, str]:
-    return {key: kind for kind, keys in kinds.items() for key in keys.split()}
+MAX_KEYS_COMPARED = 200  # of one block, since looking for typos is slow
 
 
-_STAGE3 = _typed(
+def _kind_by_key(**keys_by_kind: str) -> dict[str, str]:
+    """Map each key to the kind of value that it takes, from a space-separated list of keys for each kind."""
+    kinds = {}
+    for kind, keys in keys_by_kind.items():
+        for key in keys.split():
+            kinds[key] = kind
+    return kinds
+
+
+# DeepSpeed takes these with or without the prefix "stage3_".
+_STAGE3 = _kind_by_key(
     switch="gather_16bit_weights_on_model_save use_all_reduce_for_fetch_params allgather_sequential",
     count="""max_live_parameters max_reuse_distance model_persistence_threshold param_persistence_threshold
         prefetch_bucket_size""",
     integer="module_granularity_threshold",
 )
-# The blocks in which DeepSpeed refuses any other key, and a value of another kind.
+# The blocks in which DeepSpeed refuses an unlisted key, or a value of the wrong kind.
+# `lint/refusal_rules.py` defines the kinds.
 STRICT: dict[str, dict[str, str]] = {
-    "zero_optimization": _typed(
+    "zero_optimization": _kind_by_key(
         switch="""allgather_partitions compute_grad_norm contiguous_gradients elastic_checkpoint enable_sanity_checks
             ignore_unused_parameters legacy_stage1 load_from_fp32_weights log_trace_cache_warnings reduce_scatter
             memory_efficient_linear override_module_apply parameter_alignment pipeline_loading_checkpoint
@@ -32,22 +40,22 @@ STRICT: dict[str, dict[str, str]] = {
     )
     | _STAGE3
     | {f"stage3_{key}": kind for key, kind in _STAGE3.items()},
-    "zero_optimization.offload_param": _typed(
+    "zero_optimization.offload_param": _kind_by_key(
         switch="pin_memory", count="buffer_count buffer_size max_in_cpu", path="nvme_path", any="device"
     ),
-    "zero_optimization.offload_optimizer": _typed(
+    "zero_optimization.offload_optimizer": _kind_by_key(
         switch="pin_memory pipeline_read pipeline_write fast_init super_offload",
         count="buffer_count",
         share="ratio cpuadam_cores_perc",
         path="nvme_path",
         any="device",
     ),
-    "fp16": _typed(
+    "fp16": _kind_by_key(
         switch="enabled auto_cast consecutive_hysteresis fp16_master_weights_and_grads",
         integer="initial_scale_power loss_scale_window hysteresis min_loss_scale",
         scale="loss_scale",
     ),
-    "bf16": _typed(
+    "bf16": _kind_by_key(
         switch="enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states"
     ),
 }
@@ -56,6 +64,7 @@ REMOVED = """amp compression_training curriculum_learning eigenvalue elasticity 
     progressive_layer_drop quantize_training sparse_attention sparse_gradients zero_optimization.mics_shard_size
     zero_optimization.mics_hierarchical_params_gather zero_optimization.zeropp_loco_param""".split()
 
+# The known keys of each block, by its dotted path. "" is the top level.
 DEEPSPEED: dict[str, list[str]] = {
     "": """activation_checkpointing aio amp autotuning bf16 bfloat16 checkpoint comms_logger communication_data_type
         compile compression_training comet csv_monitor curriculum_learning data_efficiency data_types
@@ -74,16 +83,16 @@ DEEPSPEED: dict[str, list[str]] = {
         cos_min_ratio last_batch_iteration total_steps total_iters""".split(),
 }
 
+# Without the prefix "fsdp_" that accelerate gives them.
 FSDP = """activation_checkpointing activation_checkpointing_offload auto_wrap_policy backward_prefetch cpu_offload
     cpu_ram_efficient_loading forward_prefetch ignored_modules limit_all_gathers min_num_params offload_params
     reshard_after_forward sharding_strategy state_dict_type sync_module_states transformer_layer_cls_to_wrap
     use_orig_params version xla xla_fsdp_grad_ckpt xla_fsdp_settings xla_fsdp_v2""".split()
 
+# accelerate refuses these in a deepspeed_config block that also names a deepspeed_config_file.
+REFUSED_BESIDE_A_FILE = """gradient_accumulation_steps gradient_clipping zero_stage zero3_save_16bit_model
+    offload_optimizer_device offload_optimizer_nvme_path offload_param_device offload_param_nvme_path""".split()
 # accelerate's name for a setting, and DeepSpeed's.
-REFUSED_BESIDE_A_FILE = (
-    *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
-    *(f"offload_{what}_{where}" for what in ("optimizer", "param") for where in ("device", "nvme_path")),
-)
 ACCELERATE_TO_DEEPSPEED = {
     "zero_stage": "zero_optimization.stage",
     "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
@@ -108,12 +117,19 @@ ACCELERATE: dict[str, list[str]] = {
 }
 
 
-def meant(key: Any, known: Iterable[str]) -> str | None:
-    """The known key that this one is, or is a slip for. A key like none of them may belong to a newer release."""
-    return next(iter(nearest(str(key).lower(), known, limit=1, cutoff=0.8)), None)
+def closest_key(key: object, known: Iterable[str]) -> str | None:
+    """Return the known key that `key` is, or is a typo for. A key like none of them may belong to a newer release."""
+    matches = nearest(str(key).lower(), known, limit=1, cutoff=0.8)
+    return matches[0] if matches else None
 
 
-def misspelt(block: Any, known: list[str]) -> Iterator[tuple[str, str]]:
-    for key in list(block)[:200] if isinstance(block, Mapping) else ():
-        if key not in known and (right := meant(key, known)):
-            yield str(key), right
+def misspelt(block: object, known: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield each key of a block that is a typo, with the known key that was meant."""
+    if not isinstance(block, Mapping):
+        return
+    for key in list(block)[:MAX_KEYS_COMPARED]:
+        if key in known:
+            continue
+        intended = closest_key(key, known)
+        if intended:
+            yield str(key), intended

@@ -11,6 +11,7 @@ from ..text import suggestion
 from .parsing import (
     AUTO,
     Amount,
+    Patterns,
     dtype_name,
     folder_path,
     means_off,
@@ -28,26 +29,32 @@ LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-ov
     unknown-key does-not-fit host-memory missing-block removed-key misplaced-key narrow-fit not-modelled""".split()
 
 
-def _option(default: Any, parse: Callable[[Any, str], Any], help: str, **flag: Any) -> Any:
-    """`flag` has what the flag cannot derive: its `name`, its `type`, or the options that it `brings` along."""
+def _option(default: object, parse: Callable[[Any, str], object], help: str, **flag: object) -> Any:
+    """Declare an option as a dataclass field. `parse(value, option_name)` checks a value and converts it.
+
+    `flag` has what its flag cannot derive: a different `name`, its `type`, or a class of further options that it
+    `brings` along.
+    """
     return field(default=default, metadata={"parse": parse, "help": help, **flag})
 
 
-def _lint_codes(given: Any, option: str) -> tuple[str, ...]:
+def _parse_lint_codes(given: Patterns, option: str) -> tuple[str, ...]:
     codes = split_names(given, option)
-    for code in (code for code in codes if code not in LINT_CODES):
-        hint = suggestion(code, LINT_CODES) or f" The codes are: {', '.join(LINT_CODES)}."
-        raise FreezeError(f"Cannot ignore {code!r}: no rule has that code.{hint}")
+    for code in codes:
+        if code not in LINT_CODES:
+            hint = suggestion(code, LINT_CODES) or f" The codes are: {', '.join(LINT_CODES)}."
+            raise FreezeError(f"Cannot ignore {code!r}: no rule has that code.{hint}")
     return codes
 
 
-def _stop_or_warn(given: Any, option: str) -> str:
+def _parse_stop_or_warn(given: object, option: str) -> str:
     if given not in ("stop", "warn"):
         raise FreezeError(f"{option} can be 'stop' or 'warn', not {given!r}.")
     return str(given)
 
 
-def _float32(given: Any, option: str) -> str:
+def _parse_float32(given: object, option: str) -> str:
+    """Accept any name for float32, and no other dtype."""
     if dtype_name(given) != "float32":
         raise FreezeError(f"{option} can only be 'float32', not {given!r}.")
     return "float32"
@@ -55,29 +62,41 @@ def _float32(given: Any, option: str) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """Each value is parsed on the way in, so a bad one is refused before any model is looked at."""
+    """A group of options that parses each value when it is created, so a bad one is refused before a model loads."""
 
     def __post_init__(self) -> None:
-        for item in fields(self):
-            given = getattr(self, item.name)
-            is_unset = item.default is None and (given is None or means_off(given))
-            object.__setattr__(self, item.name, None if is_unset else item.metadata["parse"](given, item.name))
+        for option in fields(self):
+            given = getattr(self, option.name)
+            is_optional = option.default is None
+            if is_optional and (given is None or means_off(given)):
+                value = None
+            else:
+                parse = option.metadata["parse"]
+                value = parse(given, option.name)
+            object.__setattr__(self, option.name, value)  # the dataclass is frozen
 
 
 @dataclass(frozen=True)
 class VerifyOptions(Options):
-    on_corrupt: str = _option("stop", _stop_or_warn, "On a corrupt save or a diverged run: stop or warn.")
+    """The options of VerifyCheckpoints."""
+
+    on_corrupt: str = _option("stop", _parse_stop_or_warn, "On a corrupt save or a diverged run: stop or warn.")
 
 
 @dataclass(frozen=True)
 class LintOptions(Options):
-    ignore: tuple[str, ...] = _option((), _lint_codes, "Lint codes to silence.", name="lint_ignore")
+    """The options of LintConfig."""
+
+    ignore: tuple[str, ...] = _option((), _parse_lint_codes, "Lint codes to silence.", name="lint_ignore")
     strict: bool = _option(False, switch, "Stop on any lint warning.", name="lint_strict")
 
 
 @dataclass(frozen=True)
 class FreezeOptions(Options):
-    """A new option goes last, since FreezeArguments takes its fields by position too."""
+    """The options of FreezeTopN.
+
+    A new option goes last, since FreezeArguments takes its fields by position too.
+    """
 
     n: Amount = _option(
         MISSING,
@@ -98,7 +117,9 @@ class FreezeOptions(Options):
     seq_len: int | None = _option(None, positive_int, "The longest sequence, if the data hides it.", type=int | None)
     gpu_memory: int | None = _option(None, partial(parse_size, card=True), "Of each GPU, instead of what is detected.")
     store_16bit: bool = _option(True, switch, "Under mixed precision, hold frozen fp32 matrices in 16 bits, if exact.")
-    trainable_dtype: str | None = _option(None, _float32, "float32: fp32 masters for what trains, in a 16-bit model.")
+    trainable_dtype: str | None = _option(
+        None, _parse_float32, "float32: fp32 masters for what trains, in a 16-bit model."
+    )
     untie_head: bool = _option(False, switch, "Give a tied head its own trainable copy; the embeddings stay frozen.")
     stream_weights: bool = _option(False, switch, "Keep frozen weights off the GPU, and pass them through it by layer.")
     train_every: int | str = _option(
@@ -110,9 +131,13 @@ class FreezeOptions(Options):
 
     @property
     def is_auto(self) -> bool:
+        """Whether the planner has yet to choose `n` or `train_every`."""
         return AUTO in (self.n, self.train_every)
 
     def decided(self, n: Amount, train_every: int | str) -> "FreezeOptions":
-        """With these in place of "auto"."""
-        chosen = {"n": n, "train_every": train_every}
-        return replace(self, **{name: value for name, value in chosen.items() if getattr(self, name) == AUTO})  # type: ignore[arg-type]
+        """Return a copy in which each option that is "auto" has the given value instead."""
+        return replace(
+            self,
+            n=n if self.n == AUTO else self.n,
+            train_every=train_every if self.train_every == AUTO else self.train_every,
+        )

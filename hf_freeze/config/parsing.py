@@ -1,4 +1,7 @@
-"""Counts, sizes, names and switches, as arguments or as text. A parser accepts its own result."""
+"""Parsers of counts, sizes, names and switches, given as Python values or as text.
+
+Each takes the value and the option's name for its error message, and accepts its own result as input.
+"""
 
 import math
 import numbers
@@ -6,27 +9,36 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from ..findings import FreezeError
 from .cards import CARD_NAMES, card_sold_as, named_card
 
 AUTO = "auto"
-TRUE_WORDS, FALSE_WORDS = ("true", "1", "yes", "y", "t", "on"), ("false", "0", "no", "n", "f", "off")
+TRUE_WORDS = ("true", "1", "yes", "y", "t", "on")
+FALSE_WORDS = ("false", "0", "no", "n", "f", "off")
 # What people write for "none" where a name is expected, and what a YAML file's `false` or `no` becomes.
-_OFF_WORDS, _ON_WORDS = ("false", "no", "off", "none", "null"), ("true", "yes", "on")
-Amount = int | float | str
+_OFF_WORDS = ("false", "no", "off", "none", "null")
+_ON_WORDS = ("true", "yes", "on")
+
+Amount = int | float | str  # of layers: a count, a share, or "auto"
 Patterns = str | Iterable[str] | None
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
+# A number and a unit: "80GB", "79.35 GiB", "2g" or "512b".
+_SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?)b?|b)", re.IGNORECASE)
+_BYTES_BY_PREFIX = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
-def parse_amount(given: Any, _option: str = "") -> Amount:
-    value = given
-    if isinstance(given, str):
-        if given.strip().lower() == AUTO:
-            return AUTO
-        value = to_number(given)
+def _is_word(given: object, *words: str) -> bool:
+    """Whether `given` is text that spells one of the words, in any case."""
+    return isinstance(given, str) and given.strip().lower() in words
+
+
+def parse_amount(given: object, _option: str = "") -> Amount:
+    """Parse how many layers to freeze: a whole number, a share from 0 to 1, or "auto"."""
+    if _is_word(given, AUTO):
+        return AUTO
+    value = to_number(given) if isinstance(given, str) else given
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)
     if isinstance(value, float) and 0 <= value <= 1:
@@ -38,18 +50,20 @@ def parse_amount(given: Any, _option: str = "") -> Amount:
 
 
 def layer_count(n: Amount, depth: int, layers_path: str) -> int:
+    """Return how many of `depth` layers an amount freezes. A negative count is the number left trainable."""
     if isinstance(n, str):
         raise FreezeError("'auto' needs a run to plan for: use FreezeTopN('auto'), or take N from plan_memory().")
     if isinstance(n, float):
-        return math.floor(n * depth + 1e-9)
+        return math.floor(n * depth + 1e-9)  # 0.29 * 100 falls just short of 29 in floating point
     if abs(n) > depth:
         wish = f"freeze {n} layers" if n > 0 else f"leave {-n} layers trainable (n={n})"
         raise FreezeError(f"Cannot {wish}: {layers_path} has {depth}. Give a number from -{depth} to {depth}.")
     return n if n >= 0 else depth + n
 
 
-def parse_spacing(given: Any, option: str) -> int | str:
-    if isinstance(given, str) and given.strip().lower() == AUTO:
+def parse_spacing(given: object, option: str) -> int | str:
+    """Parse the distance between trainable layers: a whole number above 0, or "auto"."""
+    if _is_word(given, AUTO):
         return AUTO
     try:
         return positive_int(given, option)
@@ -58,17 +72,22 @@ def parse_spacing(given: Any, option: str) -> int | str:
 
 
 def split_names(given: Patterns, option: str) -> tuple[str, ...]:
-    """One name, several, or several joined by commas."""
-    items = [] if given is None else [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+    """Parse one name, a list of names, or names that are joined by commas or spaces."""
+    if given is None:
+        return ()
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    items = given if is_list else [given]
     names: list[str] = []
     for item in items:
-        if not isinstance(item, str) or not item.replace(",", " ").split():
+        words = item.replace(",", " ").split() if isinstance(item, str) else []
+        if not words:
             raise FreezeError(f"{option} takes names as text, not {item!r}.")
-        names += item.replace(",", " ").split()
+        names += words
     return tuple(names)
 
 
 def to_number(text: str) -> int | float | None:
+    """Read text as an int, or failing that as a float. Return None if it is neither."""
     for kind in (int, float):
         try:
             return kind(text)
@@ -77,56 +96,71 @@ def to_number(text: str) -> int | float | None:
     return None
 
 
-def positive_int(given: Any, option: str) -> int:
+def positive_int(given: object, option: str) -> int:
+    """Parse a whole number above 0."""
     value = to_number(given) if isinstance(given, str) else given
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise FreezeError(f"{option} must be a whole number above 0, not {given!r}.")
     return int(value)
 
 
-def parse_size(given: Any, option: str, *, card: bool = False) -> int:
-    """Bytes from "80GB", "79.35GiB" or an int. Units are powers of 1024, as memory is sold."""
+def parse_size(given: object, option: str, *, card: bool = False) -> int:
+    """Return the bytes in "80GB", "79.35GiB" or an int. Units are powers of 1024, as memory is sold.
+
+    With `card`, the size is a GPU's: it may be a name such as "T4", and "80GB" means what is usable of a GPU that
+    is sold as such.
+    """
     if isinstance(given, int) and not isinstance(given, bool) and given > 0:
         return given
-    if card and isinstance(given, str) and (known := named_card(given)):
-        return known
-    match = _SIZE.fullmatch(given.strip()) if isinstance(given, str) else None
-    if match is None or float(match[1]) == 0:
-        cards = f", or one of {', '.join(CARD_NAMES)}" if card else ""
+    match = None
+    if isinstance(given, str):
+        if card and (card_bytes := named_card(given)):
+            return card_bytes
+        match = _SIZE.fullmatch(given.strip())
+    if match is None or float(match["number"]) == 0:
+        examples = "80GB"
+        if card:
+            examples += f", or one of {', '.join(CARD_NAMES)}"
         raise FreezeError(
-            f"{option} cannot be read as a size: {given!r}. Give a number and a unit, such as 80GB{cards}."
+            f"{option} cannot be read as a size: {given!r}. Give a number and a unit, such as {examples}."
         )
-    if card and (match[2] or "").lower() == "g" and not match[3]:
-        return card_sold_as(float(match[1]))
-    return int(float(match[1]) * 1024 ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0))
+
+    amount = float(match["number"])
+    prefix = (match["prefix"] or "").lower()
+    if card and prefix == "g" and not match["binary"]:  # "GB", not "GiB"
+        return card_sold_as(amount)
+    return int(amount * _BYTES_BY_PREFIX[prefix])
 
 
-def dtype_name(given: Any) -> str:
-    """torch's name for it. Any other word, such as "auto", is only put in lower case."""
+def dtype_name(given: object) -> str:
+    """Return torch's name for a dtype: "bfloat16" for "bf16". Any other word, such as "auto", is only lower-cased."""
     name = str(given).lower().removeprefix("torch.")
-    return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}.get(name, name)
+    return _DTYPE_ALIASES.get(name, name)
 
 
-def switch(given: Any, option: str) -> bool:
+def switch(given: object, option: str) -> bool:
+    """Parse a bool, or a word for one such as "yes" or "0"."""
     word = str(given).strip().lower()
     if word not in TRUE_WORDS + FALSE_WORDS:
         raise FreezeError(f"{option} takes true or false, not {given!r}.")
     return word in TRUE_WORDS
 
 
-def means_off(given: Any) -> bool:
-    """Whether this is False or a word for it. A path is never such a word."""
-    return isinstance(given, bool | str) and str(given).strip().lower() in _OFF_WORDS
+def means_off(given: object) -> bool:
+    """Whether this is False, or text such as "off" or "none". A Path object never is, whatever its name."""
+    return given is False or _is_word(given, *_OFF_WORDS)
 
 
-def module_path(given: Any, option: str) -> str:
+def module_path(given: object, option: str) -> str:
+    """Check that a module's dotted path is given as text."""
     if not isinstance(given, str):
         raise FreezeError(f"{option} takes a dotted path such as 'model.layers', not {given!r}.")
     return given
 
 
-def folder_path(given: Any, option: str) -> Path:
-    if isinstance(given, str) and given.strip().lower() in _ON_WORDS:
+def folder_path(given: object, option: str) -> Path:
+    """Parse the path of a folder. A word such as "true" is refused, since it was meant as a switch."""
+    if _is_word(given, *_ON_WORDS):
         raise FreezeError(f"{option} takes the path of a folder, not {given!r}. For one of that name, write ./{given}.")
     if not isinstance(given, str | os.PathLike) or given == "":
         raise FreezeError(f"{option} takes the path of a folder, not {given!r}.")

@@ -1,34 +1,48 @@
-"""What `hf-freeze run` asks of the processes that it starts, as those processes read it."""
+"""Reading, in a process that `hf-freeze run` started, the request that it left in the environment."""
 
 import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..findings import FreezeError
 from .flags import FreezeFlags, options_from
 from .options import Options
 
 VARIABLE = "HF_FREEZE_REQUEST"
-VERSION = 1
+VERSION = 1  # of the request's format
+
+
+class _Request(TypedDict):
+    """The entries of the JSON in VARIABLE that are read here."""
+
+    version: int
+    flags: dict[str, Any]  # the fields of a FreezeFlags
+    mark: str  # the path of the file to create once a model is frozen
 
 
 def requested_options() -> list[Options]:
-    """The options for every Trainer in this process. There are none unless `hf-freeze run` started it."""
-    request = _received()
-    return options_from(FreezeFlags(**request["flags"])) if request else []
+    """Return the options for every Trainer in this process. There are none unless `hf-freeze run` started it."""
+    request = _read_request()
+    if not request:
+        return []
+    return options_from(FreezeFlags(**request["flags"]))
 
 
 def mark_as_frozen() -> None:
     """Tell `hf-freeze run`, if it started this process, that a model was frozen."""
-    if request := _received():
+    request = _read_request()
+    if request:
         with suppress(OSError):  # this process has outlived the command
             Path(request["mark"]).touch()
 
 
-def _received() -> dict[str, Any] | None:
-    request: dict[str, Any] | None = json.loads(os.environ.get(VARIABLE) or "null")
+def _read_request() -> _Request | None:
+    text = os.environ.get(VARIABLE)
+    if not text:
+        return None
+    request: _Request | None = json.loads(text)
     if request and request["version"] != VERSION:
         raise FreezeError("`hf-freeze run` is of another release than this process's hf_freeze. Install the same.")
     return request

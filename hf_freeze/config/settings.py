@@ -10,7 +10,8 @@ from typing import Any
 from ..findings import Finding, FreezeError, Severity
 from .parsing import TRUE_WORDS, positive_int, switch, to_number
 
-_MOST_LAYERS = 4096
+_MAX_PATTERN_LENGTH = 4096  # more layers than any model has
+_LONG_FLAG = re.compile(r"--[A-Za-z]")  # two dashes and a letter
 
 # The arguments that bear on a rule or on memory, with Trainer's defaults. A default's type is the flag's type.
 DEFAULTS: dict[str, Any] = {
@@ -26,82 +27,131 @@ DEFAULTS: dict[str, Any] = {
     "warmup_steps": 0.0,
     "lr_scheduler_type": "linear",
     "optim": "adamw_torch_fused",
-    **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "use_cpu", "save_only_model"), False),
-    **dict.fromkeys(("gradient_checkpointing", "activation_checkpointing", "torch_compile"), False),
+    "bf16": False,
+    "fp16": False,
+    "bf16_full_eval": False,
+    "fp16_full_eval": False,
+    "use_cpu": False,
+    "save_only_model": False,
+    "gradient_checkpointing": False,
+    "activation_checkpointing": False,
+    "torch_compile": False,
     "use_liger_kernel": False,
-    **dict.fromkeys(("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs", "liger_kernel_config"), ""),
-    **dict.fromkeys(("torch_compile_backend", "torch_compile_mode", "deepspeed", "fsdp", "fsdp_config"), ""),
+    "gradient_checkpointing_kwargs": "",
+    "activation_checkpointing_kwargs": "",
+    "liger_kernel_config": "",
+    "torch_compile_backend": "",
+    "torch_compile_mode": "",
+    "deepspeed": "",
+    "fsdp": "",
+    "fsdp_config": "",
 }
 
 
-def truth(value: Any) -> bool:
-    return value.strip().lower() in TRUE_WORDS if isinstance(value, str) else bool(value)
+def truth(value: object) -> bool:
+    """Read a config's value as a bool. Text is true only if it is a word such as "true", so "auto" is false."""
+    if isinstance(value, str):
+        return value.strip().lower() in TRUE_WORDS
+    return bool(value)
 
 
-def number(value: Any) -> float | None:
-    value = to_number(value) if isinstance(value, str) else value
-    usable = isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < math.inf
-    return value if usable else None
+def number(value: object) -> float | None:
+    """Read a config's value as a finite number, or return None. A bool is not a number."""
+    if isinstance(value, str):
+        value = to_number(value)
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        return None
+    is_finite = abs(value) < math.inf  # math.isfinite would overflow on a huge int
+    return value if is_finite else None
 
 
-def lookup(config: Any, key: str) -> Any:
+def lookup(config: object, key: str) -> Any:
+    """Return the value at a dotted key in nested dicts, or None if there is none."""
     for part in key.split("."):
-        config = config.get(part) if isinstance(config, Mapping) else None
+        if not isinstance(config, Mapping):
+            return None
+        config = config.get(part)
     return config
 
 
 def split_flags(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """A pasted command line as (name, values), with `--a-b` spelt `a_b`. Words before the first flag are dropped."""
-    name, values = None, list[str]()
-    for word in [*words, "--end"]:
-        if re.match(r"--[A-Za-z]", word):
+    """Yield (name, values) for each flag of a command line, with `--a-b` spelt `a_b`.
+
+    Words before the first flag are dropped.
+    """
+    name = None
+    values: list[str] = []
+    for word in words:
+        if _LONG_FLAG.match(word):
             if name is not None:
                 yield name, values
-            flag, equals, value = word[2:].partition("=")
-            name, values = flag.replace("-", "_"), [value] if equals else []
-        elif word.strip() not in ("", "\\"):
+            flag, equals, attached_value = word[2:].partition("=")
+            name = flag.replace("-", "_")
+            values = [attached_value] if equals else []
+        elif word.strip() not in ("", "\\"):  # a pasted command may still have its line continuations
             values.append(word)
+    if name is not None:
+        yield name, values
 
 
-def known_arguments(source: Any) -> dict[str, Any]:
-    """The arguments in DEFAULTS that a TrainingArguments, a mapping or a list of flags gives."""
+def known_arguments(source: object) -> dict[str, Any]:
+    """Return the arguments in DEFAULTS that a TrainingArguments, a mapping or a list of flags gives."""
+    arguments: dict[str, Any] = {}
     if isinstance(source, (list, tuple)):
-        return {name: _typed(name, values) for name, values in split_flags(source) if name in DEFAULTS}
-    given = source if isinstance(source, Mapping) else {name: getattr(source, name, None) for name in DEFAULTS}
-    return {name: getattr(given[name], "value", given[name]) for name in DEFAULTS if given.get(name) is not None}
+        for name, values in split_flags(source):
+            if name in DEFAULTS:
+                arguments[name] = _parse_argument(name, values)
+        return arguments
+
+    for name in DEFAULTS:
+        value = source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
+        if value is not None:
+            arguments[name] = getattr(value, "value", value)  # Trainer holds some as enums
+    return arguments
 
 
-def _typed(name: str, values: list[str]) -> Any:
+def _parse_argument(name: str, values: list[str]) -> bool | int | float | str:
+    """Convert the words after one of Trainer's flags to the type of its default."""
     kind = type(DEFAULTS[name])
-    if name == "fsdp":
+    if name == "fsdp":  # takes several words, or none
         return " ".join(values) if values else "true"
     if kind is bool:
         return not values or switch(values[0], f"--{name}")
-    value: Any = (values[0] if kind is str else number(values[0])) if values else None
-    if value is None or (kind is int and value != int(value)):
-        expected = {int: "a whole number", float: "a number", str: "a value"}[kind]
-        raise FreezeError(f"--{name} takes {expected}, not {' '.join(values)!r}.")
-    return kind(value)
+
+    if values:
+        if kind is str:
+            return values[0]
+        value = number(values[0])
+        if value is not None and kind is float:
+            return float(value)
+        if value is not None and value == int(value):
+            return int(value)
+    expected = {int: "a whole number", float: "a number", str: "a value"}[kind]
+    raise FreezeError(f"--{name} takes {expected}, not {' '.join(values)!r}.")
 
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What the lint rules need to know about the model."""
+
     trainable_dtypes: frozenset[str]
     typical_weight: float = 0.0135  # the median magnitude at the usual initial deviation of 0.02
-    partitioned_at_load: bool | None = None
+    partitioned_at_load: bool | None = None  # by ZeRO-3; None if unknown
     n_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class OffloadVerdict:
-    """The planner's word on a run that offloads."""
+    """The planner's answer to whether a run that offloads would fit without offload."""
 
     fits_without: bool
-    n_without: int | None  # the fewest frozen layers with which it fits without
+    n_without: int | None  # the fewest frozen layers with which it would
 
 
 @dataclass(frozen=True)
 class RunSettings:
+    """A run's Trainer arguments, its DeepSpeed or FSDP config, and where each setting was written."""
+
     arguments: Mapping[str, Any] = field(default_factory=dict)  # only those that are known
     typed_by_user: bool = False  # they came as flags, so even one at its default was meant
     deepspeed: Mapping[str, Any] | None = None
@@ -111,7 +161,7 @@ class RunSettings:
     ranks_per_machine: int | None = None
     checkpointed_by_hand: tuple[bool, ...] = ()  # for each layer, where the model has some switched off
     padded: bool = False  # a batch of several samples mixes lengths
-    chunked_loss: bool = False  # TRL's
+    chunked_loss: bool = False  # TRL computes the loss in chunks, without the full logits
     old_gpu: bool = False  # before Ampere: no bf16, and no flash attention
     not_modelled: tuple[str, ...] = ()  # what bears on memory in ways that the planner does not know
     total_steps: int | None = None
@@ -122,33 +172,46 @@ class RunSettings:
     spellings: Mapping[str, str] = field(default_factory=dict)  # accelerate's own name for a DeepSpeed key
 
     def argument(self, name: str) -> Any:
+        """Return one of Trainer's arguments, or its default if the run does not give it."""
         return self.arguments.get(name, DEFAULTS[name])
 
-    def with_arguments(self, **changes: Any) -> "RunSettings":
+    def with_arguments(self, **changes: object) -> "RunSettings":
+        """Return a copy with some of Trainer's arguments changed."""
         return replace(self, arguments={**self.arguments, **changes})
 
     def ds(self, key: str) -> Any:
+        """Return the value at a dotted key of the DeepSpeed config, or None."""
         return lookup(self.deepspeed, key)
 
     def zero(self, key: str) -> Any:
-        """A ZeRO option, with or without its "stage3_" prefix."""
+        """Return a ZeRO option, whether it is written with or without the prefix "stage3_"."""
         value = self.ds(f"zero_optimization.stage3_{key}")
-        return self.ds(f"zero_optimization.{key}") if value is None else value
+        if value is None:
+            value = self.ds(f"zero_optimization.{key}")
+        return value
 
     @property
     def zero_stage(self) -> int:
-        if self.ds("zero_optimization") is True:
+        """The ZeRO stage, which is 0 without DeepSpeed."""
+        if self.ds("zero_optimization") is True:  # DeepSpeed's old shorthand
             return 1
-        return 2 if self.zero("stage") == "auto" else int(number(self.zero("stage")) or 0)
+        stage = self.zero("stage")
+        if stage == "auto":  # accelerate's default
+            return 2
+        return int(number(stage) or 0)
 
     @property
     def saves_whole_weights(self) -> bool:
-        gathers = (self.zero(f"gather_{bits}_weights_on_model_save") for bits in ("16bit", "fp16"))
-        return self.zero_stage != 3 or any(map(truth, gathers))
+        """False if ZeRO-3 will save its shards without gathering them."""
+        if self.zero_stage != 3:
+            return True
+        gathers = truth(self.zero("gather_16bit_weights_on_model_save"))
+        gathers_by_old_name = truth(self.zero("gather_fp16_weights_on_model_save"))
+        return gathers or gathers_by_old_name
 
     @property
     def precision(self) -> str | None:
-        """ "bf16", "fp16" or None."""
+        """The mixed precision that Trainer or DeepSpeed is set to: "bf16", "fp16" or None."""
         for name in ("bf16", "fp16"):
             if truth(self.ds(f"{name}.enabled")) or self.argument(name):
                 return name
@@ -156,11 +219,13 @@ class RunSettings:
 
     @property
     def checkpointing(self) -> bool:
+        """Whether Trainer or FSDP turns gradient checkpointing on."""
         by_trainer = self.argument("gradient_checkpointing") or self.argument("activation_checkpointing")
-        return bool(by_trainer or truth(lookup(self.fsdp, "activation_checkpointing")))
+        by_fsdp = truth(lookup(self.fsdp, "activation_checkpointing"))
+        return bool(by_trainer or by_fsdp)
 
-    def _keywords(self, name: str) -> Mapping[str, Any]:
-        """An argument that is a dict, or on a command line JSON."""
+    def _dict_argument(self, name: str) -> Mapping[str, Any]:
+        """Return an argument that is a dict. From a command line it comes as JSON."""
         given = self.argument(name) or {}
         try:
             return dict(json.loads(given) if isinstance(given, str) else given)
@@ -169,51 +234,75 @@ class RunSettings:
 
     @property
     def checkpointing_keywords(self) -> Mapping[str, Any]:
-        return self._keywords("activation_checkpointing_kwargs") or self._keywords("gradient_checkpointing_kwargs")
+        """The keywords for gradient checkpointing, under either of Trainer's names for them."""
+        keywords = self._dict_argument("activation_checkpointing_kwargs")
+        return keywords or self._dict_argument("gradient_checkpointing_kwargs")
 
     @property
     def checkpoint_pattern(self) -> tuple[bool, ...]:
-        """Whether each layer is checkpointed. It repeats through the depth."""
+        """Whether each layer is checkpointed, as a pattern that repeats: (True, False) is every other layer."""
         if not self.checkpointing:
             return (False,)
         every = positive_int(self.checkpointing_keywords.get("every_n_layers", 1), "every_n_layers")
-        return self.checkpointed_by_hand or (True, *[False] * (min(every, _MOST_LAYERS) - 1))
+        if self.checkpointed_by_hand:
+            return self.checkpointed_by_hand
+        n_skipped = min(every, _MAX_PATTERN_LENGTH) - 1
+        return (True,) + (False,) * n_skipped
 
     @property
     def fused_loss(self) -> str | None:
-        """Whose loss does without the full logits: "TRL", "Liger" or None."""
-        by_liger = self._keywords("liger_kernel_config").get("fused_linear_cross_entropy", True)
-        return "TRL" if self.chunked_loss else "Liger" if by_liger and self.argument("use_liger_kernel") else None
+        """The library that computes the loss without the full logits: "TRL", "Liger" or None."""
+        liger_fuses = self._dict_argument("liger_kernel_config").get("fused_linear_cross_entropy", True)
+        if self.chunked_loss:
+            return "TRL"
+        if liger_fuses and self.argument("use_liger_kernel"):
+            return "Liger"
+        return None
 
     @property
     def compiles(self) -> bool:
-        return any(self.argument(f"torch_compile{suffix}") for suffix in ("", "_backend", "_mode"))
+        """Whether the run uses torch.compile, which naming a backend or a mode also turns on."""
+        return any(self.argument(name) for name in ("torch_compile", "torch_compile_backend", "torch_compile_mode"))
 
     def offloads(self, what: str) -> dict[str, str]:
-        """The keys that ask to offload "optimizer" or "param", each with its device."""
-        asked = {}
+        """Return the keys that ask to offload `what` ("optimizer" or "param"), each with its device."""
+        device_by_key = {}
         device = str(self.zero(f"offload_{what}.device")).lower()
         if device in ("cpu", "nvme"):
-            asked[f"zero_optimization.offload_{what}.device"] = device
-        for old in ("cpu_offload",) if what == "optimizer" else ("cpu_offload_param", "cpu_offload_params"):
-            if truth(self.zero(old)):
-                asked[f"zero_optimization.{old}"] = "cpu"
+            device_by_key[f"zero_optimization.offload_{what}.device"] = device
+
+        deprecated_keys = ["cpu_offload"] if what == "optimizer" else ["cpu_offload_param", "cpu_offload_params"]
+        for key in deprecated_keys:
+            if truth(self.zero(key)):
+                device_by_key[f"zero_optimization.{key}"] = "cpu"
+
+        # FSDP offloads weights and optimizer state together.
         for key in ("offload_params", "cpu_offload"):
             if truth(lookup(self.fsdp, key)):
-                asked[key] = "cpu"
-        return asked
+                device_by_key[key] = "cpu"
+        return device_by_key
 
     def offloaded(self, what: str) -> bool:
-        """Whether that offload takes effect."""
-        in_effect = self.fsdp is not None or self.zero_stage >= (1 if what == "optimizer" else 3)
-        return in_effect and bool(self.offloads(what))
+        """Whether `what` ("optimizer" or "param") is really offloaded: asked for, of an engine that can do it."""
+        needed_stage = 1 if what == "optimizer" else 3
+        can_offload = self.fsdp is not None or self.zero_stage >= needed_stage
+        return can_offload and bool(self.offloads(what))
 
     def spelling(self, key: str) -> str:
+        """Return a key as the user's file names it."""
         return self.spellings.get(key, key)
 
     def finding(self, code: str, severity: Severity, key: str | None, message: str, fix: str) -> Finding:
-        """A finding placed at a key, or else at the closest block around it. A --flag has a place in a job's file."""
+        """Build a finding that points to where `key` was written, or else to the closest block around it.
+
+        The key "" is the whole file, a --flag is that key in a job's file, and None is no place at all.
+        """
+        if key is None:
+            return Finding(code, severity, message, fix)
         while key and key not in self.places and not key.startswith("--"):
-            key = key.rpartition(".")[0]
-        file, line = (None, None) if key is None else self.places.get(key, (None, None))
+            key, _, _ = key.rpartition(".")
+        file, line = self.places.get(key, (None, None))
         return Finding(code, severity, message, fix, file, line)
+
+
+SettingsAndFindings = tuple[RunSettings, list[Finding]]
