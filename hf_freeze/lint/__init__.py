@@ -1,1 +1,1 @@
-"""Judging the effective settings of a run. Only `observed` touches torch."""
+"""The lint rules, which judge a run's effective settings. Only `observed` imports torch."""

@@ -1,70 +1,137 @@
-"""Running the rules."""
+"""Running the lint rules, on config files or on a live run, and reporting what they find."""
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config.commands import as_flags, as_words
-from ..config.jobs import is_job, read_job
+from ..config.files import ConfigFile
+from ..config.jobs import Job, is_job, read_job
 from ..config.options import LintOptions
 from ..config.parsing import Patterns
-from ..config.settings import RunSettings, known_arguments
+from ..config.settings import RunSettings, SettingsAndFindings, known_arguments
 from ..config.sources import Config, from_arguments, load, with_config
 from ..findings import Finding, tell
 from . import memory_rules, refusal_rules, result_rules, schedule_rules
 from .job_settings import settings_of
 
-# Every public generator in these modules is a rule: it takes the settings, and yields findings.
-_MODULES = (result_rules, refusal_rules, memory_rules, schedule_rules)
-RULES = [rule for module in _MODULES for rule in vars(module).values() if inspect.isgeneratorfunction(rule)]
-RULES = [rule for rule in RULES if not rule.__name__.startswith("_")]
-# Trainer and DeepSpeed stop for the other errors themselves, and theirs is the last word on what they accept.
-_RUINOUS = ("fp16-weights",)
+if TYPE_CHECKING:
+    from torch import nn
+
+Rule = Callable[[RunSettings], Iterator[Finding]]
+
+# The errors that stop a run. Trainer and DeepSpeed stop for the others themselves, and know best what they accept.
+_RUINOUS_CODES = ("fp16-weights",)
+
+
+def _collect_rules() -> list[Rule]:
+    """Return every public generator function of the rule modules."""
+    rules: list[Rule] = []
+    for module in (result_rules, refusal_rules, memory_rules, schedule_rules):
+        for name, value in vars(module).items():
+            if inspect.isgeneratorfunction(value) and not name.startswith("_"):
+                rules.append(value)
+    return rules
+
+
+RULES = _collect_rules()
+
+
+def run_rules(settings: RunSettings) -> list[Finding]:
+    """Return the findings of every rule."""
+    findings: list[Finding] = []
+    for rule in RULES:
+        findings += rule(settings)
+    return findings
 
 
 def lint_config(
-    *configs: Config | Any, args: Any = None, model: Any = None, world_size: int | None = None, ignore: Patterns = ()
+    *configs: Config | Any,
+    args: Any = None,
+    model: "nn.Module | None" = None,
+    world_size: int | None = None,
+    ignore: Patterns = (),
 ) -> list[Finding]:
-    """Findings on DeepSpeed, FSDP or accelerate configs (paths or dicts), each judged as a run of its own.
+    """Return the findings on DeepSpeed, FSDP or accelerate configs (paths or dicts), each judged as a run of its own.
 
     A job's own YAML or JSON may be among them, and then gives them their arguments.
     `args` is a TrainingArguments (which may also come first), a dict of its fields, or a list of flags.
     """
-    ignored = set(LintOptions(ignore).ignore)  # type: ignore[arg-type]
+    ignored = _parse_codes(ignore)
     if args is None and configs and not isinstance(configs[0], (str, os.PathLike, Mapping)):
-        args, configs = configs[0], configs[1:]
-    files, world_size = list(map(load, configs)), world_size or getattr(args, "world_size", None)
-    jobs, engines = [read_job(file) for file in files if is_job(file)], [file for file in files if not is_job(file)]
-    typed = args if isinstance(args, (list, tuple)) or not jobs else as_words(as_flags(known_arguments(args or {})))
-    bases = [settings_of(job, typed, world_size) for job in jobs] or [from_arguments(args, world_size)]
-    for job in jobs:
-        ignored |= set(LintOptions(job.flags.get("freeze_lint_ignore")).ignore)  # type: ignore[arg-type]
-    findings = []
-    for base, from_reading in bases:
-        if model is not None:
-            from .observed import model_facts
+        args = configs[0]
+        configs = configs[1:]
+    world_size = world_size or getattr(args, "world_size", None)
 
-            base = replace(base, model=model_facts(model))
-        described = [with_config(base, file) for file in engines]
-        if not engines or base.deepspeed is not None:
-            described.insert(0, (base, []))
-        findings += from_reading + [finding for settings, more in described for finding in more + run_rules(settings)]
-    return [finding for finding in dict.fromkeys(findings) if finding.code not in ignored]
+    files = [load(config) for config in configs]
+    jobs = [read_job(file) for file in files if is_job(file)]
+    engine_files = [file for file in files if not is_job(file)]
+    runs = _runs_described_by(jobs, args, world_size)
+    for job in jobs:
+        ignored |= _parse_codes(job.flags.get("freeze_lint_ignore"))
+
+    findings = []
+    for settings, reading_findings in runs:
+        if model is not None:
+            from .observed import model_facts  # imports torch
+
+            settings = replace(settings, model=model_facts(model))
+        findings += reading_findings
+        findings += _lint_with_each_engine(settings, engine_files)
+    without_repeats = dict.fromkeys(findings)
+    return [finding for finding in without_repeats if finding.code not in ignored]
+
+
+def _parse_codes(codes: Patterns) -> set[str]:
+    """Return the lint codes as a set, refusing any that no rule has."""
+    return set(LintOptions(codes).ignore)  # type: ignore[arg-type]
+
+
+def _runs_described_by(jobs: list[Job], args: object, world_size: int | None) -> list[SettingsAndFindings]:
+    """Return the settings of each job, overridden by `args`. With no job, return those of `args` alone."""
+    if not jobs:
+        return [from_arguments(args, world_size)]
+    overrides = _as_command_line(args)
+    return [settings_of(job, overrides, world_size) for job in jobs]
+
+
+def _as_command_line(args: object) -> list[str]:
+    """Convert a TrainingArguments or a dict of its fields to words. A list of flags is that already."""
+    if isinstance(args, (list, tuple)):
+        return list(args)
+    return as_words(as_flags(known_arguments(args)))
+
+
+def _lint_with_each_engine(settings: RunSettings, engine_files: list[ConfigFile]) -> list[Finding]:
+    """Lint a run once with each engine config. Lint it alone too, if there is none or it has its own for DeepSpeed."""
+    variants = [with_config(settings, file) for file in engine_files]
+    findings = []
+    if not engine_files or settings.deepspeed is not None:
+        findings += run_rules(settings)
+    for variant, reading_findings in variants:
+        findings += reading_findings
+        findings += run_rules(variant)
+    return findings
 
 
 def tell_findings(findings: list[Finding], options: LintOptions) -> bool:
-    """In a run: show them, or stop it. False if there was none."""
+    """Show a live run's findings, and raise for those that stop it. Return whether any was shown."""
     findings = [finding for finding in findings if finding.code not in options.ignore]
-    ruinous = [finding for finding in findings if finding.severity == "error" and finding.code in _RUINOUS]
-    stopping = [finding for finding in findings if finding.severity != "note"] if options.strict else ruinous
-    tell(*(finding for finding in findings if finding not in stopping), stop=False)
+    stopping = []
+    for finding in findings:
+        if _stops_the_run(finding, options):
+            stopping.append(replace(finding, severity="error"))
+        else:
+            tell(finding, stop=False)
     codes = sorted({finding.code for finding in stopping})
     heading = f"Stopped before training. To go on, use LintConfig(ignore={codes}) or --freeze_lint_ignore."
-    tell(*(replace(finding, severity="error") for finding in stopping), heading=heading)
+    tell(*stopping, heading=heading)
     return bool(findings)
 
 
-def run_rules(settings: RunSettings) -> list[Finding]:
-    return [finding for rule in RULES for finding in rule(settings)]
+def _stops_the_run(finding: Finding, options: LintOptions) -> bool:
+    if options.strict:
+        return finding.severity != "note"
+    return finding.severity == "error" and finding.code in _RUINOUS_CODES

@@ -11,36 +11,45 @@ from ..config.files import ConfigFile
 from ..config.flags import options_from, take_flags
 from ..config.jobs import Job
 from ..config.parsing import dtype_name
-from ..config.settings import ModelFacts, split_flags
-from ..config.sources import SettingsAndFindings, from_arguments, misspelt_flags, with_config
+from ..config.settings import ModelFacts, SettingsAndFindings, split_flags
+from ..config.sources import from_arguments, misspelt_flags, with_config
 
 
 def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> SettingsAndFindings:
-    freezing, words = take_flags(job.before(typed))
-    options_from(freezing)
-    command = read_command(dict(split_flags(words)), needs_rank=False)
+    """Return the settings of a job, with the `typed` words overriding its keys, and the findings from reading it."""
+    freeze_flags, other_words = take_flags(job.before(typed))
+    options_from(freeze_flags)  # raises for a bad value
+    command = read_command(dict(split_flags(other_words)), needs_rank=False)
     settings, findings = from_arguments(command.arguments, world_size or command.gpus)
     if job.accelerate_config:
-        settings, more = with_config(settings, job.accelerate_config)
-        findings += more
-    # PEFT keeps adapters in fp32.
-    has_masters = command.loading.lora_rank or freezing.freeze_trainable_dtype or "trainable_dtype" in command.freezing
-    if not has_masters and (dtype := _loaded_dtype(command)) in ("bfloat16", "float16"):
-        settings = replace(settings, model=ModelFacts(frozenset({dtype})))
-    settings = replace(settings, places={**_places(job.file, typed), **settings.places})
-    return settings, [*job.findings, *findings, *misspelt_flags(words)]
+        settings, accelerate_findings = with_config(settings, job.accelerate_config)
+        findings += accelerate_findings
+
+    has_adapter = command.loading.lora_rank is not None  # PEFT keeps adapters in fp32
+    has_fp32_masters = freeze_flags.freeze_trainable_dtype or "trainable_dtype" in command.freezing
+    if not has_adapter and not has_fp32_masters:
+        dtype = _loaded_dtype(command)
+        if dtype in ("bfloat16", "float16"):
+            settings = replace(settings, model=ModelFacts(trainable_dtypes=frozenset({dtype})))
+
+    settings = replace(settings, places={**_places_in_job(job.file, typed), **settings.places})
+    return settings, [*job.findings, *findings, *misspelt_flags(other_words)]
 
 
-def _places(file: ConfigFile, typed: Sequence[str]) -> dict[str, tuple[str, int | None]]:
-    """Of its arguments, and of a DeepSpeed config that is written into it."""
-    overridden, inline = dict(split_flags(typed)), "deepspeed."
-    lines = {f"--{key}": line for key, line in file.lines.items() if key not in overridden}
-    lines |= {key.removeprefix(inline): line for key, line in file.lines.items() if key.startswith(inline)}
-    return {"": (file.name, None), **{key: (file.name, line) for key, line in lines.items()}}
+def _places_in_job(file: ConfigFile, typed: Sequence[str]) -> dict[str, tuple[str, int | None]]:
+    """Return the file and line of each of a job's arguments, and of each key of a DeepSpeed config inside it."""
+    overridden = dict(split_flags(typed))
+    places: dict[str, tuple[str, int | None]] = {"": (file.name, None)}
+    for key, line in file.lines.items():
+        if key not in overridden:
+            places[f"--{key}"] = (file.name, line)
+        if key.startswith("deepspeed."):
+            places[key.removeprefix("deepspeed.")] = (file.name, line)
+    return places
 
 
 def _loaded_dtype(command: Command) -> str:
-    """Only if the job says. For "auto", that takes a model on this disk."""
+    """Return the dtype that the job loads its model in, or "none". "auto" is resolved only for a model on disk."""
     dtype = dtype_name(command.loading.dtype)
     if dtype == "auto" and command.model:
         with suppress(OSError, ValueError, AttributeError, RecursionError):

@@ -11,52 +11,79 @@ _LARGE_MODEL_BYTES = 2**30
 
 
 def offload(settings: RunSettings) -> Iterator[Finding]:
+    """Report each key that turns offload on, and say how to do without it."""
     verdict = settings.offload_verdict
-    asked = ((what, *item) for what in ("param", "optimizer") for item in settings.offloads(what).items())
-    for key, (what, device) in {key: (what, device) for what, key, device in asked if settings.offloaded(what)}.items():
-        moved = "optimizer state" if what == "optimizer" else "the weights"
-        moved = "the weights and optimizer state" if settings.fsdp is not None else moved
-        message = f"{settings.spelling(key)} offloads {moved} to {device.upper()}, which can halve training speed."
-        off = '"none"' if key.endswith("device") else "false"
-        change = f"set {settings.spelling(key)} to {off}"
-        change += ' (and take "offload" out of --fsdp)' if key == "cpu_offload" else ""
+    for key, description in _active_offloads(settings).items():
+        message = f"{settings.spelling(key)} offloads {description}, which can halve training speed."
+        turn_off = _how_to_turn_off(settings, key)
         severity: Severity = "warning"
         if verdict is None:
-            fix = f"First try a smaller batch or freeze more layers (`hf-freeze plan` says how many), and {change}."
+            fix = f"First try a smaller batch or freeze more layers (`hf-freeze plan` says how many), and {turn_off}."
         elif verdict.fits_without:
-            fix = f"The run fits without offload, so remove it: {change}."
+            fix = f"The run fits without offload, so remove it: {turn_off}."
         elif verdict.n_without is not None:
             n = verdict.n_without
-            fix = f"The run fits without it if you freeze {n} layers: pass --freeze_top_layers {n} and {change}."
+            fix = f"The run fits without it if you freeze {n} layers: pass --freeze_top_layers {n} and {turn_off}."
         else:
-            severity, fix = "note", ""
+            severity = "note"
             message += " It is needed here: without it the run does not fit, however many layers are frozen."
+            fix = ""
         yield settings.finding("offload", severity, key, message, fix)
 
 
+def _active_offloads(settings: RunSettings) -> dict[str, str]:
+    """Map each offload key that takes effect to what it moves and where, such as "optimizer state to CPU"."""
+    descriptions = {}
+    for what, moved in (("param", "the weights"), ("optimizer", "optimizer state")):
+        if not settings.offloaded(what):
+            continue
+        if settings.fsdp is not None:
+            moved = "the weights and optimizer state"
+        for key, device in settings.offloads(what).items():
+            descriptions[key] = f"{moved} to {device.upper()}"
+    return descriptions
+
+
+def _how_to_turn_off(settings: RunSettings, key: str) -> str:
+    """Return the edit that turns an offload key off, as a phrase."""
+    off_value = '"none"' if key.endswith("device") else "false"
+    phrase = f"set {settings.spelling(key)} to {off_value}"
+    if key == "cpu_offload":
+        phrase += ' (and take "offload" out of --fsdp)'
+    return phrase
+
+
 def inert_offload(settings: RunSettings) -> Iterator[Finding]:
+    """Warn of offload that is asked for at too low a ZeRO stage to take effect."""
     for what, stage in (("param", 3), ("optimizer", 1)):
-        for key in () if settings.offloaded(what) else settings.offloads(what):
+        if settings.offloaded(what):
+            continue
+        for key in settings.offloads(what):
             message = f"{settings.spelling(key)} saves no memory at ZeRO stage {settings.zero_stage}: it needs {stage}."
             yield settings.finding("inert-offload", "warning", key, message, f"Delete it, or use stage {stage}.")
 
 
 def inert_checkpointing(settings: RunSettings) -> Iterator[Finding]:
+    """Report DeepSpeed's activation_checkpointing block, which transformers models never use."""
     if isinstance(settings.ds("activation_checkpointing"), dict):
         message = "DeepSpeed's activation_checkpointing block does nothing for a transformers model."
         if settings.checkpointing:
             severity: Severity = "note"
             fix = "Delete the block; gradient checkpointing is already on."
         else:
-            severity, message = "warning", f"{message} It saves no memory."
+            severity = "warning"
+            message += " It saves no memory."
             fix = "Delete the block, and pass --gradient_checkpointing or call model.gradient_checkpointing_enable()."
         yield settings.finding("inert-checkpointing", severity, "activation_checkpointing", message, fix)
 
 
 def single_process(settings: RunSettings) -> Iterator[Finding]:
-    uses_fsdp = settings.fsdp is not None and str(lookup(settings.fsdp, "sharding_strategy")).lower() != "no_shard"
+    """Warn of FSDP or ZeRO in a run of one process, where there is nothing to shard across."""
+    strategy = str(lookup(settings.fsdp, "sharding_strategy")).lower()
+    uses_fsdp = settings.fsdp is not None and strategy != "no_shard"
     # Offload is a reason to run ZeRO on one device.
-    uses_zero = settings.zero_stage > 0 and not (settings.offloaded("optimizer") or settings.offloaded("param"))
+    offloads = settings.offloaded("optimizer") or settings.offloaded("param")
+    uses_zero = settings.zero_stage > 0 and not offloads
     if settings.world_size == 1 and (uses_fsdp or uses_zero):
         engine = "FSDP" if uses_fsdp else f"ZeRO-{settings.zero_stage}"
         message = f"{engine} with one process shards nothing: the one device holds it all, and pays the overhead."
@@ -65,6 +92,7 @@ def single_process(settings: RunSettings) -> Iterator[Finding]:
 
 
 def zero_init(settings: RunSettings) -> Iterator[Finding]:
+    """Report a ZeRO-3 model that was loaded whole in every process, instead of being sharded as it loaded."""
     model = settings.model
     if settings.zero_stage == 3 and model is not None and model.partitioned_at_load is False:
         message = f"The model was loaded before zero.Init could act, so every process holds all {size(model.n_bytes)}."

@@ -2,13 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from ..config.settings import RunSettings, lookup, number, truth
-from ..findings import Finding
+from ..findings import Finding, Severity
 
 # These keep a correction term, so that small updates add up.
 _COMPENSATING_OPTIMIZERS = ("adamw_anyprecision", "stable_adamw")
+# DeepSpeed's keys that must equal one of Trainer's arguments.
+_ARGUMENT_BY_DEEPSPEED_KEY = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+}
 
 
 def _trains_in(settings: RunSettings, dtype: str) -> bool:
@@ -20,20 +30,32 @@ def _trains_in(settings: RunSettings, dtype: str) -> bool:
 
 
 def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
-    if _trains_in(settings, "float16"):
-        certain = settings.argument("optim").startswith("adamw_torch") and settings.argument("adam_epsilon") < 1e-4
-        outcome = "Adam's state underflows and the weights become NaN or blow up" if certain else "updates are lost"
-        message = f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}."
-        fix = "Load in fp32 (no model.half(); --dtype float32 in a plan) with --bf16 or --fp16. If that does not fit, "
-        fix += 'freeze layers, and pass --fp16 with trainable_dtype="float32".'
-        yield settings.finding("fp16-weights", "error" if certain else "warning", "--dtype", message, fix)
+    """Report fp16 weights that train with no fp32 master. With torch's AdamW and a usual epsilon, it is an error."""
+    if not _trains_in(settings, "float16"):
+        return
+    if settings.argument("optim").startswith("adamw_torch") and settings.argument("adam_epsilon") < 1e-4:
+        severity: Severity = "error"
+        outcome = "Adam's state underflows and the weights become NaN or blow up"
+    else:
+        severity = "warning"
+        outcome = "updates are lost"
+    message = f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}."
+    fix = (
+        "Load in fp32 (no model.half(); --dtype float32 in a plan) with --bf16 or --fp16. If that does not fit, "
+        'freeze layers, and pass --fp16 with trainable_dtype="float32".'
+    )
+    yield settings.finding("fp16-weights", severity, "--dtype", message, fix)
 
 
 def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
-    if not _trains_in(settings, "bfloat16") or settings.argument("optim") in _COMPENSATING_OPTIMIZERS:
+    """Warn of bf16 weights that train with no fp32 master, at a rate so low that updates round away."""
+    if settings.model is None or not _trains_in(settings, "bfloat16"):
         return
+    if settings.argument("optim") in _COMPENSATING_OPTIMIZERS:
+        return
+    rate = settings.argument("learning_rate")
     # An Adam step is about as large as the rate, and bf16 drops one below 2**-9 of the weight.
-    rate, smallest = settings.argument("learning_rate"), (settings.model.typical_weight if settings.model else 0) / 512
+    smallest = settings.model.typical_weight / 2**9
     if 0 < rate < smallest:
         message = f"Trainable weights are bf16 with no fp32 master. At a rate of {rate:g}, most updates round away."
         fix = f'Pass trainable_dtype="float32" (--freeze_trainable_dtype float32), or a rate well above {smallest:.1g}.'
@@ -41,6 +63,7 @@ def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
 
 
 def unloadable_save(settings: RunSettings) -> Iterator[Finding]:
+    """Warn if ZeRO-3 or FSDP will save shards that from_pretrained cannot load."""
     outcome = "saves only the engine's shards, which from_pretrained cannot load until they are consolidated."
     if not settings.saves_whole_weights:
         key = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
@@ -54,8 +77,9 @@ def unloadable_save(settings: RunSettings) -> Iterator[Finding]:
 
 
 def clipping_ignored(settings: RunSettings) -> Iterator[Finding]:
+    """Warn if the user chose a --max_grad_norm that the DeepSpeed config will not use."""
     asked = settings.arguments.get("max_grad_norm")
-    was_chosen = asked is not None and (asked != 1 or settings.typed_by_user)
+    was_chosen = asked is not None and (asked != 1 or settings.typed_by_user)  # 1 is Trainer's default
     if settings.deepspeed is not None and settings.ds("gradient_clipping") is None and was_chosen:
         message = (
             f"--max_grad_norm {asked:g} is ignored, as the DeepSpeed config has no gradient_clipping. DeepSpeed's "
@@ -65,12 +89,14 @@ def clipping_ignored(settings: RunSettings) -> Iterator[Finding]:
 
 
 def conflict(settings: RunSettings) -> Iterator[Finding]:
-    for key, (flag, wanted) in _values_from_arguments(settings).items():
+    """Report DeepSpeed values that contradict Trainer's arguments, and fp16 together with bf16."""
+    for key, expected in _values_trainer_expects(settings).items():
         written = settings.ds(key)
-        if written not in (None, "auto") and wanted is not None and not _agree(written, wanted):
-            name = settings.spelling(key)
-            message = f"{name} is {written}, but {flag} gives {wanted}. Trainer refuses to start."
-            yield settings.finding("conflict", "error", key, message, f'Set {name} to "auto".')
+        if written in (None, "auto") or _values_agree(written, expected.value):
+            continue
+        name = settings.spelling(key)
+        message = f"{name} is {written}, but {expected.source} gives {expected.value}. Trainer refuses to start."
+        yield settings.finding("conflict", "error", key, message, f'Set {name} to "auto".')
     if settings.argument("fp16") and settings.argument("bf16"):
         yield settings.finding("conflict", "error", "--fp16", "Both fp16 and bf16 are asked for.", "Keep one.")
     if truth(settings.ds("fp16.enabled")) and truth(settings.ds("bf16.enabled")):
@@ -78,36 +104,43 @@ def conflict(settings: RunSettings) -> Iterator[Finding]:
         yield settings.finding("conflict", "error", "fp16.enabled", message, 'Set both to "auto".')
 
 
-def _values_from_arguments(settings: RunSettings) -> dict[str, tuple[str, Any]]:
+class _Expected(NamedTuple):
+    """The value that Trainer expects of a DeepSpeed key, and the flags that it comes from."""
+
+    source: str
+    value: bool | float | list[float]
+
+
+def _values_trainer_expects(settings: RunSettings) -> dict[str, _Expected]:
+    """Return, by DeepSpeed key, each value that follows from the arguments that the run is known to give."""
     given = settings.arguments
-    direct = {
-        "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
-        "gradient_accumulation_steps": "gradient_accumulation_steps",
-        "gradient_clipping": "max_grad_norm",
-        "optimizer.params.lr": "learning_rate",
-        "optimizer.params.eps": "adam_epsilon",
-        "optimizer.params.weight_decay": "weight_decay",
-        "scheduler.params.warmup_max_lr": "learning_rate",
-    }
-    values = {key: (f"--{name}", given.get(name)) for key, name in direct.items()}
-    for name, other in (("bf16", "fp16"), ("fp16", "bf16")):
-        on = given.get(name) or given.get(f"{name}_full_eval")
-        values[f"{name}.enabled"] = (f"--{name}", bool(on) if name in given or given.get(other) else None)
+    expected = {}
+    for key, name in _ARGUMENT_BY_DEEPSPEED_KEY.items():
+        if given.get(name) is not None:
+            expected[key] = _Expected(f"--{name}", given[name])
+    for precision, other_precision in (("bf16", "fp16"), ("fp16", "bf16")):
+        if precision in given or given.get(other_precision):
+            is_on = bool(given.get(precision) or given.get(f"{precision}_full_eval"))
+            expected[f"{precision}.enabled"] = _Expected(f"--{precision}", is_on)
     if "adam_beta1" in given or "adam_beta2" in given:
         betas = [settings.argument("adam_beta1"), settings.argument("adam_beta2")]
-        values["optimizer.params.betas"] = ("--adam_beta1 and --adam_beta2", betas)
+        expected["optimizer.params.betas"] = _Expected("--adam_beta1 and --adam_beta2", betas)
     if settings.world_size and "per_device_train_batch_size" in given:
         per_rank = given["per_device_train_batch_size"] * settings.argument("gradient_accumulation_steps")
-        values["train_batch_size"] = ("batch size x accumulation x processes", per_rank * settings.world_size)
-    if given.get("warmup_steps", 0) >= 1:
-        values["scheduler.params.warmup_num_steps"] = ("--warmup_steps", int(given["warmup_steps"]))
-    return values
+        source = "batch size x accumulation x processes"
+        expected["train_batch_size"] = _Expected(source, per_rank * settings.world_size)
+    if given.get("warmup_steps", 0) >= 1:  # below 1, it is a share of the run
+        expected["scheduler.params.warmup_num_steps"] = _Expected("--warmup_steps", int(given["warmup_steps"]))
+    return expected
 
 
-def _agree(written: Any, wanted: Any) -> bool:
-    if isinstance(wanted, list):
-        return isinstance(written, (list, tuple)) and len(written) == 2 and all(map(_agree, written, wanted))
-    if isinstance(wanted, bool):
-        return truth(written) == wanted
+def _values_agree(written: object, expected: bool | float | list[float]) -> bool:
+    """Whether a value in the DeepSpeed config means the same as the expected bool, number or pair of numbers."""
+    if isinstance(expected, list):
+        if not isinstance(written, (list, tuple)) or len(written) != 2:
+            return False
+        return _values_agree(written[0], expected[0]) and _values_agree(written[1], expected[1])
+    if isinstance(expected, bool):
+        return truth(written) == expected
     value = number(written)
-    return value is not None and math.isclose(value, wanted)
+    return value is not None and math.isclose(value, expected)

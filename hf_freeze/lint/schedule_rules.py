@@ -5,63 +5,107 @@ from collections.abc import Iterator
 from ..config.settings import RunSettings, number
 from ..findings import Finding
 
-_EQUIVALENT = {
+# The values of --lr_scheduler_type that do the same as each of DeepSpeed's schedulers.
+_EQUIVALENT_TYPES = {
     "WarmupLR": ("constant", "constant_with_warmup"),
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine", "cosine_with_min_lr"),
 }
-_DROP_BLOCK = 'Delete the "scheduler" block and pass --lr_scheduler_type cosine.'
+_FLAT_SHARE = 0.99  # a schedule that ends above this share of its peak counts as constant
+_DECAYS_TOO_SOON = "the rest of the run learns next to nothing"
+_DECAYS_TOO_LATE = "the run ends with the rate still high"
 
 
-def _share_left(settings: RunSettings) -> float | None:
-    """How much of its peak the user's own schedule still has at the end."""
+def _final_share_of_peak(settings: RunSettings) -> float | None:
+    """Return the last rate of the user's own scheduler as a share of its highest, or None if that is unknown."""
     curve = settings.rate_curve
-    return curve[-1] / max(curve) if curve and max(curve) > 0 else None
+    if curve and max(curve) > 0:
+        return curve[-1] / max(curve)
+    return None
 
 
 def constant_lr(settings: RunSettings) -> Iterator[Finding]:
-    kind, key = settings.ds("scheduler.type"), "--lr_scheduler_type"
-    if kind is not None:
-        factors = (number(settings.ds(f"scheduler.params.{name}")) for name in ("gamma", "end_factor"))
-        rises_only = kind == "LinearLR" and settings.ds("scheduler.params.end_factor") is None
-        if not (kind in ("WarmupLR", "ConstantLR") or rises_only or 1 in factors):
+    """Warn if the learning rate never decays, whether DeepSpeed, the user's scheduler or Trainer sets it."""
+    deepspeed_type = settings.ds("scheduler.type")
+    trainer_type = settings.argument("lr_scheduler_type")
+    final_share = _final_share_of_peak(settings)
+    key = "--lr_scheduler_type"
+    if deepspeed_type is not None:
+        if not _deepspeed_rate_is_constant(settings):
             return
-        what, fix, key = f"DeepSpeed's {kind} scheduler", _DROP_BLOCK, "scheduler.type"
-    elif (_share_left(settings) or 0) >= 0.99:
-        what, fix = "Your scheduler", "Pass one that decays, such as get_cosine_schedule_with_warmup."
-    elif settings.argument("lr_scheduler_type") in _EQUIVALENT["WarmupLR"]:
-        what, fix = f"--lr_scheduler_type {settings.argument('lr_scheduler_type')}", "Pass --lr_scheduler_type cosine."
+        key = "scheduler.type"
+        source = f"DeepSpeed's {deepspeed_type} scheduler"
+        fix = 'Delete the "scheduler" block and pass --lr_scheduler_type cosine.'
+    elif final_share is not None and final_share >= _FLAT_SHARE:
+        source = "Your scheduler"
+        fix = "Pass one that decays, such as get_cosine_schedule_with_warmup."
+    elif trainer_type in ("constant", "constant_with_warmup"):
+        source = f"--lr_scheduler_type {trainer_type}"
+        fix = "Pass --lr_scheduler_type cosine."
     else:
         return
-    message = f"{what} holds the learning rate constant after warm-up. The loss ends higher, and can rise each epoch."
+    message = f"{source} holds the learning rate constant after warm-up. The loss ends higher, and can rise each epoch."
     yield settings.finding("constant-lr", "warning", key, message, fix)
 
 
+def _deepspeed_rate_is_constant(settings: RunSettings) -> bool:
+    """Whether the scheduler in the DeepSpeed config never lowers the rate."""
+    scheduler_type = settings.ds("scheduler.type")
+    gamma = settings.ds("scheduler.params.gamma")
+    end_factor = settings.ds("scheduler.params.end_factor")
+    if scheduler_type in ("WarmupLR", "ConstantLR"):
+        return True
+    if scheduler_type == "LinearLR" and end_factor is None:  # by default it only rises
+        return True
+    return number(gamma) == 1 or number(end_factor) == 1
+
+
 def scheduler_override(settings: RunSettings) -> Iterator[Finding]:
-    kind, asked = settings.ds("scheduler.type"), settings.arguments.get("lr_scheduler_type")
-    was_chosen = asked is not None and (asked != "linear" or settings.typed_by_user)
-    if isinstance(kind, str) and was_chosen and asked not in _EQUIVALENT.get(kind, ()):
+    """Warn if DeepSpeed's scheduler replaces a different --lr_scheduler_type that the user chose."""
+    kind = settings.ds("scheduler.type")
+    asked = settings.arguments.get("lr_scheduler_type")
+    was_chosen = asked is not None and (asked != "linear" or settings.typed_by_user)  # linear is Trainer's default
+    if isinstance(kind, str) and was_chosen and asked not in _EQUIVALENT_TYPES.get(kind, ()):
         message = f"DeepSpeed's {kind} scheduler silently overrides --lr_scheduler_type {asked}, which has no effect."
         fix = 'Delete the "scheduler" block.'
         yield settings.finding("scheduler-override", "warning", "scheduler.type", message, fix)
 
 
 def decay_length(settings: RunSettings) -> Iterator[Finding]:
+    """Warn if the learning rate decays over many more or fewer steps than the run has."""
+    yield from _deepspeed_decay_length(settings)
+    if settings.ds("scheduler") is None:
+        yield from _own_decay_length(settings)
+
+
+def _deepspeed_decay_length(settings: RunSettings) -> Iterator[Finding]:
+    """Compare the length that DeepSpeed's scheduler is given with the run's."""
     steps = settings.total_steps
-    early = "the rest of the run learns next to nothing"
-    late = "the run ends with the rate still high"
+    if not steps:
+        return
     for name in ("total_num_steps", "total_steps", "T_max"):
         key = f"scheduler.params.{name}"
         length = number(settings.ds(key))
-        if steps and length and not steps * 0.8 <= length <= steps * 1.5:
-            outcome = early if length < steps else late
-            message = f"The decay takes {length:,.0f} steps and the run {steps:,}, so {outcome}."
-            value = '"auto"' if name == "total_num_steps" else steps
-            yield settings.finding("decay-length", "warning", key, message, f"Set {key} to {value}.")
-    left, curve = _share_left(settings), settings.rate_curve or ()
-    if left is not None and settings.ds("scheduler") is None:
-        spent = max(curve[len(curve) * 2 // 3 :]) <= 1e-3 * max(curve)
-        if spent or 0.7 < left < 0.99:
-            state = "is at zero after two thirds of the run" if spent else f"only falls to {left:.0%} of its peak"
-            message = f"Your scheduler's rate {state}, so {early if spent else late}."
-            yield settings.finding("decay-length", "warning", None, message, f"Build it for {steps} training steps.")
+        if not length or steps * 0.8 <= length <= steps * 1.5:
+            continue
+        outcome = _DECAYS_TOO_SOON if length < steps else _DECAYS_TOO_LATE
+        message = f"The decay takes {length:,.0f} steps and the run {steps:,}, so {outcome}."
+        right_value = '"auto"' if name == "total_num_steps" else steps  # Trainer fills in only that one
+        yield settings.finding("decay-length", "warning", key, message, f"Set {key} to {right_value}.")
+
+
+def _own_decay_length(settings: RunSettings) -> Iterator[Finding]:
+    """Judge the sampled rates of the user's own scheduler."""
+    curve = settings.rate_curve
+    final_share = _final_share_of_peak(settings)
+    if curve is None or final_share is None:
+        return
+    last_third = curve[len(curve) * 2 // 3 :]
+    if max(last_third) <= 1e-3 * max(curve):
+        message = f"Your scheduler's rate is at zero after two thirds of the run, so {_DECAYS_TOO_SOON}."
+    elif 0.7 < final_share < _FLAT_SHARE:
+        message = f"Your scheduler's rate only falls to {final_share:.0%} of its peak, so {_DECAYS_TOO_LATE}."
+    else:
+        return
+    fix = f"Build it for {settings.total_steps} training steps."
+    yield settings.finding("decay-length", "warning", None, message, fix)
