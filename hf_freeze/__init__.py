@@ -1,4 +1,4 @@
-"""A frozen layer costs nothing, and a bad run says so in its first minute."""
+"""Layer freezing for the Hugging Face Trainer, with memory plans, config lint and verified checkpoints."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -14,11 +14,23 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = ["FreezeTopN", "LintConfig", "VerifyCheckpoints", "FreezeArguments", "FreezeTrainingArguments"]
-__all__ += ["freeze", "lint_config", "plan_memory", "verify_checkpoint", "Finding", "FreezeError", "FreezeWarning"]
+__all__ = [
+    "FreezeTopN",
+    "LintConfig",
+    "VerifyCheckpoints",
+    "FreezeArguments",
+    "FreezeTrainingArguments",
+    "freeze",
+    "lint_config",
+    "plan_memory",
+    "verify_checkpoint",
+    "Finding",
+    "FreezeError",
+    "FreezeWarning",
+]
 
 # Names load on first use, so that importing the package does not import torch.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "checkpoints.verify": ["verify_checkpoint"],
     "findings": ["Finding", "FreezeError", "FreezeWarning"],
     "freezing.apply": ["freeze"],
@@ -30,8 +42,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for home in (home for home, names in _HOMES.items() if name in names):
-        return getattr(import_module(f".{home}", __name__), name)
+    """Import the module that defines a public name, and return that name's object."""
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,4 +1,4 @@
-"""What every job reports: findings, the warning that carries one, and the error that stops a run."""
+"""Reporting to the user: findings, our warning and error classes, and `tell`, which shows or raises them."""
 
 import os
 import sys
@@ -26,10 +26,13 @@ class Finding:
 
     def __str__(self) -> str:
         place = "".join(f"{part}:" for part in (self.file, self.line) if part)
-        head = printable(f"{place} {self.severity} [{self.code}] {self.message}".lstrip())
-        return f"{head}\n    fix: {printable(self.fix)}" if self.fix else head
+        text = printable(f"{place} {self.severity} [{self.code}] {self.message}".lstrip())
+        if self.fix:
+            text += f"\n    fix: {printable(self.fix)}"
+        return text
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as a dict, ready for JSON."""
         return asdict(self)
 
 
@@ -42,33 +45,34 @@ class FreezeError(ValueError):
 
 
 def tell(*messages: Finding | str, heading: str = "", stop: bool = True) -> None:
-    """The one way to tell the user anything during a run.
+    """Show messages to the user, and raise those that are errors. All output during a run goes through here.
 
     Text and notes go to standard error, and a warning is a FreezeWarning, both on the main process only. Errors are
     raised together under the heading, on every rank that has them; without `stop` they are shown as warnings are.
     """
-    errors = [item for item in messages if stop and isinstance(item, Finding) and item.severity == "error"]
-    for item in (item for item in messages if item not in errors and _rank() == 0):
-        with _clear_of_progress_bars():
-            if isinstance(item, str) or item.severity == "note":
-                _print(str(item))
-            else:
-                _warn(str(item))
+    errors = []
+    for message in messages:
+        if stop and isinstance(message, Finding) and message.severity == "error":
+            errors.append(str(message))
+        elif _rank() == 0:
+            _show(message)
     if errors:
-        raise FreezeError("\n".join([heading, *map(str, errors)]).strip())
+        raise FreezeError("\n".join([heading, *errors]).strip())
 
 
 def must_stop_the_run(error: BaseException) -> bool:
-    """Whether this is a verdict, and no failure of ours. A warning is raised only if the user asked for that."""
+    """Whether an exception was raised on purpose to stop the run, and is not a failure of our own code."""
+    # A warning is raised only if the user has turned warnings into errors.
     return isinstance(error, (FreezeError, Warning))
 
 
 @contextmanager
 def tolerating_failure(of: str, is_shared: bool = False) -> Iterator[None]:
-    """Around a check or an optimization: if our own code fails in it, that is one line, and the run goes on.
+    """Turn a failure of our own code in the block into a one-line note, and let the run go on.
 
-    The block must change no weight and must not communicate; `ranks.tolerating_together` is for one that does.
-    A rank reports its own failure, unless that `is_shared` with the main process.
+    It goes around a check or an optimization, which `of` names in the note. The block must change no weight and
+    must not communicate; `ranks.tolerating_together` is for one that does. Each rank reports its own failure, but
+    if all ranks fail alike (`is_shared`), only the main process does.
     """
     try:
         yield
@@ -78,32 +82,43 @@ def tolerating_failure(of: str, is_shared: bool = False) -> Iterator[None]:
         where = f" on rank {_rank()}" if _rank() else ""
         note = Finding("not-checked", "note", f"{of} failed{where}, and the run goes on without it ({cause(error)})")
         if _rank() == 0 or not is_shared:
-            with _clear_of_progress_bars():
-                _print(str(note))
+            _show(note)
 
 
-def _print(text: str) -> None:
-    print(f"hf_freeze: {printable(text, keep=chr(10))}", file=sys.stderr, flush=True)
+def _show(message: Finding | str) -> None:
+    """Print text or a note to standard error, and issue any other finding as a FreezeWarning."""
+    with _progress_bars_hidden():
+        if isinstance(message, str) or message.severity == "note":
+            text = printable(str(message), keep="\n")
+            print(f"hf_freeze: {text}", file=sys.stderr, flush=True)
+        else:
+            _warn(str(message))
 
 
 def _warn(text: str) -> None:
-    """Python's own format would start with a file and a line, which mean nothing here."""
-    usual, warnings.formatwarning = warnings.formatwarning, lambda *_, **__: f"hf_freeze: {text}\n"
+    """Issue a FreezeWarning that is shown as "hf_freeze: text"."""
+    # Python's own format would start with a file and a line, which mean nothing here.
+    usual_format = warnings.formatwarning
+    warnings.formatwarning = lambda *_, **__: f"hf_freeze: {text}\n"
     try:
         # Without a registry the same text is shown again for the next run in this process.
         warnings.warn_explicit(text, FreezeWarning, "hf_freeze", 0, module="hf_freeze")
     finally:
-        warnings.formatwarning = usual
+        warnings.formatwarning = usual_format
 
 
-def _clear_of_progress_bars() -> AbstractContextManager[Any]:
-    return sys.modules["tqdm"].tqdm.external_write_mode(sys.stderr) if "tqdm" in sys.modules else nullcontext()
+def _progress_bars_hidden() -> AbstractContextManager[None]:
+    """Return a context that clears tqdm's bars and redraws them afterwards, so that a message has its own line."""
+    if "tqdm" not in sys.modules:
+        return nullcontext()
+    return sys.modules["tqdm"].tqdm.external_write_mode(sys.stderr)
 
 
 def _rank() -> int:
-    # A hand-written loop may freeze before it joins the process group.
+    """Return this process's rank, without importing torch."""
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         return int(dist.get_rank())
+    # A hand-written loop may freeze before it joins the process group.
     rank = os.environ.get("RANK", "0")
     return int(rank) if rank.isdecimal() else 0
