@@ -4,12 +4,12 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
 from ..config.flags import flag_parser, misspelt_flag, options_from, take_flags
 from ..config.jobs import SUFFIXES, UNPREFIXED
+from ..config.options import Options
 from ..config.request import requested_options
 from ..findings import Finding, FreezeError, tell
 from ..launching import processes
@@ -24,77 +24,129 @@ _ABOUT = f"""{__doc__}
 COMMAND is a Python file, -m MODULE, or a program: trl, llamafactory-cli, torchrun, accelerate, deepspeed.
 Flags that are not ours go to it. Ours may also be keys of its YAML or JSON file; the command line wins."""
 
+_NAME = re.compile(r"\w[\w-]+")  # an identifier, or a flag without its leading dashes
+
 
 def main(words: list[str], stdout: TextIO) -> int | str:
-    command = _command_in(take_flags(words)[1])
+    """Run `hf-freeze run`, and return the exit status of the user's command."""
+    _, other_words = take_flags(words)
+    command = _resolve_command(other_words)
+    # A Python script runs in this process, and any other program in a child.
     is_script = command[0].endswith(".py") or not shutil.which(command[0])
-    wants_help = bool({"-h", "--help"} & set(command))
-    own_names = _names_in(word for word in command if word.endswith(".py") or (is_script and word == command[0]))
-    _check_spelling(command, own_names)
+    wants_help = "-h" in command or "--help" in command
+    script_names = _names_in_scripts(command, is_script)
+    _check_spelling(command, script_names)
     if not is_script:
         check_reach(command)
     elif any(word.partition("=")[0] == "--deepspeed" for word in command):
         require_extra("deepspeed", "--deepspeed")
+
     with new_request() as request:
-        from_files, command = take_job_keys(command, request, own_names)
-        flags = take_flags(words, from_files)[0]
-        options, inherited = options_from(flags), requested_options()
-        if options and inherited and options != inherited:
-            raise FreezeError("This `hf-freeze run` is inside another, which has other --freeze flags. Keep one.")
-        is_asked = bool(options and not inherited)
-        if not (options or inherited or wants_help):
-            if lost := next((word for word in command if word.endswith(SUFFIXES) and not _is_there(word)), None):
-                raise FreezeError(f"{lost} does not exist, and the command does not say how many layers to freeze.")
-            raise FreezeError(
-                "Say how many layers to freeze, such as --freeze_top_layers 40, or freeze_top_layers: 40 in the job's "
-                "file (0 only lints and verifies)."
-            )
-        run = processes.run_script if is_script else processes.run_command
-        status = run(command, request.environment(flags) if is_asked else {})
-        if is_asked and not (status or wants_help or request.mark.exists()):
+        flags_from_files, command = take_job_keys(command, request, script_names)
+        flags, _ = take_flags(words, flags_from_files)
+        options = options_from(flags)
+        outer_options = requested_options()  # those of an `hf-freeze run` that started this one
+        _check_same_options(options, outer_options)
+        if not options and not outer_options and not wants_help:
+            raise _nothing_to_freeze_error(command)
+
+        is_new_request = bool(options) and not outer_options
+        environment = request.environment(flags) if is_new_request else {}
+        if is_script:
+            status = processes.run_script(command, environment)
+        else:
+            status = processes.run_command(command, environment)
+
+        should_have_frozen = is_new_request and not status and not wants_help
+        if should_have_frozen and not request.mark.exists():
             raise FreezeError(
                 f"{command[0]} ended without a Trainer having been frozen, so the --freeze flags did nothing. If it "
                 "has its own training loop, call hf_freeze.freeze(model, n) in it; if it trains in another "
                 "environment or on other machines, use `hf-freeze run` there."
             )
-    return processes.end_by_signal(-status) if not is_script and isinstance(status, int) and status < 0 else status
+
+    # A negative status is the signal that ended the child. We end by it too, now that the request's folder is gone.
+    if not is_script and isinstance(status, int) and status < 0:
+        return processes.end_by_signal(-status)
+    return status
 
 
-def _command_in(words: list[str]) -> list[str]:
-    words = words[1:] if words[:1] == ["--"] else words
-    if words[:1] == ["-m"] and words[1:]:
+def _resolve_command(words: list[str]) -> list[str]:
+    """The command to run, whose first word is an existing script or program."""
+    if words and words[0] == "--":
+        words = words[1:]
+    if len(words) > 1 and words[0] == "-m":
         return [sys.executable, *words]
+
     parser = Parser("run COMMAND... --freeze_top_layers N [flags]", _ABOUT, json=False, parents=[flag_parser()])
     parser.add_argument("command", metavar="COMMAND", help="as you would type it")
     if not words:
         parser.error("Give the command that trains, before any --freeze flag that takes a list")
-    first = parser.parse_args(words[:1]).command
-    if shutil.which(first):
+    program = parser.parse_args(words[:1]).command  # this also answers `hf-freeze run --help`
+    if shutil.which(program):
         return words
-    if os.path.isfile(first):
-        if first.endswith((".sh", ".bash")):
-            raise FreezeError(f"{first} is a shell script. Write: hf-freeze run bash {first} ...")
+    if os.path.isfile(program):
+        if program.endswith((".sh", ".bash")):
+            raise FreezeError(f"{program} is a shell script. Write: hf-freeze run bash {program} ...")
         return words
     # The environment that we are installed in need not have been activated.
-    if sibling := shutil.which(first, path=os.path.dirname(sys.executable)):
-        return [sibling, *words[1:]]
-    raise FreezeError(f"{first} does not exist, as a file or as a command on the PATH. Give what you would type.")
+    beside_python = shutil.which(program, path=os.path.dirname(sys.executable))
+    if beside_python:
+        return [beside_python, *words[1:]]
+    raise FreezeError(f"{program} does not exist, as a file or as a command on the PATH. Give what you would type.")
 
 
-def _check_spelling(command: list[str], own_names: set[str]) -> None:
-    """Some scripts pass over a flag that they do not know, so a slip of ours would be lost without a word."""
-    for word in (word for word in command if word.startswith("--") or "=" in word):
+def _names_in_scripts(command: list[str], is_script: bool) -> set[str]:
+    """Every name in the source of the command's Python scripts, with "-" spelt "_".
+
+    A flag with such a name may be the script's own, so it is not taken for a misspelling of ours.
+    """
+    scripts = {word for word in command if word.endswith(".py")}
+    if is_script:
+        scripts.add(command[0])
+    names = set()
+    for script in scripts:
+        if os.path.isfile(script):
+            source = Path(script).read_text(errors="replace")
+            for name in _NAME.findall(source):
+                names.add(name.replace("-", "_"))
+    return names
+
+
+def _check_spelling(command: list[str], script_names: set[str]) -> None:
+    """Refuse a misspelt --freeze flag, and warn of one that lacks its prefix.
+
+    Some scripts ignore flags that they do not know, so the mistake would otherwise go unnoticed.
+    """
+    for word in command:
+        if not word.startswith("--") and "=" not in word:
+            continue
         name = word.removeprefix("--").partition("=")[0].replace("-", "_")
-        if name not in own_names and (near := misspelt_flag(name)):
-            raise FreezeError(f"--{name} is not a flag. Did you mean --{near}?")
-        if name not in own_names and name in UNPREFIXED:
+        if name in script_names:
+            continue
+        if intended := misspelt_flag(name):
+            raise FreezeError(f"--{name} is not a flag. Did you mean --{intended}?")
+        if name in UNPREFIXED:
             tell(Finding("unknown-key", "warning", f"hf_freeze does not read --{name}.", f"Write --freeze_{name}."))
 
 
-def _is_there(word: str) -> bool:
+def _check_same_options(options: list[Options], outer_options: list[Options]) -> None:
+    """Refuse to run inside another `hf-freeze run` that asks for something else."""
+    if options and outer_options and options != outer_options:
+        raise FreezeError("This `hf-freeze run` is inside another, which has other --freeze flags. Keep one.")
+
+
+def _nothing_to_freeze_error(command: list[str]) -> FreezeError:
+    """The error for a command with no --freeze flag. It names a missing job file, which may have been their source."""
+    for word in command:
+        if word.endswith(SUFFIXES) and not _names_existing_path(word):
+            return FreezeError(f"{word} does not exist, and the command does not say how many layers to freeze.")
+    return FreezeError(
+        "Say how many layers to freeze, such as --freeze_top_layers 40, or freeze_top_layers: 40 in the job's "
+        "file (0 only lints and verifies)."
+    )
+
+
+def _names_existing_path(word: str) -> bool:
+    """Whether the word is PATH or key=PATH, for a path that exists."""
     return os.path.exists(word) or os.path.exists(word.partition("=")[2])
-
-
-def _names_in(scripts: Iterable[str]) -> set[str]:
-    text = " ".join(Path(name).read_text(errors="replace") for name in scripts if os.path.isfile(name))
-    return {name.replace("-", "_") for name in re.findall(r"\w[\w-]+", text)}

@@ -3,10 +3,11 @@
 from typing import TextIO
 
 from ..text import printable
-from .output import COULD_NOT, FINE, FOUND, Parser, print_result
+from .output import EXIT_FAILED, EXIT_FOUND_PROBLEM, EXIT_OK, Parser, print_json, print_lines
 
 
 def main(words: list[str], stdout: TextIO) -> int:
+    """Run `hf-freeze verify`, and return its exit status."""
     parser = Parser("verify PATH [options]", __doc__)
     parser.add_argument("path", metavar="PATH")
     parser.flag("base", metavar="MODEL", help="the model that it was tuned from: a folder or a Hub id")
@@ -16,7 +17,18 @@ def main(words: list[str], stdout: TextIO) -> int:
     from ..checkpoints.verify import verify_checkpoint
 
     report = verify_checkpoint(options.path, options.base, trust_remote_code=options.trust_remote_code)
-    lines = [f"not checked: {item}" for item in report.unchecked]
-    lines += [f"{verdict}: {folder}" for folder, verdict in report.checkpoints.items()]
-    print_result(stdout, *report.findings, *map(printable, lines), as_json=report.to_dict() if options.json else None)
-    return {"ok": FINE, "not-checked": COULD_NOT}.get(report.verdict, FOUND)
+    if options.json:
+        print_json(stdout, report.to_dict())
+    else:
+        print_lines(stdout, report.findings)
+        # `printable` escapes newlines too, so that a file's name cannot forge a line.
+        for item in report.unchecked:
+            print_lines(stdout, [printable(f"not checked: {item}")])
+        for folder, verdict in report.checkpoints.items():
+            print_lines(stdout, [printable(f"{verdict}: {folder}")])
+
+    if report.verdict == "ok":
+        return EXIT_OK
+    if report.verdict == "not-checked":
+        return EXIT_FAILED
+    return EXIT_FOUND_PROBLEM
