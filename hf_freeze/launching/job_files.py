@@ -1,11 +1,10 @@
-"""Our keys in the job files that a command names. A framework would refuse them, so it gets a copy without."""
+"""Reads our freeze_* keys from a command's job files. A framework would refuse them, so it gets copies without."""
 
 import json
 import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..config.files import MAX_BYTES, read_config, read_text
 from ..config.flags import FLAGS, misspelt_flag
@@ -13,64 +12,98 @@ from ..config.jobs import SUFFIXES, UNPREFIXED, freeze_keys, keys_without_effect
 from ..findings import Finding, FreezeError, tell
 from .request import Request
 
+# A key of YAML or JSON: a whole word, perhaps a closing quote, and a colon.
 _KEY = re.compile(r"""(?<![\w-])([\w-]+)["']?\s*:""")
-_TAKES_DATA = re.compile(r"(?=--|.*=$).*(data|train|valid|eval|test)")
+# A line that has only a YAML comment.
+_COMMENT_LINE = re.compile(r"(?m)^[ \t]*#.*")
+# The start of a data set in JSON: a list, or one object on each line.
+_JSON_ROWS = re.compile(r"\s*\[|\{.*\}\n\{")
+# A "--flag" or a "key=" whose name suggests that its value is a data set, such as --train_file.
+_DATA_FLAG = re.compile(r"(?=--|.*=$).*(data|train|valid|eval|test)")
 
 
 def take_job_keys(
     words: Sequence[str], request: Request, own_names: Collection[str]
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """The keys as flags, and the command with its copies. `own_names` are the script's, and so no slips."""
+    """Return our keys in the command's job files as flags, and the command with those files replaced by copies.
+
+    `own_names` occur in the user's script, so a key among them is not taken for a misspelling of ours.
+    """
     flags: dict[str, list[str]] = {}
     command = list(words)
     for index, word in enumerate(words):
-        lead = word[: word.find("=") + 1] if not os.path.isfile(word) else ""
-        path = Path(word.removeprefix(lead))
-        if path.suffix.lower() not in SUFFIXES or not os.path.isfile(path) or not os.access(path, os.R_OK):
+        prefix, path = _split_off_path(word)
+        if not _is_readable_yaml_or_json(path):
             continue
         if path.stat().st_size > MAX_BYTES:
-            if not _TAKES_DATA.match(lead or words[index - 1]):
+            flag = prefix or words[index - 1]
+            if not _DATA_FLAG.match(flag):
                 message = f"{path} is past the limit of {MAX_BYTES // 1024} KiB, so no freeze_* key in it is read."
                 tell(Finding("not-checked", "note", message))
-        elif _mentions_ours(path):
-            job = read_config(path, skip_tags=True)
-            tell(
-                *keys_without_effect(job, own_names),
-                *(each for each in job.findings if each.message.startswith("freeze")),
-            )
-            if (found := freeze_keys(job, own_names)) is None:
-                continue
-            flags |= found
-            kept = {key: value for key, value in job.data.items() if not _is_ours(key)}
-            text = _yaml_without_ours(path) if path.suffix.lower() != ".json" else json.dumps(kept, indent=2)
-            command[index] = lead + str(request.add_copy(path.name, text))
+            continue
+        # Any other file is not ours to judge: it may be data, or in a dialect that only its framework reads.
+        if not _mentions_our_keys(path):
+            continue
+
+        job = read_config(path, skip_tags=True)
+        about_our_keys = [finding for finding in job.findings if finding.message.startswith("freeze")]
+        tell(*keys_without_effect(job, own_names), *about_our_keys)
+        job_flags = freeze_keys(job, own_names)
+        if job_flags is None:
+            continue
+        flags |= job_flags
+        if path.suffix.lower() == ".json":
+            kept = {key: value for key, value in job.data.items() if not _is_our_key(key)}
+            text = json.dumps(kept, indent=2)
+        else:
+            text = _yaml_without_our_keys(path)
+        command[index] = prefix + str(request.add_copy(path.name, text))
     return flags, command
 
 
-def _is_ours(key: object) -> bool:
+def _split_off_path(word: str) -> tuple[str, Path]:
+    """Split "--config=job.yaml" into "--config=" and the path. A word that is only a path has the prefix ""."""
+    if "=" not in word or os.path.isfile(word):  # a file's name may have "=" in it
+        return "", Path(word)
+    key, _, value = word.partition("=")
+    return f"{key}=", Path(value)
+
+
+def _is_readable_yaml_or_json(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and os.path.isfile(path) and os.access(path, os.R_OK)
+
+
+def _is_our_key(key: object) -> bool:
     return str(key).replace("-", "_") in FLAGS
 
 
-def _mentions_ours(path: Path) -> bool:
-    """Any other file is not ours to judge: it may be data, or in a dialect that only its framework reads."""
+def _mentions_our_keys(path: Path) -> bool:
+    """Whether the file's text has one of our keys, or a near miss of one. The file is not parsed."""
     try:
         text = read_text(path)[0]
     except FreezeError:
         return False
-    is_one_object = path.suffix.lower() != ".json" or not re.match(r"\s*\[|\{.*\}\n\{", text)
-    names = set(_KEY.findall(re.sub(r"(?m)^[ \t]*#.*", "", text)))
-    return is_one_object and any(_is_ours(name) or name in UNPREFIXED or misspelt_flag(name) for name in names)
+    if path.suffix.lower() == ".json" and _JSON_ROWS.match(text):
+        return False
+    keys = set(_KEY.findall(_COMMENT_LINE.sub("", text)))
+    return any(_is_our_key(key) or key in UNPREFIXED or misspelt_flag(key) for key in keys)
 
 
-def _yaml_without_ours(path: Path) -> str:
-    """From its nodes, so that each value is written as it was: loaders disagree on 2e-5 and on "no"."""
+def _yaml_without_our_keys(path: Path) -> str:
+    """The text of a YAML file, with our keys left out.
+
+    It edits the parser's nodes, so that each value is written as it was: loaders disagree on 2e-5 and on "no".
+    """
     import yaml
 
     try:
-        root: Any = yaml.compose(read_text(path)[0], yaml.SafeLoader)
+        root = yaml.compose(read_text(path)[0], yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise FreezeError(f"{path} is not valid YAML: {error}") from error
     yaml.SafeLoader("").flatten_mapping(root)  # brings in the keys that `<<:` names, before the file's own
-    last_of_each = {(key.tag, str(key.value)): (key, value) for key, value in root.value}
-    root.value = [(key, value) for key, value in last_of_each.values() if not _is_ours(key.value)]
+    entries = {}
+    for key, value in root.value:
+        if not _is_our_key(key.value):
+            entries[key.tag, str(key.value)] = (key, value)  # of two equal keys, the later wins
+    root.value = list(entries.values())
     return str(yaml.serialize(root))

@@ -8,24 +8,25 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 from ..findings import FreezeError
 from ..text import cause
 from .request import VARIABLE
 from .startup import TrainerWatch
 
-_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
-_FORWARDED = (*_FROM_THE_KEYBOARD, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_KEYBOARD_SIGNALS = ("SIGINT", "SIGQUIT")
+_FORWARDED_SIGNALS = (*_KEYBOARD_SIGNALS, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 def run_script(words: Sequence[str], environment: Mapping[str, str]) -> int | str:
-    """Returns the script's exit status, as `sys.exit` takes it."""
+    """Run a Python script in this process with these variables set. Return its status, as `sys.exit` takes it."""
+    # This process is past its start-up hook, so start the watch by hand, unless an outer `hf-freeze run` has.
     if environment and VARIABLE not in os.environ:
         TrainerWatch().start()
-    before = {name: os.environ[name] for name in environment if name in os.environ}
+    old_values = {name: os.environ[name] for name in environment if name in os.environ}
     os.environ.update(environment)
-    # As `python SCRIPT` would have them.
+    # Set sys.argv and sys.path as `python SCRIPT` would.
     sys.argv = list(words)
     sys.path[0] = str(Path(words[0]).resolve().parent)
     try:
@@ -35,37 +36,44 @@ def run_script(words: Sequence[str], environment: Mapping[str, str]) -> int | st
     finally:
         for name in environment:
             os.environ.pop(name, None)
-        os.environ.update(before)
+        os.environ.update(old_values)
     return 0
 
 
 def run_command(words: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Returns its exit status, or minus the signal that ended it."""
+    """Run a command in a child process, forwarding signals. Return its status, or minus the signal that ended it."""
     try:
         child = subprocess.Popen(words, env={**os.environ, **environment}, close_fds=False)
     except OSError as error:
         raise FreezeError(f"Cannot start {words[0]} ({cause(error)}). Put its interpreter before it.") from error
 
-    def forward(number: int, _frame: Any) -> None:
+    def forward(number: int, _frame: FrameType | None) -> None:
+        is_from_terminal = signal.Signals(number).name in _KEYBOARD_SIGNALS and _is_in_foreground()
         # A terminal has sent it to the command already, and a second would cut its clean-up short.
-        if not (signal.Signals(number).name in _FROM_THE_KEYBOARD and _is_in_foreground()):
+        if not is_from_terminal:
             child.send_signal(number)
 
     with ExitStack() as undo:
-        for number in (getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)):
-            undo.callback(signal.signal, number, signal.signal(number, forward))
+        for name in _FORWARDED_SIGNALS:
+            if hasattr(signal, name):  # Windows lacks most of them
+                number = getattr(signal, name)
+                old_handler = signal.signal(number, forward)
+                undo.callback(signal.signal, number, old_handler)
         return child.wait()
 
 
 def _is_in_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+    """Whether this process is in the foreground group of a terminal, to all of which Ctrl-C is sent."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def end_by_signal(number: int) -> int:
-    """So that a shell or a scheduler sees what ended the command."""
+    """End this process by a signal, so that a shell or a scheduler sees what ended the command."""
     with suppress(OSError):  # SIGKILL has no handler
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
-    return 128 + number
+    return 128 + number  # the shell's code for that signal, in case this process has survived it

@@ -16,33 +16,43 @@ from . import startup
 
 
 class Request:
-    """Its temporary folder holds the start-up hook, copies of job files, and the mark that a process leaves."""
+    """The temporary folder of one `hf-freeze run`, with the start-up hook and the copies of job files."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.mark, self.copies = folder, folder / "frozen", list[Path]()
+        self.folder = folder
+        self.mark = folder / "frozen"  # a process creates this file once it has frozen a model
+        self.copies: list[Path] = []
+        self._hook_folder = folder / "startup"
 
     def add_copy(self, name: str, text: str) -> Path:
-        self.copies.append(path := self.folder / f"job{len(self.copies)}" / name)
+        """Write the edited copy of a job file, and return its path."""
+        path = self.folder / f"job{len(self.copies)}" / name  # a folder each, so that the file keeps its name
+        self.copies.append(path)
         path.parent.mkdir()
         path.write_text(text, "utf-8", "surrogateescape")
         return path
 
     def environment(self, flags: Any) -> dict[str, str]:
-        """What to add to a command's."""
-        hook = self.folder / "startup"
-        hook.mkdir()
-        shutil.copyfile(startup.__file__, hook / "sitecustomize.py")
-        return {
-            "PYTHONPATH": os.pathsep.join(filter(None, (str(hook), os.environ.get("PYTHONPATH")))),
-            VARIABLE: json.dumps({"version": VERSION, "flags": asdict(flags), "mark": str(self.mark)}),
-        }
+        """Write the start-up hook, and return the environment variables that give it and `flags` to a command.
+
+        `flags` is a `FreezeFlags`, a dataclass that is built at run time.
+        """
+        self._hook_folder.mkdir()
+        shutil.copyfile(startup.__file__, self._hook_folder / "sitecustomize.py")
+        python_path = str(self._hook_folder)
+        if os.environ.get("PYTHONPATH"):
+            python_path += os.pathsep + os.environ["PYTHONPATH"]
+        request = {"version": VERSION, "flags": asdict(flags), "mark": str(self.mark)}
+        return {"PYTHONPATH": python_path, VARIABLE: json.dumps(request)}
 
     def remove(self) -> None:
-        """Only what is ours: a script may have put its output beside what it took for its job file."""
-        shutil.rmtree(self.folder / "startup", ignore_errors=True)
+        """Delete the files that we wrote, and tell the user of any others that remain."""
+        shutil.rmtree(self._hook_folder, ignore_errors=True)
         for file in (self.mark, *self.copies):
             file.unlink(missing_ok=True)
-        for folder in (*(copy.parent for copy in self.copies), self.folder):
+        # Remove only empty folders: a script may have put its output beside what it took for its job file.
+        copy_folders = [copy.parent for copy in self.copies]
+        for folder in (*copy_folders, self.folder):
             with suppress(OSError):
                 folder.rmdir()
         if self.folder.exists():
@@ -51,6 +61,7 @@ class Request:
 
 @contextmanager
 def new_request() -> Iterator[Request]:
+    """Yield a request with a new temporary folder, and remove it afterwards."""
     request = Request(Path(tempfile.mkdtemp(prefix="hf-freeze-")))
     try:
         yield request

@@ -1,5 +1,6 @@
-"""Copied as sitecustomize.py, so every Python process of the command runs it first.
+"""The start-up hook of `hf-freeze run`: it makes the first Trainer in a process pick up the --freeze flags.
 
+This file is copied as sitecustomize.py onto PYTHONPATH, so every Python process of the command runs it first.
 That process may be of another environment, and may never train. So this needs only the standard library, and imports
 nothing of ours or of torch's: a script may still want to set HF_HOME or CUDA_VISIBLE_DEVICES.
 """
@@ -12,8 +13,12 @@ from functools import partial, wraps
 
 TYPE_CHECKING = False  # importing typing would slow every process down
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
     from typing import Any
+
+    from torch.utils.hooks import RemovableHandle
 
 _NOT_INSTALLED = f"{sys.executable} cannot import hf_freeze, so it can freeze nothing. Install hf_freeze there too."
 _OWN_LOOP = """hf_freeze: warning [no-trainer] An optimizer is at work with no Trainer, so nothing is frozen.
@@ -21,78 +26,111 @@ _OWN_LOOP = """hf_freeze: warning [no-trainer] An optimizer is at work with no T
 
 
 class TrainerWatch:
-    """An import finder that finds nothing itself. It acts on two modules once they have run."""
+    """An import hook that wraps `Trainer.__init__`, and warns if an optimizer steps before any Trainer is made."""
 
     def __init__(self) -> None:
-        self.actions: dict[str, Callable[[Any], None]] = {
+        self.after_import: dict[str, Callable[[ModuleType], None]] = {
             "torch.optim.optimizer": self._watch_optimizers,
             "transformers.trainer": self._watch_trainer,
         }
-        self.optimizer_hook: Any = None
-        self.has_warned = os.environ.get("RANK", "0") != "0"
+        self.optimizer_hook: RemovableHandle | None = None
+        self.should_warn = os.environ.get("RANK", "0") == "0"
 
     def start(self) -> None:
+        """Join Python's import finders, and act at once on the watched modules that are already imported."""
         sys.meta_path.insert(0, self)
-        for name in self.actions.keys() & sys.modules.keys():
-            self.actions[name](sys.modules[name])
+        for name, action in self.after_import.items():
+            if name in sys.modules:
+                action(sys.modules[name])
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.actions:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Let the finders after this one find a watched module, and make its loader run our action after it."""
+        if name not in self.after_import:
             return None
-        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None:
-            spec.loader.exec_module = partial(self._execute, spec.loader.exec_module)
-        return spec
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        for finder in later_finders:
+            if not hasattr(finder, "find_spec"):
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                loader: Any = spec.loader
+                loader.exec_module = partial(self._execute_then_act, loader.exec_module)
+                return spec
+        return None
 
-    def _execute(self, execute: Callable[[Any], None], module: Any) -> None:
-        execute(module)
-        if module.__name__ in self.actions:
-            self.actions[module.__name__](module)
+    def _execute_then_act(self, exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
+        exec_module(module)
+        if module.__name__ in self.after_import:  # one loader may serve many modules
+            self.after_import[module.__name__](module)
 
-    def _watch_optimizers(self, module: Any) -> None:
+    def _watch_optimizers(self, module: ModuleType) -> None:
+        """Have every optimizer's step warn of a training loop without a Trainer."""
         if hasattr(module, "register_optimizer_step_post_hook"):
             self.optimizer_hook = module.register_optimizer_step_post_hook(self._warn_of_own_loop)
 
-    def _warn_of_own_loop(self, *_: Any) -> None:
-        if not self.has_warned:
-            self.has_warned = True
+    def _warn_of_own_loop(self, *_: object) -> None:
+        if self.should_warn:
+            self.should_warn = False
             print(_OWN_LOOP, file=sys.stderr, flush=True)
 
-    def _watch_trainer(self, module: Any) -> None:
+    def _watch_trainer(self, module: ModuleType) -> None:
+        """Wrap `Trainer.__init__` until the first Trainer is made, and pass that Trainer to `init_on_request`.
+
+        That call installs the lasting wrappers, which serve later Trainers. It waits for a Trainer because frameworks
+        patch the class as they start, and our wrappers must go on top of theirs.
+        """
         from importlib.util import find_spec
 
-        original = module.Trainer.__init__
         if find_spec("hf_freeze") is None:
             print(f"hf_freeze: warning [not-installed] {_NOT_INSTALLED}", file=sys.stderr, flush=True)
 
-        # Not before a Trainer is made: frameworks patch the class as they start, and our wrappers go on top.
-        @wraps(original)
-        def initialize(trainer: Any, *args: Any, **kwargs: Any) -> None:
-            try:
-                from hf_freeze.trainer.entry_points import init_on_request
-            except ImportError as error:
-                raise SystemExit(f"hf-freeze: error: {_NOT_INSTALLED} ({error})") from error
+        trainer_class = module.Trainer  # kept, as a framework may give the name to a subclass
+        original_init = trainer_class.__init__
+        is_waiting = True
+
+        # Put on by hand, since this file cannot import hf_freeze.models.patching.
+        @wraps(original_init)
+        def init_first_trainer(trainer: Any, *args: Any, **kwargs: Any) -> None:
+            nonlocal is_waiting
+            if not is_waiting:  # reached through other code that has wrapped this function, or kept it
+                original_init(trainer, *args, **kwargs)
+                return
+            init_on_request = _import_init_on_request()
+            is_waiting = False
             if self.optimizer_hook is not None:
                 self.optimizer_hook.remove()
-            init_on_request(partial(original, trainer), trainer, *args, **kwargs)
+            # If other code has wrapped this function in turn, putting the original back would remove theirs too.
+            if vars(trainer_class).get("__init__") is init_first_trainer:
+                trainer_class.__init__ = original_init
+            init_on_request(partial(original_init, trainer), trainer, *args, **kwargs)
 
-        module.Trainer.__init__ = initialize
+        trainer_class.__init__ = init_first_trainer
 
 
-def _hand_over() -> None:
-    """To the sitecustomize that this one hides, if there is one."""
-    here = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
-    ours = sys.modules.pop(__name__)
+def _import_init_on_request() -> Callable[..., None]:
+    """Import our entry point, or end the process, which would otherwise train with nothing frozen."""
     try:
-        __import__(__name__)
+        from hf_freeze.trainer.entry_points import init_on_request
     except ImportError as error:
-        if error.name != __name__:
+        raise SystemExit(f"hf-freeze: error: {_NOT_INSTALLED} ({error})") from error
+    return init_on_request
+
+
+def _import_hidden_sitecustomize() -> None:
+    """Import the sitecustomize that this one hides, if there is one, and take this one's folder off sys.path."""
+    this_folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != this_folder]
+    this_module = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
             raise
-        sys.modules[__name__] = ours
+        sys.modules["sitecustomize"] = this_module  # the import that is running this file expects to find it
 
 
 if __name__ == "sitecustomize":
     TrainerWatch().start()
-    _hand_over()
+    _import_hidden_sitecustomize()
