@@ -1,10 +1,10 @@
-"""One process and DDP, and with them the interface that the other engines fill in."""
+"""The `Engine` interface, whose default methods are those for one process and for DDP."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -13,6 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config.settings import RunSettings
 from ..config.sources import SettingsAndFindings
 from ..findings import Finding
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,28 @@ class ModelParts:
 
 
 class Engine:
-    shards_weights = False  # each rank holds a different part of every weight
-    casts_weights = False  # all to one dtype; its own optimizer keeps an fp32 copy of what trains
-    resumes_by_itself = False  # once it is built, from files of its own
-    may_save_nothing = False  # in some set-ups save_model() returns without having written
-    why_one_dtype: str | None = None  # what keeps frozen weights from having another dtype than trainable ones
-    why_not_slim: str | None = None
-    why_not_streamed: str | None = None  # its name, and what it offers instead
-    verb = "optimizes"
+    """A single process or DDP, and the base class of the other engines.
 
-    def __init__(self, accelerator: Any) -> None:
+    In its methods, `wrapped` is the model inside the engine's wrapper, which Trainer calls `model_wrapped`.
+    """
+
+    shards_weights = False  # each rank has a different part of every weight
+    casts_weights = False  # it casts all weights to one dtype, and its optimizer keeps an fp32 copy of what trains
+    resumes_by_itself = False  # once it is built, it loads a checkpoint from files of its own
+    may_save_nothing = False  # in some set-ups save_model() returns without having written
+
+    # Text for messages. Each `why_` is None where the engine supports the feature.
+    why_one_dtype: str | None = None  # what keeps frozen weights from having another dtype than trainable ones
+    why_not_slim: str | None = None  # why its checkpoints cannot leave the frozen weights out
+    why_not_streamed: str | None = None  # the engine's name, and what it offers in place of streaming
+    verb = "optimizes"  # as in "DDP optimizes 2 B of 7 B parameters"
+
+    def __init__(self, accelerator: "Accelerator") -> None:
         self.accelerator = accelerator
 
     @property
     def name(self) -> str:
+        """The engine's name in messages."""
         return "DDP" if self.accelerator.num_processes > 1 else "one process"
 
     @property
@@ -47,66 +58,74 @@ class Engine:
         return self.resumes_by_itself or bool(self.accelerator.num_processes > 1)
 
     def describe(self, settings: RunSettings) -> SettingsAndFindings:
-        """Add its own settings, as they are in effect."""
+        """Return `settings` with the engine's own as they are in effect, and any findings from reading them."""
         precision = self.accelerator.mixed_precision
-        return settings.with_arguments(**{precision: True} if precision in ("bf16", "fp16") else {}), []
+        arguments = {}
+        if precision in ("bf16", "fp16"):
+            arguments[precision] = True
+        return settings.with_arguments(**arguments), []
 
     def prepare(self, parts: ModelParts) -> list[Finding]:
-        """After the freeze and before the engine is built."""
+        """Correct the engine's settings for the frozen model, before the engine is built. Return what to report."""
         return []
 
-    def adjust_optimizer(self, optimizer: Any) -> None:
-        """Once Trainer has made its optimizer, and before the engine takes it."""
+    def adjust_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Edit the optimizer that Trainer has made, before the engine takes it."""
 
-    def before_optimizer_load(self, optimizer: Any) -> None:
-        """On resume, before Trainer loads the optimizer's state."""
+    def before_optimizer_load(self, optimizer: torch.optim.Optimizer) -> None:
+        """On resume, get the optimizer ready for Trainer to load its state."""
 
-    def optimized(self, wrapped: nn.Module, optimizer: Any) -> list[torch.Tensor]:
+    def optimized(self, wrapped: nn.Module, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
         """The weights for which the built engine keeps gradients, masters or optimizer state."""
-        held = [weight for group in optimizer.param_groups for weight in group["params"]]
-        # A plain optimizer passes over a weight with no gradient.
-        held = [weight for weight in held if self.resumes_by_itself or weight.requires_grad]
+        weights = []
+        for group in optimizer.param_groups:
+            weights.extend(group["params"])
+        if not self.resumes_by_itself:
+            # A plain optimizer keeps nothing for a weight with no gradient.
+            weights = [weight for weight in weights if weight.requires_grad]
         if isinstance(wrapped, DistributedDataParallel):
-            buckets = wrapped.reducer._get_zeros_like_grad_buckets()
-            held += [weight for bucket in buckets for weight in bucket.parameters()]
-        return held
+            for bucket in wrapped.reducer._get_zeros_like_grad_buckets():
+                weights.extend(bucket.parameters())
+        return weights
 
     def inspect(self, wrapped: nn.Module, parts: ModelParts) -> list[Finding]:
-        """Other ways in which the built engine would waste the freeze."""
+        """Find ways in which the built engine would waste the freeze, other than by optimizing frozen weights."""
         return []
 
     def backward_ends_at(self, layer: nn.Module) -> AbstractContextManager[None]:
-        """For the length of the run, once the engine is built."""
+        """A context, for the whole run, in which the built engine fetches no layer below this one in backward."""
         return nullcontext()
 
     def checkpoint_overrides(self, wrapped: nn.Module) -> dict[str, Any]:
-        """DDP's search for unused weights cannot see into a reentrant one, and finds them "marked as ready twice"."""
-        searches = isinstance(wrapped, DistributedDataParallel) and wrapped.find_unused_parameters
-        return {"use_reentrant": False} if searches else {}
+        """The keyword arguments of activation checkpointing that this engine needs."""
+        # DDP's search for unused weights cannot see into a reentrant checkpoint: they are "marked as ready twice".
+        if isinstance(wrapped, DistributedDataParallel) and wrapped.find_unused_parameters:
+            return {"use_reentrant": False}
+        return {}
 
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         """Whether ranks fall out of step when a trainable weight gets no gradient on one of them."""
         return isinstance(wrapped, DistributedDataParallel) and not wrapped.find_unused_parameters
 
     def reshard(self, model: nn.Module) -> None:
-        """Let go of any weights that an evaluation has left gathered."""
+        """Free any weights that an evaluation has left gathered."""
 
     def writes_later(self, path: Path) -> bool:
-        """Whether this file of a checkpoint may still be on its way when the save returns."""
+        """Whether this file of a checkpoint may still be being written when the save returns."""
         return False
 
-    def gathering_without(self, wrapped: Any, leave_out: Collection[str]) -> AbstractContextManager[None]:
-        """Around a save that does not need these weights."""
+    def gathering_without(self, wrapped: nn.Module, leave_out: Collection[str]) -> AbstractContextManager[None]:
+        """A context in which a save does not gather the weights named in `leave_out`."""
         return nullcontext()
 
-    def saving_checkpoint(self, wrapped: Any) -> AbstractContextManager[None]:
-        """Around every checkpoint."""
+    def saving_checkpoint(self, wrapped: nn.Module) -> AbstractContextManager[None]:
+        """A context to enter around the save of every checkpoint."""
         return nullcontext()
 
-    def saving_slim(self, wrapped: Any, frozen: Collection[str], folder: Path) -> AbstractContextManager[None]:
-        """Around a checkpoint: keep the frozen weights out of its own files."""
+    def saving_slim(self, wrapped: nn.Module, frozen: Collection[str], folder: Path) -> AbstractContextManager[None]:
+        """A context in which the engine's own files in a checkpoint are written without the frozen weights."""
         return nullcontext()
 
-    def load_slim(self, wrapped: Any, folder: Path, load_as_usual: Callable[[], None]) -> None:
-        """Load its own files from such a checkpoint."""
+    def load_slim(self, wrapped: nn.Module, folder: Path, load_as_usual: Callable[[], None]) -> None:
+        """Load the engine's own files from a checkpoint that was written under `saving_slim`."""
         load_as_usual()

@@ -5,8 +5,10 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -14,11 +16,14 @@ from torch import nn
 from ..config.settings import RunSettings, lookup, truth
 from ..config.sources import SettingsAndFindings, with_config
 from ..findings import Finding, FreezeError
-from ..models.patching import around, replaced
+from ..models.patching import around
 from ..versions import older_than
 from . import ranks
 from .base import Engine, ModelParts
 from .tensors import gathered
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 _NOTHING_TO_CONSOLIDATE = (
     "This is a slim checkpoint: DeepSpeed's shards lack the frozen weights. The whole model is already in this "
@@ -27,16 +32,24 @@ _NOTHING_TO_CONSOLIDATE = (
 
 
 def mark_leaves(blocks: Iterable[nn.Module]) -> None:
-    """ZeRO-3 gathers a leaf whole, so ranks that route to different experts still issue the same collectives."""
-    for block in blocks if "deepspeed" in sys.modules else ():
+    """Make ZeRO-3 gather each of these blocks whole.
+
+    Ranks that route to different experts then still issue the same collectives.
+    """
+    if "deepspeed" not in sys.modules:
+        return
+    for block in blocks:
         block._z3_leaf = True  # DeepSpeed has no call for one module before 0.16
 
 
 class DeepSpeed(Engine):
-    casts_weights = resumes_by_itself = True
+    """DeepSpeed at any ZeRO stage. Here `wrapped` is a `DeepSpeedEngine`."""
+
+    casts_weights = True
+    resumes_by_itself = True
     why_not_streamed = "DeepSpeed, which places the weights itself. Use ZeRO-3's offload_param in its place."
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: "Accelerator") -> None:
         super().__init__(accelerator)
         self.config: dict[str, Any] = accelerator.state.deepspeed_plugin.deepspeed_config
         self.stage = RunSettings(deepspeed=self.config).zero_stage
@@ -45,90 +58,149 @@ class DeepSpeed(Engine):
 
     @property
     def name(self) -> str:
+        """Such as "ZeRO-3"."""
         return f"ZeRO-{self.stage}" if self.stage else "DeepSpeed"
 
     def describe(self, settings: RunSettings) -> SettingsAndFindings:
+        """Add DeepSpeed's config, and what was found in reading its file."""
         try:
             # The file has the line numbers and the duplicate keys; the engine's dict has the values in effect.
             path = str(settings.argument("deepspeed") or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"))
-            settings, findings = with_config(settings, path if os.path.isfile(path) else self.config)
+            source = path if os.path.isfile(path) else self.config
+            settings, findings = with_config(settings, source)
         except FreezeError:
             findings = []
         return replace(settings, deepspeed=self.config), findings
 
     def checkpoint_overrides(self, wrapped: nn.Module) -> dict[str, Any]:
-        """An older ZeRO-3 empties a recomputed frozen weight before torch compares shapes, and refills it for use."""
-        return {"determinism_check": "none"} if self.stage == 3 and older_than("deepspeed", "0.20") else {}
+        """Turn off torch's check of recomputed shapes under an older ZeRO-3."""
+        # It empties a recomputed frozen weight before torch compares shapes, and refills it for use.
+        if self.stage == 3 and older_than("deepspeed", "0.20"):
+            return {"determinism_check": "none"}
+        return {}
 
     def prepare(self, parts: ModelParts) -> list[Finding]:
+        """Under ZeRO-3, have each block of experts gathered whole."""
         if self.stage == 3:
             mark_leaves(parts.expert_blocks)
         return []
 
-    def adjust_optimizer(self, optimizer: Any) -> None:
+    def adjust_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Drop the parameter groups that are empty."""
         # DeepSpeed drops an empty group by itself, and the scheduler then has one rate too many.
         groups = getattr(optimizer, "param_groups", [])  # a placeholder for DeepSpeed's own optimizer has none
         groups[:] = [group for group in groups if group["params"]]
 
-    def optimized(self, wrapped: nn.Module, optimizer: Any) -> list[torch.Tensor]:
-        inner = wrapped.optimizer
+    def optimized(self, wrapped: nn.Module, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+        """The weights in the groups of DeepSpeed's own optimizer."""
+        zero_optimizer = wrapped.optimizer
+        # The name of its groups of 16-bit weights depends on the stage and the precision.
         for attribute in ("bit16_groups", "fp16_groups", "bf16_groups"):
-            if hasattr(inner, attribute):
-                return [weight for group in getattr(inner, attribute) for weight in group]
+            if hasattr(zero_optimizer, attribute):
+                return list(chain.from_iterable(getattr(zero_optimizer, attribute)))
         if self.stage:
-            raise AttributeError(f"{type(inner).__name__} has no bit16_groups, fp16_groups or bf16_groups")
-        return super().optimized(wrapped, inner)
+            raise AttributeError(f"{type(zero_optimizer).__name__} has no bit16_groups, fp16_groups or bf16_groups")
+        return super().optimized(wrapped, zero_optimizer)
 
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
+        """True below stage 3."""
         return self.stage < 3
 
     def writes_later(self, path: Path) -> bool:
-        return path.parent.name.startswith("global_step") and truth(lookup(self.config, "checkpoint.writer.decoupled"))
-
-    def gathering_without(self, wrapped: Any, leave_out: Collection[str]) -> AbstractContextManager[None]:
-        # DeepSpeed's own exclusion gathers everything, and drops all that is frozen.
-        def gather(*_: Any, **__: Any) -> dict[str, torch.Tensor] | None:
-            copies: dict[int, torch.Tensor] = {}
-            state = {}
-            for name, tensor in wrapped.module.state_dict(keep_vars=True).items():
-                if name not in leave_out:
-                    if id(tensor) not in copies:
-                        with gathered(tensor):
-                            copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if ranks.rank() == 0 else tensor
-                    state[name] = copies[id(tensor)]
-            return state if ranks.rank() == 0 else None
-
-        return replaced(wrapped, "_zero3_consolidated_16bit_state_dict", gather)
-
-    def saving_checkpoint(self, wrapped: Any) -> AbstractContextManager[None]:
-        # Only from stage 2 on does DeepSpeed save the frozen weights where zero_to_fp32 looks for them.
-        def as_in_stage_2(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with replaced(wrapped, "zero_optimization_partition_gradients", lambda: True):
-                return save(*args, **kwargs)
-
-        return around(wrapped, "_save_checkpoint", as_in_stage_2) if self.stage == 1 else nullcontext()
+        """True for DeepSpeed's own files when its config asks for the decoupled writer."""
+        is_deepspeeds_file = path.parent.name.startswith("global_step")
+        return is_deepspeeds_file and truth(lookup(self.config, "checkpoint.writer.decoupled"))
 
     @contextmanager
-    def saving_slim(self, wrapped: Any, frozen: Collection[str], folder: Path) -> Iterator[None]:
-        # Its own exclusion misses the other names of a tied weight.
-        def without_frozen(state_dict: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-            return {name: value for name, value in state_dict(*args, **kwargs).items() if name not in frozen}
+    def gathering_without(self, wrapped: nn.Module, leave_out: Collection[str]) -> Iterator[None]:
+        """Replace ZeRO-3's gathering of the whole model by one that skips `leave_out`."""
 
-        def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return original(*args, **{**kwargs, "exclude_frozen_parameters": True})
+        # DeepSpeed's own exclusion gathers everything, and drops all that is frozen. So its method is not called.
+        def gather(_original: Callable[..., Any], *_: object, **__: object) -> dict[str, torch.Tensor] | None:
+            return _gather_state_dict(wrapped.module, leave_out)
 
-        with around(wrapped, "module_state_dict", without_frozen), around(wrapped, "save_checkpoint", save):
+        method = "_zero3_consolidated_16bit_state_dict"
+        if not hasattr(wrapped, method):  # the engine is not built yet
+            yield
+            return
+        with around(wrapped, method, gather):
+            yield
+
+    def saving_checkpoint(self, wrapped: nn.Module) -> AbstractContextManager[None]:
+        """Make stage 1 save the frozen weights as stage 2 does."""
+        # Only from stage 2 on does DeepSpeed save the frozen weights where zero_to_fp32 looks for them.
+        if self.stage == 1:
+            return around(wrapped, "_save_checkpoint", partial(_save_as_stage_2, wrapped))
+        return nullcontext()
+
+    @contextmanager
+    def saving_slim(self, wrapped: nn.Module, frozen: Collection[str], folder: Path) -> Iterator[None]:
+        """Keep the frozen weights out of DeepSpeed's shards, and then disable its conversion scripts."""
+
+        def save_without_frozen(save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            kwargs["exclude_frozen_parameters"] = True
+            return save_checkpoint(*args, **kwargs)
+
+        # That exclusion misses the other names of a tied weight.
+        def state_without_frozen(
+            state_dict: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any
+        ) -> dict[str, Any]:
+            state = state_dict(*args, **kwargs)
+            return {name: value for name, value in state.items() if name not in frozen}
+
+        with (
+            around(wrapped, "module_state_dict", state_without_frozen),
+            around(wrapped, "save_checkpoint", save_without_frozen),
+        ):
             yield
         if self.accelerator.is_local_main_process:
-            # zero_to_fp32 would write a model without its frozen weights. It cannot start without `latest`.
-            (folder / "latest").unlink(missing_ok=True)
-            for script in folder.glob("zero_to_*.py"):
-                script.write_text(f"raise SystemExit({_NOTHING_TO_CONSOLIDATE!r})\n")
+            _disable_conversion_scripts(folder)
 
-    def load_slim(self, wrapped: Any, folder: Path, load_as_usual: Callable[[], None]) -> None:
-        tags = (path for path in folder.glob("global_step*") if path.name[-1].isdecimal())
-        tag = max(tags, key=lambda path: (len(path.name), path.name), default=None)
-        if tag is None:
+    def load_slim(self, wrapped: nn.Module, folder: Path, load_as_usual: Callable[[], None]) -> None:
+        """Load DeepSpeed's shards, allowing for the frozen weights that they lack."""
+        step_folder = _latest_step_folder(folder)  # a slim checkpoint has no `latest` file to name it
+        if step_folder is None:
             load_as_usual()
-        elif wrapped.load_checkpoint(str(folder), tag=tag.name, load_module_strict=False)[0] is None:
-            raise FreezeError(f"DeepSpeed could not load {tag}. Resume with as many processes as saved it.")
+            return
+        loaded_path = wrapped.load_checkpoint(str(folder), tag=step_folder.name, load_module_strict=False)[0]
+        if loaded_path is None:
+            raise FreezeError(f"DeepSpeed could not load {step_folder}. Resume with as many processes as saved it.")
+
+
+def _gather_state_dict(model: nn.Module, leave_out: Collection[str]) -> dict[str, torch.Tensor] | None:
+    """Gather a ZeRO-3 model's state dict, but for `leave_out`, onto rank 0's CPU. The other ranks get None."""
+    is_first_rank = ranks.rank() == 0
+    copies: dict[int, torch.Tensor] = {}  # by id, so that a tied weight is gathered once and stays tied
+    state = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in leave_out:
+            continue
+        if id(tensor) not in copies:
+            with gathered(tensor):  # every rank must take part
+                copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if is_first_rank else tensor
+        state[name] = copies[id(tensor)]
+    return state if is_first_rank else None
+
+
+def _save_as_stage_2(wrapped: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `save` while the engine claims to partition gradients, which is how DeepSpeed tests for stage 2."""
+
+    def always_true(_original: Callable[[], bool]) -> bool:
+        return True
+
+    with around(wrapped, "zero_optimization_partition_gradients", always_true):
+        return save(*args, **kwargs)
+
+
+def _disable_conversion_scripts(folder: Path) -> None:
+    """Keep zero_to_fp32 from running on a slim checkpoint, where it would write a model without its frozen weights."""
+    (folder / "latest").unlink(missing_ok=True)  # no copy of the script can start without this file
+    for script in folder.glob("zero_to_*.py"):
+        script.write_text(f"raise SystemExit({_NOTHING_TO_CONSOLIDATE!r})\n")
+
+
+def _latest_step_folder(folder: Path) -> Path | None:
+    """The checkpoint's global_stepN folder with the highest N, if it has any."""
+    step_folders = [path for path in folder.glob("global_step*") if path.name[-1].isdecimal()]
+    # Comparing lengths first puts global_step10 after global_step9.
+    return max(step_folders, key=lambda path: (len(path.name), path.name), default=None)

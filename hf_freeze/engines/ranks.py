@@ -1,7 +1,9 @@
-"""Agreement between ranks. Every function here must be called by all of them, except the first three.
+"""Agreement between ranks: sharing values, and failing together.
 
-Each exchange begins with the same small one, in which a rank says no, yes, or "I have failed". So a rank that fails
-inside `failing_together` can answer whichever exchange the others have reached, and none is left waiting.
+Every rank must call each function here, except `world_size`, `rank` and `on_this_machine`.
+
+Each exchange begins with the same all-reduce of one number, in which a rank says no, yes, or "I have failed". So a rank
+that fails inside `failing_together` can answer whichever exchange the others have reached, and none is left waiting.
 """
 
 import os
@@ -9,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,7 +22,7 @@ from ..text import cause
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
-_NO, _YES, _FAILED = range(3)
+_NO, _YES, _FAILED = range(3)  # the signals of an exchange, of which the highest wins
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,14 @@ class _Failure:
     stops_the_run: bool
 
     @classmethod
-    def of(cls, error: Exception) -> "_Failure":
-        stops_the_run = must_stop_the_run(error)
-        return cls(rank(), str(error) if stops_the_run else cause(error), stops_the_run)
+    def from_error(cls, error: Exception) -> "_Failure":
+        """Describe an exception that was raised on this rank."""
+        if must_stop_the_run(error):
+            return cls(rank(), str(error), stops_the_run=True)
+        return cls(rank(), cause(error), stops_the_run=False)
 
     def as_error(self) -> Exception:
+        """The exception to raise for it on another rank."""
         kind = FreezeError if self.stops_the_run else RuntimeError
         return kind(f"On rank {self.rank}: {self.text}")
 
@@ -43,25 +49,35 @@ class _Failure:
 class _FailedElsewhere(BaseException):
     """Carries another rank's failure out to `failing_together`, past any `except Exception` on the way."""
 
+    def __init__(self, failure: _Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    """The number of ranks, which is 1 outside a distributed run."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 def rank() -> int:
+    """This process's rank, which is 0 outside a distributed run."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
 def on_this_machine() -> int:
+    """The number of ranks on this machine, as torchrun or the deepspeed launcher gives it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size())
 
 
 def on_any(condition: bool) -> bool:
+    """Whether the condition is true on any rank."""
     if world_size() == 1:
         return condition
     signal = _highest_signal(_YES if condition else _NO)
     if signal == _FAILED:
-        raise _FailedElsewhere(_gravest_failure(None))
+        raise _FailedElsewhere(_worst_failure(own=None))
     return signal == _YES
 
 
@@ -71,6 +87,7 @@ def meet() -> None:
 
 
 def gather(value: T) -> list[T]:
+    """The value of every rank, in the order of the ranks."""
     if world_size() == 1:
         return [value]
     meet()
@@ -79,37 +96,43 @@ def gather(value: T) -> list[T]:
 
 def pooled(items: Iterable[T]) -> list[T]:
     """The items of all ranks, each once."""
-    return list(dict.fromkeys(item for of_rank in gather(list(items)) for item in of_rank))
+    items_by_rank = gather(list(items))
+    return list(dict.fromkeys(chain.from_iterable(items_by_rank)))
 
 
 def from_first_rank(job: Callable[[], T]) -> T:
-    """Rank 0 does a job of any length, and all get its result."""
-    return cast(T, gather(run_without_timeout(lambda: job() if rank() == 0 else None))[0])
+    """Run a job of any length on rank 0 alone, and return its result on all ranks."""
+
+    def job_on_first_rank() -> T | None:
+        return job() if rank() == 0 else None
+
+    results = gather(run_without_timeout(job_on_first_rank))
+    return cast(T, results[0])
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block raises on one rank, it raises on all."""
+    """Raise on all ranks if the block raises on one."""
     if world_size() == 1:
         yield
         return
     meet()  # so that a failure is never heard inside a block that its rank has not entered
     try:
         yield
-        meet()
-    except _FailedElsewhere as news:
-        raise news.args[0].as_error() from None
+        meet()  # to hear of a failure after the block's last exchange
+    except _FailedElsewhere as elsewhere:
+        raise elsewhere.failure.as_error() from None
     except Exception as error:
-        _highest_signal(_FAILED)
-        gravest = _gravest_failure(_Failure.of(error))
-        if gravest.stops_the_run and not must_stop_the_run(error):
-            raise gravest.as_error() from error
+        _highest_signal(_FAILED)  # answers the exchange that the other ranks are waiting in
+        worst = _worst_failure(own=_Failure.from_error(error))
+        if worst.stops_the_run and not must_stop_the_run(error):
+            raise worst.as_error() from error  # or this rank might go on while another stops
         raise
 
 
 @contextmanager
 def tolerating_together(of: str) -> Iterator[None]:
-    """Around a check: if our code fails in it on any rank, that is one line, and all ranks go on after the block."""
+    """Tolerate a failure of our code in the block on any rank: one line is printed, and all go on after the block."""
     with tolerating_failure(of, is_shared=True), failing_together():
         yield
 
@@ -132,11 +155,13 @@ def run_without_timeout(job: Callable[[], T]) -> T:
         future = pool.submit(job)
         while True:
             wait([future], timeout=_POLL_SECONDS)
-            if not on_any(not future.done()):
+            is_running_anywhere = on_any(not future.done())
+            if not is_running_anywhere:
                 return future.result()
 
 
 def _highest_signal(signal: int) -> int:
+    """Exchange signals with all ranks, and return the highest."""
     device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
     signals = torch.tensor([signal], device=device)
     dist.all_reduce(signals, op=dist.ReduceOp.MAX)
@@ -144,12 +169,16 @@ def _highest_signal(signal: int) -> int:
 
 
 def _all_values(value: T) -> list[T]:
+    """Exchange a picklable value with all ranks, with no exchange of signals first."""
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
 
 
-def _gravest_failure(own: _Failure | None) -> _Failure:
-    """The first failure that stops the run, or else the first."""
+def _worst_failure(own: _Failure | None) -> _Failure:
+    """Exchange failures with all ranks, and return the first that stops the run, or else the first of all."""
     failures = [failure for failure in _all_values(own) if failure is not None]
-    return max(failures, key=lambda failure: failure.stops_the_run)
+    for failure in failures:
+        if failure.stops_the_run:
+            return failure
+    return failures[0]

@@ -10,21 +10,28 @@ from . import ranks
 
 
 def is_zero3(weight: torch.Tensor) -> bool:
+    """Whether DeepSpeed ZeRO-3 has partitioned this weight."""
     return hasattr(weight, "ds_id")
 
 
 def is_dtensor(weight: torch.Tensor) -> bool:
+    """Whether this is a DTensor, as under FSDP2 or tensor parallelism."""
     return hasattr(weight, "device_mesh")
 
 
 def full_shape(weight: torch.Tensor) -> tuple[int, ...]:
+    """The shape of the whole weight, even if this rank has only a part of it."""
     return tuple(weight.ds_shape if is_zero3(weight) else weight.shape)
 
 
 def full_numel(weight: torch.Tensor) -> int:
+    """The number of parameters in the whole weight, before any sharding or quantization."""
     # bitsandbytes packs two 4-bit values into a byte and keeps the real shape beside them.
-    packed_shape = getattr(getattr(weight, "quant_state", None), "shape", None)
-    return math.prod(full_shape(weight) if packed_shape is None else packed_shape)
+    quant_state = getattr(weight, "quant_state", None)
+    unpacked_shape = getattr(quant_state, "shape", None)
+    if unpacked_shape is not None:
+        return math.prod(unpacked_shape)
+    return math.prod(full_shape(weight))
 
 
 def local_part(weight: torch.Tensor) -> torch.Tensor:
@@ -32,17 +39,25 @@ def local_part(weight: torch.Tensor) -> torch.Tensor:
     if is_zero3(weight):
         shard = weight.ds_tensor
         start = shard.ds_numel * dist.get_rank(weight.ds_process_group)
-        return shard.detach().flatten()[: max(0, weight.ds_numel - start)]
-    return (weight.to_local() if is_dtensor(weight) else weight).detach().flatten()
+        numel_from_start = max(0, weight.ds_numel - start)  # anything past the weight's end is padding
+        return shard.detach().flatten()[:numel_from_start]
+    if is_dtensor(weight):
+        weight = weight.to_local()
+    return weight.detach().flatten()
 
 
 def is_sharded_in_order(weight: torch.Tensor) -> bool:
     """Whether the ranks' parts, one after another, are the flat weight. Tensor parallelism may split it otherwise."""
-    return not is_dtensor(weight) or (weight.device_mesh.ndim == 1 and getattr(weight.placements[0], "dim", 0) == 0)
+    if not is_dtensor(weight):
+        return True
+    if weight.device_mesh.ndim != 1:
+        return False
+    sharded_dim = getattr(weight.placements[0], "dim", 0)  # a replicated weight's placement has none
+    return sharded_dim == 0
 
 
 def gathered(weight: torch.Tensor, writable: bool = False) -> AbstractContextManager[None]:
-    """A ZeRO-3 weight in one piece for a while. What rank 0 writes to it is kept if `writable`."""
+    """A context in which a ZeRO-3 weight is whole on every rank. With `writable`, what rank 0 writes to it is kept."""
     if not is_zero3(weight):
         return nullcontext()
     import deepspeed
