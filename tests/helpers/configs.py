@@ -1,5 +1,6 @@
-"""Configs from reported runs."""
+"""Config files from training runs that people have reported."""
 
+# A DeepSpeed config: ZeRO-2 with an offloaded optimizer, a large bucket and DeepSpeed's own scheduler.
 RUN_5 = """{
   "zero_optimization": {
     "stage": 2,

@@ -12,6 +12,8 @@ WIDTH = 32
 
 
 class Block(nn.Module):
+    """A decoder layer of attention alone that returns a tuple. `sequence_dim` is the sequence's axis in its input."""
+
     def __init__(self, sequence_dim):
         super().__init__()
         self.sequence_dim = sequence_dim
@@ -20,13 +22,17 @@ class Block(nn.Module):
         self.dense = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, hidden, use_cache=False):
-        query, key, value = self.query_key_value(self.norm(hidden)).transpose(1, self.sequence_dim).chunk(3, -1)
+        projected = self.query_key_value(self.norm(hidden))
+        batch_first = projected.transpose(1, self.sequence_dim)
+        query, key, value = batch_first.chunk(3, -1)
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.dense(mixed.transpose(1, self.sequence_dim))
         return (hidden, (key, value)) if use_cache else (hidden,)
 
 
 class OldStyle(PreTrainedModel):
+    """A model that switches checkpointing on in the old way, by a flag on its modules."""
+
     supports_gradient_checkpointing = True
 
     def _set_gradient_checkpointing(self, module, value=False):
@@ -37,28 +43,37 @@ class OldStyle(PreTrainedModel):
         pass
 
     def scored(self, logits, labels):
+        """The logits with their next-token loss."""
         loss = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
         return CausalLMOutput(loss=loss, logits=logits)
 
 
 class QwenConfig(PretrainedConfig):
+    """The config of `Qwen`."""
+
     model_type = "qwen_lookalike"
-    num_hidden_layers, hidden_size, vocab_size, tie_word_embeddings = 4, WIDTH, VOCAB, False
+    num_hidden_layers = 4
+    hidden_size = WIDTH
+    vocab_size = VOCAB
+    tie_word_embeddings = False
 
 
 class QwenBody(nn.Module):
+    """Keeps its layers in `h`, zips over them, and checkpoints a closure around each."""
+
     def __init__(self):
         super().__init__()
         self.gradient_checkpointing = False
         self.wte = nn.Embedding(VOCAB, WIDTH)
-        self.h = nn.ModuleList(Block(1) for _ in range(4))
+        self.h = nn.ModuleList(Block(sequence_dim=1) for _ in range(4))
         self.ln_f = nn.LayerNorm(WIDTH)
 
     def forward(self, input_ids, use_cache=True):
         hidden = self.wte(input_ids)
         if self.gradient_checkpointing and self.training:
             use_cache = False
-        for block, _ in zip(self.h, [None] * len(self.h), strict=True):
+        past_key_values = [None] * len(self.h)
+        for block, _ in zip(self.h, past_key_values, strict=True):
             if self.gradient_checkpointing and self.training:
 
                 def bound(module):
@@ -72,6 +87,8 @@ class QwenBody(nn.Module):
 
 
 class Qwen(OldStyle):
+    """A stand-in for first-generation Qwen."""
+
     config_class = QwenConfig
     base_model_prefix = "transformer"
 
@@ -88,20 +105,28 @@ class Qwen(OldStyle):
         return self.lm_head
 
     def forward(self, input_ids, labels):
-        return self.scored(self.lm_head(self.transformer(input_ids)), labels)
+        logits = self.lm_head(self.transformer(input_ids))
+        return self.scored(logits, labels)
 
 
 class GlmConfig(PretrainedConfig):
+    """The config of `ChatGlm`, which has `num_layers` in place of `num_hidden_layers`."""
+
     model_type = "chatglm_lookalike"
-    num_layers, hidden_size, vocab_size, tie_word_embeddings = 4, WIDTH, VOCAB, False
+    num_layers = 4
+    hidden_size = WIDTH
+    vocab_size = VOCAB
+    tie_word_embeddings = False
 
 
 class GlmEncoder(nn.Module):
+    """Fetches its layers by index, and registers its final norm before them."""
+
     def __init__(self):
         super().__init__()
         self.gradient_checkpointing = False
         self.final_layernorm = nn.LayerNorm(WIDTH)
-        self.layers = nn.ModuleList(Block(0) for _ in range(4))
+        self.layers = nn.ModuleList(Block(sequence_dim=0) for _ in range(4))
 
     def _get_layer(self, index):
         return self.layers[index]
@@ -117,6 +142,8 @@ class GlmEncoder(nn.Module):
 
 
 class GlmBody(nn.Module):
+    """Puts the sequence axis first, and owns the output layer."""
+
     def __init__(self):
         super().__init__()
         self.word_embeddings = nn.Embedding(VOCAB, WIDTH)
@@ -128,6 +155,8 @@ class GlmBody(nn.Module):
 
 
 class ChatGlm(OldStyle):
+    """A stand-in for ChatGLM, which has no `get_output_embeddings`."""
+
     config_class = GlmConfig
     base_model_prefix = "transformer"
 
@@ -140,14 +169,17 @@ class ChatGlm(OldStyle):
         return self.transformer.word_embeddings
 
     def forward(self, input_ids, labels):
-        return self.scored(self.transformer.output_layer(self.transformer(input_ids)).transpose(0, 1), labels)
+        sequence_first = self.transformer.output_layer(self.transformer(input_ids))
+        return self.scored(sequence_first.transpose(0, 1), labels)
 
 
 def qwen():
+    """A `Qwen` with seeded weights."""
     torch.manual_seed(0)
     return Qwen(QwenConfig())
 
 
 def chatglm():
+    """A `ChatGlm` with seeded weights."""
     torch.manual_seed(0)
     return ChatGlm(GlmConfig())

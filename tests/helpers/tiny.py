@@ -30,6 +30,7 @@ SIZES = dict(
     bos_token_id=1,
     eos_token_id=2,
 )
+# What some model types need besides SIZES, to be tiny and free of dropout.
 EXTRAS = {
     "mixtral": dict(num_local_experts=4),
     "qwen2_moe": dict(
@@ -50,23 +51,27 @@ if GPU:
 
 
 def config(kind="llama", **changes):
+    """The config of a tiny model of this model type."""
     return AutoConfig.for_model(kind, **{**SIZES, **EXTRAS.get(kind, {}), **changes})
 
 
 def model(kind="llama", seed=0, **changes):
+    """A tiny causal language model with seeded weights. The global random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return with_one_kernel(AutoModelForCausalLM.from_config(config(kind, **changes)))
 
 
 def with_one_kernel(subject):
-    """On CUDA, a pass with no graph, such as a reentrant checkpoint's first, has another kernel for a few tokens."""
+    """On CUDA, make fused experts use the same kernel in every pass, so that runs compare bit for bit."""
+    # By default a pass with no graph, such as a reentrant checkpoint's first, has another kernel for a few tokens.
     if GPU and V5 and any(name.endswith("experts.down_proj") for name, _ in subject.named_parameters()):
         subject.set_experts_implementation("grouped_mm")
     return subject
 
 
 def with_lora(base, targets=("q_proj", "v_proj"), **settings):
+    """Wrap a model in seeded LoRA adapters of rank 4. They start random, so that they change its output."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(1)
@@ -74,12 +79,15 @@ def with_lora(base, targets=("q_proj", "v_proj"), **settings):
 
 
 def samples(count=16, length=10, seed=0):
+    """Seeded random samples of one length, with labels and no special tokens."""
     ids = torch.randint(3, VOCAB - 2, (count, length), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row, "labels": row} for row in ids]
 
 
 def arguments(folder="out", kind=TrainingArguments, **changes):
+    """Quiet TrainingArguments for three steps, which log every loss and save nothing."""
     if "RANK" not in os.environ:
+        # Forget what the last Trainer in this process has left in accelerate's global state.
         AcceleratorState._reset_state(reset_partial_state=True)
         for name in ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_USE_CPU"):
             os.environ.pop(name, None)
@@ -99,27 +107,35 @@ def arguments(folder="out", kind=TrainingArguments, **changes):
 
 
 def checkpointing(mode):
+    """Arguments for activation checkpointing. A mode other than "off", "default" or "reentrant" is non-reentrant."""
     if mode == "off":
         return {}
-    name = (
-        "activation_checkpointing"
-        if hasattr(TrainingArguments, "activation_checkpointing")
-        else "gradient_checkpointing"
-    )
-    return {name: True, f"{name}_kwargs": None if mode == "default" else {"use_reentrant": mode == "reentrant"}}
+    name = "gradient_checkpointing"
+    if hasattr(TrainingArguments, "activation_checkpointing"):
+        name = "activation_checkpointing"
+    options = None
+    if mode != "default":
+        options = {"use_reentrant": mode == "reentrant"}
+    return {name: True, f"{name}_kwargs": options}
 
 
 def without_kv_cache(subject, changes):
-    """Checkpointing and transformers 5 switch it off, and on some processors it changes attention's last bits."""
-    for module in () if V5 or changes.get("gradient_checkpointing") else subject.modules():
-        if getattr(getattr(module, "config", None), "use_cache", False):
-            module.config.use_cache = False
+    """Switch the model's KV cache off, since on some processors it changes attention's last bits."""
+    if V5 or changes.get("gradient_checkpointing"):  # both switch it off by themselves
+        return subject
+    for module in subject.modules():
+        module_config = getattr(module, "config", None)
+        if getattr(module_config, "use_cache", False):
+            module_config.use_cache = False
     return subject
 
 
 def trainer(subject, *callbacks, data=None, eval_data=None, collator=None, kind=Trainer, kv_cache=False, **changes):
+    """A Trainer of class `kind` for the model. `changes` go to `arguments`."""
+    if not kv_cache:
+        without_kv_cache(subject, changes)
     return kind(
-        subject if kv_cache else without_kv_cache(subject, changes),
+        subject,
         arguments(**changes),
         data_collator=collator,
         train_dataset=samples() if data is None else data,
@@ -129,15 +145,16 @@ def trainer(subject, *callbacks, data=None, eval_data=None, collator=None, kind=
 
 
 def train(subject, *callbacks, resume=None, **changes):
+    """Train the model with `trainer`, and return the Trainer."""
     run = trainer(subject, *callbacks, **changes)
     run.train(resume_from_checkpoint=resume)
     return run
 
 
 def by_hand(subject, *prefixes):
-    """The reference freeze: requires_grad by name, and nothing else."""
+    """Freeze the weights whose names have one of these dotted parts, by requires_grad alone: the reference freeze."""
     for prefix in prefixes:
-        chosen = [w for name, w in subject.named_parameters() if f".{prefix}." in f".{name}."]
+        chosen = [weight for name, weight in subject.named_parameters() if f".{prefix}." in f".{name}."]
         assert chosen, prefix
         for weight in chosen:
             weight.requires_grad_(False)
@@ -145,29 +162,42 @@ def by_hand(subject, *prefixes):
 
 
 def llama_prefix(n=2):
+    """The names, for `by_hand`, of a Llama's embeddings and first `n` layers."""
     return ("embed_tokens", *(f"layers.{index}" for index in range(n)))
 
 
 def losses(run, key="loss"):
+    """The values that a Trainer has logged under `key`."""
     return [entry[key] for entry in run.state.log_history if key in entry]
 
 
 def weights(subject):
-    return {name.replace("_orig_mod.", ""): w.detach().to("cpu", copy=True) for name, w in subject.named_parameters()}
+    """CPU copies of a model's weights, by their names without torch.compile's prefix."""
+    copies = {}
+    for name, weight in subject.named_parameters():
+        copies[name.replace("_orig_mod.", "")] = weight.detach().to("cpu", copy=True)
+    return copies
 
 
 def assert_same_weights(actual, expected, tolerance=0.0):
-    actual, expected = (weights(side) if isinstance(side, torch.nn.Module) else side for side in (actual, expected))
+    """Assert that two models, or two results of `weights`, are equal within an absolute tolerance."""
+    if isinstance(actual, torch.nn.Module):
+        actual = weights(actual)
+    if isinstance(expected, torch.nn.Module):
+        expected = weights(expected)
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
 def assert_same_run(actual, expected, tolerance=0.0):
+    """Assert that two Trainers logged the same losses and ended with the same weights."""
     assert losses(actual)
-    torch.testing.assert_close(losses(actual), losses(expected), rtol=0, atol=tolerance and max(tolerance, 1.1e-4))
+    loss_tolerance = max(tolerance, 1.1e-4) if tolerance else 0.0  # Trainer may round a logged loss to four places
+    torch.testing.assert_close(losses(actual), losses(expected), rtol=0, atol=loss_tolerance)
     assert_same_weights(actual.model, expected.model, tolerance)
 
 
 def codes(findings):
+    """The set of the findings' codes."""
     return {finding.code for finding in findings}
 
 
@@ -192,30 +222,37 @@ def on(event, action, step=None):
 
 
 def command(*words, program=("-m", "hf_freeze"), timeout=300, **settings):
+    """Run `hf-freeze`, or Python with the arguments in `program`, in a child process, and capture its output."""
     line = [sys.executable, *program, *map(str, words)]
     return subprocess.run(line, capture_output=True, text=True, timeout=timeout, **settings)
 
 
 def byte_tokenizer():
-    """A real fast tokenizer that needs no download."""
+    """A real fast tokenizer with one token for each character, which needs no download."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     letters = ["<pad>", "<s>", "</s>", *map(chr, range(32, 32 + VOCAB - 5))]
-    backend = Tokenizer(models.WordLevel({letter: index for index, letter in enumerate(letters)}, unk_token=" "))
+    vocabulary = {letter: index for index, letter in enumerate(letters)}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token=" "))
     backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
-    special = dict(
-        pad_token="<pad>", bos_token="<s>", eos_token="</s>", model_input_names=["input_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        model_input_names=["input_ids", "attention_mask"],
     )
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
 
 
 def saved_model(folder="base", kind="llama", **changes):
+    """Save a tiny model and its tokenizer, and return the folder's absolute path."""
     model(kind, **changes).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return Path(folder).resolve()
 
 
 def from_hub(name):
+    """Download a model and return its folder, or skip the test if that fails."""
     import pytest
     from huggingface_hub import snapshot_download
 

@@ -41,12 +41,14 @@ multiprocessing.set_forkserver_preload(["helpers.preloaded"])
 
 
 def fork(target, *args):
+    """Start `target(*args)` in a new process, and return the process."""
     process = _context.Process(target=target, args=args)
     process.start()
     return process
 
 
 def free_port():
+    """A TCP port on this machine that is not in use."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -60,24 +62,34 @@ def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
         pytest.skip("FSDP2 needs a GPU on this torch")
     with tempfile.TemporaryDirectory() as folder:
         shared = (free_port(), os.getcwd(), folder, collective_timeout, case, args, kwargs)
-        processes = [fork(_rank, rank, *shared) for rank in range(2)]
-        deadline = time.monotonic() + timeout
-        while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
+        processes = [fork(_run_rank, rank, *shared) for rank in range(2)]
+        _wait_for(processes, timeout)
         statuses = [process.exitcode for process in processes]
         for process in processes:
             process.kill()
             process.join()
         logs = "\n".join(path.read_text()[-3000:] for path in sorted(Path(folder).glob("*.log")))
+        # Raise a rank's missing module here, as if this process had imported it. The group is the module's name.
         if missing := re.search(r"ModuleNotFoundError: No module named '(\w+)'", logs):
             raise ModuleNotFoundError(name=missing[1])
         assert statuses == [0, 0], f"exit statuses {statuses} (None: still running)\n{logs}"
         return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(2)]
 
 
-def _rank(rank, port, directory, folder, collective_timeout, case, args, kwargs):
+def _wait_for(processes, timeout):
+    """Wait until all the processes have ended, one has failed, or the time is up."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() <= deadline:
+        statuses = [process.exitcode for process in processes]
+        all_ended = None not in statuses
+        one_failed = any(statuses)
+        if all_ended or one_failed:
+            return
+        time.sleep(0.05)
+
+
+def _run_rank(rank, port, directory, folder, collective_timeout, case, args, kwargs):
+    """The body of one rank's process: run `case`, and leave its output and its result in `folder`."""
     os.chdir(directory)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", WORLD_SIZE="2")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2", LOG=f"{folder}/{rank}.log")
@@ -108,22 +120,23 @@ def printed():
 
 
 def zero_config(stage, offload=False, own_adam=False, gather=True, **_):
+    """A DeepSpeed config with small buckets, under which ZeRO-3 keeps no weight gathered."""
     zero = {"stage": stage, "reduce_bucket_size": 2000, "allgather_bucket_size": 2000}
     if stage == 3:
         zero |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}
         zero |= {"stage3_max_reuse_distance": 0, "stage3_gather_16bit_weights_on_model_save": gather}
     if offload:
-        zero |= {name: {"device": "cpu", "pin_memory": False} for name in ("offload_optimizer", "offload_param")}
-    automatic = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+        zero["offload_param"] = {"device": "cpu", "pin_memory": False}
     config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "zero_force_ds_cpu_optimizer": False}
     if own_adam:
         config["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}}
-    return config | dict.fromkeys(automatic, "auto")
+    return config | {
+        "train_batch_size": "auto",
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+    }
 
 
 def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, kind=tiny.Trainer, **changes):
@@ -132,6 +145,7 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
     from accelerate.state import AcceleratorState
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+    # Forget the engine of the last Trainer in this process.
     AcceleratorState._reset_state(reset_partial_state=True)
     unset_hf_deepspeed_config()
     settings = ENGINES[engine]
@@ -149,6 +163,7 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
     if "stage" in settings:
         deepspeed.init_distributed(BACKEND)
     if "fsdp" in settings:
+        # accelerate would not choose FSDP for ranks on a CPU.
         arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
         if not tiny.V5:
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = "true" if version == 2 else "FULL_SHARD"
@@ -159,7 +174,7 @@ def trainer(engine, load, *callbacks, data=None, fsdp_config=None, gather=True, 
 
 
 def assert_engine(run, engine):
-    """Each of these falls back on DDP, or on unrelated processes, without a word."""
+    """Assert that the run used the named engine. Each can fall back silently on DDP, or on unrelated processes."""
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
     from torch.nn.parallel import DistributedDataParallel
 
@@ -174,59 +189,93 @@ def assert_engine(run, engine):
 
 
 def whole_weights(run):
+    """CPU copies of the Trainer's weights by their plain names, gathered from both ranks."""
     from torch.distributed.fsdp import FullyShardedDataParallel
-
-    def copies():
-        named = ((plain_name(name), w) for name, w in run.model.named_parameters())
-        whole = ((name, w.full_tensor() if hasattr(w, "full_tensor") else w) for name, w in named)
-        return {name: weight.detach().to("cpu", copy=True) for name, weight in whole}
 
     if isinstance(run.model, FullyShardedDataParallel):
         with FullyShardedDataParallel.summon_full_params(run.model, writeback=False):
-            return copies()
+            return _cpu_copies(run.model)
     for module in run.model.modules():
-        getattr(module, "reshard", lambda: None)()
+        if hasattr(module, "reshard"):  # an FSDP2 unit, which an evaluation may have left gathered
+            module.reshard()
     if not run.is_deepspeed_enabled:
-        return copies()
+        return _cpu_copies(run.model)
     with importlib.import_module("deepspeed").zero.GatheredParameters(list(run.model.parameters())):
-        return copies()
+        return _cpu_copies(run.model)
+
+
+def _cpu_copies(model):
+    copies = {}
+    for name, weight in model.named_parameters():
+        whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+        copies[plain_name(name)] = whole.detach().to("cpu", copy=True)
+    return copies
 
 
 def held(run):
     """This rank's tensors by kind, read from the engine itself. Gradients are there only before the step."""
-
-    def local(tensors):
-        return [t.to_local() if hasattr(t, "to_local") else t for t in tensors if t is not None]
-
     weights = list(run.model.parameters())
     optimizer = run.model_wrapped.optimizer if run.is_deepspeed_enabled else run.optimizer
-    inner = optimizer.optimizer
-    kinds = {"adam": local(state[key] for state in inner.state.values() for key in state if key.startswith("exp_avg"))}
-    kinds["weights"] = local(getattr(weight, "ds_tensor", weight) for weight in weights)
+    kinds = {
+        "adam": _local_parts(_adam_moments(optimizer.optimizer)),
+        "weights": _local_parts(getattr(weight, "ds_tensor", weight) for weight in weights),
+    }
     if not run.is_deepspeed_enabled:
-        return kinds | {"gradients": local(weight.grad for weight in weights)}
-    if run.model_wrapped.zero_optimization_stage() < 3:
-        return kinds | {"masters": list(optimizer.single_partition_of_fp32_groups)}
-    gradients = getattr(optimizer, "grad_partitions_flat_buffers", None) or [optimizer.grad_partitions_flat_buffer]
-    gradients = list(gradients.values()) if isinstance(gradients, dict) else list(gradients)
-    return kinds | {"masters": list(optimizer.fp32_partitioned_groups_flat), "gradients": gradients}
+        kinds["gradients"] = _local_parts(weight.grad for weight in weights)
+    elif run.model_wrapped.zero_optimization_stage() < 3:
+        kinds["masters"] = list(optimizer.single_partition_of_fp32_groups)
+    else:
+        kinds["masters"] = list(optimizer.fp32_partitioned_groups_flat)
+        kinds["gradients"] = _zero3_gradient_buffers(optimizer)
+    return kinds
+
+
+def _local_parts(tensors):
+    """This rank's part of each tensor that is not None."""
+    parts = []
+    for tensor in tensors:
+        if hasattr(tensor, "to_local"):
+            parts.append(tensor.to_local())
+        elif tensor is not None:
+            parts.append(tensor)
+    return parts
+
+
+def _adam_moments(optimizer):
+    for state in optimizer.state.values():
+        for key, tensor in state.items():
+            if key.startswith("exp_avg"):
+                yield tensor
+
+
+def _zero3_gradient_buffers(optimizer):
+    """ZeRO-3's flat gradient buffers. By its release, DeepSpeed has one, a list or a dict of them."""
+    buffers = getattr(optimizer, "grad_partitions_flat_buffers", None)
+    if not buffers:
+        return [optimizer.grad_partitions_flat_buffer]
+    if isinstance(buffers, dict):
+        return list(buffers.values())
+    return list(buffers)
 
 
 SHARDED = {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
 
 
 def load_base():
+    """Load the model that `tiny.saved_model` has put in the folder "base"."""
     return AutoModelForCausalLM.from_pretrained("base")
 
 
 def observe(engine, load, *callbacks, resume=None, **changes):
+    """Train on the named engine. Return the weights, the losses, the peak elements of each kind, and the output."""
     sizes = {}
 
-    def count(**_):
+    def record_sizes(**_):
         for kind, tensors in held(run).items():
-            sizes[kind] = max(sizes.get(kind, 0), sum(tensor.numel() for tensor in tensors))
+            numel = sum(tensor.numel() for tensor in tensors)
+            sizes[kind] = max(sizes.get(kind, 0), numel)
 
-    watchers = (tiny.on("pre_optimizer_step", count), tiny.on("optimizer_step", count))
+    watchers = (tiny.on("pre_optimizer_step", record_sizes), tiny.on("optimizer_step", record_sizes))
     run = trainer(engine, load, *callbacks, *watchers, **changes)
     run.train(resume_from_checkpoint=resume)
     assert_engine(run, engine)
@@ -235,8 +284,10 @@ def observe(engine, load, *callbacks, resume=None, **changes):
 
 
 def broken_and_unbroken(engine, changes, **freezing):
+    """Observe a run of four steps, and the same run stopped at step 2 and resumed. Return (unbroken, resumed)."""
     settings = dict(max_steps=4, save_strategy="steps", save_steps=2, **tiny.checkpointing("default"), **changes)
     unbroken = observe(engine, load_base, FreezeTopN(2, **freezing), folder="unbroken", **settings)
     stop = tiny.on("save", lambda control, **_: setattr(control, "should_training_stop", True))
     observe(engine, load_base, FreezeTopN(2, **freezing), stop, **settings)
-    return unbroken, observe(engine, load_base, FreezeTopN(2, **freezing), resume=True, **settings)
+    resumed = observe(engine, load_base, FreezeTopN(2, **freezing), resume=True, **settings)
+    return unbroken, resumed
