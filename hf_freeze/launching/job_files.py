@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import cast
 
 from ..config.files import MAX_BYTES, read_config, read_text
 from ..config.flags import FLAGS, misspelt_flag
@@ -97,7 +98,7 @@ def _yaml_without_our_keys(path: Path) -> str:
     import yaml
 
     try:
-        root = yaml.compose(read_text(path)[0], yaml.SafeLoader)
+        root = cast(yaml.MappingNode, yaml.compose(read_text(path)[0], yaml.SafeLoader))
     except yaml.YAMLError as error:
         raise FreezeError(f"{path} is not valid YAML: {error}") from error
     yaml.SafeLoader("").flatten_mapping(root)  # brings in the keys that `<<:` names, before the file's own
