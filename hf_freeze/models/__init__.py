@@ -1,1 +1,1 @@
-"""What the jobs share about torch and transformers models, whatever the engine."""
+"""Helpers for torch, transformers and PEFT models that do not depend on the training engine."""

@@ -1,43 +1,69 @@
-"""All that this package knows of PEFT: its names, its files and its switches."""
+"""All that this package knows of PEFT: its parameter names, its saved files and its layers."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..findings import FreezeError
 from ..text import cause
 from ..versions import require_extra
 from .patching import replaced
 
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
+    from torch import nn
+
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
 
+# What a PeftModel puts before the base model's own names.
+_PEFT_PREFIX = "base_model.model."
+# ".default" or ".modules_to_save.default" as whole parts of a name. "default" is the adapter's name.
+_DEFAULT_ADAPTER_PART = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
+# A saved LoRA matrix, such as "...q_proj.lora_A.weight".
+_LORA_MATRIX_KEY = re.compile(r"(?P<stem>.*\.lora_)(?P<half>[AB])\.weight")
 
-def has_adapters(model: Any) -> bool:
+
+def has_adapters(model: object) -> bool:
+    """Whether the model has PEFT adapters, added by PEFT or by transformers."""
     return bool(getattr(model, "peft_config", None))
 
 
-def belongs_to_adapter(model: Any, name: str) -> bool:
-    """An adapter's weights have its name in theirs."""
-    return not adapter_configs(model).keys().isdisjoint(name.split("."))
+def adapter_configs(model: object) -> dict[str, "PeftConfig"]:
+    """Return the config of each of the model's adapters, by the adapter's name."""
+    return dict(getattr(model, "peft_config", None) or {})
 
 
-def is_saved_with_adapter(model: Any, name: str) -> bool:
-    saves_biases = any(getattr(config, "bias", "none") != "none" for config in adapter_configs(model).values())
-    return belongs_to_adapter(model, name) or (saves_biases and name.endswith("bias"))
+def belongs_to_adapter(model: "nn.Module", name: str) -> bool:
+    """Whether the named weight is an adapter's, which shows in the adapter's name being one part of it."""
+    adapter_names = adapter_configs(model)
+    return any(part in adapter_names for part in name.split("."))
+
+
+def is_saved_with_adapter(model: "nn.Module", name: str) -> bool:
+    """Whether the named weight goes into the adapter's file: its own weights, and biases if its config says so."""
+    if belongs_to_adapter(model, name):
+        return True
+    configs = adapter_configs(model).values()
+    saves_biases = any(getattr(config, "bias", "none") != "none" for config in configs)
+    return saves_biases and name.endswith("bias")
 
 
 def loads_as_nothing(key: str) -> bool:
-    """PEFT passes over such a key of an adapter's file without a word."""
+    """Whether PEFT would silently ignore this key when it loads an adapter's file."""
     if "." not in key:
         return False  # a soft prompt
-    return not key.startswith("base_model.") or key.startswith("base_model.model." * 2)
+    lacks_prefix = not key.startswith("base_model.")
+    has_prefix_twice = key.startswith(_PEFT_PREFIX + _PEFT_PREFIX)
+    return lacks_prefix or has_prefix_twice
 
 
 def told_to_train(paths: Iterable[str]) -> list[str]:
-    """The modules that the user named in modules_to_save, or gave trainable tokens."""
-    return [path.rpartition(".")[0] for path in paths if path.endswith((".original_module", ".token_adapter"))]
+    """Return the paths of the modules that the user named in modules_to_save, or gave trainable tokens."""
+    # PEFT replaces each such module by a wrapper that has one of these children.
+    wrapper_children = (".original_module", ".token_adapter")
+    return [path.rpartition(".")[0] for path in paths if path.endswith(wrapper_children)]
 
 
 def is_read_by_save(name: str) -> bool:
@@ -46,84 +72,105 @@ def is_read_by_save(name: str) -> bool:
 
 
 def names_by_saved_key(names: Iterable[str]) -> dict[str, str]:
-    """PEFT leaves the adapter's own name out of the keys that it saves."""
-    keys = ((re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name), name) for name in names)
-    return {prefix + key: name for key, name in keys if key != name for prefix in ("", "base_model.model.")}
+    """Map each key under which PEFT may save an adapter's weight to that weight's name in the model."""
+    names_by_key = {}
+    for name in names:
+        # PEFT leaves the adapter's own name out of the keys that it saves.
+        key = _DEFAULT_ADAPTER_PART.sub("", name)
+        if key != name:
+            names_by_key[key] = name
+            names_by_key[_PEFT_PREFIX + key] = name
+    return names_by_key
 
 
 def base_model_name(name: str) -> str:
-    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    """Return the name that a base weight had before PEFT wrapped the model."""
+    return name.removeprefix(_PEFT_PREFIX).replace(".base_layer.", ".")
 
 
 def other_lora_half(key: str) -> str | None:
-    match = re.fullmatch(r"(.*\.lora_)([AB])\.weight", key)
-    return match and f"{match[1]}{'B' if match[2] == 'A' else 'A'}.weight"
+    """Return the key of the lora_B matrix for a lora_A key, and the reverse. None for any other key."""
+    match = _LORA_MATRIX_KEY.fullmatch(key)
+    if match is None:
+        return None
+    other_half = "B" if match["half"] == "A" else "A"
+    return f"{match['stem']}{other_half}.weight"
 
 
 def may_start_at_zero(key: str) -> bool:
-    """An adapter starts as no change at all, which takes zeros."""
-    return bool(re.search(r"lora_|adapter|^base_model\.", key)) and ".lora_A." not in key
+    """Whether the key names an adapter's weight that may be initialised to zeros, so that it changes nothing."""
+    if ".lora_A." in key:
+        return False  # starts random; lora_B is the half that starts at zero
+    return "lora_" in key or "adapter" in key or key.startswith("base_model.")
 
 
-def lora_scalings(model: Any) -> list[dict[str, float]]:
-    """LoRA keeps its alpha outside the weights."""
-    return [scaling for m in model.modules() if isinstance(scaling := vars(m).get("scaling"), dict) and scaling]
+def adapter_switches(layers: Iterable["nn.Module"]) -> tuple[bool, list[str] | None] | None:
+    """Return whether adapters are disabled and which are active, read from the first adapter layer; None if none.
+
+    These change in mid-run: DPO runs a model a second time with its adapters off or swapped.
+    """
+    for layer in layers:
+        for module in layer.modules():
+            if hasattr(type(module), "disable_adapters"):
+                return module.disable_adapters, getattr(module, "active_adapters", None)
+    return None
 
 
-def adapter_switches(layers: Iterable[Any]) -> Any:
-    """Which adapters act in these layers now. DPO runs a model a second time with them off or swapped."""
-    parts = (part for block in layers for part in block.modules())
-    layer = next((part for part in parts if hasattr(type(part), "disable_adapters")), None)
-    return layer and (layer.disable_adapters, getattr(layer, "active_adapters", None))
+def merging_layers(model: "nn.Module") -> list["nn.Module"]:
+    """Return the adapter layers, whose merge() adds an adapter into a base weight."""
+    return [module for module in model.modules() if _can_merge(type(module))]
 
 
-def merging_layers(model: Any) -> list[Any]:
-    """Those whose merge() adds an adapter into a base weight."""
-    return [module for module in model.modules() if all(hasattr(type(module), n) for n in ("merge", "get_base_layer"))]
+def _can_merge(module_class: type) -> bool:
+    return hasattr(module_class, "merge") and hasattr(module_class, "get_base_layer")
 
 
-def parametrized_by_adapters(model: Any) -> list[Any]:
-    """The base modules to whose weight LoRA is added, in that weight's dtype, for each call: fused experts."""
+def parametrized_by_adapters(model: "nn.Module") -> list["nn.Module"]:
+    """Return the base modules to whose weight LoRA is added on each call, in that weight's dtype: fused experts."""
     return [layer.get_base_layer() for layer in merging_layers(model) if hasattr(layer, "parameter_name")]
 
 
-def read_by_adapters(model: Any) -> list[Any]:
-    """The base modules whose weight an adapter may read without calling them, as DoRA does. Plain LoRA does not."""
+def read_by_adapters(model: "nn.Module") -> list["nn.Module"]:
+    """Return the base modules whose weight an adapter may read without calling them, as DoRA does."""
+    # Plain LoRA, which only calls its base module, has an empty lora_variant. Other kinds of adapter have none.
     return [layer.get_base_layer() for layer in merging_layers(model) if getattr(layer, "lora_variant", True)]
 
 
 @contextmanager
-def without_input_casts(model: Any) -> Iterator[None]:
-    """Under autocast, adapters on quantized layers take their input as it comes."""
+def without_input_casts(model: "nn.Module") -> Iterator[None]:
+    """Stop adapters from casting their input to their own dtype, as on quantized layers under autocast."""
     with ExitStack() as undo:
         for layer in merging_layers(model):
             undo.enter_context(replaced(layer, "cast_input_dtype_enabled", False))
         yield
 
 
-def adapter_configs(model: Any) -> dict[str, Any]:
-    return dict(getattr(model, "peft_config", None) or {})
+def with_adapters(model: "nn.Module", configs: dict[str, "PeftConfig"], wrapped: bool) -> "nn.Module":
+    """Add adapters to a model on the meta device: in a PeftModel if `wrapped`, or else as transformers adds them."""
+    if not configs:
+        return model  # PEFT need not be installed
+    from peft import get_peft_model
 
-
-def with_adapters(model: Any, configs: dict[str, Any], wrapped: bool) -> Any:
-    """On the meta device: in a PeftModel if `wrapped`, or else as transformers adds them."""
     for index, (name, config) in enumerate(configs.items()):
-        from peft import get_peft_model
-
         config.init_lora_weights = True  # the other ways read the base weights
-        if wrapped and not index:
+        if not wrapped:
+            model.add_adapter(adapter_name=name, adapter_config=config)
+        elif index == 0:
             model = get_peft_model(model, config, name)
         else:
-            model.add_adapter(adapter_name=name, **{"peft_config" if wrapped else "adapter_config": config})
+            model.add_adapter(adapter_name=name, peft_config=config)
     return model
 
 
-def with_lora(model: Any, rank: int, targets: Sequence[str]) -> Any:
+def with_lora(model: "nn.Module", rank: int, targets: Sequence[str]) -> "PeftModel":
+    """Wrap a model in LoRA adapters of this rank. With no `targets`, PEFT picks its default modules."""
     require_extra("peft", "Planning a LoRA run")
     from peft import LoraConfig, get_peft_model
 
-    modules = "all-linear" if list(targets) == ["all-linear"] else list(targets) or None
+    target_modules: list[str] | str | None = list(targets) or None
+    if target_modules == ["all-linear"]:
+        target_modules = "all-linear"  # PEFT knows this keyword only as a bare string
     try:
-        return get_peft_model(model, LoraConfig(r=rank, target_modules=modules))
+        return get_peft_model(model, LoraConfig(r=rank, target_modules=target_modules))
     except ValueError as error:
         raise FreezeError(f"Cannot place the LoRA adapters ({cause(error)}). See --lora_target_modules.") from error

@@ -1,4 +1,4 @@
-"""Files of a model that is not on this machine."""
+"""Readable errors for downloads from the Hugging Face Hub."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from ..text import cause
 
 @contextmanager
 def explaining_hub_errors(repository: str) -> Iterator[None]:
+    """Turn any failure of a download in this block into a FreezeError that says what to do."""
     from huggingface_hub import errors
 
     try:

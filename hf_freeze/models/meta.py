@@ -1,4 +1,4 @@
-"""A model's structure without its weights, from a Hub id, a folder or a config.json."""
+"""Build a model's structure without its weights, from a Hub id, a folder or a config.json."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 import torch
@@ -19,56 +19,77 @@ from ..versions import is_transformers_4
 from .hub import explaining_hub_errors
 from .patching import replaced
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
 MAX_CONFIG_BYTES = 16 * 2**20
+# Tried in this order, for a config that names no class of transformers.
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModel")
 
 
-def load_config(source: str | Path, trust_remote_code: bool = False) -> Any:
+def load_config(source: str | Path, trust_remote_code: bool = False) -> "PretrainedConfig":
+    """Load a model's config from a Hub id, a folder or a config.json."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
     raw = _read_config(str(source))
-    kind = raw.get("model_type")
-    remote = isinstance(raw.get("auto_map"), dict) and "AutoConfig" in raw["auto_map"]
-    known = isinstance(kind, str) and kind in CONFIG_MAPPING
-    if remote and not known and not trust_remote_code:
+    model_type = raw.get("model_type")
+    has_remote_code = isinstance(raw.get("auto_map"), dict) and "AutoConfig" in raw["auto_map"]
+    is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    if not is_known and has_remote_code and not trust_remote_code:
         raise FreezeError(f"{source} needs its own code to be run. If you trust it, pass --trust_remote_code.")
-    if not known and not remote:
+    if not is_known and not has_remote_code:
         raise FreezeError(
-            f"{source} has model_type {kind!r}, which the installed transformers does not know."
-            f"{suggestion(str(kind), CONFIG_MAPPING.keys())} A newer model needs a newer transformers."
+            f"{source} has model_type {model_type!r}, which the installed transformers does not know."
+            f"{suggestion(str(model_type), CONFIG_MAPPING.keys())} A newer model needs a newer transformers."
         )
     try:
         with without_upstream_logs():
-            if remote and trust_remote_code:
-                home = Path(source).parent if Path(source).is_file() else source
-                return AutoConfig.from_pretrained(home, trust_remote_code=True)
-            # A named kernel would be fetched and run, and has no bearing on the structure.
+            if has_remote_code and trust_remote_code:
+                folder_or_id = Path(source).parent if Path(source).is_file() else source
+                return AutoConfig.from_pretrained(folder_or_id, trust_remote_code=True)
+            # A named attention kernel would be fetched and run, and has no bearing on the structure.
             settings = {key: value for key, value in raw.items() if not key.endswith("attn_implementation")}
-            return CONFIG_MAPPING[kind].from_dict(settings)
+            return CONFIG_MAPPING[model_type].from_dict(settings)
     except Exception as error:
-        raise FreezeError(f"The config of {source} is not valid for {kind!r}: {cause(error)}") from error
+        raise FreezeError(f"The config of {source} is not valid for {model_type!r}: {cause(error)}") from error
 
 
-def build_on_meta(config: Any, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """The class that the config names, or else the usual one for training it."""
+def build_on_meta(
+    config: "PretrainedConfig", trust_remote_code: bool = False, dtype: torch.dtype = torch.float32
+) -> nn.Module:
+    """Build a model on the meta device, as the class that the config names or else the usual one for training it."""
     import transformers
 
-    named: Any = getattr(transformers, str((config.architectures or [""])[0]), None)
-    autos = ["AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModel"]
+    class_name = str(config.architectures[0]) if config.architectures else ""
+    named_class: Any = getattr(transformers, class_name, None)
     try:
         with on_meta():
-            if hasattr(named, "_from_config"):
-                model = named._from_config(config, dtype=dtype)
+            if hasattr(named_class, "_from_config"):
+                model = named_class._from_config(config, dtype=dtype)
             else:
-                remote = getattr(config, "auto_map", None) or {} if trust_remote_code else {}
-                auto = next(a for a in autos if a in remote or type(config) in getattr(transformers, a)._model_mapping)
-                model = getattr(transformers, auto).from_config(config, trust_remote_code=bool(remote), dtype=dtype)
+                model = _build_with_auto_class(config, trust_remote_code, dtype)
         model.tie_weights()
     except Exception as error:
         raise FreezeError(f"Cannot build a {config.model_type} model from its config: {cause(error)}") from error
     return model
 
 
+def _build_with_auto_class(config: "PretrainedConfig", trust_remote_code: bool, dtype: torch.dtype) -> nn.Module:
+    """Build the model with the first auto class that supports the config."""
+    import transformers
+
+    remote_classes: dict[str, str] = {}
+    if trust_remote_code:
+        remote_classes = getattr(config, "auto_map", None) or {}
+    for name in _AUTO_CLASSES:
+        auto_class = getattr(transformers, name)
+        if name in remote_classes or type(config) in auto_class._model_mapping:
+            return auto_class.from_config(config, trust_remote_code=bool(remote_classes), dtype=dtype)
+    raise LookupError("no auto class of transformers supports it")
+
+
 def _read_config(source: str) -> dict[str, Any]:
+    """Return the JSON object in a config.json, downloading the file if `source` is not a local path."""
     path = Path(source)
     if path.is_dir():
         path = path / "config.json"
@@ -78,7 +99,7 @@ def _read_config(source: str) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise ValueError("it is larger than the limit of 16 MiB")
-        raw = json.loads(path.read_bytes(), object_hook=_special_float)
+        raw = json.loads(path.read_bytes(), object_hook=_decode_special_float)
     except (OSError, ValueError, RecursionError) as error:
         raise FreezeError(f"Cannot read a model config from {path}: {cause(error)}") from error
     if not isinstance(raw, dict):
@@ -86,21 +107,24 @@ def _read_config(source: str) -> dict[str, Any]:
     return raw
 
 
-def _special_float(entry: dict[str, Any]) -> Any:
-    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
-    return float(str(entry["__float__"])) if set(entry) == {"__float__"} else entry
+def _decode_special_float(entry: dict[str, Any]) -> float | dict[str, Any]:
+    """Turn {"__float__": "Infinity"}, which is how transformers 5 writes infinity, into a float."""
+    if set(entry) == {"__float__"}:
+        return float(str(entry["__float__"]))
+    return entry
 
 
 @contextmanager
 def on_meta() -> Iterator[None]:
-    home = "transformers.modeling_utils" if is_transformers_4() else "transformers.initialization"
-    with apart_from_the_run(), torch.device("meta"), import_module(home).no_init_weights():
+    """Create the modules of this block on the meta device, without initialising their weights."""
+    module_name = "transformers.modeling_utils" if is_transformers_4() else "transformers.initialization"
+    with apart_from_the_run(), torch.device("meta"), import_module(module_name).no_init_weights():
         yield
 
 
 @contextmanager
 def apart_from_the_run() -> Iterator[None]:
-    """For making a second model: it takes none of a run's random numbers, and ZeRO-3 does not partition it."""
+    """Let this block build a second model without using the run's random numbers, and without ZeRO-3 sharding it."""
     from transformers.integrations import deepspeed
 
     with (
@@ -113,7 +137,7 @@ def apart_from_the_run() -> Iterator[None]:
 
 @contextmanager
 def without_upstream_logs() -> Iterator[None]:
-    """Upstream's advice about a model that will never run is only noise."""
+    """Silence logs and warnings in this block: advice about a model that will never run is only noise."""
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -124,10 +148,11 @@ def without_upstream_logs() -> Iterator[None]:
         logging.disable(previous)
 
 
-def attention_of(config: Any) -> str | None:
-    """None for what is not a transformers config."""
+def attention_of(config: object) -> str | None:
+    """Return the config's attention implementation, such as "sdpa". None if it is not a transformers config."""
     return getattr(config, "_attn_implementation", None)
 
 
-def use_eager_attention(config: Any) -> None:
+def use_eager_attention(config: "PretrainedConfig") -> None:
+    """Make the models that have this config use eager attention."""
     config._attn_implementation = "eager"

@@ -1,9 +1,9 @@
-"""What another process needs to build a model's structure again, from the libraries' own code alone."""
+"""A picklable description of a model, from which another process can build its structure on the meta device."""
 
 from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,59 +12,82 @@ from .adapters import adapter_configs, with_adapters
 from .meta import attention_of, on_meta
 from .tree import parameters_by_name, pretrained_models, unwrapped
 
-# The second holds a model's own code, which the user has already chosen to run. Importing any other module could start
-# the user's script a second time.
-_IMPORTABLE = ("transformers.models.", "transformers_modules.")
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+# "transformers_modules" holds a model's remote code, which the user has already chosen to run. Importing any other
+# module could start the user's script a second time.
+_IMPORTABLE_PACKAGES = ("transformers.models.", "transformers_modules.")
+
+
+class _ClassName(NamedTuple):
+    """Where to import a class from."""
+
+    module: str
+    name: str
+
+    def load(self) -> Any:
+        """Import the class."""
+        return getattr(import_module(self.module), self.name)
 
 
 @dataclass(frozen=True)
 class ModelRecipe:
-    model_class: tuple[str, str]
-    config_class: tuple[str, str]
+    """The classes, config and adapters of a model. Building it runs the libraries' code only, never the user's."""
+
+    model_class: _ClassName
+    config_class: _ClassName
     config: dict[str, Any]
     attention: str | None
     dtype: torch.dtype
-    adapters: dict[str, Any]
-    is_wrapped: bool
-    shapes: dict[str, tuple[int, ...]] | None  # what the result must have
+    adapters: dict[str, "PeftConfig"]
+    is_wrapped: bool  # the transformers model is inside another module, such as a PeftModel
+    shapes: dict[str, tuple[int, ...]] | None  # the weights that the built model must have; None skips that check
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelRecipe":
-        path, inner = next(iter(pretrained_models(model).items()), ("", unwrapped(model)))
-        model_class, config = _importable(inner), inner.config
-        settings = {key: value for key, value in config.to_dict().items() if key != "quantization_config"}
-        # Any other kernel cannot be traced, and holds what SDPA does.
-        attention = "eager" if attention_of(config) == "eager" else None
-        shapes = {name: tuple(weight.shape) for name, weight in parameters_by_name(model).items()}
+        """Describe a model by the first transformers model in it."""
+        inner_models = pretrained_models(model) or {"": unwrapped(model)}
+        inner_path, inner = next(iter(inner_models.items()))
+        model_class = _importable_class(inner)
+        settings = dict(inner.config.to_dict())
+        settings.pop("quantization_config", None)
+        # None means the default, SDPA. Other kernels cannot be traced, and keep the same tensors as SDPA does.
+        attention = "eager" if attention_of(inner.config) == "eager" else None
         dtype = next(weight.dtype for weight in inner.parameters() if weight.is_floating_point())
         return cls(
-            model_class,
-            _importable(config),
-            settings,
-            attention,
-            dtype,
-            deepcopy(adapter_configs(model)),
-            bool(path),
-            shapes,
+            model_class=model_class,
+            config_class=_importable_class(inner.config),
+            config=settings,
+            attention=attention,
+            dtype=dtype,
+            adapters=deepcopy(adapter_configs(model)),
+            is_wrapped=bool(inner_path),
+            shapes=_weight_shapes(model),
         )
 
     def build(self) -> nn.Module:
-        model_class, config_class = (
-            getattr(import_module(m), name) for m, name in (self.model_class, self.config_class)
-        )
+        """Build the model, with its adapters, on the meta device."""
+        model_class = self.model_class.load()
+        config_class = self.config_class.load()
         with on_meta():
             config = config_class.from_dict(self.config)
             model = model_class._from_config(config, dtype=self.dtype, attn_implementation=self.attention)
         model.tie_weights()
         with on_meta():
             model = with_adapters(model, self.adapters, self.is_wrapped)
-        if self.shapes not in (None, {name: tuple(w.shape) for name, w in parameters_by_name(model).items()}):
+        if self.shapes is not None and self.shapes != _weight_shapes(model):
             raise ValueError("the model is not the one that its config describes")
         return model
 
 
-def _importable(instance: Any) -> tuple[str, str]:
-    for kind in type(instance).__mro__:
-        if kind.__module__.startswith(_IMPORTABLE):
-            return kind.__module__, kind.__name__
+def _weight_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in parameters_by_name(model).items()}
+
+
+def _importable_class(instance: object) -> _ClassName:
+    """Name the object's class, or its nearest base class that is safe to import."""
+    for base in type(instance).__mro__:
+        if base.__module__.startswith(_IMPORTABLE_PACKAGES):
+            return _ClassName(base.__module__, base.__name__)
     raise TypeError(f"{type(instance).__name__} is not a class of transformers")
