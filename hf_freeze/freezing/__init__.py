@@ -1,1 +1,1 @@
-"""Choosing what to freeze, freezing it, and making it cost nothing."""
+"""Choose which weights to freeze, freeze them, and keep the backward pass out of the frozen layers."""

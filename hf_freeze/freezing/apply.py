@@ -1,4 +1,4 @@
-"""Acting on a selection: the freeze itself, for Trainer and for a hand-written loop."""
+"""Freeze the weights of a selection, for Trainer and for a hand-written training loop."""
 
 from dataclasses import dataclass, field
 
@@ -11,14 +11,16 @@ from ..engines.base import ModelParts
 from ..engines.deepspeed import mark_leaves
 from ..findings import Finding, tell
 from ..models.adapters import has_adapters
-from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name
+from ..models.tree import is_within, modules_by_path, parameters_by_name, parent_path
 from ..text import some, spans
 from .backward import BackwardStop
 from .experts import find_expert_blocks
 from .new_tokens import frozen_new_tokens
 from .report import describe
 from .selection import Selection, select
+from .stack import Stack
 
+# Used as a set: the weights that this package froze, as opposed to the user.
 _frozen_by_us = WeakTensorKeyDictionary()
 
 
@@ -55,6 +57,7 @@ def freeze(
     freeze_weights(model, selection)
     mark_leaves(_expert_modules(model, selection))
     tell(describe(model, selection), *frozen_new_tokens(model, selection), *earlier_freeze(model, selection))
+    backward_stop = BackwardStop(model, selection.stack) if selection.frozen else None
     return FreezeResult(
         layers=selection.frozen_layers,
         layers_path=selection.stack.path,
@@ -62,50 +65,72 @@ def freeze(
         parameter_names=selection.frozen,
         frozen_parameters=selection.frozen_parameters,
         trainable_parameters=selection.trainable_parameters,
-        _stop=BackwardStop(model, selection.stack) if selection.frozen else None,
+        _stop=backward_stop,
     )
 
 
 def freeze_weights(model: nn.Module, selection: Selection) -> None:
+    """Switch off `requires_grad` and drop the gradient of each frozen weight. Nothing is ever unfrozen."""
     weights = parameters_by_name(model)
     for name in selection.frozen:
-        if weights[name].requires_grad:
-            _frozen_by_us[weights[name]] = True
-        weights[name].requires_grad_(False)
-        weights[name].grad = None
+        weight = weights[name]
+        if weight.requires_grad:
+            _frozen_by_us[weight] = True
+        weight.requires_grad_(False)
+        weight.grad = None
     for name in selection.trainable:
         _frozen_by_us.pop(weights[name], None)
 
 
 def earlier_freeze(model: nn.Module, selection: Selection) -> list[Finding]:
-    """A notebook cell that is run again asks for less, of a model that the first run has frozen."""
-    weights, stack = parameters_by_name(model), selection.stack
-    left = [
-        name
-        for name in set(selection.frozen) - set(selection.requested)
-        if name in weights and weights[name] in _frozen_by_us
-    ]
-    layers = [
-        i for i, paths in enumerate(stack.layers) if any(is_within(name, path) for name in left for path in paths)
-    ]
-    others = sorted({lineage(name)[-1] for name in left if not is_within(name, stack.path)})
-    what = " and ".join(filter(None, [f"layers {spans(layers)}" * bool(layers), some(others)]))
+    """Warn of weights that an earlier request froze, and that stay frozen though this one does not name them.
+
+    That happens when a notebook cell is run again with a smaller `n`.
+    """
+    weights = parameters_by_name(model)
+    not_requested = set(selection.frozen) - set(selection.requested)
+    left_frozen = [name for name in not_requested if name in weights and weights[name] in _frozen_by_us]
+    if not left_frozen:
+        return []
+    places = _describe_places(left_frozen, selection.stack)
+    message = f"An earlier request froze {places} on this model. This one does not name them, and they stay frozen."
     undo = "model.set_adapter(model.active_adapter)" if has_adapters(model) else "model.requires_grad_(True)"
-    message = f"An earlier request froze {what} on this model. This one does not name them, and they stay frozen."
-    return [Finding("still-frozen", "warning", message, f"To train them, call {undo} first.")] if left else []
+    return [Finding("still-frozen", "warning", message, f"To train them, call {undo} first.")]
+
+
+def _describe_places(names: list[str], stack: Stack) -> str:
+    """Say where these weights are, such as "layers 2-3 and model.embed_tokens"."""
+    layers = []
+    for index in range(stack.depth):
+        if any(stack.is_in_layer(name, index) for name in names):
+            layers.append(index)
+    other_modules = {parent_path(name) for name in names if not is_within(name, stack.path)}
+    listed_modules = some(sorted(other_modules))
+
+    places = []
+    if layers:
+        places.append(f"layers {spans(layers)}")
+    if listed_modules:
+        places.append(listed_modules)
+    return " and ".join(places)
 
 
 def stack_layers(model: nn.Module, selection: Selection) -> list[nn.Module]:
-    return list(modules_by_path(model)[selection.stack.path].children())
+    """Return the modules in the model's list of layers."""
+    layer_list = modules_by_path(model)[selection.stack.path]
+    return list(layer_list.children())
 
 
 def model_parts(model: nn.Module, selection: Selection) -> ModelParts:
+    """Return the model with its layers and mixture-of-experts blocks, as an engine needs them."""
     return ModelParts(model, stack_layers(model, selection), _expert_modules(model, selection))
 
 
 def _expert_modules(model: nn.Module, selection: Selection) -> list[nn.Module]:
-    """Never a whole layer: as a ZeRO-3 leaf it can stop training without a word."""
+    """Return the mixture-of-experts blocks that ZeRO-3 should gather as one unit, a "leaf"."""
     modules = modules_by_path(model)
-    layers = {path for paths in selection.stack.layers for path in paths}
-    paths = dict.fromkeys(block.path for block in find_expert_blocks(model, selection.stack))
-    return [modules[path] for path in paths if path not in layers]
+    blocks = find_expert_blocks(model, selection.stack)
+    block_paths = dict.fromkeys(block.path for block in blocks)  # each once, in order
+    # Never a whole layer: as a ZeRO-3 leaf it can silently stop training.
+    layer_paths = set(selection.stack.layer_paths)
+    return [modules[path] for path in block_paths if path not in layer_paths]

@@ -1,16 +1,16 @@
-"""Proof on the first step: gradients reach what trains, none reach what is frozen, and where backward stopped."""
+"""Check a freeze in the running job: what the engine optimizes, and which weights get gradients on the first step."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ..engines import ranks
 from ..engines.base import Engine, ModelParts
 from ..engines.tensors import full_numel
 from ..findings import Finding
-from ..models.tree import hidden_state, is_within, modules_by_path, parameters_by_name, tensors_in
+from ..models.tree import hidden_state, modules_by_path, parameters_by_name, tensors_in
 from ..text import cause, count, some, spans
 from .backward import leaves_behind
 from .experts import ExpertBlock
@@ -19,33 +19,35 @@ from .selection import Selection
 
 
 def audit_engine(
-    engine: Engine, wrapped: nn.Module, optimizer: Any, parts: ModelParts, selection: Selection
+    engine: Engine, wrapped: nn.Module, optimizer: torch.optim.Optimizer, parts: ModelParts, selection: Selection
 ) -> list[Finding]:
-    """What the built engine really keeps state for."""
+    """Check that the built engine keeps optimizer state for all trainable weights, and for no frozen one."""
     try:
-        held = {id(weight) for weight in engine.optimized(wrapped, optimizer)}
+        optimized_ids = {id(weight) for weight in engine.optimized(wrapped, optimizer)}
         weights = parameters_by_name(parts.model)
-        inside = {name for name, weight in weights.items() if id(weight) in held}
-        if not inside:
+        optimized = {name for name, weight in weights.items() if id(weight) in optimized_ids}
+        if not optimized:
             raise LookupError("none of its tensors is a parameter of the model")
-        findings = engine.inspect(wrapped, parts) if selection.frozen else []
+        engine_findings = engine.inspect(wrapped, parts) if selection.frozen else []
     except Exception as error:
         message = f"The audit of {engine.name} could not run ({cause(error)}), so the saving is not confirmed."
         fix = "Please report it with the output of hf-freeze --version."
         return [Finding("audit-skipped", "warning", message, fix)]
-    frozen = [name for name in selection.requested if name in inside]
+
+    frozen = [name for name in selection.requested if name in optimized]
     if frozen:
         message = (
             f"{engine.name} keeps gradients and optimizer state for {len(frozen)} frozen tensors ({some(frozen)}), so "
             "they save no memory and weight decay may change them. It was built before the freeze, or they were thawed."
         )
         fix = "Build the optimizer from parameters with requires_grad only, and let Trainer wrap the model."
-        return [Finding("frozen-in-engine", "error", message, fix), *findings]
-    left_out = [name for name in selection.trainable if name not in inside and name in weights]
+        return [Finding("frozen-in-engine", "error", message, fix), *engine_findings]
+
+    left_out = [name for name in selection.trainable if name in weights and name not in optimized]
     # FSDP1 shows each rank only its piece of a weight, so sizes come from the selection.
-    n_held = selection.trainable_parameters - sum(full_numel(weights[name]) for name in left_out)
-    message = f"{engine.name} {engine.verb} {count(n_held)} of {count(selection.total_parameters)} parameters"
-    findings.insert(0, Finding("engine", "note", message))
+    n_optimized = selection.trainable_parameters - sum(full_numel(weights[name]) for name in left_out)
+    message = f"{engine.name} {engine.verb} {count(n_optimized)} of {count(selection.total_parameters)} parameters"
+    findings = [Finding("engine", "note", message), *engine_findings]
     if left_out:
         message = f"{len(left_out)} trainable tensors ({some(left_out)}) are not in the optimizer, and will not learn."
         findings.append(Finding("not-optimized", "warning", message, "Add them to it, or freeze them with also."))
@@ -53,103 +55,164 @@ def audit_engine(
 
 
 @dataclass
-class _Seen:
-    """Only ever set, never read, inside a hook: torch.compile then has nothing to recompile for."""
+class _Activity:
+    """What the hooks on one layer or weight saw during the first step.
+
+    A forward hook only sets these flags and never reads them, so torch.compile has nothing to recompile for.
+    """
 
     ran: bool = False
-    in_graph: bool = False
-    reached: bool = False
+    output_requires_grad: bool = False
+    got_gradient: bool = False
 
-    def on_forward(self, _module: nn.Module, _args: Any, output: Any) -> None:
+    def on_forward(self, _module: nn.Module, _args: object, output: object) -> None:
+        """Forward hook: note that the layer ran, and watch for the gradient of its output."""
         self.ran = True
         hidden = hidden_state(output)
         if hidden is not None and hidden.requires_grad:
-            self.in_graph = True
+            self.output_requires_grad = True
             if not torch.compiler.is_compiling():
                 hidden.register_hook(self.on_gradient)
 
     def on_gradient(self, gradient: torch.Tensor | None) -> None:
-        self.reached = self.reached or gradient is not None
+        """Tensor hook: note that a gradient arrived."""
+        if gradient is not None:
+            self.got_gradient = True
+
+    def include(self, other: "_Activity") -> None:
+        """Add what another rank saw."""
+        self.ran |= other.ran
+        self.output_requires_grad |= other.output_requires_grad
+        self.got_gradient |= other.got_gradient
 
 
 class GradientAudit:
-    def __init__(self, model: nn.Module, selection: Selection, experts: list[ExpertBlock]) -> None:
-        self.selection, self.experts = selection, experts
-        self.weights = parameters_by_name(model)
-        modules = modules_by_path(model)
-        self.layers = [_Seen() for _ in selection.stack.layers]
-        self.handles = [
-            modules[path].register_forward_hook(seen.on_forward)
-            for seen, paths in zip(self.layers, selection.stack.layers, strict=True)
-            for path in paths
-        ]
-        self.behind_first_layer: list[int] = []
-        self.handles.append(modules[selection.stack.layers[0][0]].register_forward_pre_hook(self._look_behind))
-        # ZeRO takes a gradient away before it can be seen on the weight; FSDP computes it on a stand-in. So both.
-        self.hooked = {name: _Seen() for name, weight in self.weights.items() if weight.requires_grad}
-        self.handles += [self.weights[name].register_hook(seen.on_gradient) for name, seen in self.hooked.items()]
+    """Watches the first step, to check that gradients reach the trainable layers and no frozen weight."""
 
-    def _look_behind(self, _layer: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and self.selection.n and not self.behind_first_layer:
-            self.behind_first_layer = [id(leaf) for tensor in tensors_in(args) for leaf in leaves_behind(tensor)]
+    def __init__(self, model: nn.Module, selection: Selection, experts: list[ExpertBlock]) -> None:
+        self.selection = selection
+        self.experts = experts
+        self.weights = parameters_by_name(model)
+        self.handles: list[RemovableHandle] = []
+        modules = modules_by_path(model)
+
+        self.layer_activity: list[_Activity] = []
+        for paths in selection.stack.layers:
+            activity = _Activity()
+            self.layer_activity.append(activity)
+            for path in paths:
+                self.handles.append(modules[path].register_forward_hook(activity.on_forward))
+
+        self.input_leaf_ids: list[int] = []  # of the autograd leaves that the first layer's input depends on
+        first_layer = modules[selection.stack.layers[0][0]]
+        self.handles.append(first_layer.register_forward_pre_hook(self._record_input_leaves))
+
+        self.weight_activity: dict[str, _Activity] = {}
+        for name, weight in self.weights.items():
+            if weight.requires_grad:
+                activity = _Activity()
+                self.weight_activity[name] = activity
+                self.handles.append(weight.register_hook(activity.on_gradient))
+
+    def _record_input_leaves(self, _layer: nn.Module, args: tuple[object, ...]) -> None:
+        """Forward pre-hook on the first layer: note what would draw backward through the frozen layers."""
+        if torch.compiler.is_compiling() or not self.selection.n or self.input_leaf_ids:
+            return
+        for tensor in tensors_in(args):
+            self.input_leaf_ids += [id(leaf) for leaf in leaves_behind(tensor)]
 
     def remove(self) -> None:
+        """Remove the audit's hooks."""
         for handle in self.handles:
             handle.remove()
 
     def conclude(self, thawed_on_purpose: set[str]) -> list[Finding]:
-        """All ranks call it, after backward and before the gradients are cleared."""
+        """Remove the hooks, and return the problems found or else a note on where backward stopped.
+
+        All ranks call it, after backward and before the gradients are cleared.
+        """
         self.remove()
-        here = {name for name, seen in self.hooked.items() if seen.reached}
-        here |= {name for name, weight in self.weights.items() if weight.grad is not None}
-        by_rank = ranks.gather((here, self.layers))
-        reached: set[str] = set().union(*(names for names, _ in by_rank))
-        layers = [
-            _Seen(*(any(getattr(seen, flag) for seen in copies) for flag in ("ran", "in_graph", "reached")))
-            for copies in zip(*(seen for _, seen in by_rank), strict=True)
-        ]
-        problems = self._leaks(reached - thawed_on_purpose) + self._starved(reached, layers)
-        return problems or [self._stopping_point(reached, layers)]
+        with_gradient, layers = self._gather_from_ranks()
+        problems = self._check_frozen_weights(with_gradient - thawed_on_purpose)
+        problems += self._check_trainable_layers(with_gradient, layers)
+        if problems:
+            return problems
+        return [self._stopping_point(with_gradient, layers)]
 
-    def _leaks(self, reached: set[str]) -> list[Finding]:
-        leaks = [name for name in self.selection.requested if name in reached]
-        message = f"Gradients reached {len(leaks)} frozen tensors ({some(leaks)}): something has thawed them."
+    def _gather_from_ranks(self) -> tuple[set[str], list[_Activity]]:
+        """Return the names of the weights that got a gradient on any rank, and each layer's activity on any rank."""
+        # Both the hooks and .grad are needed. ZeRO takes a gradient away before it can be seen on the weight, and
+        # FSDP computes it on a stand-in, so that the weight's hook does not run.
+        local_names = {name for name, activity in self.weight_activity.items() if activity.got_gradient}
+        local_names |= {name for name, weight in self.weights.items() if weight.grad is not None}
+
+        with_gradient: set[str] = set()
+        layers = [_Activity() for _ in self.layer_activity]
+        for rank_names, rank_layers in ranks.gather((local_names, self.layer_activity)):
+            with_gradient |= rank_names
+            for layer, rank_layer in zip(layers, rank_layers, strict=True):
+                layer.include(rank_layer)
+        return with_gradient, layers
+
+    def _check_frozen_weights(self, with_gradient: set[str]) -> list[Finding]:
+        """Return an error if a weight that the request froze got a gradient."""
+        thawed = [name for name in self.selection.requested if name in with_gradient]
+        if not thawed:
+            return []
+        message = f"Gradients reached {len(thawed)} frozen tensors ({some(thawed)}): something has thawed them."
         fix = "Remove the code that sets requires_grad, or name those modules in keep."
-        return [Finding("frozen-gradient", "error", message, fix)] if leaks else []
+        return [Finding("frozen-gradient", "error", message, fix)]
 
-    def _starved(self, reached: set[str], layers: list[_Seen]) -> list[Finding]:
-        routed = tuple(f"{block.experts_path}." for block in self.experts)
-        certain = [name for name in self.selection.trainable if name in self.hooked and not name.startswith(routed)]
-        fed, starved = [], []
-        for index, paths in enumerate(self.selection.stack.layers):
-            names = {name for name in certain if any(is_within(name, path) for path in paths)}
-            if names & reached:
-                fed.append(index)
+    def _check_trainable_layers(self, with_gradient: set[str], layers: list[_Activity]) -> list[Finding]:
+        """Report the trainable layers that ran and got no gradient: an error if the graph is cut, else a warning."""
+        expected = self._weights_expecting_gradient()
+        learning = []
+        idle = []
+        for index in self.selection.trainable_layers:
+            names = {name for name in expected if self.selection.stack.is_in_layer(name, index)}
+            if names & with_gradient:
+                learning.append(index)
             elif names and layers[index].ran:
-                starved.append(index)
-        # A layer that backward passed has idle weights, such as cross-attention with no image. One after the last
-        # that learns may lie beyond the loss. Anything else means that the graph is cut.
-        cut = [index for index in starved if not layers[index].reached and (not fed or index < fed[-1])]
-        if cut:
+                idle.append(index)
+        if not idle:
+            return []
+
+        cut_off = []
+        for index in idle:
+            if layers[index].got_gradient:
+                continue  # backward passed it, and its weights were unused, as cross-attention is with no image
+            if learning and index > learning[-1]:
+                continue  # the loss may be taken from an earlier layer
+            cut_off.append(index)
+        if cut_off:
             message = (
-                f"No gradient reached trainable layers {spans(cut)}, so they would never learn. The usual causes are a "
-                "reentrant checkpoint() in the model's own code, torch.no_grad(), or a detach() before the loss."
+                f"No gradient reached trainable layers {spans(cut_off)}, so they would never learn. The usual causes "
+                "are a reentrant checkpoint() in the model's own code, torch.no_grad(), or a detach() before the loss."
             )
             return [Finding("no-gradient", "error", message, "Pass use_reentrant=False there, or remove the cut.")]
-        message = f"Trainable layers {spans(starved)} got no gradient on the first step; the loss did not use them."
-        return [Finding("no-gradient", "warning", message, "Freeze them with also, if so meant.")] if starved else []
+        message = f"Trainable layers {spans(idle)} got no gradient on the first step; the loss did not use them."
+        return [Finding("no-gradient", "warning", message, "Freeze them with also, if so meant.")]
 
-    def _stopping_point(self, reached: set[str], layers: list[_Seen]) -> Finding:
-        n = self.selection.n
-        crossed = [index for index, seen in enumerate(layers) if seen.in_graph or seen.reached]
-        proved = f"first step: gradients reached {len(reached)} trainable tensors and no frozen one"
-        if not crossed or crossed[0] >= n:
-            where = f"at layer {crossed[0]}" if crossed else "after the last layer"
-            return Finding("backward", "note", f"{proved}; backward stopped {where}")
-        through = f"backward crosses layers {spans(index for index in crossed if index < n)}"
+    def _weights_expecting_gradient(self) -> list[str]:
+        """Return the trainable weights except those of experts, which get no gradient unless a token chooses them."""
+        expert_prefixes = tuple(f"{block.experts_path}." for block in self.experts)
+        watched = [name for name in self.selection.trainable if name in self.weight_activity]
+        return [name for name in watched if not name.startswith(expert_prefixes)]
+
+    def _stopping_point(self, with_gradient: set[str], layers: list[_Activity]) -> Finding:
+        """Return a note that says where backward stopped, or why it crosses frozen layers."""
+        summary = f"first step: gradients reached {len(with_gradient)} trainable tensors and no frozen one"
+        crossed = [index for index, layer in enumerate(layers) if layer.output_requires_grad or layer.got_gradient]
+        if not crossed:
+            return Finding("backward", "note", f"{summary}; backward stopped after the last layer")
+        crossed_frozen = [index for index in crossed if index < self.selection.n]
+        if not crossed_frozen:
+            return Finding("backward", "note", f"{summary}; backward stopped at layer {crossed[0]}")
+
+        message = f"{summary}; backward crosses layers {spans(crossed_frozen)}"
         if self.selection.trainable_upstream:
-            return Finding("backward", "note", f"{proved}; {through}")
-        names = {id(weight): name for name, weight in self.weights.items()}
-        causes = [names[key] for key in self.behind_first_layer if key in names]
-        target = some(causes) or "a tensor before them that asks for a gradient"
-        return Finding("backward", "note", f"{proved}; {through}, on its way to {target}. {CROSSING_COST}")
+            return Finding("backward", "note", message)  # the report at the start has given the reason
+        names_by_id = {id(weight): name for name, weight in self.weights.items()}
+        causes = [names_by_id[leaf_id] for leaf_id in self.input_leaf_ids if leaf_id in names_by_id]
+        destination = some(causes) or "a tensor before them that asks for a gradient"
+        return Finding("backward", "note", f"{message}, on its way to {destination}. {CROSSING_COST}")

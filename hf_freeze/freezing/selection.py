@@ -1,4 +1,4 @@
-"""Deciding what to freeze: a pure function of a model's structure, shared by every job."""
+"""Decide which weights to freeze. This only reads the model, so a run and the planner share it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ..config.parsing import Amount, layer_count
 from ..engines.tensors import full_numel
 from ..findings import FreezeError
 from ..models.adapters import told_to_train
-from ..models.tree import frozen_names, is_within, lineage, modules_by_path, parameters_by_name
+from ..models.tree import frozen_names, is_within, lineage, modules_by_path, parameters_by_name, parent_path
 from ..text import some
 from .patterns import matching
 from .stack import Stack, find_stack
@@ -18,6 +18,8 @@ from .stack import Stack, find_stack
 
 @dataclass(frozen=True)
 class Selection:
+    """Which of a model's weights and layers are frozen, and which train. Names are in the model's order."""
+
     stack: Stack
     request: FreezeOptions
     n: int  # the layers before the first that the request lets train; spacing can make them more than were asked for
@@ -28,10 +30,10 @@ class Selection:
     frozen_parameters: int
     trainable_parameters: int
     trainable_layers: tuple[int, ...]  # the layers in which something trains
-    frozen_feeders: tuple[str, ...]
+    frozen_feeders: tuple[str, ...]  # the stack's feeders in which nothing trains
     tied: tuple[str, ...]  # modules after the layers that freeze because they share a weight with a feeder
     trainable_upstream: tuple[str, ...]  # trainable parameters before or inside the first n layers
-    first_crossed: int  # the layer at which backward stops
+    first_crossed: int  # the lowest layer that backward passes through; the depth if it passes through none
 
     @property
     def frozen_layers(self) -> tuple[int, ...]:
@@ -40,93 +42,143 @@ class Selection:
 
     @property
     def freezes_input(self) -> bool:
-        return bool(self.n) or self.train_every > 1
+        """Whether the request covers what feeds the layers, such as the embeddings."""
+        return self.n > 0 or self.train_every > 1
 
     @property
     def spaced(self) -> range:
-        """The layers that the request lets train."""
+        """The layers that `n` and `train_every` let train. Unlike `trainable_layers`, it ignores `also` and `keep`."""
         return range(self.n, self.stack.depth, self.train_every)
 
     @property
     def total_parameters(self) -> int:
+        """The number of elements in all the model's weights."""
         return self.frozen_parameters + self.trainable_parameters
 
 
 def select(model: nn.Module, request: FreezeOptions) -> Selection:
+    """Decide what the request freezes in this model. Raise FreezeError if nothing would be left to train."""
     selection = Selector(model, request).select(request.n, request.train_every)
     if not selection.trainable:
         raise FreezeError(
             f"Nothing is left to train with {selection.n} of {selection.stack.depth} layers frozen: all "
             f"{selection.frozen_parameters:,} parameters would be frozen, counting those that already are "
-            f"({some(selection.frozen[::-1], 2)}). Freeze fewer layers, or name what should train in keep."
+            f"({some(reversed(selection.frozen), 2)}). Freeze fewer layers, or name what should train in keep."
         )
     return selection
 
 
 class Selector:
-    """Reads the structure once, and then answers for any n and spacing."""
+    """Reads a model's structure once, and then makes a Selection for any `n` and `train_every`.
+
+    A tied weight has several names, its aliases. The sets here hold only its first name.
+    """
 
     def __init__(self, model: nn.Module, request: FreezeOptions) -> None:
         self.request = request
-        self.stack = stack = find_stack(model, request.layers_path)
-        self.modules, self.weights = modules_by_path(model), parameters_by_name(model)
+        self.stack = find_stack(model, request.layers_path)
+        self.modules = modules_by_path(model)
+        self.weights = parameters_by_name(model)
         self.sizes = {name: full_numel(weight) for name, weight in self.weights.items()}
         self.already_frozen = set(frozen_names(model))
-        first_names = {id(weight): name for name, weight in self.weights.items()}
-        aliases = parameters_by_name(model, aliases=True)
-        self.first_name = {alias: first_names[id(weight)] for alias, weight in aliases.items()}
-        self.contents: dict[str, set[str]] = {}
-        for alias, name in self.first_name.items():
+
+        names_by_id = {id(weight): name for name, weight in self.weights.items()}
+        self.first_name: dict[str, str] = {}  # by alias
+        self._weights_by_path: dict[str, set[str]] = {}
+        for alias, weight in parameters_by_name(model, aliases=True).items():
+            name = names_by_id[id(weight)]
+            self.first_name[alias] = name
             for path in [*lineage(alias), alias]:
-                self.contents.setdefault(path, set()).add(name)
-        self.layers = [self.under(paths) for paths in stack.layers]
-        self.feeding = self.under(stack.feeders)
-        self.also = self.matched(request.also, "also")
-        self.keep = self.matched(request.keep, "keep")
-        self.wished = self.under(told_to_train(self.modules)) & self.feeding
+                self._weights_by_path.setdefault(path, set()).add(name)
 
-    def under(self, paths: Iterable[str]) -> set[str]:
-        return set().union(*(self.contents.get(path, ()) for path in paths))
-
-    def matched(self, patterns: Iterable[str], option: str) -> set[str]:
-        aliases = (matching(pattern, self.first_name, self.stack.path, option) for pattern in patterns)
-        return {self.first_name[alias] for found in aliases for alias in found}
+        # Sets of weight names.
+        self.layers = [self._weights_under(paths) for paths in self.stack.layers]
+        self.feeding = self._weights_under(self.stack.feeders)
+        self.also = self._weights_matching(request.also, "also")
+        self.keep = self._weights_matching(request.keep, "keep")
+        self.feeding_trained_by_peft = self.feeding & self._weights_under(told_to_train(self.modules))
 
     def select(self, amount: Amount, train_every: int | str = 1) -> Selection:
-        depth = self.stack.depth
+        """Return the selection that freezes the first `amount` layers, and trains one in `train_every` of the rest."""
         if isinstance(train_every, str):
             raise FreezeError(
                 "train_every='auto' needs a run to plan for: use FreezeTopN, or take k from plan_memory()."
             )
-        training = range(depth - 1, layer_count(amount, depth, self.stack.path) - 1, -train_every)
-        n = min(training, default=depth)
-        upstream = set().union(self.feeding, *self.layers[:n]) if n or train_every > 1 else set()
-        needed_later = set().union(*(self.layers[index] for index in training))
-        chosen = ((upstream.union(*self.layers[n:]) - needed_later - self.wished) | self.also) - self.keep
-        frozen = chosen | self.already_frozen
-        frozen_size = sum(self.sizes[name] for name in frozen)
+        depth = self.stack.depth
+        n_asked = layer_count(amount, depth, self.stack.path)
+        # Counted down from the last layer, so that it is always one of those that train.
+        layers_to_train = range(depth - 1, n_asked - 1, -train_every)
+        n = min(layers_to_train, default=depth)
+
+        upstream: set[str] = set()
+        if n > 0 or train_every > 1:
+            upstream = self.feeding | self._weights_of_layers(range(n))
+        requested = upstream | self._weights_of_layers(range(n, depth))
+        # This also spares a weight that a frozen layer shares with one that trains.
+        requested -= self._weights_of_layers(layers_to_train)
+        requested -= self.feeding_trained_by_peft
+        requested |= self.also
+        requested -= self.keep
+
+        frozen = requested | self.already_frozen
+        trainable = self.weights.keys() - frozen
+        trainable_layers = tuple(index for index, names in enumerate(self.layers) if names & trainable)
+        frozen_feeders = tuple(path for path in self.stack.feeders if self._weights_under([path]) <= frozen)
+        # Backward goes down to the lowest weight that trains.
+        feeder_trains = bool(self.feeding & trainable)
+        first_crossed = 0 if feeder_trains else min(trainable_layers, default=depth)
         return Selection(
             stack=self.stack,
             request=self.request,
             n=n,
             train_every=train_every,
-            frozen=tuple(name for name in self.weights if name in frozen),
-            requested=tuple(name for name in self.weights if name in chosen),
-            trainable=tuple(name for name in self.weights if name not in frozen),
-            frozen_parameters=frozen_size,
-            trainable_parameters=sum(self.sizes.values()) - frozen_size,
-            trainable_layers=tuple(index for index, names in enumerate(self.layers) if names - frozen),
-            frozen_feeders=tuple(path for path in self.stack.feeders if self.under([path]) <= frozen),
-            tied=self.tied_to(self.feeding & chosen),
-            trainable_upstream=tuple(name for name in self.weights if name in upstream and name not in frozen),
-            first_crossed=next(
-                (i for i, names in enumerate(self.layers) if (names | self.feeding) - frozen), len(self.layers)
-            ),
+            frozen=self._in_model_order(frozen),
+            requested=self._in_model_order(requested),
+            trainable=self._in_model_order(trainable),
+            frozen_parameters=self._count_elements(frozen),
+            trainable_parameters=self._count_elements(trainable),
+            trainable_layers=trainable_layers,
+            frozen_feeders=frozen_feeders,
+            tied=self._later_modules_sharing(self.feeding & requested),
+            trainable_upstream=self._in_model_order(upstream & trainable),
+            first_crossed=first_crossed,
         )
 
-    def tied_to(self, names: set[str]) -> tuple[str, ...]:
-        inputs = (*self.stack.feeders, self.stack.path)
-        aliases = (alias for alias, name in self.first_name.items() if name in names)
-        others = dict.fromkeys(lineage(a)[-1] for a in aliases if not any(is_within(a, home) for home in inputs))
-        # An embedding, such as T5's `shared`, is only the input under another name.
-        return tuple(path for path in others if not isinstance(self.modules[path], nn.Embedding))
+    def _weights_under(self, paths: Iterable[str]) -> set[str]:
+        names: set[str] = set()
+        for path in paths:
+            names.update(self._weights_by_path.get(path, ()))
+        return names
+
+    def _weights_of_layers(self, indices: Iterable[int]) -> set[str]:
+        names: set[str] = set()
+        for index in indices:
+            names |= self.layers[index]
+        return names
+
+    def _weights_matching(self, patterns: Iterable[str], option: str) -> set[str]:
+        """Return the weights that the patterns of `also` or `keep` match, under any of their aliases."""
+        names = set()
+        for pattern in patterns:
+            for alias in matching(pattern, self.first_name.keys(), self.stack.path, option):
+                names.add(self.first_name[alias])
+        return names
+
+    def _in_model_order(self, names: set[str]) -> tuple[str, ...]:
+        return tuple(name for name in self.weights if name in names)
+
+    def _count_elements(self, names: set[str]) -> int:
+        return sum(self.sizes[name] for name in names)
+
+    def _later_modules_sharing(self, names: set[str]) -> tuple[str, ...]:
+        """Return the modules outside the layers and their feeders that use one of these weights, like a tied head."""
+        layers_and_feeders = (*self.stack.feeders, self.stack.path)
+        sharing = []
+        for alias, name in self.first_name.items():
+            if name not in names or any(is_within(alias, path) for path in layers_and_feeders):
+                continue
+            owner = parent_path(alias)
+            # An embedding, such as T5's `shared`, is only the input under another name.
+            if owner not in sharing and not isinstance(self.modules[owner], nn.Embedding):
+                sharing.append(owner)
+        return tuple(sharing)

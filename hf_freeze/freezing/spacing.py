@@ -1,7 +1,8 @@
-"""Where trainable layers should lie, and what the report says of where they do."""
+"""Advice on spacing the trainable layers through the model's depth with `train_every`."""
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 from torch import nn
 
@@ -11,62 +12,126 @@ from ..text import some
 from .selection import Selection
 from .stack import Stack
 
+# The config keys under which models list the type of each layer.
+_LAYER_TYPE_KEYS = ("layer_types", "layers_block_type", "attention_layers")
 
-def spacing_for(count: int, depth: int) -> tuple[int, int] | None:
-    """The N and the k that train `count` layers, of which the first is within the first quarter. None if none do."""
+
+class Spacing(NamedTuple):
+    """Train layer `n`, and every `train_every`-th layer after it."""
+
+    n: int
+    train_every: int
+
+
+def spacing_for(count: int, depth: int) -> Spacing | None:
+    """Return the even spacing of `count` layers from the first quarter to the last layer, or None if there is none."""
     if count < 2:
         return None
-    k = math.ceil((depth - 1 - depth // 4) / (count - 1))
-    first = depth - 1 - k * (count - 1)
-    return (first, k) if first >= 0 else None
+    last = depth - 1
+    latest_start = depth // 4
+    gaps = count - 1
+    train_every = math.ceil((last - latest_start) / gaps)
+    first = last - train_every * gaps
+    if first < 0:
+        return None
+    return Spacing(first, train_every)
 
 
-def spacings(depth: int) -> list[tuple[int, int]]:
-    """Each N and k worth advising, from the most layers to the fewest."""
-    spaced = (spacing_for(count, depth) for count in range(depth - 1, 1, -1))
-    return [*filter(None, spaced), (depth - 1, 1)]
+def _spacings_of_at_most(count: int, depth: int) -> list[Spacing]:
+    """Return the even spacings of `count` layers or fewer, from the most layers down to two."""
+    found = []
+    for fewer in range(count, 1, -1):
+        spacing = spacing_for(fewer, depth)
+        if spacing is not None:
+            found.append(spacing)
+    return found
+
+
+def spacings(depth: int) -> list[Spacing]:
+    """Return each spacing that is worth advising, from the most trainable layers to the fewest."""
+    last_layer_only = Spacing(n=depth - 1, train_every=1)
+    return [*_spacings_of_at_most(depth - 1, depth), last_layer_only]
 
 
 def layer_kinds(model: nn.Module, stack: Stack) -> list[str]:
-    """By what the config calls each layer, and by the parts that not all of them have."""
+    """Label each layer with its type in the config, and the classes of those children that not all layers have."""
     modules = modules_by_path(model)
-    config = text_config(modules[stack.model_path])
-    lists = (getattr(config, key, None) for key in ("layer_types", "layers_block_type", "attention_layers"))
-    named = next((names for names in lists if isinstance(names, list) and len(names) == stack.depth), None)
-    parts = [{type(part).__name__ for path in paths for part in modules[path].children()} for paths in stack.layers]
-    common = set.intersection(*parts)
-    return [
-        " ".join([*named[i : i + 1], *sorted(own - common)] if named else sorted(own - common)) or "plain"
-        for i, own in enumerate(parts)
-    ]
+    configured_types = _configured_layer_types(modules[stack.model_path], stack.depth)
+    classes_by_layer = []
+    for paths in stack.layers:
+        classes: set[str] = set()
+        for path in paths:
+            classes.update(type(child).__name__ for child in modules[path].children())
+        classes_by_layer.append(classes)
+    common_classes = set.intersection(*classes_by_layer)
+
+    kinds = []
+    for index, classes in enumerate(classes_by_layer):
+        words = sorted(classes - common_classes)
+        if configured_types:
+            words.insert(0, configured_types[index])
+        kinds.append(" ".join(words) or "plain")
+    return kinds
+
+
+def _configured_layer_types(model: nn.Module, depth: int) -> list[str] | None:
+    config = text_config(model)
+    for key in _LAYER_TYPE_KEYS:
+        layer_types = getattr(config, key, None)
+        if isinstance(layer_types, list) and len(layer_types) == depth:
+            return layer_types
+    return None
 
 
 def one_kind_only(model: nn.Module, selection: Selection) -> str | None:
-    kinds, depth, k = layer_kinds(model, selection.stack), selection.stack.depth, selection.train_every
-    trained, counts = {kinds[index] for index in selection.spaced}, Counter(kinds)
-    missed = sorted(kind for kind in set(kinds[selection.n :]) - trained if counts[kind] > 1)
-    if len(trained) > 1 or not missed:
+    """Return a line for the report if the model has several kinds of layer, and `train_every` picks only one."""
+    kinds = layer_kinds(model, selection.stack)
+    eligible_kinds = kinds[selection.n :]
+    trained_kinds = {kinds[index] for index in selection.spaced}
+    layers_of_kind = Counter(kinds)
+    # A kind with a single layer, such as a dense first layer, is not worth mentioning.
+    missed_kinds = sorted(kind for kind in set(eligible_kinds) - trained_kinds if layers_of_kind[kind] > 1)
+    if len(trained_kinds) > 1 or not missed_kinds:
         return None
-    others = sorted(range(2, depth), key=lambda other: (abs(other - k), -other))
-    mixing = next((other for other in others if len(set(kinds[selection.n :][::-other])) > 1), None)
-    fix = f"; train_every={mixing} takes in more" if mixing else ""
-    return f"train_every={k} picks one kind of layer only ({trained.pop()}), and none of: {some(missed)}{fix}"
+    line = (
+        f"train_every={selection.train_every} picks one kind of layer only ({trained_kinds.pop()}), "
+        f"and none of: {some(missed_kinds)}"
+    )
+    better = _nearest_step_mixing_kinds(eligible_kinds, selection.train_every, selection.stack.depth)
+    if better is not None:
+        line += f"; train_every={better} takes in more"
+    return line
+
+
+def _nearest_step_mixing_kinds(kinds: list[str], train_every: int, depth: int) -> int | None:
+    """Return the value nearest to `train_every` that picks several of these kinds. Of two as near, the larger."""
+    nearest_first = sorted(range(2, depth), key=lambda step: (abs(step - train_every), -step))
+    for step in nearest_first:
+        picked = kinds[::-step]  # counted down from the last layer
+        if len(set(picked)) > 1:
+            return step
+    return None
 
 
 def is_short_tail(model: nn.Module, selection: Selection) -> bool:
-    """The last quarter or less, of whole layers: adapters are small enough to go on all of them."""
+    """Whether the request trains only consecutive whole layers, in the last quarter of the model."""
+    if has_adapters(model):
+        return False  # adapters are small enough to go on all layers
     is_short = 0 < len(selection.spaced) <= selection.stack.depth / 4
-    return is_short and selection.train_every == 1 and not has_adapters(model)
+    return is_short and selection.train_every == 1
 
 
 def pointer_to_spacing(model: nn.Module, selection: Selection) -> str | None:
+    """Return a line for the report that suggests `train_every`, if only the last few layers train."""
     if not is_short_tail(model, selection):
         return None
-    depth, count = selection.stack.depth, len(selection.spaced)
+    depth = selection.stack.depth
+    count = len(selection.spaced)
     advice = "layers that are spaced through the depth tend to learn more than the last ones, in a slower step"
     if count == 1:
         return f"{advice}: see train_every"
     # Not every count can be spaced evenly. The next lower one takes no more memory.
-    n, k = next(filter(None, (spacing_for(fewer, depth) for fewer in range(count, 1, -1))))
-    trained = len(range(n, depth, k))
-    return f"{advice}: FreezeTopN({n}, train_every={k}) trains {'as many' if trained == count else trained}"
+    n, train_every = _spacings_of_at_most(count, depth)[0]
+    spaced_count = len(range(n, depth, train_every))
+    how_many = "as many" if spaced_count == count else spaced_count
+    return f"{advice}: FreezeTopN({n}, train_every={train_every}) trains {how_many}"
