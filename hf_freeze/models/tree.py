@@ -109,6 +109,8 @@ def needs_gradient(value: object) -> bool:
 
 def hidden_state(value: object) -> torch.Tensor | None:
     """Return the hidden state among a layer's arguments or results: by convention, the first floating-point tensor."""
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value  # the usual case, which needs no search
     for tensor in tensors_in(value):
         if tensor.is_floating_point():
             return tensor
