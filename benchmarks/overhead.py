@@ -1,11 +1,11 @@
-"""What FreezeTopN adds to a step after the first, on a model so narrow that little else is left to time.
+"""What hf_freeze adds to a step, on a model of 80 layers so narrow that little else is left to time.
 
-python benchmarks/overhead.py
+python benchmarks/overhead.py [--rounds 7]
 """
 
+import argparse
 import contextlib
 import io
-import itertools
 import statistics
 import tempfile
 import time
@@ -15,37 +15,58 @@ import transformers
 
 from hf_freeze import FreezeTopN
 
+DEPTH, FROZEN = 80, 76
+STEPS = 129  # one to warm up, and one whole window of a streamed run
+SIZES = dict(hidden_size=32, intermediate_size=64, num_attention_heads=4, vocab_size=128, num_hidden_layers=DEPTH)
+VARIANTS = {
+    "plain": lambda: [],
+    "default": lambda: [FreezeTopN(FROZEN)],
+    "streamed": lambda: [FreezeTopN(FROZEN, stream_weights=True)],
+}
 
-def step_seconds(with_callback):
-    sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=1, vocab_size=8, num_hidden_layers=30)
-    model, ends = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)), []
+
+class Clock(transformers.TrainerCallback):
+    """Notes the processor time of all threads at the end of each step."""
+
+    def __init__(self):
+        self.ends = []
+
+    def on_step_end(self, *_, **__):
+        self.ends.append(time.process_time())
+
+
+def freeze_by_hand(model):
+    """Leave a stock Trainer the least that a step can cost: no graph and no checkpoint in the frozen layers."""
+    if hasattr(model, "_require_grads_hook"):
+        model.disable_input_require_grads()
+    for module in (model.model.embed_tokens, *model.model.layers[:FROZEN]):
+        module.requires_grad_(False)
+        module.gradient_checkpointing = False
+
+
+def step_seconds(variant):
+    """The mean time of a step of 1 x 16 tokens."""
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, use_cache=False))
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    if not with_callback:
-        # The same work by hand: no graph and no checkpoint in the prefix.
-        if hasattr(model, "_require_grads_hook"):
-            model.disable_input_require_grads()
-        for module in (model.model.embed_tokens, *model.model.layers[:26]):
-            module.requires_grad_(False).gradient_checkpointing = False
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(time.thread_time())
-
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        arguments = transformers.TrainingArguments(
-            folder, max_steps=40, save_strategy="no", report_to=[], disable_tqdm=True
-        )
-        data = [{"input_ids": [3, 4], "labels": [3, 4]}] * 512
-        transformers.Trainer(
-            model, arguments, train_dataset=data, callbacks=[Clock(), *[FreezeTopN(26)] * with_callback]
-        ).train()
-    # The fastest step, since a busy machine only ever adds time, and adds more than we do.
-    return min(later - earlier for earlier, later in itertools.pairwise(ends))
+    if variant == "plain":
+        freeze_by_hand(model)
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(128, (STEPS, 16))]
+    clock, silence = Clock(), io.StringIO()
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
+        settings = dict(num_train_epochs=1, per_device_train_batch_size=1, save_strategy="no", use_cpu=True)
+        arguments = transformers.TrainingArguments(out, report_to=[], disable_tqdm=True, **settings)
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[*VARIANTS[variant](), clock]).train()
+    # From the end of the first step, so that every window's work is counted.
+    return (clock.ends[-1] - clock.ends[0]) / (len(clock.ends) - 1)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
     torch.set_num_threads(1)
-    pairs = [(step_seconds(True) * 1000, step_seconds(False) * 1000) for _ in range(7)]
-    least, *_, most = added = sorted(ours - plain for ours, plain in pairs)
-    step = statistics.median(plain for _, plain in pairs)
-    print(f"FreezeTopN adds {statistics.median(added):.2f} ms ({least:.2f} to {most:.2f}) to a step of {step:.1f} ms")
+    rounds = [{variant: step_seconds(variant) for variant in VARIANTS} for _ in range(parser.parse_args().rounds)]
+    for variant in VARIANTS:
+        milliseconds = 1000 * statistics.median(times[variant] for times in rounds)
+        ratios = sorted(times[variant] / times["plain"] for times in rounds)
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"{variant:9} {milliseconds:5.1f} ms a step, {statistics.median(ratios):.2f} times plain ({spread})")

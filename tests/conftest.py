@@ -24,7 +24,7 @@ pytest.register_assert_rewrite("helpers")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=12, help="how many runs test_twins.py draws")
-    parser.addoption("--card", action="store_true", help="run on the simulated card")
+    parser.addoption("--card", action="store_true", help="run on the simulated card, if this machine can have it")
 
 
 def pytest_configure(config):
@@ -32,7 +32,6 @@ def pytest_configure(config):
 
     if config.getoption("card") and not card.why_unavailable():
         card.install()
-        card.pass_on_to_children()
 
 
 @pytest.fixture(autouse=True)
@@ -51,15 +50,25 @@ def isolated(tmp_path, monkeypatch):
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def one_tracing_process(request, monkeypatch):
+    """The planner's child takes seconds to start, so the tests share one, except those that are about it."""
+    from hf_freeze.planning import trace_process
+    from hf_freeze.planning.live import LivePlanner
+
+    if request.node.get_closest_marker("own_tracer") is None:
+        monkeypatch.setattr(trace_process, "_IDLE_SECONDS", 3600)
+        always = property(lambda _: True, lambda _, value: None)
+        monkeypatch.setattr(LivePlanner, "_tracer_was_running", always, raising=False)
+
+
 def pytest_runtest_setup(item):
     import torch
 
     from helpers import card
 
-    if item.config.getoption("card") and not card.is_installed():
-        pytest.skip(card.why_unavailable())
     if item.get_closest_marker("card") and not card.is_installed():
-        pytest.skip("needs the simulated card: pass --card")
+        pytest.skip(card.why_unavailable() or "needs the simulated card: pass --card")
     if item.get_closest_marker("gpu") and (card.is_installed() or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
 

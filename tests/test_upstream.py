@@ -74,9 +74,9 @@ def test_a_layer_still_has(attribute):
 def test_deepspeed_still_knows_a_leaf_by_the_attribute_that_we_set():
     from deepspeed.utils import z3_leaf_module
 
-    from hf_freeze.engines.deepspeed import mark_leaves
+    from hf_freeze.engines.deepspeed import mark_zero3_leaves
 
-    mark_leaves([block := torch.nn.Linear(1, 1)])
+    mark_zero3_leaves([block := torch.nn.Linear(1, 1)])
     assert z3_leaf_module(block)
 
 

@@ -47,7 +47,7 @@ def take_fingerprints(
     A weight whose parts do not add up to it, because it is replicated or on NVMe, is left out.
     """
     weights = {name: weight for name, weight in weights.items() if weight.dtype in _STORED_AS and not weight.is_meta}
-    own = _summarize_local_parts(weights, source_of, processes=ranks.on_this_machine() if sharded else 1)
+    own = _summarize_local_parts(weights, source_of, processes=ranks.local_world_size() if sharded else 1)
     by_rank = ranks.gather(own) if sharded else [own]
 
     fingerprints = {}

@@ -10,7 +10,7 @@ from ..engines import ranks
 from ..findings import Finding, tolerating_failure
 from .layout import TRAINER_STATE, loaded_first
 from .record import Digests, Record, state_digests, usable_record
-from .verify import Known, Verification
+from .verify import Verification, VerifyContext
 
 if TYPE_CHECKING:
     from .expected_weights import ExpectedWeights
@@ -29,7 +29,7 @@ class FilesBefore:
                 paths.extend(subfolder.glob("*"))
         self._stamps = {path: _stamp(path) for path in paths}
 
-    def count_in(self, paths: list[Path]) -> None:
+    def treat_as_old(self, paths: list[Path]) -> None:
         """Count files and folders that were put back from an earlier save as having been there before."""
         for top in paths:
             for path in (top, *top.glob("*")):
@@ -57,7 +57,7 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def verify_and_record(
-    folder: Path, known: Known, before: FilesBefore, record: Record, may_skip_weights: bool, with_config: bool
+    folder: Path, known: VerifyContext, before: FilesBefore, record: Record, may_skip_weights: bool, with_config: bool
 ) -> list[Finding]:
     """Verify a new save, write its hf_freeze.json, and return the findings.
 
@@ -92,9 +92,9 @@ def verify_and_record(
     return findings
 
 
-def _verify_allowing_for_lag(folder: Path, known: Known) -> Verification:
+def _verify_allowing_for_lag(folder: Path, known: VerifyContext) -> Verification:
     """Verify a folder, and once more after a pause if other machines' files may not have been visible yet."""
-    spans_machines = ranks.on_this_machine() < ranks.world_size()
+    spans_machines = ranks.local_world_size() < ranks.world_size()
     check = Verification(folder, known).run()
     if check.verdict == "corrupt" and spans_machines:
         time.sleep(_NETWORK_DISK_LAG_SECONDS)

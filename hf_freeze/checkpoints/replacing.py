@@ -26,7 +26,7 @@ class OldCheckpoint:
             # If it could not be moved, at least no mixture of the two can be resumed.
             (folder / TRAINER_STATE).unlink(missing_ok=True)
 
-    def hand_over(self) -> list[Path]:
+    def copy_unreplaced_files(self) -> list[Path]:
         """Copy what the new save does not replace, such as the user's own files, into it. Return the copies."""
         if self.parked is None:
             return []

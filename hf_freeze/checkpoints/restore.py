@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import nn
 
 from ..engines.tensors import gathered, is_zero3
-from ..models.meta import apart_from_the_run
+from ..models.meta import isolated_from_training
 from ..models.tree import parameters_by_name, unwrapped
 from .expected_weights import ExpectedWeights, KeyGroup
 from .layout import safetensors_in
@@ -58,7 +58,7 @@ def _restore_through_loader(model: nn.Module, folder: Path, names: Collection[st
     dtypes = [weights[name].dtype for name in names]
     widest = max(dtypes, key=lambda dtype: dtype.itemsize)
     # Only transformers knows how the keys on disk fuse into one weight, and it tells only through a whole load.
-    with apart_from_the_run():
+    with isolated_from_training():
         loaded = type(inner).from_pretrained(folder, config=copy.deepcopy(inner.config), dtype=widest)
     for name in names:
         _load(model, name, loaded.get_parameter(name))

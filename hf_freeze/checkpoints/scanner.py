@@ -65,7 +65,7 @@ class Scanner:
 
         return on_threads(scan_once, tensors, processes)
 
-    def share_out(self, files: Callable[[], list[Path]], is_needed: bool) -> None:
+    def scan_across_ranks(self, files: Callable[[], list[Path]], is_needed: bool) -> None:
         """Split the scanning of `files()` among the ranks of each machine, and give each rank their results.
 
         All ranks must call it. A machine scans nothing unless one of its ranks passes `is_needed`.

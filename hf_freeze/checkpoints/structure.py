@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..findings import Finding, Severity
-from ..models.adapters import loads_as_nothing, other_lora_half
+from ..models.adapters import is_ignored_on_load, other_lora_half
 from ..text import some
 from .bit_sums import SUMMABLE
 from .layout import GO_BACK, Layout
@@ -94,7 +94,7 @@ def _check_index(folder: Path, weight_map: dict[str, str], tensors: Tensors) -> 
 
 def check_adapter_keys(tensors: Tensors, vouched: Collection[str]) -> Iterator[Finding]:
     """Report adapter keys that PEFT would ignore on loading. `vouched` are those that the model in memory had too."""
-    ignored = [key for key in tensors if loads_as_nothing(key) and not _WRAPPER.search(key)]
+    ignored = [key for key in tensors if is_ignored_on_load(key) and not _WRAPPER.search(key)]
     severity: Severity = "error"
     if all(key in vouched for key in ignored):
         severity = "warning"  # a model of one's own may have such names

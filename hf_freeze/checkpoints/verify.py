@@ -68,7 +68,7 @@ def verify_checkpoint(
     root = Path(path)
     folders = _folders_to_verify(root)
     base_model = None if base is None else BaseModel(os.fspath(base))
-    known = Known(base=base_model, trust_remote_code=trust_remote_code)
+    known = VerifyContext(base=base_model, trust_remote_code=trust_remote_code)
     report = Report(str(root))
     for folder in folders:
         check = Verification(folder, known).run()
@@ -93,7 +93,7 @@ def _folders_to_verify(root: Path) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Known:
+class VerifyContext:
     """What the caller knows about a folder, beyond what is in it."""
 
     base: BaseModel | None = None
@@ -118,7 +118,7 @@ class Known:
 class Verification:
     """The check of one folder, or of one file of weights. `run()` fills in the results."""
 
-    def __init__(self, folder: Path, known: Known) -> None:
+    def __init__(self, folder: Path, known: VerifyContext) -> None:
         self.path = folder
         self.known = known
         self.scanner = known.scanner or Scanner(with_sums=known.in_run)
@@ -147,7 +147,7 @@ class Verification:
         It is for a save that `run()` has compared with the model in memory.
         """
         layout = replace(self.layout, findings=[], unchecked=[])
-        checks = WeightChecks(layout, self.tensors, Known(), whole_folder=True)
+        checks = WeightChecks(layout, self.tensors, VerifyContext(), whole_folder=True)
         checks.check_structure(checks.expected_from_config())
         return [finding for finding in layout.findings if finding.severity == "error"]
 
@@ -224,7 +224,7 @@ class Verification:
 
     def _check_other_adapters(self) -> None:
         """Verify the adapters in subfolders, and one that lies beside a whole model."""
-        inherited = Known(in_run=self.known.in_run, is_foreign=self.known.is_foreign)
+        inherited = VerifyContext(in_run=self.known.in_run, is_foreign=self.known.is_foreign)
         for folder in adapter_folders(self.layout):
             check = Verification(folder, inherited).run()
             self.findings += check.findings
@@ -240,7 +240,7 @@ class Verification:
             self.findings.append(Finding("stale-file", "warning", message, fix, str(self.folder)))
         elif not self.layout.is_adapter:
             # Calling every file foreign leaves only the adapter's weights to check.
-            only_the_adapter = Known(adapter=True, is_foreign=lambda _path: True)
+            only_the_adapter = VerifyContext(adapter=True, is_foreign=lambda _path: True)
             self.findings += Verification(self.folder, only_the_adapter).run().findings
 
     def _applicable_record(self) -> Record | None:

@@ -16,7 +16,7 @@ from .structure import Tensors, keys_of
 
 if TYPE_CHECKING:
     from .expected_weights import ExpectedWeights, KeyGroup
-    from .verify import Known
+    from .verify import VerifyContext
 
 _AGAINST_A_MODEL = "keys and shapes against a model"
 
@@ -24,7 +24,7 @@ _AGAINST_A_MODEL = "keys and shapes against a model"
 class WeightChecks:
     """Checks the scanned weights of one folder. Call `check_structure` before `check_values`."""
 
-    def __init__(self, layout: Layout, tensors: Tensors, known: "Known", whole_folder: bool) -> None:
+    def __init__(self, layout: Layout, tensors: Tensors, known: "VerifyContext", whole_folder: bool) -> None:
         self.layout = layout
         self.tensors = tensors
         self.known = known

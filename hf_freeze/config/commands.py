@@ -167,7 +167,7 @@ def framework_defaults(flags: Flags, also_given: Collection[str] = ()) -> Flags:
     return {name: [value] for name, value in _TRL_DEFAULTS.items() if name not in already_set}
 
 
-def has_no_bearing(name: str) -> bool:
+def is_irrelevant_flag(name: str) -> bool:
     """Whether a framework's flag is known to change neither memory nor any lint rule."""
     return bool(WITHOUT_BEARING.search(name))
 

@@ -53,7 +53,7 @@ class Engine:
         return "DDP" if self.accelerator.num_processes > 1 else "one process"
 
     @property
-    def fixes_what_trains(self) -> bool:
+    def needs_fixed_trainable_set(self) -> bool:
         """Whether the trainable weights and their dtypes must stay as they were when it was built."""
         return self.resumes_by_itself or bool(self.accelerator.num_processes > 1)
 

@@ -31,7 +31,7 @@ _NOTHING_TO_CONSOLIDATE = (
 )
 
 
-def mark_leaves(blocks: Iterable[nn.Module]) -> None:
+def mark_zero3_leaves(blocks: Iterable[nn.Module]) -> None:
     """Make ZeRO-3 gather each of these blocks whole.
 
     Ranks that route to different experts then still issue the same collectives.
@@ -82,7 +82,7 @@ class DeepSpeed(Engine):
     def prepare(self, parts: ModelParts) -> list[Finding]:
         """Under ZeRO-3, have each block of experts gathered whole."""
         if self.stage == 3:
-            mark_leaves(parts.expert_blocks)
+            mark_zero3_leaves(parts.expert_blocks)
         return []
 
     def adjust_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

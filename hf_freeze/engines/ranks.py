@@ -1,6 +1,6 @@
 """Agreement between ranks: sharing values, and failing together.
 
-Every rank must call each function here, except `world_size`, `rank` and `on_this_machine`.
+Every rank must call each function here, except `world_size`, `rank` and `local_world_size`.
 
 Each exchange begins with the same all-reduce of one number, in which a rank says no, yes, or "I have failed". So a rank
 that fails inside `failing_together` can answer whichever exchange the others have reached, and none is left waiting.
@@ -66,7 +66,7 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def on_this_machine() -> int:
+def local_world_size() -> int:
     """The number of ranks on this machine, as torchrun or the deepspeed launcher gives it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size())
 
@@ -81,7 +81,7 @@ def on_any(condition: bool) -> bool:
     return signal == _YES
 
 
-def meet() -> None:
+def barrier() -> None:
     """Wait for all ranks. Inside `failing_together`, call it before any collective that is not from this module."""
     on_any(False)
 
@@ -90,11 +90,11 @@ def gather(value: T) -> list[T]:
     """The value of every rank, in the order of the ranks."""
     if world_size() == 1:
         return [value]
-    meet()
+    barrier()
     return _all_values(value)
 
 
-def pooled(items: Iterable[T]) -> list[T]:
+def gather_unique(items: Iterable[T]) -> list[T]:
     """The items of all ranks, each once."""
     items_by_rank = gather(list(items))
     return list(dict.fromkeys(chain.from_iterable(items_by_rank)))
@@ -116,10 +116,10 @@ def failing_together() -> Iterator[None]:
     if world_size() == 1:
         yield
         return
-    meet()  # so that a failure is never heard inside a block that its rank has not entered
+    barrier()  # so that a failure is never heard inside a block that its rank has not entered
     try:
         yield
-        meet()  # to hear of a failure after the block's last exchange
+        barrier()  # to hear of a failure after the block's last exchange
     except _FailedElsewhere as elsewhere:
         raise elsewhere.failure.as_error() from None
     except Exception as error:

@@ -62,5 +62,5 @@ def gathered(weight: torch.Tensor, writable: bool = False) -> AbstractContextMan
         return nullcontext()
     import deepspeed
 
-    ranks.meet()
+    ranks.barrier()
     return deepspeed.zero.GatheredParameters([weight], modifier_rank=0 if writable else None)

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..config.options import FreezeOptions
 from ..config.parsing import Amount, Patterns
 from ..engines.base import ModelParts
-from ..engines.deepspeed import mark_leaves
+from ..engines.deepspeed import mark_zero3_leaves
 from ..findings import Finding, tell
 from ..models.adapters import has_adapters
 from ..models.tree import is_within, modules_by_path, parameters_by_name, parent_path
@@ -55,8 +55,8 @@ def freeze(
     options = FreezeOptions(n, also=also, keep=keep, layers_path=layers_path, train_every=train_every)  # type: ignore[arg-type]
     selection = select(model, options)
     freeze_weights(model, selection)
-    mark_leaves(_expert_modules(model, selection))
-    tell(describe(model, selection), *frozen_new_tokens(model, selection), *earlier_freeze(model, selection))
+    mark_zero3_leaves(_expert_modules(model, selection))
+    tell(describe(model, selection), *frozen_new_tokens(model, selection), *warn_if_still_frozen(model, selection))
     backward_stop = BackwardStop(model, selection.stack) if selection.frozen else None
     return FreezeResult(
         layers=selection.frozen_layers,
@@ -82,7 +82,7 @@ def freeze_weights(model: nn.Module, selection: Selection) -> None:
         _frozen_by_us.pop(weights[name], None)
 
 
-def earlier_freeze(model: nn.Module, selection: Selection) -> list[Finding]:
+def warn_if_still_frozen(model: nn.Module, selection: Selection) -> list[Finding]:
     """Warn of weights that an earlier request froze, and that stay frozen though this one does not name them.
 
     That happens when a notebook cell is run again with a smaller `n`.

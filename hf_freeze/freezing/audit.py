@@ -126,7 +126,7 @@ class GradientAudit:
         for handle in self.handles:
             handle.remove()
 
-    def conclude(self, thawed_on_purpose: set[str]) -> list[Finding]:
+    def finish(self, thawed_on_purpose: set[str]) -> list[Finding]:
         """Remove the hooks, and return the problems found or else a note on where backward stopped.
 
         All ranks call it, after backward and before the gradients are cleared.

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from ..models import torch_internals
 from ..models.patching import Patch, around, replaced
 from ..models.torch_internals import CHECKPOINT_FUNCTION
-from ..models.tree import is_within, lineage, modules_by_path, needs_gradient, token_embedding, trains, unwrapped
+from ..models.tree import ancestor_paths, is_within, modules_by_path, needs_gradient, token_embedding, trains, unwrapped
 from .stack import Stack
 
 _UNDO = "_hf_freeze_undo"
@@ -42,7 +42,7 @@ class BackwardStop:
         for module in _marked_as_needing_gradient(list(modules.values()), feeding):
             self.input_hooks[module] = module.register_forward_hook(_drop_idle_gradient, with_kwargs=True)
         # On every ancestor, because wrappers such as PEFT call forward() directly and so skip a level's hooks.
-        self.handles = [modules[path].register_forward_pre_hook(self.refresh) for path in lineage(stack.path)]
+        self.handles = [modules[path].register_forward_pre_hook(self.refresh) for path in ancestor_paths(stack.path)]
 
         layers_checkpoint = any(hasattr(module, "gradient_checkpointing") for module in modules[stack.path].modules())
         if not layers_checkpoint:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..engines.tensors import full_shape
-from ..models.tree import is_within, join, lineage, modules_by_path, parameters_by_name
+from ..models.tree import ancestor_paths, is_within, join, modules_by_path, parameters_by_name
 from .stack import Stack
 
 # A router may have this many outputs more than there are experts: some also score shared experts, or choosing none.
@@ -64,7 +64,7 @@ def _ancestor_with_router(path: str, module: nn.Module, shapes: dict[str, _Shape
     expert_counts = _possible_expert_counts(module)
     if not expert_counts:
         return None
-    closest_first = lineage(path)[::-1]
+    closest_first = ancestor_paths(path)[::-1]
     for ancestor in closest_first[:_ROUTER_SEARCH_LEVELS]:
         for name, shape in shapes.items():
             is_beside_experts = is_within(name, ancestor) and not is_within(name, path)

@@ -93,7 +93,7 @@ def _group_holding(weight: nn.Parameter, groups: list[dict[str, Any]]) -> dict[s
     return groups[0]
 
 
-def record_split_head(model: nn.Module) -> list[Finding]:
+def reconcile_untied_head(model: nn.Module) -> list[Finding]:
     """Warn of a head that the user untied by hand but the config would tie on loading; correct the config if safe."""
     owner, head = _find_head(model)
     if head is None or has_adapters(model):
@@ -114,7 +114,7 @@ def record_split_head(model: nn.Module) -> list[Finding]:
     return [Finding("lost-in-save", "warning", f"{message} It is now false.", fix)]
 
 
-def head_that_servers_drop(model: nn.Module) -> list[Finding]:
+def warn_if_head_not_served(model: nn.Module) -> list[Finding]:
     """Warn if the head trains apart from the embeddings, in a model whose head some inference servers never read."""
     owner, head = _find_head(model)
     if head is None or not head.weight.requires_grad or is_head_tied(model):
@@ -195,7 +195,7 @@ class TwinTokens:
         else:
             self.fix = "Let the head train."
 
-    def look_at(self, labels: object) -> None:
+    def check_labels(self, labels: object) -> None:
         """Check one batch's labels. Checking ends with the first warning, or after the first few batches."""
         if self.rows is None:
             return

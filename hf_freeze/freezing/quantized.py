@@ -25,7 +25,7 @@ def _trainer_would_refuse(model: object) -> bool:
 
 
 @contextmanager
-def passing_as_unquantized(candidates: Iterable[object]) -> Iterator[None]:
+def hiding_quantization(candidates: Iterable[object]) -> Iterator[None]:
     """Hide from Trainer.__init__ that any model among its arguments is quantized, so that it is not refused.
 
     `check_quantized_are_frozen` takes the place of Trainer's check.

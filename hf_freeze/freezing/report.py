@@ -10,7 +10,7 @@ from ..models.adapters import has_adapters
 from ..models.tree import is_within, modules_by_path, parameters_by_name, pretrained_models
 from ..text import count, size, some, spans
 from .selection import Selection
-from .spacing import one_kind_only, pointer_to_spacing
+from .spacing import single_kind_advice, spacing_advice
 
 CROSSING_COST = "Those layers keep their activations and cost a backward pass; they save gradients and optimizer state."
 StateBytes = Callable[[nn.Parameter], int]  # what training one element of this weight would take
@@ -99,7 +99,7 @@ def _remarks(model: nn.Module, selection: Selection) -> Iterator[str]:
     between = _frozen_between(selection)
     if between:
         yield f"backward crosses {between} frozen {_layer_or_layers(between)} between those that train. {CROSSING_COST}"
-    advice = one_kind_only(model, selection) if between else pointer_to_spacing(model, selection)
+    advice = single_kind_advice(model, selection) if between else spacing_advice(model, selection)
     if advice:
         yield advice
 
@@ -115,7 +115,7 @@ def _layer_or_layers(number: int) -> str:
 
 def _frozen_batch_norms(model: nn.Module, selection: Selection) -> list[str]:
     """The paths of the frozen modules that keep running statistics, which go on changing."""
-    frozen_homes = []
+    frozen_homes: list[str] = []
     if selection.freezes_input:
         frozen_homes += selection.stack.feeders
         for index, paths in enumerate(selection.stack.layers):

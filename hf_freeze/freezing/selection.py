@@ -10,7 +10,7 @@ from ..config.parsing import Amount, layer_count
 from ..engines.tensors import full_numel
 from ..findings import FreezeError
 from ..models.adapters import told_to_train
-from ..models.tree import frozen_names, is_within, lineage, modules_by_path, parameters_by_name, parent_path
+from ..models.tree import ancestor_paths, frozen_names, is_within, modules_by_path, parameters_by_name, parent_path
 from ..text import some
 from .patterns import matching
 from .stack import Stack, find_stack
@@ -88,7 +88,7 @@ class Selector:
         for alias, weight in parameters_by_name(model, aliases=True).items():
             name = names_by_id[id(weight)]
             self.first_name[alias] = name
-            for path in [*lineage(alias), alias]:
+            for path in [*ancestor_paths(alias), alias]:
                 self._weights_by_path.setdefault(path, set()).add(name)
 
         # Sets of weight names.

@@ -83,7 +83,7 @@ def _configured_layer_types(model: nn.Module, depth: int) -> list[str] | None:
     return None
 
 
-def one_kind_only(model: nn.Module, selection: Selection) -> str | None:
+def single_kind_advice(model: nn.Module, selection: Selection) -> str | None:
     """Return a line for the report if the model has several kinds of layer, and `train_every` picks only one."""
     kinds = layer_kinds(model, selection.stack)
     eligible_kinds = kinds[selection.n :]
@@ -121,7 +121,7 @@ def is_short_tail(model: nn.Module, selection: Selection) -> bool:
     return is_short and selection.train_every == 1
 
 
-def pointer_to_spacing(model: nn.Module, selection: Selection) -> str | None:
+def spacing_advice(model: nn.Module, selection: Selection) -> str | None:
     """Return a line for the report that suggests `train_every`, if only the last few layers train."""
     if not is_short_tail(model, selection):
         return None

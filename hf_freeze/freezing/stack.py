@@ -9,7 +9,7 @@ from torch import nn
 from ..engines.tensors import full_numel
 from ..findings import FreezeError
 from ..models import tree
-from ..models.tree import is_within, join, lineage, parent_path
+from ..models.tree import ancestor_paths, is_within, join, parent_path
 from ..text import suggestion
 from .dataflow import children_feeding
 
@@ -204,7 +204,7 @@ class _StackFinder:
 
         XLM keeps attention, norms and feed-forward in separate lists; layer i is item i of each.
         """
-        parent = lineage(path)[-1]
+        parent = ancestor_paths(path)[-1]
         names = self.child_names(path)
         feeders = self.feeders(path)
         parallel = [path]
@@ -240,7 +240,7 @@ class _StackFinder:
         """Return what feeds the list according to the forward() of its parent, and of each ancestor in turn."""
         found: list[str] = []
         child = path
-        for parent in reversed(lineage(path)):
+        for parent in reversed(ancestor_paths(path)):
             child_name = child.rpartition(".")[2]
             names = children_feeding(self.modules[parent], child_name)
             if names is None:
@@ -263,7 +263,7 @@ class _StackFinder:
 
         Whisper's belongs with the decoder, where the layers to freeze are the encoder's.
         """
-        owner = lineage(embedding_path)[-1]
+        owner = ancestor_paths(embedding_path)[-1]
         if is_within(path, owner) or path not in self.lists:
             return False
         for other in self.lists:

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..findings import Finding, tell
 from ..models.adapters import has_adapters
-from ..models.tree import lineage, modules_by_path, parameters_by_name
+from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
 from ..text import some
 from .optimizers import PrunedOptimizer
 from .selection import Selection
@@ -44,7 +44,7 @@ class ThawWatch:
         self.hooks: list[RemovableHandle] = []
         if self.freezes_again:
             modules = modules_by_path(model)
-            for path in lineage(selection.stack.path):
+            for path in ancestor_paths(selection.stack.path):
                 self.hooks.append(modules[path].register_forward_pre_hook(self.check))
 
     def remove(self) -> None:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ..engines import ranks
 from ..findings import FreezeError
 from ..models.torch_internals import around_call
-from ..models.tree import is_within, lineage, modules_by_path, pretrained_models, trains, unwrapped
+from ..models.tree import ancestor_paths, is_within, modules_by_path, pretrained_models, trains, unwrapped
 from .stack import Stack
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of a call
@@ -49,7 +49,7 @@ def _paths_to_synchronize(model: nn.Module, stack: Stack) -> list[str]:
 
 def _decoder_path(stack: Stack, towers: list[str]) -> str:
     """Return the outermost module around the layers that holds no tower, or else the first layer."""
-    for path in lineage(stack.path):
+    for path in ancestor_paths(stack.path):
         if not any(is_within(tower, path) for tower in towers):
             return path
     return stack.layers[0][0]
@@ -72,7 +72,7 @@ class _CallSynchronizer:
         self.device = device
         self.is_in_call = False
 
-    def call_in_step(self, index: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call_in_step(self, index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make the call of `modules[index]`, after any that other ranks make first."""
         if self.is_in_call:
             return call(*args, **kwargs)  # a nested call, or our own repeat of another rank's

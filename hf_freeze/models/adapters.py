@@ -50,7 +50,7 @@ def is_saved_with_adapter(model: "nn.Module", name: str) -> bool:
     return saves_biases and name.endswith("bias")
 
 
-def loads_as_nothing(key: str) -> bool:
+def is_ignored_on_load(key: str) -> bool:
     """Whether PEFT would silently ignore this key when it loads an adapter's file."""
     if "." not in key:
         return False  # a soft prompt

@@ -118,12 +118,12 @@ def _decode_special_float(entry: dict[str, Any]) -> float | dict[str, Any]:
 def on_meta() -> Iterator[None]:
     """Create the modules of this block on the meta device, without initialising their weights."""
     module_name = "transformers.modeling_utils" if is_transformers_4() else "transformers.initialization"
-    with apart_from_the_run(), torch.device("meta"), import_module(module_name).no_init_weights():
+    with isolated_from_training(), torch.device("meta"), import_module(module_name).no_init_weights():
         yield
 
 
 @contextmanager
-def apart_from_the_run() -> Iterator[None]:
+def isolated_from_training() -> Iterator[None]:
     """Let this block build a second model without using the run's random numbers, and without ZeRO-3 sharding it."""
     from transformers.integrations import deepspeed
 

@@ -55,7 +55,7 @@ def is_within(name: str, path: str) -> bool:
     return not path or name == path or name.startswith(path + ".")
 
 
-def lineage(path: str) -> list[str]:
+def ancestor_paths(path: str) -> list[str]:
     """Return the paths of a module's ancestors, from the root to its parent: "a.b.c" gives ["", "a", "a.b"]."""
     if not path:
         return []

@@ -40,7 +40,7 @@ def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str
     first, k = estimator.with_options(n=AUTO, train_every=AUTO).choose(settings, limit)
     spread_out = estimator.with_options(train_every=k).select(first)
     # The quality benchmark speaks only for about as many layers.
-    if len(spread_out.spaced) < max(2, 0.75 * len(tail.spaced)):
+    if len(spread_out.trainable_layers) < max(2, 0.75 * len(tail.trainable_layers)):
         return f"{_OTHER_RECIPES}. For a run that learns less than those, freeze {n_layers}"
     spacing = f"FreezeTopN({first}, train_every={k}) or --freeze_top_layers {first} --freeze_train_every {k}"
     return (

@@ -3,8 +3,8 @@
 from torch import nn
 
 from ..models.tree import text_config
-from ..storage.storage_plan import LoadedWeights
-from ..storage.stream_plan import StreamPlan
+from ..storage.choose_storage import LoadedWeights
+from ..storage.storage_plan import StreamPlan
 
 # Measured on an H100: 550 TFLOPS in a layer, and 51 GB/s from pinned memory. A run measures its own.
 FLOPS_PER_LINK_BYTE = 11_000

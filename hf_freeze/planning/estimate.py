@@ -18,8 +18,9 @@ from ..freezing.experts import find_expert_blocks
 from ..freezing.selection import Selection, Selector
 from ..models.adapters import has_adapters
 from ..models.tree import text_config
+from ..storage.choose_storage import LoadedWeights, plan_storage
 from ..storage.narrowing import AUTOCAST
-from ..storage.storage_plan import LoadedWeights, StoragePlan, plan_storage
+from ..storage.storage_plan import StoragePlan
 from .activations import PACKED, Peak, Peaks, Step, Trace
 from .copy_time import tokens_to_hide_copy
 from .fused_kernels import LIGER_MODELS

@@ -204,7 +204,7 @@ class LivePlanner:
             trace_process.shared.stop()
         return findings
 
-    def after_running_out(self, settings: RunSettings, n: int, train_every: int) -> str:
+    def out_of_memory_advice(self, settings: RunSettings, n: int, train_every: int) -> str:
         """Return the advice to add to an out-of-memory error."""
         self.take_prediction(wait=True)
         try:
@@ -222,7 +222,7 @@ class LivePlanner:
 def _findings_for_live_run(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Finding]:
     """Return the findings on whether a run that is starting fits."""
     # What the ranks of other machines offload is not in this one's memory.
-    local_ranks = min(ranks.world_size(), ranks.on_this_machine())
+    local_ranks = min(ranks.world_size(), ranks.local_world_size())
     machine = hardware.Machine(gpu=limit, host=hardware.host_memory() * ranks.world_size() // local_ranks)
     estimate = estimator.estimate(settings, n)
     has_room = estimate.total <= comfortable_limit(settings, limit)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..findings import FreezeError
 from ..freezing.spacing import spacings
 from ..models.tree import modules_by_path
-from ..storage.stream_plan import TRL_WITHOUT_DEVICE_MAP
+from ..storage.streamable import TRL_WITHOUT_DEVICE_MAP
 from ..text import some, spans
 from ..versions import installed
 from .drafts import ADAFACTOR, EIGHT_BIT, USUAL_OPTIMIZER, Draft, Run, flags_for
@@ -221,11 +221,10 @@ class RecipeSearch:
             and self.source.disk_bytes(estimator, estimate) <= (self.machine.disk or math.inf)
         )
 
-    def _layers(self, draft: Draft) -> range:
-        """Return the layers that the draft's N and spacing let train."""
+    def _layers(self, draft: Draft) -> tuple[int, ...]:
+        """Return the layers in which something trains."""
         _, estimator = self._run_and_estimator(draft)
-        # Not `trainable_layers`, which also follows the user's `keep` and `also`, and where LoRA's targets are.
-        return estimator.select(draft.n).spaced
+        return estimator.select(draft.n).trainable_layers
 
     def _quality(self, draft: Draft) -> Quality:
         count = len(self._layers(draft))
@@ -287,7 +286,7 @@ class RecipeSearch:
             caveats=list(self._caveats(draft)),
         )
 
-    def _name(self, draft: Draft, layers: range) -> str:
+    def _name(self, draft: Draft, layers: tuple[int, ...]) -> str:
         if draft.lora:
             method = "QLoRA" if draft.four_bit else "LoRA"
             return f"{method} on layers {spans(layers)}" if draft.n else f"{method} with nothing frozen"

@@ -106,7 +106,7 @@ def _has_no_bearing(flag: str) -> bool:
     from transformers import TrainingArguments
 
     name = flag.removeprefix("--")
-    return name.removeprefix("no_") in TrainingArguments.__dataclass_fields__ or commands.has_no_bearing(name)
+    return name.removeprefix("no_") in TrainingArguments.__dataclass_fields__ or commands.is_irrelevant_flag(name)
 
 
 def _shorter_length_findings(command: commands.Command, seq_len: int) -> list[Finding]:

@@ -18,9 +18,9 @@ from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
 from ..models.adapters import base_model_name, has_adapters, with_lora
 from ..models.meta import build_on_meta, load_config, on_meta, use_eager_attention
+from ..storage.choose_storage import SAMPLED_ELEMENTS, LoadedWeights
 from ..storage.host_memory import PINNABLE_SHARE
 from ..storage.narrowing import is_lossless
-from ..storage.storage_plan import SAMPLED_ELEMENTS, LoadedWeights
 from ..storage.transfers import STAGING_BUFFERS, STAGING_BYTES
 from ..versions import is_transformers_4
 from .activations import Trace

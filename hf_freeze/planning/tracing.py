@@ -17,7 +17,7 @@ from ..models.meta import without_upstream_logs
 from ..models.patching import around, replaced
 from ..models.torch_internals import own_parameters
 from ..models.tree import hidden_state, parameters_by_name, text_config
-from ..storage.held_weights import HeldWeights
+from ..storage.recast_weights import RecastWeights
 from .activations import AFTER, BEFORE, HEAD, PACKED, Role, Step
 from .allocations import AllocationLog, Event
 from .fused_kernels import fused_loss, liger_layers, quantized_matmul
@@ -114,10 +114,10 @@ def _use_fake_weights(
         for attribute, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
                 undo.enter_context(replaced(module, attribute, _stand_in_for_buffer(buffer, log)))
-    held = HeldWeights()
+    held = RecastWeights()
     held.keep_exact(model, narrowed)
     held.autocast_experts(model, masters)
-    undo.callback(held.detach)
+    undo.callback(held.remove_hooks)
 
 
 def _fake_weight(weight: torch.Tensor, trains: bool, log: AllocationLog) -> torch.Tensor:

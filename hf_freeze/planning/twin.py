@@ -13,8 +13,8 @@ from ..models.meta import attention_of
 from ..models.recipe import ModelRecipe
 from ..models.torch_internals import hook_tables
 from ..models.tree import parameters_by_name, pretrained_models
+from ..storage.choose_storage import LoadedWeights
 from ..storage.held_weights import HeldWeights
-from ..storage.storage_plan import LoadedWeights
 from .activations import Trace
 from .estimate import Estimator
 from .quantization import packed_size, quantization_config

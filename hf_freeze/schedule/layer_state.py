@@ -66,8 +66,8 @@ class LayerStates:
 def _containers_of(module: nn.Module) -> Iterator[Iterable[object]]:
     """Yield a live view of each collection that the module's description is made from."""
     yield vars(module).values()
-    for table in (*member_tables(module), *forward_hook_tables(module)):
-        yield table.values()
+    yield from (table.values() for table in member_tables(module))
+    yield from (table.values() for table in forward_hook_tables(module))
     for name, value in vars(module).items():
         if not name.startswith("_") or type(value) is list:
             yield from _nested_containers(value)

@@ -13,7 +13,7 @@ from torch import nn
 from ..freezing.selection import Selection
 from ..models.patching import replaced
 from ..models.torch_internals import around_call, write_count
-from ..models.tree import hidden_state, is_kv_cache, is_within, lineage, modules_by_path, tensors_in, text_config
+from ..models.tree import ancestor_paths, hidden_state, is_kv_cache, is_within, modules_by_path, tensors_in, text_config
 from ..text import some
 
 
@@ -106,8 +106,8 @@ class Prefix:
     def __init__(self, model: nn.Module, selection: Selection, undo: ExitStack) -> None:
         modules, stack = modules_by_path(model), selection.stack
         self.layers = list(modules[stack.path].children())[: selection.n]
-        self.parent = modules[lineage(stack.path)[-1]]  # of the list of layers
-        self.decoder = _innermost_taking_tokens([modules[path] for path in lineage(stack.path)])
+        self.parent = modules[ancestor_paths(stack.path)[-1]]  # of the list of layers
+        self.decoder = _innermost_taking_tokens([modules[path] for path in ancestor_paths(stack.path)])
         self.input_names = list(inspect.signature(self.decoder.forward).parameters)
         self._roots = _root_modules(modules, selection)
         # For each layer in training and in evaluation, the length of the tuple that it returns, or None for a tensor.
@@ -204,7 +204,7 @@ def _root_modules(modules: dict[str, nn.Module], selection: Selection) -> list[n
     roots = [modules[path] for path in paths if path in modules]
 
     # A helper, such as the rotary embedding, lies beside the layers and has buffers but no weights.
-    parent_path = lineage(stack.path)[-1]
+    parent_path = ancestor_paths(stack.path)[-1]
     for path, module in modules.items():
         is_beside = is_within(path, parent_path) and not is_within(path, stack.path)
         if is_beside and list(module.buffers()) and not list(module.parameters()):

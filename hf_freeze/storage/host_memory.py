@@ -42,7 +42,7 @@ def room() -> int:
     """This process's share of the bytes that are free, or hold only cached files."""
     free_in_groups = [group.limit - group.used for group in _limits()]
     free = min([int(psutil.virtual_memory().available), *free_in_groups])
-    return free // min(ranks.on_this_machine(), ranks.world_size())
+    return free // min(ranks.local_world_size(), ranks.world_size())
 
 
 def _limits() -> Iterator[_Limit]:

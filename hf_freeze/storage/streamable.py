@@ -11,7 +11,7 @@ from ..engines import engine_for
 from ..findings import FreezeError
 from ..freezing.stack import Stack
 from ..models.adapters import read_by_adapters
-from ..models.tree import is_within, lineage, modules_by_path, parameters_by_name, token_embedding
+from ..models.tree import ancestor_paths, is_within, modules_by_path, parameters_by_name, token_embedding
 from ..text import some
 from .narrowing import parts_read_directly
 from .storage_plan import StreamedPart, StreamPlan
@@ -80,7 +80,7 @@ class Streamable:
         """Those that two layers share, or that the head is tied to. They are needed in between, so they stay."""
         homes = defaultdict(set)
         for alias, weight in parameters_by_name(model, aliases=True).items():
-            home = next((path for path in lineage(alias) if path in self._layer_of), None)
+            home = next((path for path in ancestor_paths(alias) if path in self._layer_of), None)
             homes[weight].add(home)
         return {weight for weight, of_weight in homes.items() if len(of_weight) > 1}
 
@@ -126,5 +126,5 @@ def _token_tables(model: nn.Module, stack: Stack) -> list[str]:
 def _is_read_by_an_ancestor(path: str, modules: dict[str, nn.Module]) -> bool:
     """Whether the code of a module above reads this one's weight, in place of calling it."""
     own_name = path.rpartition(".")[2]
-    kinds: list[type] = [type(modules[ancestor]) for ancestor in lineage(path)]
+    kinds: list[type] = [type(modules[ancestor]) for ancestor in ancestor_paths(path)]
     return any(own_name in parts_read_directly(kind) for kind in kinds)

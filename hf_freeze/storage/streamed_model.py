@@ -68,7 +68,7 @@ def agree_between_ranks(streamer: Streamer) -> None:
             continue
         with evicting_pages_after(weight):
             sent = weight.detach().to(streamer.link.device, copy=True)
-            ranks.meet()
+            ranks.barrier()
             dist.broadcast(sent, 0)
             received = sent.cpu()
             # A needless write would turn a mapped weight's pages into memory of this process's own.

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, modeling_utils
 
 from ..checkpoints.staged_save import StagedSave, WeightFiles
 from ..models.patching import around, replaced
-from ..models.tree import lineage, modules_by_path
+from ..models.tree import ancestor_paths, modules_by_path
 from ..versions import is_transformers_4
 from .sources import evicting_pages_after, source_of
 from .streamer import Streamer
@@ -88,7 +88,7 @@ class _ShardWriter:
         self._convert = lambda part: convert(model, _on_one_device(part))
         by_layer: dict[str | None, State] = defaultdict(dict)
         for name, tensor in state.items():
-            layer_path = next((path for path in lineage(name) if path in self._layer_paths), None)
+            layer_path = next((path for path in ancestor_paths(name) if path in self._layer_paths), None)
             by_layer[layer_path][name] = tensor
         on_disk = self._convert(by_layer.pop(None, {}))
         for layer in by_layer.values():

@@ -16,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 from ..config.flags import FreezeFlags, options_from
 from ..config.options import FreezeOptions, Options
 from ..config.request import requested_options
-from ..freezing.quantized import passing_as_unquantized
+from ..freezing.quantized import hiding_quantization
 from ..models.patching import Patch, replaced
 from ..storage.held_weights import HeldWeights
 from .final_saves import save_model, write_model
@@ -101,7 +101,7 @@ def _init(original: Step, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
             ModelSetup(managed).before_placement()
 
     freezes = any(isinstance(options, FreezeOptions) for options in asked)
-    with placing_after(trainer, prepare), passing_as_unquantized(given if freezes else ()):
+    with placing_after(trainer, prepare), hiding_quantization(given if freezes else ()):
         return original(*args, **kwargs)
 
 

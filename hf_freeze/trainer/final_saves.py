@@ -7,7 +7,7 @@ from pathlib import Path
 from ..checkpoints.fresh_save import FilesBefore
 from ..checkpoints.layout import loaded_first
 from ..checkpoints.values import Fingerprints, StartingWeights
-from ..checkpoints.verify import Known
+from ..checkpoints.verify import VerifyContext
 from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
 from .internals import Action
@@ -36,8 +36,8 @@ def save_model(trainer: ManagedTrainer, folder: Path, save: Action) -> None:
     if trainer.verifying:
         verify = partial(_verify, trainer, folder, live, before)
         if needs_all_ranks:
-            ranks.meet()  # every rank has finished writing
-            findings = ranks.pooled(ranks.run_without_timeout(verify))
+            ranks.barrier()  # every rank has finished writing
+            findings = ranks.gather_unique(ranks.run_without_timeout(verify))
         else:
             findings = verify()
         if not _report(trainer, folder, findings):
@@ -56,7 +56,7 @@ def write_model(trainer: ManagedTrainer, folder: Path, write: Action, has_own_st
     else:
         live = live_fingerprints(trainer, refresh=True)
     write()
-    known = Known(now=live, start=_starting_weights(trainer), is_standard=not has_own_state)
+    known = VerifyContext(now=live, start=_starting_weights(trainer), is_standard=not has_own_state)
     _report(trainer, folder, verify_save(trainer, folder, known, before))
 
 
@@ -68,7 +68,7 @@ def _verify(trainer: ManagedTrainer, folder: Path, live: Fingerprints, before: F
     if wrote_nothing and trainer.args.should_save and not trainer.saves_its_own_way:
         message = f"save_model() wrote nothing to {folder}. Any weights there are from an earlier save."
         return [Finding("no-weights", "error", message, "Under FSDP, save with FULL_STATE_DICT.")]
-    return verify_save(trainer, folder, Known(now=live, start=_starting_weights(trainer)), before)
+    return verify_save(trainer, folder, VerifyContext(now=live, start=_starting_weights(trainer)), before)
 
 
 def _starting_weights(trainer: ManagedTrainer) -> StartingWeights | None:

@@ -13,7 +13,7 @@ from ..checkpoints.record import Record, usable_record
 from ..checkpoints.restore import has_keys_under_other_names, restore_weights
 from ..checkpoints.slim import is_slim
 from ..checkpoints.values import matches
-from ..checkpoints.verify import Known, Verification
+from ..checkpoints.verify import Verification, VerifyContext
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..models.adapters import has_adapters
@@ -78,7 +78,7 @@ class Resume:
 
     def _errors_in(self, folder: Path) -> list[Finding]:
         """The errors that would spoil a resume from this folder. If there are none, lesser findings are shown."""
-        findings = ranks.pooled(ranks.run_without_timeout(partial(self._verify, folder)))
+        findings = ranks.gather_unique(ranks.run_without_timeout(partial(self._verify, folder)))
         errors = [finding for finding in findings if finding.severity == "error" and not _resumes_despite(finding)]
         if errors:
             return errors
@@ -94,7 +94,7 @@ class Resume:
         trainer = self.trainer
         if not trainer.verifying or not trainer.args.should_save:
             return []
-        known = Known(in_run=True, adapter=has_adapters(trainer.model), is_standard=trainer.saves_every_weight)
+        known = VerifyContext(in_run=True, adapter=has_adapters(trainer.model), is_standard=trainer.saves_every_weight)
         self.verified = Verification(folder, known).run()
         return [item for item in self.verified.findings if item.severity == "error" or item.code == "not-checked"]
 
@@ -170,7 +170,7 @@ class Resume:
     def confirm(self) -> None:
         """Once all is loaded, stop the run if the weights in memory are not those on disk."""
         if self.folder is not None and self.trainer.verifying:
-            tell(*ranks.pooled(self._not_restored()))
+            tell(*ranks.gather_unique(self._not_restored()))
 
     def _not_restored(self) -> list[Finding]:
         """An error that names the weights which differ from the checkpoint's, if any do."""

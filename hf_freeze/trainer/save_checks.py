@@ -11,7 +11,7 @@ from ..checkpoints.fresh_save import FilesBefore, verify_and_record
 from ..checkpoints.layout import is_checkpoint_name
 from ..checkpoints.record import Record, usable_record
 from ..checkpoints.values import Fingerprints
-from ..checkpoints.verify import Known
+from ..checkpoints.verify import VerifyContext
 from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
 from ..models.adapters import belongs_to_adapter, has_adapters, is_read_by_save
@@ -80,7 +80,7 @@ def is_verified(folder: Path) -> bool:
 
 
 def verify_save(
-    trainer: ManagedTrainer, folder: Path, known: Known, before: FilesBefore, with_config: bool = True
+    trainer: ManagedTrainer, folder: Path, known: VerifyContext, before: FilesBefore, with_config: bool = True
 ) -> list[Finding]:
     """Verify what this rank has just saved, and write the record. It asks no other rank anything."""
     engine = trainer.engine

@@ -10,7 +10,7 @@ from ..checkpoints.layout import checkpoints_in, set_aside
 from ..checkpoints.replacing import OldCheckpoint
 from ..checkpoints.scanner import Scanner
 from ..checkpoints.values import Fingerprints, StartingWeights
-from ..checkpoints.verify import Known, Verification
+from ..checkpoints.verify import Verification, VerifyContext
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..models.patching import replaced
@@ -81,7 +81,7 @@ class CheckpointSaves:
         self._live, self._scanner = Fingerprints(), Scanner(with_sums=True)
         with ranks.failing_together():
             old = OldCheckpoint(folder) if trainer.is_first_on_machine else None
-            ranks.meet()  # an old checkpoint is out of the way
+            ranks.barrier()  # an old checkpoint is out of the way
             before = FilesBefore(folder)
 
         with ExitStack() as unless_sound:
@@ -89,8 +89,8 @@ class CheckpointSaves:
                 unless_sound.callback(old.put_back)
             with trainer.holding_back() as pushes_and_deletions, replaced(self, "folder", folder):
                 self._write(folder, save)
-            ranks.meet()  # every rank has finished writing
-            ranks.run_without_timeout(partial(_hand_over, old, before))
+            ranks.barrier()  # every rank has finished writing
+            ranks.run_without_timeout(partial(_copy_users_files, old, before))
             if trainer.verifying and not self._is_sound(folder, before):
                 return
             unless_sound.pop_all()
@@ -159,12 +159,12 @@ class CheckpointSaves:
             start.should_have_moved = start.fingerprints.keys() - frozen
 
         with ranks.tolerating_together("Sharing the check of a save among the ranks"):
-            self._scanner.share_out(partial(before.new_tensor_files, folder), trainer.args.should_save)
-        known = Known(now=self._live, start=start, scanner=self._scanner)
+            self._scanner.scan_across_ranks(partial(before.new_tensor_files, folder), trainer.args.should_save)
+        known = VerifyContext(now=self._live, start=start, scanner=self._scanner)
         # Building a model from the config takes seconds, and the config hardly changes within a run.
         with_config, self._has_checked_config = not self._has_checked_config, True
         verify = partial(verify_save, trainer, folder, known, before, with_config)
-        return ranks.pooled(ranks.run_without_timeout(verify))
+        return ranks.gather_unique(ranks.run_without_timeout(verify))
 
     def _reject(self, folder: Path, errors: list[Finding]) -> None:
         """Set a corrupt checkpoint aside, see that it is not taken for the best, and report it."""
@@ -177,12 +177,12 @@ class CheckpointSaves:
         tell_corrupt(trainer, errors, f"{folder.name} is corrupt. {fate}, and resume will not pick it. {kept}")
 
 
-def _hand_over(old: OldCheckpoint | None, before: FilesBefore) -> None:
+def _copy_users_files(old: OldCheckpoint | None, before: FilesBefore) -> None:
     """Copy the user's own files from the checkpoint that has just been replaced."""
     if old is None:
         return
     try:
-        before.count_in(old.hand_over())
+        before.treat_as_old(old.copy_unreplaced_files())
     except OSError as error:
         raise FreezeError(
             f"{old.folder} was saved, but the other files of the checkpoint that it replaces could not be copied into "

@@ -29,7 +29,7 @@ def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
         arguments,
         world_size=args.world_size,
         data_parallel=args.n_gpu > 1,
-        ranks_per_machine=ranks.on_this_machine(),
+        ranks_per_machine=ranks.local_world_size(),
         checkpointed_by_hand=_partial_checkpointing(trainer.model),
         padded=not is_packed,
         chunked_loss=trainer.chunks_its_loss,

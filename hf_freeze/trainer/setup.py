@@ -7,14 +7,14 @@ from functools import cached_property, partial
 import torch
 from torch import nn
 
-from ..checkpoints.losses import lost_in_saves
+from ..checkpoints.unsaved_weights import lost_in_saves
 from ..config.options import FreezeOptions
 from ..config.request import mark_as_frozen
 from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
-from ..freezing.apply import earlier_freeze, freeze_weights, model_parts
-from ..freezing.head import head_that_servers_drop, is_head_tied, record_split_head, untie_head
+from ..freezing.apply import freeze_weights, model_parts, warn_if_still_frozen
+from ..freezing.head import is_head_tied, reconcile_untied_head, untie_head, warn_if_head_not_served
 from ..freezing.new_tokens import frozen_new_tokens
 from ..freezing.quantized import check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
@@ -113,7 +113,7 @@ class ModelSetup:
         trainer = self.trainer
         if not (self.options.untie_head and is_head_tied(trainer.model)):
             return
-        if trainer.history.engine_built and trainer.engine.fixes_what_trains:
+        if trainer.history.engine_built and trainer.engine.needs_fixed_trainable_set:
             raise FreezeError(f"{trainer.engine.name} was built with the head tied. Untie it in a new Trainer.")
         trainer.held_weights.apply(trainer.model, StoragePlan())  # the copy is of the weight as it was loaded
         untie_head(trainer.model, trainer.optimizer)
@@ -133,7 +133,7 @@ class ModelSetup:
                 "optimizer leaves them out. To train them, call model.requires_grad_(True) and make a new Trainer."
             )
         newly_frozen = set(selection.frozen).difference(frozen_names(trainer.model), history.were_trainable)
-        if newly_frozen and history.engine_built and trainer.engine.fixes_what_trains:
+        if newly_frozen and history.engine_built and trainer.engine.needs_fixed_trainable_set:
             raise FreezeError(
                 f"{trainer.engine.name} was built for an earlier train() call, and cannot let go of more weights now. "
                 "Save the model, and make a new Trainer with FreezeTopN."
@@ -188,7 +188,7 @@ class ModelSetup:
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes)
         tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
-        tell(*earlier_freeze(trainer.model, selection), *no_layer_trains(trainer.model, selection))
+        tell(*warn_if_still_frozen(trainer.model, selection), *no_layer_trains(trainer.model, selection))
 
     def prepare_streaming(self) -> None:
         """Ready the streamed weights, and say where they are. All ranks call it."""
@@ -211,12 +211,12 @@ class ModelSetup:
             return
         search = partial(model_parts, trainer.model, selection)
         if parts := ranks.result_on_all_or_none("The search for parts that the engine must know", search):
-            tell(*ranks.pooled(trainer.engine.prepare(parts)))
+            tell(*ranks.gather_unique(trainer.engine.prepare(parts)))
 
     @ranks.tolerating_together("The search for weights that a save would lose")
     def warn_of_losses(self) -> None:
         """Warn of what will train and then be lost in a save, or by a server."""
-        tell(*record_split_head(self.trainer.model), *head_that_servers_drop(self.trainer.model))
+        tell(*reconcile_untied_head(self.trainer.model), *warn_if_head_not_served(self.trainer.model))
         if not self.trainer.saves_its_own_way:
             tell(*lost_in_saves(self.trainer.model))
 
@@ -225,7 +225,7 @@ class ModelSetup:
         """Add a line to an error that we may know the cure for. Its type stays, since callers catch it by that."""
         has_narrowed = bool(self.storage.dtypes.keys() - self.storage.masters.keys())
         if isinstance(error, torch.OutOfMemoryError):
-            advice = self.planner.after_running_out(self.settings, *self.choice)
+            advice = self.planner.out_of_memory_advice(self.settings, *self.choice)
         elif has_narrowed and _DTYPE_CLASH.search(str(error)):
             advice = (
                 "frozen weights are held in 16 bits. If that is the cause, pass store_16bit=False "
@@ -237,7 +237,7 @@ class ModelSetup:
 
     def restore_dtypes(self) -> None:
         """After training, give the weights the dtypes that they were loaded in, if there is room."""
-        keep_masters = self.trainer.engine.fixes_what_trains
+        keep_masters = self.trainer.engine.needs_fixed_trainable_set
         if not self.trainer.held_weights.restore_dtypes(self._room_left(), keep_masters):
             tell("no room to widen the frozen weights again; they stay in 16 bits, and compute and save as fp32")
 

@@ -65,7 +65,7 @@ class FrozenSteps:
     def _watch_for_thaws(self) -> None:
         trainer, history = self.trainer, self.trainer.history
         # A weight that is thawed later is not in an engine's buckets, so there it stays out of the optimizer too.
-        pruned = None if trainer.engine.fixes_what_trains else history.pruned
+        pruned = None if trainer.engine.needs_fixed_trainable_set else history.pruned
         self.thaws = ThawWatch(trainer.model, self.selection, history.were_trainable, trainer.optimizer, pruned)
         self.undo.callback(self.thaws.remove)
         if self.thaws.freezes_again:
@@ -89,7 +89,7 @@ class FrozenSteps:
         must_stay_frozen = tuple(name for name in self.selection.requested if name not in thawed_earlier)
         selection = replace(self.selection, requested=must_stay_frozen)
         parts = model_parts(trainer.model, selection)
-        tell(*ranks.pooled(audit_engine(trainer.engine, trainer.wrapped, trainer.optimizer, parts, selection)))
+        tell(*ranks.gather_unique(audit_engine(trainer.engine, trainer.wrapped, trainer.optimizer, parts, selection)))
         audit = GradientAudit(trainer.model, selection, self.experts)
         self.undo.callback(audit.remove)
         return audit
@@ -100,7 +100,7 @@ class FrozenSteps:
         twins, self.twins = self.twins, None  # if the search fails, it is not tried again
         if twins is not None:
             with tolerating_failure("The search for twin tokens"):
-                twins.look_at(labels)
+                twins.check_labels(labels)
                 self.twins = twins
 
     def audit_first_gradients(self) -> None:
@@ -108,7 +108,7 @@ class FrozenSteps:
         audit, self.audit = self.audit, None
         if audit is not None:
             with ranks.tolerating_together("The audit of the first gradients"):
-                tell(*ranks.pooled(audit.conclude(self.thaws.on_purpose)))
+                tell(*ranks.gather_unique(audit.finish(self.thaws.on_purpose)))
 
     def add_counts(self, logs: dict[str, float]) -> None:
         """Add the numbers of frozen and trainable parameters to the first log entry that has a loss."""

@@ -26,11 +26,11 @@ TOLERATED = {
     "The search for parts that the engine must know": ["trainer.setup.model_parts"],
     "The search for experts": ["trainer.steps.find_expert_blocks"],
     "Reading the head": ["freezing.head.gathered", "freezing.head.is_head_tied"],
-    "The search for twin tokens": ["trainer.steps.TwinTokens.look_at"],
+    "The search for twin tokens": ["trainer.steps.TwinTokens.check_labels"],
     "The search for weights that a save would lose": ["trainer.setup.lost_in_saves"],
     "The audit": ["trainer.steps.audit_engine", "trainer.steps.GradientAudit"],
     "The audit of the first gradients": [
-        "trainer.steps.GradientAudit.conclude",
+        "trainer.steps.GradientAudit.finish",
         "trainer.steps.GradientAudit._stopping_point",
     ],
     "The prefix cache, or running the prefix ahead,": [

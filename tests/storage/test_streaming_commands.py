@@ -76,6 +76,7 @@ def test_trl_sft_with_streamed_lora(monkeypatch):
         return tiny.command("run", "trl", "sft", *job.split(), "--model_init_kwargs", '{"device_map": null}', *more)
 
     pytest.importorskip("trl")
+    card.pass_on_to_children()
     save_stand_in("llama", 32)
     Path("data").mkdir()
     Path("data/train.jsonl").write_text("".join(json.dumps({"text": f"sample {i} " * 3}) + "\n" for i in range(8)))

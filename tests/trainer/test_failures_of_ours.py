@@ -70,6 +70,7 @@ def test_training_does_not_wait_for_the_prediction_unless_strict(monkeypatch):
 
 
 @pytest.mark.parametrize("card", ["80GB", TIGHT])
+@pytest.mark.own_tracer
 def test_a_roomy_run_starts_no_process_and_an_interrupted_one_leaves_none(card):
     def children():
         return [child for child in psutil.Process().children() if "trace_process" in " ".join(child.cmdline())]
@@ -101,8 +102,8 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
         "trainer.setup:frozen_new_tokens",
         "storage.narrowing:narrowable",
         "trainer.steps:find_expert_blocks",
-        "trainer.steps:TwinTokens.look_at",
-        "trainer.steps:GradientAudit.conclude",
+        "trainer.steps:TwinTokens.check_labels",
+        "trainer.steps:GradientAudit.finish",
         "trainer.steps:audit_engine",
         "trainer.prefix_steps:WeightWatch",
         "schedule.cache:pieces_of",

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..findings import Finding
 from ..models.adapters import has_adapters, is_saved_with_adapter
-from ..models.tree import lineage, parameters_by_name
+from ..models.tree import ancestor_paths, parameters_by_name
 from ..text import some
 
 
@@ -25,7 +25,7 @@ def _left_out_of_adapter(model: nn.Module, trainable: dict[str, nn.Parameter]) -
         return
     modules = []
     for name in lost:
-        owner = lineage(name)[-1]
+        owner = ancestor_paths(name)[-1]
         short_name = owner.rpartition(".")[2]
         if short_name not in modules:
             modules.append(short_name)
