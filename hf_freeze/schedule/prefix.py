@@ -31,6 +31,9 @@ class LayerCall(NamedTuple):
     @property
     def hidden(self) -> torch.Tensor:
         """The hidden state among the arguments."""
+        first = self.args[0] if self.args else None
+        if isinstance(first, torch.Tensor) and first.is_floating_point():
+            return first  # the usual case, and far quicker than the search
         hidden = hidden_state((self.args, self.kwargs))
         assert hidden is not None
         return hidden
@@ -70,8 +73,11 @@ class PostponedBatch:
     @property
     def n_bytes(self) -> int:
         """What it takes on the device while it passes through the layers."""
-        arguments = {id(tensor): tensor for call in self.calls for tensor in tensors_in((call.args, call.kwargs))}
-        return self.hidden.nbytes + sum(tensor.nbytes for tensor in arguments.values())
+        arguments = {}  # by identity, since most layers are given the same masks and positions
+        for call in self.calls:
+            for value in (*call.args, *call.kwargs.values()):
+                arguments[id(value)] = value
+        return sum(tensor.nbytes for tensor in {self.hidden, *tensors_in(list(arguments.values()))})
 
     def run_layer(self, index: int) -> None:
         output = hidden_state(self.calls[index].replacing(_HIDDEN, self.hidden).run())

@@ -171,3 +171,19 @@ def test_an_environment_without_this_package_is_stopped_before_it_trains(script)
     Path(script).write_text(f"import sys; sys.modules['hf_freeze'] = None\n{SCRIPT}")
     result = tiny.command("run", sys.executable, script, *FLAGS)
     assert result.returncode == 1 and "Install hf_freeze there too" in result.stderr and not Path("out").exists()
+
+
+def test_the_start_up_hook_takes_its_wrapper_off_and_later_trainers_are_still_frozen():
+    Path("twice.py").write_text(
+        """
+from transformers import Trainer, TrainingArguments
+from helpers import tiny
+
+for _ in range(2):
+    model = Trainer(tiny.model(), TrainingArguments("out", report_to=[])).model
+    assert not model.model.layers[1].mlp.up_proj.weight.requires_grad
+assert "transformers" in Trainer.__init__.__wrapped__.__code__.co_filename
+"""
+    )
+    result = tiny.command("run", "twice.py", "--freeze_top_layers", "2")
+    assert result.returncode == 0, result.stderr
