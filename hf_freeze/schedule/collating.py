@@ -123,25 +123,26 @@ class _Padding:
 
 
 def _paddings(examples: list[Example]) -> Iterator[Collate]:
-    """The ways of padding that the examples suggest, the plainest first."""
+    """Yield guesses at how the collator cuts and pads, smallest width multiple first. The caller tests each."""
     if any(isinstance(row, Mapping) and "input_ids" not in row for rows, _ in examples for row in rows):
         return
     dtypes = {name: value.dtype for name, value in examples[-1][1].items() if name in TOKEN_INPUTS}
-    longest = None
-    fillers: list[tuple[str, int | None]] = [("right", None)]
+    cut_length = None
+    sides_and_pad_ids: list[tuple[str, int | None]] = [("right", None)]
     for rows, tokens in examples:
         ids = tokens["input_ids"]
         lengths = [len(_column(row, "input_ids")) for row in rows]
         if ids.ndim != 2 or len(ids) != len(rows):
             return
         if max(lengths) > ids.shape[1]:
-            longest = ids.shape[1]
+            cut_length = ids.shape[1]
         if min(lengths) < ids.shape[1]:
+            # The shortest row was padded, so the pad id is at one of its ends.
             padded = ids[lengths.index(min(lengths))]
-            fillers = [("right", int(padded[-1])), ("left", int(padded[0]))]
-    fixed_width = examples[-1][1]["input_ids"].shape[1]
-    for multiple, (side, pad_id) in product((*_USUAL_MULTIPLES, fixed_width), fillers):
-        yield _Padding(dtypes, longest, multiple, side, pad_id)
+            sides_and_pad_ids = [("right", int(padded[-1])), ("left", int(padded[0]))]
+    fixed_width = examples[-1][1]["input_ids"].shape[1]  # as a multiple, it stands for padding="max_length"
+    for multiple, (side, pad_id) in product((*_USUAL_MULTIPLES, fixed_width), sides_and_pad_ids):
+        yield _Padding(dtypes, cut_length, multiple, side, pad_id)
 
 
 def _column(row: Any, name: str) -> torch.Tensor:

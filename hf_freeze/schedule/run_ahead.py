@@ -13,7 +13,8 @@ from .calls import BOUNDARY_INPUTS, TOKEN_INPUTS, DecoderCall, Inputs
 from .closeness import is_close
 from .prefix import PostponedBatch, Prefix, UnsafeCall
 
-# Of what is free. A window runs between steps, and its results wait on the host, so it adds nothing to a step's peak.
+# The shares of free memory that a window may take. It runs as a micro-batch enters the decoder, before that has any
+# activations, and its results wait on the host.
 _SHARE_OF_DEVICE, _SHARE_OF_HOST = 0.25, 0.05
 _LEAST_TOKENS = 2048  # since a small layer's times are mostly noise
 Forward = Callable[..., Any]  # the decoder's
@@ -75,7 +76,7 @@ class RunAhead:
     def _fill_window(
         self, forward: Forward, candidates: Iterable[Candidate], at_least: int
     ) -> list[tuple[Candidate, PostponedBatch]]:
-        """Postpone one candidate after another, until the window has enough tokens or no more room."""
+        """Embed one candidate after another and record its layer calls, until there are enough tokens or no room."""
         device_room = _SHARE_OF_DEVICE * self.link.room(self.memory_limit)
         host_room = _SHARE_OF_HOST * self.link.host_room()
         room = self._share_of_room * min(device_room, host_room)
@@ -91,6 +92,7 @@ class RunAhead:
         return window
 
     def _run_layers(self, batches: list[PostponedBatch]) -> None:
+        """Copy each layer of the prefix to the device once, and pass all the batches through it."""
         tokens = sum(batch.tokens for batch in batches)
         for index, layer in enumerate(self.prefix.layers):
             with self.held.lend(layer, tokens):

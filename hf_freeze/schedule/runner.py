@@ -1,4 +1,12 @@
-"""A batch's way through the prefix: parse the call, choose a route, get the output by it, and record the result."""
+"""A batch's way through the prefix: parse the call, choose a route, get the output by it, and record the result.
+
+A call's *context* is all that the prefix's output depends on besides tokens and weights: train or eval, autocast,
+active adapters. The first batch in a context runs the real layers under observation. If that pass is *pure* (not
+random, needing no gradient, handing on only the hidden state), the context is *proved*, and later batches may skip the
+layers. They take the output from the cache, or from a *window*: several batches that were run ahead together.
+
+Only the prefix is served here. The layers after it run as usual, and `storage.streamer` copies those that are streamed.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -103,12 +111,17 @@ class PrefixRunner:
     # Parsing the call
 
     def _parse(self, inputs: Inputs, loss_call: LossCall) -> _Request | None:
-        """Understand a call, and look it up in the cache. None if, on any rank, the layers must just run."""
+        """Describe a call of the decoder, and look it up in the cache.
+
+        None if the layers must run as usual: skipping is off, a weight has changed, or the inputs are not known to be
+        safe. With `lockstep`, the last two count if they hold on any rank.
+        """
         is_disabled = self._disabled_in_training if self.prefix.decoder.training else self._disabled_in_eval
         if is_disabled or not (self._live_cache or self._ahead):
             return None
 
         is_thawed = torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights)
+        # A failure is only noted for now, since every rank has to reach the collectives below.
         is_changed, request, why_unsafe = is_thawed, None, None
         try:
             state = self._states.current()
@@ -151,7 +164,8 @@ class PrefixRunner:
         return lookup
 
     def _later_calls(self, call: DecoderCall, queue: BatchQueue | None) -> Iterator[Candidate]:
-        """Yield the calls that the next batches will lead to, provided that this call is simply its own batch."""
+        """Yield the decoder calls that the next batches will lead to."""
+        # They can be foreseen only if the decoder gets a batch's tensors unchanged. The current batch shows that.
         own_call = call.with_tokens_of(queue.current.batch) if queue and queue.current else None
         if queue is None or own_call is None or own_call.key != call.key:
             self._why_slow = "the model's inputs are made on the fly, and are not the batch's own"
@@ -214,15 +228,16 @@ class PrefixRunner:
                 yield candidate
 
     def _from_output(self, request: _Request, output: torch.Tensor, run: Forward) -> Any:
-        """Run the decoder with an output that was computed ahead."""
+        """Run the decoder with a window's output in place of the prefix, and cache that output if the cache is on."""
         with self.prefix.skipped(output):
             result = run()
         if self._live_cache:
+            # The window's copy to the host may not have finished. Going by the device keeps the cache's read behind it.
             self._store(request, output.to(request.call.ids.device, non_blocking=True))
         return result
 
     def _from_layers(self, request: _Request, run: Forward, probes: bool) -> Any:
-        """Run the decoder with its real layers, and learn from that."""
+        """Run the decoder with its real layers. A pure pass proves the context, and an impure one ends skipping."""
         call, queue = request.call, request.loss_call.queue
         is_proved = call.context in self._proved
         if not is_proved and queue and queue.current and queue.current.outputs:
@@ -246,10 +261,11 @@ class PrefixRunner:
     # Recording the result
 
     def _add_proof(self, call: DecoderCall, output: torch.Tensor) -> None:
-        """Remember that a real pass was pure in this context. A callback may make a new context at every step."""
+        """Mark the call's context as proved, and keep this pass for the first window to reproduce."""
         self._proved.append(call.context)
         if self._ahead:
             self._ahead.add_control(call, output)
+        # Only the latest are kept, since a callback that changes a layer's settings makes a new context at every step.
         if len(self._proved) > _MOST_CONTEXTS:
             oldest = self._proved.pop(0)
             self._why_slow = "the frozen layers, or their settings, keep changing"

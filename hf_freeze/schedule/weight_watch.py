@@ -24,7 +24,10 @@ class WeightWatch:
     """
 
     def __init__(self, tensors: list[torch.Tensor], held: HeldWeights, sharded: bool, with_fingerprint: bool) -> None:
-        """All ranks call it. `fingerprint` names the values of all the tensors, if it is asked for."""
+        """Note the tensors' present state, to compare with later. All ranks call it.
+
+        `with_fingerprint` also reads every value, so that `self.fingerprint` identifies the weights to the cache.
+        """
         self.changes = 0  # how many have been seen
         self._held, self._is_sharded = held, sharded
         # An engine that shards swaps the tensors in and out, so there we hold on to the shards.

@@ -97,7 +97,10 @@ class HeldWeights:
         return self._streamer.bytes_copied
 
     def prepare_streaming(self) -> Finding:
-        """Ready the streamed weights for training, and say where they are. All ranks call it."""
+        """Give all ranks the same streamed weights, digest the mapped embeddings, and pin the layers if there is room.
+
+        Returns a note that says where the weights are. All ranks call it.
+        """
         agree_between_ranks(self._streamer)
         ranks.run_without_timeout(self._streamer.take_embedding_digests)
         return ranks.run_without_timeout(self._streamer.pin_if_room)
@@ -111,7 +114,7 @@ class HeldWeights:
         self._streamer.cancel_loans()
 
     def tokens_worth_a_loan(self) -> int:
-        """How many tokens should pass through a layer each time that it is lent. 0 until one has been timed."""
+        """How many tokens a layer should compute per copy, for the copy to cost little. 0 until one has been timed."""
         return self._streamer.link.headroom * self._streamer.cost.tokens_to_hide_a_copy
 
     def explain_slow_streaming(self, reason: str) -> None:
@@ -138,7 +141,8 @@ class HeldWeights:
         return [weight for weight in large if sources.source_of(weight)]
 
     def looks_unedited(self, weight: torch.Tensor) -> bool:
-        """Whether the middle of a mapped weight is as its file has it. Unlike reading it, this takes no memory."""
+        """Whether nobody has written to the middle page of a mapped weight. False for a weight that is not mapped."""
+        # The kernel tracks writes by the page, so one byte stands for its page. Nothing is read into memory.
         source, middle = sources.source_of(weight), weight.nbytes // 2
         return source is not None and source.is_unedited(slice(middle, middle + 1))
 
@@ -175,7 +179,8 @@ class HeldWeights:
 
 
 def _dtype_as_loaded(model: PreTrainedModel) -> torch.dtype:
-    """`model.dtype`, which is the first weight's in transformers. TRL loads a reference model in it."""
+    """Replaces `model.dtype`: for a model with recast weights, the dtype that it was loaded in."""
+    # transformers gives the first weight's dtype, which may now be narrower, and TRL loads a reference model in it.
     held: HeldWeights | None = vars(model).get(_ATTRIBUTE)
     if held is None or model not in held._recast.model_dtypes or held._recast.was_cast_by_user():
         return ModuleUtilsMixin.dtype.fget(model)
@@ -183,7 +188,8 @@ def _dtype_as_loaded(model: PreTrainedModel) -> torch.dtype:
 
 
 def _computing_device(model: PreTrainedModel) -> torch.device:
-    """`model.device`. transformers gives the first weight's, and scripts put their inputs there."""
+    """Replaces `model.device`: for a streamed model, the device that it computes on."""
+    # transformers gives the first weight's device, which may now be the host, and scripts put their inputs there.
     held: HeldWeights | None = vars(model).get(_ATTRIBUTE)
     if held is None or not (held._streamer.layers or held._streamer.embeddings):
         return ModuleUtilsMixin.device.fget(model)

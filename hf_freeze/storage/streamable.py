@@ -108,7 +108,10 @@ def _refuse_unusual_weights(weights: dict[str, nn.Parameter]) -> None:
 
 
 def _token_tables(model: nn.Module, stack: Stack) -> list[str]:
-    """The paths of the embeddings with a row for each token, which feed the layers and are used only by a call."""
+    """The paths of the token embeddings that can stay on the host.
+
+    Only a call looks rows up on the host, so a table whose weight an adapter or an ancestor reads directly is left out.
+    """
     modules, adapted = modules_by_path(model), read_by_adapters(model)
     vocabulary = len(getattr(token_embedding(model), "weight", ()))
     tables = []
@@ -116,9 +119,10 @@ def _token_tables(model: nn.Module, stack: Stack) -> list[str]:
         # With max_norm a lookup writes to the table.
         if not isinstance(module, nn.Embedding) or module.max_norm is not None:
             continue
-        is_by_token = vocabulary > 0 and module.num_embeddings >= vocabulary / 2
+        # Going by size leaves out small tables, such as those of positions or token types.
+        has_row_per_token = vocabulary > 0 and module.num_embeddings >= vocabulary / 2
         is_feeder = any(is_within(path, feeder) for feeder in stack.feeders)
-        if is_by_token and is_feeder and module not in adapted and not _is_read_by_an_ancestor(path, modules):
+        if has_row_per_token and is_feeder and module not in adapted and not _is_read_by_an_ancestor(path, modules):
             tables.append(path)
     return tables
 

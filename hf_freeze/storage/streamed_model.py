@@ -24,7 +24,10 @@ Convert = Callable[[torch.Tensor], torch.Tensor]  # what to() and the like do to
 
 
 def route_through_streamer(model: nn.Module, streamer: Streamer) -> list[Change]:
-    """Wrap all that must know of the streamed weights. Returns the changes, each of which can be removed."""
+    """Patch the model's calls, moves, loads, saves and adapter merges to work with weights on the host.
+
+    DDP is told to ignore those weights. Returns the patches and hooks, each of which can be removed.
+    """
     weights = set(streamer.weights)
     changes: list[Change] = []
     for module in streamer.embeddings | streamer.layers:
@@ -42,7 +45,8 @@ def route_through_streamer(model: nn.Module, streamer: Streamer) -> list[Change]
 def _route_module(module: nn.Module, streamer: Streamer, weights: set[torch.Tensor]) -> Iterator[Change]:
     """Wrap the calls, the moves and the loads of one streamed layer or embedding."""
     run = partial(Streamer.run_layer if module in streamer.layers else _run_embedding, streamer, module)
-    # The whole call takes in hooks, and any forward that is wrapped or swapped later. Some code skips the call.
+    # Wrapping the call covers hooks, and a forward that is replaced later. Wrapping forward covers code that calls it
+    # directly. In an ordinary call both run, and the inner one finds the layer lent already.
     yield around_call(module, run)
     yield around(module, "forward", run)
     if module in streamer.crossed:

@@ -1,4 +1,12 @@
-"""Streaming: each frozen layer's weights stay on the host, and are lent to the device only while it computes."""
+"""Streaming: each frozen layer's weights stay on the host, and are lent to the device only while it computes.
+
+To *lend* a layer is to copy its weights to the device and put the copies in its parameters' places, until the *loan*
+ends. A layer is *crossed* if backward passes through it, as with a frozen base under a LoRA adapter that trains. Such a
+layer is lent twice: for forward, and for backward, where gradient checkpointing computes it again. Checkpointing is
+also what frees the first copy, which autograd would otherwise keep.
+
+`streamed_model.route_through_streamer` sends each streamed layer's calls to `run_layer`.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +40,7 @@ class Streamer:
         self.bytes_copied = 0
         self._staging: Staging | None = None
         self._transfer: Transfer | None = None  # the copy that is under way
-        self._backward_loan = ExitStack()
+        self._backward_loan = ExitStack()  # holds the one layer that is lent to backward; closing it ends the loan
         self._next_in_forward: dict[nn.Module, nn.Module] = {}
         self._next_in_backward: dict[nn.Module, nn.Module] = {}
         self._timed_layer: nn.Module | None = None
@@ -127,11 +135,11 @@ class Streamer:
         """Call a streamed layer with its weights on the device, and see that they are there again for its backward."""
         if module not in self.layers:
             return call(*args, **kwargs)
-        if is_in_backward():
+        if is_in_backward():  # a checkpoint is computing the layer again
             self._lend_for_backward(module)
             return call(*args, **kwargs)
-        self._backward_loan.close()  # of a backward pass that failed
-        if self.layers[module].is_lent:
+        self._backward_loan.close()  # still open only if a backward pass has failed
+        if self.layers[module].is_lent:  # by running ahead, or by the wrapper around this same call
             return call(*args, **kwargs)
 
         self.move_thawed_to_device(module)
@@ -146,14 +154,15 @@ class Streamer:
         return output
 
     def before_part_of(self, module: nn.Module, *_: object) -> None:
-        """A pre-hook for a layer's parts. A loss on something inside the layer recomputes it with no other notice."""
+        """A forward pre-hook on a crossed layer's children: lend the layer if backward is computing them again."""
+        # A loss on a tensor from inside the layer gets here without a gradient having reached the layer's output.
         if is_in_backward():
             self._lend_for_backward(module)
 
     def _lend_when_backward_arrives(self, module: nn.Module, inputs: object, output: object) -> None:
         """Lend the layer again when a gradient reaches its output.
 
-        A checkpoint inside the call, transformers' or anyone's, then recomputes without passing through `run_layer`.
+        A checkpoint around the layer's call recomputes through `run_layer`. One inside the call needs this hook.
         """
         passed_through = set(map(id, tensors_in(inputs)))
         for tensor in tensors_in(output):

@@ -1,4 +1,8 @@
-"""The prefix runner under Trainer: starting it, and showing it each batch and those to come."""
+"""The prefix runner under Trainer: starting it, and showing it each batch and those to come.
+
+In one optimizer step, `get_batch_samples` queues the micro-batches, `training_step` makes the next one current, and
+`compute_loss` routes the decoder's forward through `schedule.runner.PrefixRunner`. The runner has no part in backward.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -45,7 +49,7 @@ class PrefixSteps:
         self.trainer, self.selection, self.options, self.undo = trainer, selection, options, undo
         self.held = trainer.held_weights
         self.streams = self.held.is_streaming
-        self.impurity = why_impure(trainer.model, selection)
+        self.impurity = why_impure(trainer.model, selection)  # why the prefix can never be skipped, or None
         self.reads = Reads.LABELLED_POSITIONS if trainer.has_known_loss else Reads.ANYTHING
         self.runner: PrefixRunner | None = None
         self.queue: BatchQueue | None = None  # of the batch that is being computed
@@ -128,7 +132,7 @@ class PrefixSteps:
         return Finding("cache", "note", f"{message}; its cap is {size(self.options.cache_size)}")
 
     def get_batch_samples(self, original: Step, iterator: Iterator[object], *args: Any, **kwargs: Any) -> Any:
-        """Show the queue an optimizer step's real batches."""
+        """Fetch an optimizer step's micro-batches and queue them, so that the prefix can run ahead over them."""
         if self.runner is None:
             return original(iterator, *args, **kwargs)
         if self._training_queue is None or self._epoch is not iterator:
@@ -141,6 +145,7 @@ class PrefixSteps:
         return batches_and_count
 
     def training_step(self, original: Step, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Train on the queue's next micro-batch. Early in a streamed run, also advise on the speed."""
         with self._computing_next_of(self._training_queue):
             loss = original(*args, **kwargs)
         self._batches += 1
@@ -170,6 +175,7 @@ class PrefixSteps:
             return original(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def compute_loss(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute the loss with the decoder's forward routed through the runner, which may skip the prefix."""
         if self.runner is None:
             return original(model, inputs, *args, **kwargs)
         with self.runner.active(LossCall(labels_of(inputs), self.reads, self.queue)):

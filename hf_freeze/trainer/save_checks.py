@@ -31,7 +31,8 @@ def live_fingerprints(trainer: ManagedTrainer, refresh: bool = False) -> Fingerp
     def take() -> Fingerprints:
         trainer.engine.reshard(trainer.model)
         expected = trainer.expected_weights(refresh=True) if refresh else trainer.history.expected
-        # Where there is none, an earlier failure has been reported.
+        # `expected` is None if reading the names and shapes failed, which was reported then. Sharded ranks take
+        # fingerprints together, so all give up if one must.
         is_unknown_anywhere = is_sharded and ranks.on_any(expected is None)
         if is_unknown_anywhere or expected is None:
             return {}

@@ -118,7 +118,7 @@ class CheckpointSaves:
         self._last_sound_best = {name: getattr(self.trainer.state, name) for name in _BEST}
 
     def _write(self, folder: Path, save: Action) -> None:
-        """Write the record and the checkpoint. If that fails, set aside what was written."""
+        """Write our record of the frozen weights, then the checkpoint. If `save` fails, move the folder aside."""
         trainer = self.trainer
         # Ahead of the weights, so that even a run killed in mid-save leaves its frozen set on record.
         with ranks.failing_together():

@@ -41,15 +41,16 @@ class TrainCall(TrainerCallback):
         self.divergence = DivergenceWatch()
 
     def run(self, train: Callable[[ResumeRequest], T], resume_from: ResumeRequest) -> T:
-        """Call Trainer's own train() with our steps around its own."""
+        """Call Trainer's train(), with its steps wrapped by our methods of the same names until it ends."""
         with ExitStack() as undo:
             undo.enter_context(self._wrapping("place_model", "loop"))
-            if self.trainer.guards_saves:
+            if self.trainer.guards_saves:  # it freezes or verifies, and does not only lint
                 resume = self.resume
                 resume_from = resume.choose(resume_from)
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
                 undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
                 undo.enter_context(self._wrapping("training_step", "log", "save_checkpoint"))
+            # Pushed last, so it runs first on leaving, whether train() returns or raises.
             undo.push(lambda error_type, *_: self._end(finished=error_type is None))
             try:
                 return train(resume_from)
@@ -115,8 +116,9 @@ class TrainCall(TrainerCallback):
         self.divergence = DivergenceWatch()
 
     def create_optimizer(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Make the optimizer, take the frozen weights out of it, and let the engine adjust it."""
         optimizer = original(*args, **kwargs)
-        if self.steps:
+        if self.steps:  # only a run that freezes has them
             self.setup.prune_optimizer()
             self.trainer.engine.adjust_optimizer(self.trainer.optimizer)
         return optimizer
@@ -143,6 +145,7 @@ class TrainCall(TrainerCallback):
     # Each step
 
     def training_step(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Count and check a micro-batch, and train on it. `PrefixSteps.training_step`, if in use, wraps this one."""
         labels = labels_of(inputs)  # before the loss takes them out
         self.summary.add_batch(inputs)
         if self.steps:
