@@ -45,15 +45,17 @@ class ExpectedWeights:
         model = unwrapped(model)
         weights = parameters_by_name(model, aliases=True)
         self.shapes = {name: full_shape(weight) for name, weight in weights.items()}
-        self.first_name = _first_names(weights)
+        self.first_name = _first_names(weights)  # a tied weight's names all map to the first of them
         self.buffers = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
         embedding = getattr(token_embedding(model), "weight", None)
+        # The embedding's number of rows, as a set of one. It is empty if the model declares no embedding.
         self.vocabulary_sizes = {self.shapes[name][0] for name, weight in weights.items() if weight is embedding}
-        self.width = None if embedding is None else full_shape(embedding)[-1:]  # (hidden size,)
+        self._hidden_shape = None if embedding is None else full_shape(embedding)[-1:]  # (hidden size,)
         self.is_adapter = has_adapters(model)
         self.is_quantized = is_quantized(model)
-        # Regular expressions from the model's class: weights that a save may lack, and keys that it may add.
+        # Regular expressions for the weights that a save may lack.
         self.optional = _patterns(model, "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save")
+        # Regular expressions for the extra keys that a save may have.
         self.harmless = _patterns(model, "_keys_to_ignore_on_load_unexpected")
         self._prefix = getattr(model, "base_model_prefix", "")
         self._translate = _key_translator(model)
@@ -74,10 +76,14 @@ class ExpectedWeights:
         return list(groups.values())
 
     def ends_a_block(self, name: str) -> bool:
-        """Return whether a weight is the output matrix of an attention block, an MLP or a head."""
+        """Return whether a weight may be the last step of an attention block, an MLP or a small head.
+
+        People zero such a weight on purpose, to switch the block off. This is a guess from shapes and order.
+        """
         shape = self.shapes[name]
-        if shape[:1] == self.width:
-            return True
+        if shape[:1] == self._hidden_shape:
+            return True  # its output is as wide as the hidden state
+        # Otherwise it must be its block's last matrix, as a classifier's is. The LM head does not count.
         last_matrix = None
         for other, other_shape in self.shapes.items():
             if len(other_shape) > 1 and _block_of(other) == _block_of(name):

@@ -36,7 +36,7 @@ class FilesBefore:
                 self._stamps[path] = _stamp(path)
 
     def new_tensor_files(self, folder: Path) -> list[Path]:
-        """Return the files of weights and training state that have been written since, sorted."""
+        """Return the files of weights and training state that the save wrote or rewrote, sorted."""
         paths: list[Path] = []
         for pattern in ("*.safetensors", "*.pt", "global_step*/*.pt"):
             paths.extend(folder.glob(pattern))
@@ -103,9 +103,10 @@ def _verify_allowing_for_lag(folder: Path, known: VerifyContext) -> Verification
 
 
 def _frozen_keys(check: Verification, expected: "ExpectedWeights", frozen_names: set[str]) -> list[str]:
-    """Return the saved keys that fill only frozen weights."""
+    """Return the keys on disk that load only into frozen weights."""
     keys = []
     for group in check.groups:
+        # A tied weight has several names, and `frozen_names` holds only its first.
         if all(expected.first_name[name] in frozen_names for name in group.names):
             keys += group.keys
     return keys

@@ -70,6 +70,7 @@ def state_digests(digests: Digests) -> Digests:
 
 
 def _well_formed(raw: dict[str, Any]) -> bool:
+    """Return whether the fields of a parsed hf_freeze.json have usable types and values."""
     return (
         _is_list_of_text(raw["frozen"])
         and _is_list_of_text(raw["frozen_keys"])

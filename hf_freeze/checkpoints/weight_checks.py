@@ -92,8 +92,9 @@ class WeightChecks:
         """Check the values by themselves, and against the model in memory, the start and the base where known."""
         known, tensors = self.known, self.tensors
         in_base = known.base.counterparts(tensors, expected) if known.base else {}
-        recorded = self._keys_as_recorded(record)
-        meant = recorded | self._keys_with_explained_peaks(in_base)
+        keys_as_recorded = self._keys_as_recorded(record)
+        # The keys whose zeros, NaN or inf are no sign of damage.
+        meant = keys_as_recorded | self._keys_with_explained_peaks(in_base)
         if known.is_standard:
             self.findings += values.check_against_memory(known.now, self.groups, tensors)
         if known.start is not None:
@@ -103,13 +104,13 @@ class WeightChecks:
         self.findings += values.check_values(tensors, parameter_keys, meant, self._keys_that_may_be_off(expected))
 
         # The keys whose values a model in memory is known to have had.
-        vouched = set(tensors) if known.is_fresh_save else recorded
+        vouched = set(tensors) if known.is_fresh_save else keys_as_recorded
         not_in_base = {key: scanned for key, scanned in tensors.items() if key not in in_base}
         self.findings += values.check_magnitudes(not_in_base, parameter_keys, vouched)
         if self.layout.is_adapter and known.is_standard:
             self.findings += structure.check_adapter_keys(tensors, vouched)
         if known.base is not None:
-            self._check_against_base(known.base, in_base, expected, record, recorded)
+            self._check_against_base(known.base, in_base, expected, record, keys_as_recorded)
 
     def _keys_as_recorded(self, record: Record | None) -> set[str]:
         """Return the keys whose digests are still those in the record."""
@@ -145,13 +146,17 @@ class WeightChecks:
         in_base: Tensors,
         expected: "ExpectedWeights | None",
         record: Record | None,
-        recorded: set[str],
+        keys_as_recorded: set[str],
     ) -> None:
-        """Compare with the base model, whose tensor for each saved key is in `in_base`."""
+        """Report tensors of the base model that the save lacks, and values that differ from it as they should not.
+
+        `in_base`: the base model's tensor for each saved key that has one.
+        `keys_as_recorded`: the keys whose digests still match the record, and so were not damaged on disk.
+        """
         if self.whole_folder and not self.layout.is_adapter:
             self.findings += base.check_for_losses(self.tensors, expected)
         frozen_keys = set(record.frozen_keys) if record else None
-        self.findings += check_against_base(self.tensors, in_base, frozen_keys, recorded)
+        self.findings += check_against_base(self.tensors, in_base, frozen_keys, vouched=keys_as_recorded)
         if record is None:
             self.unchecked.append(f"frozen tensors against the base: no {RECORD_NAME} says which were frozen")
         absent = [key for key in self.tensors if key not in in_base]

@@ -144,7 +144,7 @@ class _CheckpointGate:
             return self._run_without_checkpoint(forward, args)
         # A reentrant checkpoint builds no graph, not even for its own weights, unless an input asks for a gradient.
         if self.is_reentrant:
-            args = _with_first_float_needing_gradient(args)
+            args = _require_grad_on_hidden_state(args)
         return self.checkpoint(forward, *args, **kwargs)
 
     def _needs_backward(self, forward: Callable[..., Any], args: Args) -> bool:
@@ -165,8 +165,8 @@ class _CheckpointGate:
             return forward(*args)
 
 
-def _with_first_float_needing_gradient(args: Args) -> Args:
-    """The arguments, with the hidden state replaced by a leaf that asks for a gradient."""
+def _require_grad_on_hidden_state(args: Args) -> Args:
+    """Return the arguments with the hidden state, the first float tensor, replaced by a leaf that requires grad."""
     for index, arg in enumerate(args):
         if isinstance(arg, torch.Tensor) and arg.is_floating_point():
             return (*args[:index], arg.detach().requires_grad_(), *args[index + 1 :])

@@ -27,15 +27,16 @@ def describe(model: nn.Module, selection: Selection, state_bytes: StateBytes = _
 
 
 def no_layer_trains(model: nn.Module, selection: Selection) -> list[Finding]:
-    """A warning if every layer is frozen, as by a count that was copied from a deeper model."""
+    """Return a warning if every layer seems frozen by mistake, as by a count copied from a deeper model."""
     if selection.trainable_layers or selection.trainable_upstream or selection.request.keep:
         return []
     weights = parameters_by_name(model)
-    only_norms = all(len(full_shape(weights[name])) < 2 for name in selection.trainable if name in weights)
+    only_vectors_train = all(len(full_shape(weights[name])) < 2 for name in selection.trainable if name in weights)
     has_lm_head = any(inner.get_output_embeddings() is not None for inner in pretrained_models(model).values())
-    # To train a head alone, people give the share 1.0, or have a classifier.
     is_by_count = isinstance(selection.request.n, int)
-    if not (only_norms or (has_lm_head and is_by_count)):
+    # Training a head alone is taken as meant if it is a classifier's, or if the user gave the share 1.0.
+    seems_a_mistake = only_vectors_train or (has_lm_head and is_by_count)
+    if not seems_a_mistake:
         return []
     message = f"All {selection.stack.depth} layers are frozen, so only {some(selection.trainable)} can learn."
     fix = "Freeze fewer: -4 leaves the last four to train. If you mean to train a head alone, give 1.0."
@@ -80,7 +81,7 @@ def _what_trains(model: nn.Module, selection: Selection, state_bytes: StateBytes
 
 
 def _remarks(model: nn.Module, selection: Selection) -> Iterator[str]:
-    """Yield the lines that only some runs need."""
+    """Yield the report's optional lines: what else is frozen or kept, what backward crosses, and advice."""
     # Under LoRA the head cannot be untied.
     if selection.tied and not has_adapters(model):
         yield f"frozen, as it is tied to the embeddings: {some(selection.tied)} (untie_head=True lets it train)"
@@ -96,10 +97,12 @@ def _remarks(model: nn.Module, selection: Selection) -> Iterator[str]:
     if selection.trainable_upstream and selection.n:
         yield _crossing_to_upstream(selection)
 
-    between = _frozen_between(selection)
+    between = _frozen_between(selection)  # layers that train_every freezes between the trainable ones
     if between:
         yield f"backward crosses {between} frozen {_layer_or_layers(between)} between those that train. {CROSSING_COST}"
-    advice = single_kind_advice(model, selection) if between else spacing_advice(model, selection)
+        advice = single_kind_advice(model, selection)  # the spacing may skip every layer of some type
+    else:
+        advice = spacing_advice(model, selection)  # spacing the trainable layers may learn better
     if advice:
         yield advice
 

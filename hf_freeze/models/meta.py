@@ -130,7 +130,7 @@ def isolated_from_training() -> Iterator[None]:
     with (
         without_upstream_logs(),
         torch.random.fork_rng(devices=[]),
-        replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None),
+        replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None),  # how transformers knows that ZeRO-3 is on
     ):
         yield
 

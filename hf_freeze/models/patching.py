@@ -29,10 +29,11 @@ class Patch:
 
     @property
     def name(self) -> str:
-        """Such as "Trainer.train: _train"."""
-        owner = getattr(self.owner, "__name__", type(self.owner).__name__)
-        function = getattr(self.code, "func", self.code)
-        return f"{owner}.{self.attribute}: {getattr(function, '__qualname__', type(function).__name__)}"
+        """A label of the patched attribute and our function that it runs, such as "Trainer.train: _train"."""
+        owner_name = getattr(self.owner, "__name__", type(self.owner).__name__)
+        function = getattr(self.code, "func", self.code)  # looks inside a functools.partial
+        function_name = getattr(function, "__qualname__", type(function).__name__)
+        return f"{owner_name}.{self.attribute}: {function_name}"
 
     def remove(self) -> None:
         """Put back what was there. If other code has wrapped or replaced ours since, theirs stays."""

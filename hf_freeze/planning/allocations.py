@@ -112,8 +112,8 @@ class AllocationLog(TorchDispatchMode):
         if not has_fakes and (in_place or func.is_view or _has_small_result(func, args, kwargs)):
             return func(*args, **kwargs)
         if in_place and torch.Tag.inplace_view not in func.tags:
-            return args[0]
-        if func is _aten._local_scalar_dense.default:  # tensor.item()
+            return args[0]  # only its values would change, and not its shape or strides
+        if func is _aten._local_scalar_dense.default:  # tensor.item(), of a tensor that has no value
             return False if args[0].dtype == torch.bool else 0
         if func is _aten.index.Tensor:
             args = (args[0], _masks_as_positions(args[1]))
@@ -122,6 +122,7 @@ class AllocationLog(TorchDispatchMode):
                 return _grouped_matmul(*args[:3], **kwargs)
         result = self._fake_result(func, args, kwargs)
         if func.overloadpacket in _OPS_THAT_CHOOSE_INDICES:
+            # A router's choice of experts must be real, as the model branches on it.
             return tree_map(lambda output: _with_even_indices(output, scores=args[0]), result)
         return result
 

@@ -197,10 +197,12 @@ class Estimator:
         return max(0, full_logits * tokens / training_tokens - training_logits)
 
     def storage(self, settings: RunSettings, n: int) -> StoragePlan:
-        """Plan the weights' storage. Streamed layers that backward crosses stay on the device as far as it has room."""
+        """Return how the weights are stored with `n` layers frozen: in which dtypes, and which are streamed."""
         smallest = self._smallest_storage(settings, n)
         if smallest.stream.crossed and self.limit:
-            return plan_storage(self.loaded, self.select(n), self.options, settings, self.room_to_spare(settings, n))
+            # A streamed layer that backward passes through is copied twice a step, so spare VRAM goes to keeping those.
+            spare_bytes = self.room_to_spare(settings, n)
+            return plan_storage(self.loaded, self.select(n), self.options, settings, spare_bytes)
         return smallest
 
     def _smallest_storage(self, settings: RunSettings, n: int) -> StoragePlan:
@@ -246,14 +248,15 @@ class Estimator:
         return Weight(full_shape(self.selector.weights[name]), item_size, trainable, self._layer_of.get(name))
 
     def _peak_tensor_bytes(self, states: StateBytes, peak: Peak) -> int:
-        """Add to what is always on the device the larger of the backward pass and the optimizer's step."""
-        always = sum(states.parts_on_device().values()) - states.gradients - states.optimizer_step
+        """Return the most bytes of tensors on the device at once: in the backward pass, or in the optimizer's step."""
+        always_on_device = sum(states.parts_on_device().values()) - states.gradients - states.optimizer_step
         in_backward: float = peak.total
+        # A trace counts gradients as backward creates them. With a share of 0 they exist before it starts.
         peak_includes_gradients = states.gradient_share > 0 and self.peaks.are_traced
         if not peak_includes_gradients:
             in_backward += states.gradients
         in_optimizer_step = states.gradients + states.optimizer_step
-        return int(always + max(in_backward, in_optimizer_step))
+        return int(always_on_device + max(in_backward, in_optimizer_step))
 
     def _step(self, settings: RunSettings, storage: StoragePlan) -> Step:
         """Describe one micro-batch of this run, for tracing."""

@@ -122,8 +122,9 @@ class LivePlanner:
         if self.device.type != "cuda" or not self.limit:
             return 0
         ours = sum(weight.nbytes for weight in self.model.parameters() if weight.is_cuda)
-        in_use = self.limit - link_to(self.device).room(self.limit)
-        return max(0, in_use - ours - CONTEXT_BYTES)
+        free = link_to(self.device).room(self.limit)
+        in_use = self.limit - free
+        return max(0, in_use - ours - CONTEXT_BYTES)  # estimates already count the CUDA context
 
     def choose(self, settings: RunSettings) -> tuple[int, int]:
         """Return N and train_every for "auto". All ranks call it, and get the answer for the smallest GPU."""
@@ -132,15 +133,17 @@ class LivePlanner:
         return ranks.from_first_rank(lambda: self._choose_and_report(settings))
 
     def _choose_and_report(self, settings: RunSettings) -> tuple[int, int]:
+        """Choose N and train_every for "auto", and tell the user. Raise FreezeError if nothing can fit."""
         if self.limit is None:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
         estimator = self.estimator
         settings = self._with_observed_padding(settings)
         n, train_every = estimator.choose(settings, auto_limit(settings, self.limit))
         needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
-        gaps = estimator.not_modelled(settings)
-        if gaps:
-            tell(f"auto: the choice leaves out what is not modelled: {some(gaps, 9)}")
+        not_modelled = estimator.not_modelled(settings)
+        if not_modelled:
+            # An incomplete estimate is no ground for refusing the run.
+            tell(f"auto: the choice leaves out what is not modelled: {some(not_modelled, 9)}")
         elif needed > self.limit:
             raise FreezeError(
                 f"'auto' found no number of frozen layers that fits {size(self.limit)}: all but one frozen needs "

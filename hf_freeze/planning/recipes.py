@@ -85,10 +85,14 @@ class RecipeSearch:
         return [self._recipe(self._drop_activation_savings(draft)) for draft in unbeaten[:_MOST_RECIPES]]
 
     def _fullest_of_each_kind(self) -> list[Draft]:
-        """Return for each kind of run the draft that trains most and still fits."""
+        """Return for each kind of run the draft that trains most and still fits.
+
+        A kind is left out if none of its drafts fits, or if an earlier kind's choice beats the best that might.
+        """
         found: list[Draft] = []
         for drafts in self._kinds():
             # A kind's drafts need less and less memory, so bisection finds the first for which a test is true.
+            # _might_fit is cheap. _fits needs a trace, so the two ends are tried before a search between them.
             first_possible = bisect_left(drafts, True, key=self._might_fit)
             possible = drafts[first_possible:]
             if not possible or self._is_beaten(possible[0], by=found):
@@ -101,11 +105,16 @@ class RecipeSearch:
         return found
 
     def _kinds(self) -> Iterator[list[Draft]]:
-        """Yield each kind of run as a list of drafts, from the one that trains most to the one that trains least."""
+        """Yield each kind of run as a list of drafts, from the one that trains most to the one that trains least.
+
+        A kind is a method (whole layers, LoRA or 4-bit LoRA) with a placement of the weights (on the GPUs, or
+        streamed). Its drafts differ only in which layers are frozen.
+        """
         asked, settings = self.asked, self.asked.settings
         is_stored_quantized = self.source.estimator(replace(asked.loading, bits=None)).quantization is not None
         must_stream = asked.options.stream_weights
-        lean = Draft(liger=self.base.liger_applies and not (settings.chunked_loss or settings.argument("use_cpu")))
+        can_use_liger = self.base.liger_applies and not (settings.chunked_loss or settings.argument("use_cpu"))
+        lean = Draft(liger=can_use_liger)  # the other savings on activations are a Draft's defaults
 
         placements = []  # the weights stay on the GPUs, or are streamed
         if not must_stream:
@@ -140,6 +149,7 @@ class RecipeSearch:
             yield self._at_each_spacing(replace(partly_frozen, masters=False, optim=ADAFACTOR))
 
     def _at_each_spacing(self, draft: Draft) -> list[Draft]:
+        """Return a copy of the draft for each choice of trainable layers, from the most layers to the fewest."""
         return [replace(draft, n=n, train_every=k) for n, k in spacings(self.depth)]
 
     def _freezable_head(self) -> str | None:
@@ -191,6 +201,7 @@ class RecipeSearch:
         return run, self.source.estimator(run.loading).with_options(**vars(run.options))
 
     def _plan(self, draft: Draft) -> _Planned:
+        """Estimate a draft's memory in full. Call `self._planned`, which caches this."""
         run, estimator = self._run_and_estimator(draft)
         estimate, streamed_from = self.source.estimate(estimator, run.settings, draft.n)
         return _Planned(run, estimator, estimate, streamed_from)
@@ -227,10 +238,11 @@ class RecipeSearch:
         return estimator.select(draft.n).trainable_layers
 
     def _quality(self, draft: Draft) -> Quality:
-        count = len(self._layers(draft))
-        share = count / self.depth
+        """Grade how well a draft would learn, by the share of layers that train and the precision of its weights."""
+        trainable_layers = len(self._layers(draft))
+        share = trainable_layers / self.depth
         least_share = 0.75 if draft.lora else 0.1
-        if share < least_share or count < min(3, self.depth):
+        if share < least_share or trainable_layers < min(3, self.depth):
             return Quality.FEW_LAYERS
         if draft.four_bit or not draft.masters:
             return Quality.ROUNDED
