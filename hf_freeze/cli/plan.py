@@ -122,6 +122,7 @@ def _positional_argument(words: list[str]) -> str | None:
 
     It may follow flags of ours, but not Trainer's, because we cannot know how many values each of those takes.
     """
+    # This parser only strips the flags that are known to take one value. MODEL or JOB is then the first word left.
     parser = Parser("plan", None, json=False)
     for name in (*LENGTHS, "gpus", "num_processes", "nproc_per_node", "dtype", "torch_dtype", "lora_rank", "lora_r"):
         parser.flag(name)

@@ -107,6 +107,7 @@ def _recipe_list(plan: "Plan") -> list[str]:
 
 
 def _recipe_lines(number: int, recipe: "Recipe") -> list[str]:
+    """The lines of one numbered recipe: its name, what trains, the memory it needs, its caveats and its flags."""
     lines = [
         f"  {number}. {recipe.name}",
         f"     {count(recipe.trainable_parameters)} parameters train, in layers {spans(recipe.layers)}",

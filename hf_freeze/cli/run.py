@@ -117,9 +117,11 @@ def _check_spelling(command: list[str], script_names: set[str]) -> None:
     """Refuse a misspelt --freeze flag, and warn of one that lacks its prefix.
 
     Some scripts ignore flags that they do not know, so the mistake would otherwise go unnoticed.
+    `script_names` are the words in the source of the user's scripts: a flag among them may be a script's own.
     """
     for word in command:
-        if not word.startswith("--") and "=" not in word:
+        is_flag_or_key_value = word.startswith("--") or "=" in word
+        if not is_flag_or_key_value:
             continue
         name = word.removeprefix("--").partition("=")[0].replace("-", "_")
         if name in script_names:

@@ -83,7 +83,10 @@ def _with_parallelism(settings: RunSettings, file: ConfigFile) -> RunSettings:
 
 
 def _with_fsdp_block(settings: RunSettings, file: ConfigFile, block_name: str) -> RunSettings:
-    """Add the FSDP keys in one block of a file, without their prefix "fsdp_"."""
+    """Return the settings with the FSDP keys of one block of the file added, without their prefix "fsdp_".
+
+    Each key's original spelling and place in the file are recorded too, for findings to quote.
+    """
     fsdp = dict(settings.fsdp or {})
     spellings = {}
     keys_in_file = {}
@@ -115,7 +118,8 @@ def _with_deepspeed_block(settings: RunSettings, file: ConfigFile) -> SettingsAn
 
 
 def _find_deepspeed_file(name: str, accelerate_file: ConfigFile) -> Path:
-    # accelerate resolves it from the working directory; people also keep the two files side by side.
+    """Return the path of the DeepSpeed config that an accelerate config names, or raise if there is no such file."""
+    # accelerate resolves the name from the working directory; people also keep the two files side by side.
     folder = Path(accelerate_file.name).parent
     for path in (Path(os.path.expanduser(name)), folder / name, folder / Path(name).name):
         if os.path.isfile(path):

@@ -139,11 +139,12 @@ def _starts_like_json(text: str) -> bool:
 
 
 def _undo_typography(text: str, is_yaml: bool) -> str:
-    """Replace curly quotes and invisible characters by plain ones, and any other undecoded byte by "?"."""
-    if is_yaml:
+    """Replace the curly quotes and invisible characters that word processors put in by plain characters."""
+    if is_yaml:  # here a curly quote may be part of a text, such as a prompt, so not all of them are replaced
         text = _TYPOGRAPHY_IN_YAML.sub(lambda match: match[0].translate(_PLAIN_CHARACTERS), text)
     else:
         text = text.translate(_PLAIN_CHARACTERS)
+    # Any byte that was not valid UTF-8, and is still in the text as a surrogate, becomes "?".
     return text.encode(errors="replace").decode()
 
 

@@ -39,6 +39,7 @@ def _option(default: object, parse: Callable[[Any, str], object], help: str, **f
 
 
 def _parse_lint_codes(given: Patterns, option: str) -> tuple[str, ...]:
+    """Split the lint codes to ignore into a tuple, and raise for any that no rule has."""
     codes = split_names(given, option)
     for code in codes:
         if code not in LINT_CODES:

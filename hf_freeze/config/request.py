@@ -39,6 +39,7 @@ def mark_as_frozen() -> None:
 
 
 def _read_request() -> _Request | None:
+    """Return the request that `hf-freeze run` put in the environment, or None. Raise if its version is not ours."""
     text = os.environ.get(VARIABLE)
     if not text:
         return None

@@ -183,7 +183,10 @@ def _gather_state_dict(model: nn.Module, leave_out: Collection[str]) -> dict[str
 
 
 def _save_as_stage_2(wrapped: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `save` while the engine claims to partition gradients, which is how DeepSpeed tests for stage 2."""
+    """Call `save` while a stage-1 engine poses as stage 2, so that it saves the frozen weights for zero_to_fp32.
+
+    DeepSpeed tests for stage 2 by asking whether the engine partitions gradients, so that method is patched.
+    """
 
     def always_true(_original: Callable[[], bool]) -> bool:
         return True

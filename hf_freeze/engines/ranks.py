@@ -36,9 +36,9 @@ class _Failure:
     @classmethod
     def from_error(cls, error: Exception) -> "_Failure":
         """Describe an exception that was raised on this rank."""
-        if must_stop_the_run(error):
+        if must_stop_the_run(error):  # raised on purpose, so its whole message is written for the user
             return cls(rank(), str(error), stops_the_run=True)
-        return cls(rank(), cause(error), stops_the_run=False)
+        return cls(rank(), cause(error), stops_the_run=False)  # `cause` gives its type and first line
 
     def as_error(self) -> Exception:
         """The exception to raise for it on another rank."""
@@ -132,13 +132,19 @@ def failing_together() -> Iterator[None]:
 
 @contextmanager
 def tolerating_together(of: str) -> Iterator[None]:
-    """Tolerate a failure of our code in the block on any rank: one line is printed, and all go on after the block."""
+    """Let all ranks go on after the block if it fails on any of them, with one note that says so.
+
+    `of` names the block's work in that note: "<of> failed". An error that is meant to stop the run is still raised.
+    """
     with tolerating_failure(of, is_shared=True), failing_together():
         yield
 
 
 def result_on_all_or_none(of: str, job: Callable[[], T]) -> T | None:
-    """Run a check or prepare an optimization. If that fails on any rank, all get None, and so all go without it."""
+    """Run a check or prepare an optimization. If that fails on any rank, all get None, and so all go without it.
+
+    `of` names the job in the note that reports its failure.
+    """
     with tolerating_failure(of, is_shared=True):
         with failing_together():
             result = job()

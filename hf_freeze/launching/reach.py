@@ -82,6 +82,7 @@ def _accelerate_starts_other_machines(words: Sequence[str]) -> bool:
 
 
 def _default_accelerate_config() -> str:
+    """The path of the config that `accelerate launch` reads if none is named. It may start with "~"."""
     cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     hf_home = os.environ.get("HF_HOME") or os.path.join(cache, "huggingface")
     return f"{hf_home}/accelerate/default_config.yaml"
@@ -126,6 +127,7 @@ def _shell_script(words: Sequence[str]) -> str | None:
 
 
 def _warn_if_pythonpath_is_replaced(words: Sequence[str], script_text: str) -> None:
+    """Warn if the command or its script overwrites PYTHONPATH, by which child processes find the start-up hook."""
     lines = list(words)
     is_binary = "\0" in script_text
     if not is_binary:

@@ -29,12 +29,13 @@ class TrainerWatch:
     """An import hook that wraps `Trainer.__init__`, and warns if an optimizer steps before any Trainer is made."""
 
     def __init__(self) -> None:
+        # What to do with each watched module, by its name, once it has been imported.
         self.after_import: dict[str, Callable[[ModuleType], None]] = {
             "torch.optim.optimizer": self._watch_optimizers,
             "transformers.trainer": self._watch_trainer,
         }
         self.optimizer_hook: RemovableHandle | None = None
-        self.should_warn = os.environ.get("RANK", "0") == "0"
+        self.should_warn = os.environ.get("RANK", "0") == "0"  # of a loop without a Trainer: once, on rank 0
 
     def start(self) -> None:
         """Join Python's import finders, and act at once on the watched modules that are already imported."""
@@ -61,6 +62,7 @@ class TrainerWatch:
         return None
 
     def _execute_then_act(self, exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
+        """Execute a module with its loader's own `exec_module`, then run its action in `after_import`, if any."""
         exec_module(module)
         if module.__name__ in self.after_import:  # one loader may serve many modules
             self.after_import[module.__name__](module)
@@ -78,8 +80,8 @@ class TrainerWatch:
     def _watch_trainer(self, module: ModuleType) -> None:
         """Wrap `Trainer.__init__` until the first Trainer is made, and pass that Trainer to `init_on_request`.
 
-        That call installs the lasting wrappers, which serve later Trainers. It waits for a Trainer because frameworks
-        patch the class as they start, and our wrappers must go on top of theirs.
+        `init_on_request` applies the --freeze flags, and installs the permanent wrappers that serve later Trainers.
+        It is not called at import, because frameworks patch Trainer as they start, and ours must wrap their patches.
         """
         from importlib.util import find_spec
 
@@ -90,7 +92,7 @@ class TrainerWatch:
         original_init = trainer_class.__init__
         is_waiting = True
 
-        # Put on by hand, since this file cannot import hf_freeze.models.patching.
+        # Patched by plain assignment, since this file cannot import hf_freeze.models.patching.
         @wraps(original_init)
         def init_first_trainer(trainer: Any, *args: Any, **kwargs: Any) -> None:
             nonlocal is_waiting

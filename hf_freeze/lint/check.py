@@ -124,10 +124,10 @@ def tell_findings(findings: list[Finding], options: LintOptions) -> bool:
         if _stops_the_run(finding, options):
             stopping.append(replace(finding, severity="error"))
         else:
-            tell(finding, stop=False)
+            tell(finding, stop=False)  # only shown, even if it is an error
     codes = sorted({finding.code for finding in stopping})
     heading = f"Stopped before training. To go on, use LintConfig(ignore={codes}) or --freeze_lint_ignore."
-    tell(*stopping, heading=heading)
+    tell(*stopping, heading=heading)  # raises them as one FreezeError; does nothing if there are none
     return bool(findings)
 
 

@@ -25,6 +25,7 @@ def _trains_in(settings: RunSettings, dtype: str) -> bool:
     """Whether updates are applied straight to weights of this dtype, with no fp32 master."""
     if settings.model is None or dtype not in settings.model.trainable_dtypes:
         return False
+    # DeepSpeed keeps fp32 masters of its own. So does FSDP, under mixed precision on several processes.
     fsdp_upcasts = settings.fsdp is not None and settings.world_size != 1 and settings.precision is not None
     return settings.deepspeed is None and not fsdp_upcasts
 
@@ -79,7 +80,8 @@ def unloadable_save(settings: RunSettings) -> Iterator[Finding]:
 def clipping_ignored(settings: RunSettings) -> Iterator[Finding]:
     """Warn if the user chose a --max_grad_norm that the DeepSpeed config will not use."""
     asked = settings.arguments.get("max_grad_norm")
-    was_chosen = asked is not None and (asked != 1 or settings.typed_by_user)  # 1 is Trainer's default
+    # 1 is Trainer's default, so it counts as a choice only if the arguments came as flags that the user typed.
+    was_chosen = asked is not None and (asked != 1 or settings.typed_by_user)
     if settings.deepspeed is not None and settings.ds("gradient_clipping") is None and was_chosen:
         message = (
             f"--max_grad_norm {asked:g} is ignored, as the DeepSpeed config has no gradient_clipping. DeepSpeed's "

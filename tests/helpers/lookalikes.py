@@ -23,7 +23,7 @@ class Block(nn.Module):
 
     def forward(self, hidden, use_cache=False):
         projected = self.query_key_value(self.norm(hidden))
-        batch_first = projected.transpose(1, self.sequence_dim)
+        batch_first = projected.transpose(1, self.sequence_dim)  # swaps axes 0 and 1 only if the sequence is first
         query, key, value = batch_first.chunk(3, -1)
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.dense(mixed.transpose(1, self.sequence_dim))

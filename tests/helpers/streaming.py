@@ -42,14 +42,14 @@ def train(subject, *callbacks, **changes):
 
 
 def assert_identical(run, reference):
-    """The two runs had the same gradients, losses and final weights, bit for bit."""
+    """Assert that the two runs had the same gradients, losses and final weights, bit for bit."""
     torch.testing.assert_close(run.gradients, reference.gradients, rtol=0, atol=0)
     tiny.assert_same_run(run, reference)
     assert tiny.losses(run, "eval_loss") == tiny.losses(reference, "eval_loss")
 
 
 def streamer_of(subject):
-    """What lends the model's layers, or None if it streams none. Only tests look behind HeldWeights."""
+    """The object that copies the model's layers to the device, or None. Only tests look behind HeldWeights."""
     held = HeldWeights.of(subject)
     return held._streamer if held.is_streaming else None
 

@@ -222,7 +222,10 @@ def on(event, action, step=None):
 
 
 def command(*words, program=("-m", "hf_freeze"), timeout=300, **settings):
-    """Run `hf-freeze`, or Python with the arguments in `program`, in a child process, and capture its output."""
+    """Run `hf-freeze`, or Python with the arguments in `program`, in a child process, and capture its output.
+
+    `words` are the command's arguments, and `settings` go to `subprocess.run`.
+    """
     line = [sys.executable, *program, *map(str, words)]
     return subprocess.run(line, capture_output=True, text=True, timeout=timeout, **settings)
 

@@ -55,7 +55,11 @@ def free_port():
 
 
 def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
-    """Run `case` on both ranks and return their results. A rank that raises or hangs fails the test."""
+    """Call `case(*args, **kwargs)` on both ranks, and return their results in rank order.
+
+    A rank that raises or hangs fails the test. `timeout` limits the whole run, and `collective_timeout` each
+    collective, in seconds.
+    """
     if card.is_installed():
         pytest.skip("the simulated card has no NCCL")
     if "fsdp2" in args and not tiny.GPU and torch.__version__ < "2.8":
@@ -69,9 +73,9 @@ def launch(case, *args, timeout=180, collective_timeout=120, **kwargs):
             process.kill()
             process.join()
         logs = "\n".join(path.read_text()[-3000:] for path in sorted(Path(folder).glob("*.log")))
-        # Raise a rank's missing module here, as if this process had imported it. The group is the module's name.
-        if missing := re.search(r"ModuleNotFoundError: No module named '(\w+)'", logs):
-            raise ModuleNotFoundError(name=missing[1])
+        # Raise a rank's missing module here, as if this process had imported it.
+        if missing := re.search(r"ModuleNotFoundError: No module named '(?P<module>\w+)'", logs):
+            raise ModuleNotFoundError(name=missing["module"])
         assert statuses == [0, 0], f"exit statuses {statuses} (None: still running)\n{logs}"
         return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(2)]
 
@@ -88,11 +92,11 @@ def _wait_for(processes, timeout):
         time.sleep(0.05)
 
 
-def _run_rank(rank, port, directory, folder, collective_timeout, case, args, kwargs):
-    """The body of one rank's process: run `case`, and leave its output and its result in `folder`."""
-    os.chdir(directory)
+def _run_rank(rank, port, working_directory, output_folder, collective_timeout, case, args, kwargs):
+    """The body of one rank's process: run `case`, and leave its output and its result in `output_folder`."""
+    os.chdir(working_directory)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", WORLD_SIZE="2")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2", LOG=f"{folder}/{rank}.log")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2", LOG=f"{output_folder}/{rank}.log")
     if tiny.GPU:
         # NCCL lets two ranks share a card only if it takes them for two machines.
         os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
@@ -102,9 +106,9 @@ def _run_rank(rank, port, directory, folder, collective_timeout, case, args, kwa
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
-        importlib.import_module("helpers.preloaded")
+        importlib.import_module("helpers.preloaded")  # for its side effects
         dist.init_process_group(BACKEND, timeout=datetime.timedelta(seconds=collective_timeout))
-        torch.save(case(*args, **kwargs), f"{folder}/{rank}.pt")
+        torch.save(case(*args, **kwargs), f"{output_folder}/{rank}.pt")
         dist.barrier()
     except BaseException:
         traceback.print_exc()
@@ -213,7 +217,11 @@ def _cpu_copies(model):
 
 
 def held(run):
-    """This rank's tensors by kind, read from the engine itself. Gradients are there only before the step."""
+    """The tensors that the Trainer `run` holds on this rank, as lists by kind, read from the engine itself.
+
+    The kinds are "adam" (its moments), "weights", "masters" (DeepSpeed only) and "gradients" (not under ZeRO 0-2).
+    Call it before the optimizer's step to see the gradients.
+    """
     weights = list(run.model.parameters())
     optimizer = run.model_wrapped.optimizer if run.is_deepspeed_enabled else run.optimizer
     kinds = {

@@ -85,7 +85,7 @@ def _memory_functions(counters):
 
 
 def _random_functions():
-    """The card's kernels draw from the CPU's generator."""
+    """Stand-ins for torch.cuda's random-state functions. The card's kernels draw from the CPU's generator."""
     return {
         **dict.fromkeys(("manual_seed", "manual_seed_all"), _returning(None)),
         "get_rng_state": lambda *_: torch.get_rng_state(),
@@ -96,7 +96,8 @@ def _random_functions():
 
 
 def _copy_storage(storage, device=None, non_blocking=False):
-    """For deepcopy and torch.load: a CPU-only build refuses to make a storage on a card by itself."""
+    """Copy a storage to `device`, or on its own device. Replaces what deepcopy and torch.load call for that."""
+    # A CPU-only build refuses to make a storage on a card directly, so it is taken from a new tensor.
     target = torch.empty(storage.nbytes(), dtype=torch.uint8, device=device or storage.device)
     return target.untyped_storage().copy_(storage)
 
