@@ -6,6 +6,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def documentation(tokenizer, blocks=16, length=64):
-    ids = tokenizer(topics["compound"][: blocks * length * 8])["input_ids"]
+    text = topics["compound"][: blocks * length * 8]  # your text goes here
+    ids = tokenizer(text)["input_ids"]
     rows = [ids[start : start + length] for start in range(0, blocks * length, length)]
     return [{"input_ids": row, "labels": row} for row in rows]

@@ -1,4 +1,4 @@
-"""The same fine-tune with the frozen layers resident, and streamed.    python examples/streamed.py [MODEL]"""
+"""The same fine-tune without and with streamed weights.    python examples/streamed.py [MODEL]"""
 
 import sys
 
@@ -16,4 +16,4 @@ for streams in (False, True):
     trainer = Trainer(model, args, train_dataset=data, callbacks=[freeze])
     losses[streams] = trainer.train().training_loss
 trainer.save_model()
-print(f"training loss: {losses[False]} resident, {losses[True]} streamed")
+print(f"training loss: {losses[False]} without streaming, {losses[True]} with it")

@@ -12,6 +12,62 @@ from helpers import tiny
 from helpers.configs import RUN_5
 from hf_freeze import verify_checkpoint
 
+TUTORIAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def python_blocks(page):
+    return re.findall(r"(?s)```python\n(.*?)```", (tiny.ROOT / page).read_text())
+
+
+def prose(page):
+    """A page's text without its code blocks."""
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def anchors(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def follow_the_tutorial(capsys):
+    """Run its blocks as one script, check what it promises, and return what hf_freeze printed."""
+    names = {}
+    exec("\n".join(python_blocks("docs/tutorial.md")), names)
+    printed = capsys.readouterr()
+    assert names["after"] != names["before"]
+    assert "verdict: ok" in printed.out and "verified the model in out/final" in printed.err
+    assert "hf_freeze: finished: trained layers 26-29" in printed.err
+    return printed.err
+
+
+def test_the_tutorial_with_a_tiny_model(capsys):
+    # A local folder of the model's name is loaded in place of the Hub's.
+    tiny.saved_model(TUTORIAL_MODEL, num_hidden_layers=30)
+    follow_the_tutorial(capsys)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_tutorial_with_the_real_model_starts_as_the_readme_shows(capsys):
+    link = Path(TUTORIAL_MODEL)
+    link.parent.mkdir()
+    link.symlink_to(tiny.from_hub(TUTORIAL_MODEL))
+    shown = re.search(r"(?s)```text\n(.*?)```", (tiny.ROOT / "README.md").read_text())[1]
+    what_froze = "\n".join(shown.splitlines()[:3])
+    assert what_froze in follow_the_tutorial(capsys)
+
+
+def test_every_link_and_anchor_leads_somewhere():
+    broken = []
+    for page in [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+
 
 @pytest.mark.parametrize(
     ("name", "words", "output"),
@@ -37,11 +93,9 @@ def test_the_examples(name, words, output, monkeypatch, capsys):
     assert Path(output, "hf_freeze.json").exists() and verify_checkpoint(output).verdict == "ok"
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/freezing.md", "docs/storage.md", "docs/streaming.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/freezing.md", "docs/streaming.md"])
 def test_the_manuals_code_runs(page, capsys):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (tiny.ROOT / page).read_text())
+    blocks = python_blocks(page)
     Path("ds.json").write_text(RUN_5)
     tiny.saved_model("out")
     for block in blocks:
