@@ -50,7 +50,10 @@ class BaseModel:
         return dict(zip(base_keys, scanned, strict=True))
 
     def _keys_of_same_weights(self, tensors: Tensors, expected: "ExpectedWeights") -> dict[str, str]:
-        """Map each saved key to the base's key that loads into the same weight."""
+        """Map each saved key to the base's key that loads into the same weight.
+
+        Keys that the loader fuses, splits or transposes are left out: they cannot be compared one to one.
+        """
         base_key_by_names = {}
         for group in expected.groups(self.stored):
             if not group.reshaped:
@@ -62,7 +65,10 @@ class BaseModel:
         return base_keys
 
     def check_for_losses(self, tensors: Tensors, expected: "ExpectedWeights | None") -> Iterator[Finding]:
-        """Warn of base tensors that the saved model's class does not load, such as a multi-token prediction head."""
+        """Warn of the base model's tensors that the save has dropped, such as a multi-token prediction head.
+
+        Those that the model's class does load are not reported here, but by the check for missing keys.
+        """
         kept = set(tensors)
         # One of the two may have been saved with a head, and so with a prefix.
         kept.update(without_first_part(key) for key in tensors)

@@ -57,7 +57,10 @@ class DivergenceWatch:
         return Finding("non-finite", "error", message, fix)
 
     def _count(self, batches: list[LossAndLabels], accelerator: "Accelerator") -> None:
-        """Update both counts. A step with only zero losses or fully masked micro-batches leaves the first as it is."""
+        """Extend or reset the runs of non-finite steps and of skipped steps, given one step's micro-batches.
+
+        A step with only zero losses or fully masked micro-batches proves nothing, and leaves `non_finite` as it is.
+        """
         if any(torch.isfinite(loss).all() and loss.any() for loss, _ in batches):
             self.non_finite = 0
         elif any(not torch.isfinite(loss).all() and _has_targets(labels) for loss, labels in batches):
@@ -68,6 +71,7 @@ class DivergenceWatch:
             self.skipped = 0
 
     def _step_was_skipped(self, accelerator: "Accelerator") -> bool:
+        """Return whether the loss scaler skipped this step. Call it once a step: it remembers the scale."""
         previous_scale = self.scale
         self.scale = accelerator.scaler.get_scale() if accelerator.scaler else 1.0
         # A fused optimizer skips inside its kernel, and only the falling scale shows it.

@@ -49,6 +49,10 @@ def find_deepspeed_state(layout: "Layout", ranks: set[int]) -> None:
 
 
 def _add_deepspeed_tag(layout: "Layout", tag: Path, ranks: set[int]) -> None:
+    """Add the files of one global_stepN folder to the layout's state, and report those that it lacks.
+
+    If the checkpoint has no other weights, also set the command that consolidates these files into weights.
+    """
     names = layout.attempt(tag, partial(os.listdir, tag))
     if names is None:
         return

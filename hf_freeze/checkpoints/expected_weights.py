@@ -91,7 +91,7 @@ class ExpectedWeights:
         return name == last_matrix and shape[0] not in self.vocabulary_sizes
 
     def _known_names(self, names: Iterable[str]) -> tuple[str, ...]:
-        """Return those that the model has, with its base_model_prefix added or removed as the loader would."""
+        """Return those of `names` that the model has, adding or removing base_model_prefix as the loader would."""
         known = []
         for name in names:
             for spelling in (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}.")):

@@ -21,7 +21,7 @@ _STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"
 
 
 class Summary(NamedTuple):
-    """Of a weight, or of a part of one."""
+    """The checksums and the largest magnitude of a weight, or of a part of one."""
 
     sums: BitSums
     peak: float
@@ -62,7 +62,7 @@ def take_fingerprints(
 def _summarize_local_parts(
     weights: Mapping[str, torch.Tensor], source_of: SourceOf, processes: int
 ) -> dict[str, Summary]:
-    """Summarize what this rank holds of each weight. So many `processes` share the machine's cores."""
+    """Summarize what this rank holds of each weight. `processes` is how many ranks share the machine's cores."""
     summaries, on_host = {}, {}
     for name, weight in weights.items():
         part = local_part(weight)
@@ -83,7 +83,7 @@ def _summarize_local_parts(
 
 
 def _from_file(source: FileSource, n_bytes: int, dtype: torch.dtype) -> Summary:
-    """Summarize a mapped weight a chunk at a time. One that stays as its file has it is read once in a run."""
+    """Summarize a memory-mapped weight a chunk at a time. The result is reused while the weight is unedited."""
     if source.is_unedited() and source in _summaries_of_files:
         return _summaries_of_files[source]
     buffer = torch.empty(min(n_bytes, CHUNK_BYTES), dtype=torch.uint8)
@@ -103,7 +103,10 @@ def _joined(parts: list[Summary]) -> Summary:
 
 
 def on_device(flat: torch.Tensor) -> Summary:
-    """Summarize a flat tensor where it is. Only the sums of its grid's rows and columns travel to the host."""
+    """Summarize a flat tensor on its own device, copying only a few sums to the host.
+
+    The bits are laid out in rows of ROW, since BitSums can be computed from the row sums and column sums alone.
+    """
     row_sums, column_sums, peaks = [], [], []
     for chunk in flat.split(_CHUNK_ELEMENTS):
         bits = chunk.float().view(torch.int32)

@@ -80,6 +80,7 @@ def verify_and_record(
         record.frozen_keys = _frozen_keys(check, known.expected, set(record.frozen))
     record.digests = _digests_of_untouched_state(folder, before) | check.digests
     record.write(folder)
+    # The next save is checked for a blow-up against these peaks, so that steady growth is not reported.
     if known.start is not None:
         for group in check.groups:
             known.start.peaks[group.names[0]] = max(check.tensors[key].peak or 0 for key in group.keys)
@@ -113,7 +114,11 @@ def _frozen_keys(check: Verification, expected: "ExpectedWeights", frozen_names:
 
 
 def _digests_of_untouched_state(folder: Path, before: FilesBefore) -> Digests:
-    """Return the earlier digests of training state, if it is still there, as after save_model() into a checkpoint."""
+    """Return the old record's digests of optimizer and engine state, if this save left that state alone.
+
+    save_model() into a checkpoint rewrites only the weights, and the new record must still cover the other files.
+    """
+    # A save that writes training state also writes trainer_state.json, so that file stands for all of it.
     if before.record and before.is_untouched(folder / TRAINER_STATE):
         return state_digests(before.record.digests)
     return {}

@@ -226,7 +226,11 @@ def _holds_placeholders(layout: Layout) -> bool:
 
 
 def _find_weights(layout: Layout, adapter: bool) -> None:
-    """Set `layout.weights` from an index, a single file or, failing both, any safetensors files."""
+    """Set `layout.weights` from an index, a single file or, failing both, any safetensors files.
+
+    Also report shards that have no index, and a single file that hides a set of shards.
+    `adapter` prefers the adapter's weights, if the folder holds a model too.
+    """
     folder = layout.folder
     first = loaded_first(folder, adapter)
     if first is None:
@@ -289,6 +293,7 @@ def _check_resume_state(layout: Layout, ranks: set[int]) -> None:
 
 
 def _check_json_files(layout: Layout) -> None:
+    """Report config, tokenizer and Trainer JSON files that do not parse, and a trainer_state.json with no step."""
     for name in _JSON_FILES:
         for path in layout.own(name):
             content = layout.attempt(path, partial(read_json, path))

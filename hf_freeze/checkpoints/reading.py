@@ -89,6 +89,7 @@ class ScannedFolder:
         self._report_non_finite_state(path, scanned)
 
     def _report_non_finite_state(self, path: Path, scanned: list[Scanned]) -> None:
+        """Report NaN or inf in a file of optimizer or engine state. An engine's copy of the model may hold inf."""
         if "model" in self.name_of(path):
             # A module's own state may hold a mask of infinities; NaN is never sound.
             bad = [item.tensor.name for item in scanned if math.isnan(item.peak or 0)]

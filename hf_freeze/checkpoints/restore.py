@@ -25,7 +25,8 @@ def has_keys_under_other_names(model: nn.Module, folder: Path) -> bool:
 def restore_weights(model: nn.Module, expected: ExpectedWeights, folder: Path, names: Collection[str] = ()) -> int:
     """Load the named weights from a folder or, by default, those that are saved under other names.
 
-    Return how many groups of keys were chosen. Under ZeRO-3 all ranks must call it.
+    Return how many KeyGroups, nearly always one weight each, it set out to load. Under ZeRO-3 all ranks must call it,
+    and weights that the loader fuses or splits are counted but not loaded.
     """
     file_by_key = {tensor.name: tensor.path for tensor in safetensors_in(folder)}
     weights = parameters_by_name(model, aliases=True)
@@ -45,6 +46,7 @@ def restore_weights(model: nn.Module, expected: ExpectedWeights, folder: Path, n
 
 
 def _groups_to_restore(model: nn.Module, groups: list[KeyGroup], names: Collection[str]) -> list[KeyGroup]:
+    """Return the groups that fill `names` or, with no names, those with a key that is no parameter's name."""
     if names:
         return [group for group in groups if group.names[0] in names]
     live_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}

@@ -55,7 +55,7 @@ class SharedShards:
         self._home: Path | None = None  # the checkpoint that holds them
 
     def adopt(self, folder: Path, scanner: Scanner) -> None:
-        """Link later checkpoints to the frozen shards of this one, which is known to be sound."""
+        """Make later checkpoints link to the frozen shards in `folder`, which the caller knows to be sound."""
         self._digests, self._home = {}, folder
         with tolerating_failure("Reading the frozen shards"):
             self._digests = {path.name: _digest(path, scanner) for path in sorted(folder.glob(_FROZEN))}
@@ -93,7 +93,7 @@ class SharedShards:
             old.unlink()
         parked = []
         if afresh:
-            # Under names that the second write does not clean away.
+            # save_pretrained deletes the model* shards that it finds, so these wait under another name.
             parked = _write_as(folder, write, frozen_state, "parked")
         _write_as(folder, write, trainable_state, "model-trainable")
         for path in parked:

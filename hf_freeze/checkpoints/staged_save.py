@@ -27,11 +27,15 @@ class WeightFiles:
         self._shard = re.compile(rf"{self._stem}(-\w+)?{re.escape(tag)}-\d{{5}}-of-\d{{5}}\.{suffix}")
 
     def present_in(self, folder: Path) -> set[str]:
+        """Return the names of the weight files and the index that a folder holds now."""
         names = (path.name for path in folder.glob("*"))
         return {name for name in names if name in (self.single, self.index) or self._shard.fullmatch(name)}
 
     def spare_names(self, shards: list[str], taken: set[str]) -> dict[str, str]:
-        """For each shard another name, which is this rank's own, is not taken, and a later save will clean away."""
+        """Map each shard's name to a temporary one that is not in `taken`.
+
+        The names hold the rank, so ranks do not collide. They still look like shards, so a later save deletes any left.
+        """
         attempt = 0
         while True:
             stem = f"{self._stem}-new{ranks.rank()}_{attempt}"
@@ -66,26 +70,27 @@ class StagedSave:
         shutil.rmtree(self._staging.parent, ignore_errors=True)
 
     def _move_in(self) -> None:
+        """Move the staged files into the folder and delete the old weights, keeping the folder loadable throughout."""
         files, new = self.files, self.files.present_in(self._staging)
         shards = sorted(new - {files.single, files.index})
-        usual = {name: name for name in shards}
-        # Where the old index names the same files, the new model first stands under spare names.
+        final_names = {name: name for name in shards}
+        # Overwriting shards that the old index names would mix two models, so the new ones first get spare names.
         spare = {} if self._old.isdisjoint(shards) else files.spare_names(shards, self._old)
         for shard, name in spare.items():
             link_or_copy(self._staging / shard, self.folder / name)
         if not spare:
             self._move(shards)
 
-        # The config, at the last moment before the weights that it describes.
+        # Move the config and other files now, just before the switch to the weights that they describe.
         self._move([path.name for path in self._staging.iterdir() if path.name not in new])
         if files.single in new:
             self._move([files.single])
         elif spare:
             self._switch_to_shards(spare)
             self._move(shards)
-            self._switch_to_shards(usual)
+            self._switch_to_shards(final_names)
         elif shards:
-            self._switch_to_shards(usual)
+            self._switch_to_shards(final_names)
         else:
             return  # a subclass has written no weights
         for name in (self._old - new).union(spare.values()):

@@ -93,7 +93,10 @@ def _check_index(folder: Path, weight_map: dict[str, str], tensors: Tensors) -> 
 
 
 def check_adapter_keys(tensors: Tensors, vouched: Collection[str]) -> Iterator[Finding]:
-    """Report adapter keys that PEFT would ignore on loading. `vouched` are those that the model in memory had too."""
+    """Report adapter keys that PEFT would ignore on loading.
+
+    `vouched` are the keys that the model in memory had too. If all ignored keys are among them, it is only a warning.
+    """
     ignored = [key for key in tensors if is_ignored_on_load(key) and not _WRAPPER.search(key)]
     severity: Severity = "error"
     if all(key in vouched for key in ignored):
@@ -120,7 +123,7 @@ def check_empty(tensors: Tensors, expected: "ExpectedWeights | None") -> Iterato
     """Report tensors of shape [0], which is how an ungathered ZeRO-3 or FSDP weight is saved."""
     empty = [key for key, scanned in tensors.items() if scanned.tensor.shape == (0,)]
     if expected is not None and not expected.is_adapter:
-        # Only those that should fill a weight, and one that is not empty itself.
+        # An empty tensor is harmless if the model does not load it, or if its weight is empty by design.
         groups = [group for group in expected.groups(empty) if 0 not in expected.shapes[group.names[0]]]
         empty = keys_of(groups)
     yield from tensor_finding("empty-tensor", empty, tensors, f"have shape [0]. {_UNGATHERED}", _GATHER_FIRST)

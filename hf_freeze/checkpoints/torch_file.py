@@ -260,6 +260,7 @@ def _tensor_calls(root: object) -> Iterator[tuple[str, Inert]]:
 
 
 def _child_name(parent: str, key: object) -> str:
+    """Return the dotted name of a container's item, cut to its last _LONGEST_NAME characters."""
     name = str(key) if isinstance(key, (str, int)) else "?"
     if parent:
         name = f"{parent}.{name}"

@@ -76,6 +76,7 @@ def check_values(
 
 
 def _check_finite(tensors: Tensors, weights: Collection[str] | None) -> Iterator[Finding]:
+    """Report NaN and inf as errors, except that inf is allowed in a buffer and only a warning in a bias."""
     broken, infinite_biases = [], []
     for key, scanned in tensors.items():
         if scanned.finite:
@@ -95,6 +96,7 @@ def _check_finite(tensors: Tensors, weights: Collection[str] | None) -> Iterator
 
 
 def _check_zeros(tensors: Tensors, may_be_off: Collection[str]) -> Iterator[Finding]:
+    """Report weight matrices that are all zeros: as errors, or as warnings for the keys in `may_be_off`."""
     unwritten, switched_off = [], []
     for key, scanned in tensors.items():
         if scanned.peak == 0 and is_matrix(scanned) and _should_not_be_zero(key, scanned):
@@ -109,6 +111,7 @@ def _check_zeros(tensors: Tensors, may_be_off: Collection[str]) -> Iterator[Find
 
 
 def _should_not_be_zero(key: str, scanned: Scanned) -> bool:
+    """Return whether zeros would be suspect: this is a large or LoRA weight, of no kind that starts at zero."""
     is_stacked_experts = len(scanned.tensor.shape) == 3 and "bias" not in key
     is_weight = key.endswith("weight") or is_stacked_experts
     is_large_or_lora = scanned.tensor.numel >= _SMALLEST_MATRIX or other_lora_half(key) is not None
@@ -116,9 +119,10 @@ def _should_not_be_zero(key: str, scanned: Scanned) -> bool:
 
 
 def check_magnitudes(tensors: Tensors, weights: Collection[str] | None, vouched: Collection[str]) -> Iterator[Finding]:
-    """Report matrices with huge values, where there is nothing to compare them with.
+    """Report matrices with huge values, going by fixed limits. It is for tensors that no base model has.
 
-    `weights` are the keys of parameters, if known. `vouched` are those that a model in memory had too: they only warn.
+    `weights` are the keys of parameters, if known. `vouched` are the keys whose values the model in memory had too;
+    they get at most a warning.
     """
     packed = packed_keys(tensors)
     absurd, large = [], []
@@ -214,7 +218,10 @@ def check_against_memory(now: Fingerprints, groups: list["KeyGroup"], tensors: T
 
 
 def check_against_start(start: StartingWeights, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[Finding]:
-    """Report tensors that blew up, trainable ones that never moved, and frozen ones that changed, since the start."""
+    """Compare the save with the weights as they were when training began.
+
+    Report tensors that blew up, trainable ones that never moved, and frozen ones that changed.
+    """
     blown, changed, unmoved = [], [], []
     sorted_peaks = sorted(fingerprint.peak for fingerprint in start.fingerprints.values())
     for group in groups:
@@ -225,12 +232,13 @@ def check_against_start(start: StartingWeights, groups: list["KeyGroup"], tensor
         if earlier_peak == 0:
             earlier_peak = sorted_peaks[len(sorted_peaks) // 2]  # a weight that began at zero is held to the median
         blown += [key for key in group.keys if blew_up(tensors[key], earlier_peak)]
-        same = matches(group, tensors, start.fingerprints)
-        if same is False and names <= start.frozen:
+        is_unchanged = matches(group, tensors, start.fingerprints)  # None if it cannot be told
+        if is_unchanged is False and names <= start.frozen:
             changed += group.keys
-        if same and names <= start.should_have_moved:
+        if is_unchanged and names <= start.should_have_moved:
             unmoved += group.keys
     yield from report_drift(tensors, "the start of training", blown, unmoved)
+    # Only a warning: if the save differs from the model in memory, check_against_memory reports the error.
     yield from report_frozen_changes(tensors, "the start of training", changed, vouched=True)
 
 
@@ -240,7 +248,10 @@ def _earlier_peak(start: StartingWeights, name: str) -> float:
 
 
 def meant_in_run(start: Fingerprints, now: Fingerprints, groups: list["KeyGroup"], tensors: Tensors) -> Iterator[str]:
-    """Yield the keys not to report for zeros, NaN or inf: their peak is as at the start, or memory has zeros too."""
+    """Yield the keys whose zeros, NaN or inf, if they have any, come from the model and not from a bad save.
+
+    These had the same peak (or a NaN) when training began, or are all zeros in memory too.
+    """
     for group in groups:
         at_start = start.get(group.names[0])
         for key in group.keys:

@@ -142,9 +142,9 @@ class Verification:
         return self
 
     def misfits_with_config(self) -> list[Finding]:
-        """Return the errors of keys and shapes that `hf-freeze verify` would find, which goes by config.json.
+        """Return the errors in keys and shapes when the save is compared with its config.json.
 
-        It is for a save that `run()` has compared with the model in memory.
+        Call it after a `run()` that compared with the model in memory, to learn what `hf-freeze verify` would say.
         """
         layout = replace(self.layout, findings=[], unchecked=[])
         checks = WeightChecks(layout, self.tensors, VerifyContext(), whole_folder=True)
@@ -152,11 +152,13 @@ class Verification:
         return [finding for finding in layout.findings if finding.severity == "error"]
 
     def _not_checked(self, what: str) -> None:
+        """Note that the weights could not be checked, which keeps the verdict from being "ok"."""
         self.unchecked.append(what)
         message = f"The weights were not checked. {what}"
         self.findings.append(Finding("not-checked", "note", message, "", str(self.path)))
 
     def _run(self) -> None:
+        """Read the files, and check any other adapters, the weights, and the digests in hf_freeze.json."""
         known = self.known
         self.whole_folder = self.path.is_dir()
         scanned = self._read_files()
@@ -180,7 +182,7 @@ class Verification:
             self._not_checked(self.unchecked.pop(0))
 
     def _read_files(self) -> ScannedFolder:
-        """Find the folder's files, and scan every tensor in them."""
+        """Find the folder's files and scan every tensor in them. Set the attributes that the later checks read."""
         is_foreign = self.known.is_foreign or self._foreign_by_record()
         self.layout = survey(self.path, self.known.adapter, is_foreign, self.known.has_weights)
         self.folder = self.layout.folder
@@ -201,9 +203,10 @@ class Verification:
         listed = record.digests.keys() | subfolders
 
         def is_foreign(path: Path) -> bool:
+            """Return whether another run left this file, judging by its absence from the record."""
             name = path.relative_to(self.path).as_posix()
             if path.name.endswith((".json", ".metadata")):
-                # Most of these have no digest, so they go by the subfolder that they are in.
+                # The record lists few of these. One is foreign only if it is in a subfolder that is not listed.
                 return "/" in name and path.parent.name not in listed
             return name not in listed
 

@@ -89,7 +89,10 @@ class WeightChecks:
         return bool(saved_by.major > running.major)
 
     def check_values(self, expected: "ExpectedWeights | None", record: Record | None) -> None:
-        """Check the values by themselves, and against the model in memory, the start and the base where known."""
+        """Check the values by themselves, and against whatever is known to compare them with.
+
+        That may be the model in memory, the weights at the start of training, and the base model.
+        """
         known, tensors = self.known, self.tensors
         in_base = known.base.counterparts(tensors, expected) if known.base else {}
         keys_as_recorded = self._keys_as_recorded(record)

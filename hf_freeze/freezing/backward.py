@@ -148,10 +148,11 @@ class _CheckpointGate:
         return self.checkpoint(forward, *args, **kwargs)
 
     def _needs_backward(self, forward: Callable[..., Any], args: Args) -> bool:
-        """Whether a weight of the layer needs a gradient, or anything that it is given."""
+        """Whether any of the layer's weights or inputs needs a gradient."""
         for weight in self.weights:
             if weight.requires_grad:
                 return True
+        # transformers binds a layer's keyword inputs into `forward` with functools.partial.
         keywords = forward.keywords if isinstance(forward, partial) else {}
         return needs_gradient((*args, *keywords.values()))
 

@@ -41,19 +41,21 @@ def find_expert_blocks(model: nn.Module, stack: Stack) -> list[ExpertBlock]:
 
 
 def _blocks_in_layer(layer: nn.Module, layer_path: str) -> Iterator[ExpertBlock]:
+    """Yield a block for each outermost module in the layer that holds experts and has a router nearby."""
     shapes = {name: full_shape(weight) for name, weight in parameters_by_name(layer).items()}
-    last_found = None
+    last_experts_path = None
     for path, module in modules_by_path(layer).items():  # paths relative to the layer, parents first
-        is_inside_experts = last_found is not None and is_within(path, last_found)
+        is_inside_experts = last_experts_path is not None and is_within(path, last_experts_path)
         if not path or is_inside_experts:
             continue
         router_owner = _ancestor_with_router(path, module, shapes)
         if router_owner is None:
             continue
-        last_found = path
+        last_experts_path = path
         experts_path = join(layer_path, path)
         separate_experts = isinstance(module, _CONTAINERS)
         block_path = join(layer_path, router_owner)
+        # The router sits directly in the layer, so fused experts are a block by themselves, not the whole layer.
         if block_path == layer_path and not separate_experts:
             block_path = experts_path
         yield ExpertBlock(block_path, experts_path, separate_experts)

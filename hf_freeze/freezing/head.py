@@ -223,7 +223,10 @@ class TwinTokens:
 
 
 def _centered_sample(weight: torch.Tensor) -> torch.Tensor | None:
-    """Copy evenly spaced columns of the head to the CPU, less their mean. None if the head is too narrow to judge."""
+    """Return each token's row of the head, less the mean row, at evenly spaced columns, in fp32 on the CPU.
+
+    None if the head is too narrow to judge.
+    """
     if weight.ndim != 2 or weight.shape[1] < _MIN_COLUMNS:
         return None
     stride = math.ceil(weight.shape[1] / _MAX_SAMPLED_COLUMNS)

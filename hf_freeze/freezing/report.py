@@ -44,6 +44,7 @@ def no_layer_trains(model: nn.Module, selection: Selection) -> list[Finding]:
 
 
 def _what_froze(model: nn.Module, selection: Selection) -> str:
+    """Return the report's line on the frozen layers, and the frozen modules before them, such as embeddings."""
     line = f"froze {_frozen_layers(selection)}"
     # Under LoRA the embeddings were frozen already.
     if selection.frozen_feeders and (selection.freezes_input or not has_adapters(model)):

@@ -100,7 +100,7 @@ class _StackFinder:
         return all(name.isdecimal() for name in names)
 
     def model_path(self, path: str) -> str:
-        """Return the path of the transformers model that holds the list, or the root's if none does."""
+        """Return the path of the transformers model that holds the module at `path`, or "" (the root) if none does."""
         for model_path in self.models:
             if is_within(path, model_path):
                 return model_path

@@ -70,7 +70,7 @@ class _CallSynchronizer:
         self.paths = paths
         self.modules = modules
         self.device = device
-        self.is_in_call = False
+        self.is_in_call = False  # one of the modules is running, so calls inside it do not wait for other ranks
 
     def call_in_step(self, index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make the call of `modules[index]`, after any that other ranks make first."""

@@ -19,7 +19,10 @@ class Patch:
     """An attribute that we have put on an object, a class or a module. As a context, it is removed on leaving."""
 
     def __init__(self, owner: Any, attribute: str, value: Any, code: Callable[..., Any]) -> None:
-        """Install `value`. `code` is the function of ours that it runs, and gives the patch its name."""
+        """Set `owner.attribute` to `value`, remembering what was there for `remove`.
+
+        `code` is our function behind `value`. It names the patch, and a wrapper calls it until the patch is removed.
+        """
         self.owner, self.attribute = owner, attribute
         self.code: Callable[..., Any] | None = code  # None once it is removed
         self._value = value
@@ -94,6 +97,7 @@ def around_every(kind: type, method: str, wrapper: Callable[..., Any]) -> Patch:
     original = getattr(kind, method)
 
     def routed(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method through the wrapper, or directly if the patch was removed but is still wrapped by others."""
         if patch.code is None:
             return original(instance, *args, **kwargs)
         return patch.code(partial(original, instance), instance, *args, **kwargs)

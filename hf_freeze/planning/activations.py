@@ -86,8 +86,10 @@ def layer_roles(selection: Selection, kinds: list[Hashable]) -> list[Role]:
 def _trains_before_layers(selection: Selection) -> bool:
     """Whether a module that feeds the first layer, such as the embeddings, trains."""
     stack = selection.stack
+    # A weight that is outside the layers and runs before them still trains.
     if any(not is_within(name, stack.path) for name in selection.trainable_upstream):
         return True
+    # With no layer frozen, any such module that is not wholly frozen counts as training.
     return selection.n == 0 and set(selection.frozen_feeders) != set(stack.feeders)
 
 
@@ -109,7 +111,8 @@ class Peaks:
     def peak(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype], gradient_share: float) -> Peak:
         """Return the peak of a step that computes with weights of these dtypes.
 
-        `gradient_share` is how much of a finished gradient stays: none of it if it is added to one that exists.
+        `gradient_share` is the share of each new gradient that stays allocated: 1 as a rule, less if it is sharded,
+        and 0 if it is added to a gradient that exists already.
         """
         if self.are_traced:
             try:
@@ -137,7 +140,7 @@ class Peaks:
     def _cached_trace(
         self, step: Step, selection: Selection, roles: list[Role], dtypes: dict[str, torch.dtype]
     ) -> list[Event]:
-        """Trace the step, unless one with the same roles and the same weights outside the layers has been."""
+        """Return the step's events, reusing a trace with the same roles and the same weights outside the layers."""
         assert self.trace is not None
         trainable = set(selection.trainable)
         layer_prefix = f"{selection.stack.path}."

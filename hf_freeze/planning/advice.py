@@ -32,20 +32,20 @@ def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str
     n = estimator.smallest_fit(settings, limit)
     if n is None:
         return f"Freezing alone is not enough. {_OTHER_RECIPES}."
-    tail = estimator.select(n)
-    n_layers = f"{n} layers: FreezeTopN({n}) or --freeze_top_layers {n}."
-    if not is_short_tail(estimator.model, tail):
-        return f"Freeze {n_layers}"
+    last_layers = estimator.select(n)
+    how_to_freeze_n = f"{n} layers: FreezeTopN({n}) or --freeze_top_layers {n}."
+    if not is_short_tail(estimator.model, last_layers):
+        return f"Freeze {how_to_freeze_n}"
 
     first, k = estimator.with_options(n=AUTO, train_every=AUTO).choose(settings, limit)
     spread_out = estimator.with_options(train_every=k).select(first)
-    # The quality benchmark speaks only for about as many layers.
-    if len(spread_out.trainable_layers) < max(2, 0.75 * len(tail.trainable_layers)):
-        return f"{_OTHER_RECIPES}. For a run that learns less than those, freeze {n_layers}"
+    # Spaced layers were measured to learn more than the last layers only when about as many of them train.
+    if len(spread_out.trainable_layers) < max(2, 0.75 * len(last_layers.trainable_layers)):
+        return f"{_OTHER_RECIPES}. For a run that learns less than those, freeze {how_to_freeze_n}"
     spacing = f"FreezeTopN({first}, train_every={k}) or --freeze_top_layers {first} --freeze_train_every {k}"
     return (
         f"Space the trainable layers: {spacing}. {_OTHER_RECIPES}. "
-        f"For a faster step that learns less, freeze {n_layers}"
+        f"For a faster step that learns less, freeze {how_to_freeze_n}"
     )
 
 

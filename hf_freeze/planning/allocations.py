@@ -64,7 +64,7 @@ class AllocationLog(TorchDispatchMode):
             return torch.empty(tensor.shape, dtype=tensor.dtype)
 
     def forget_segment_of(self, tensor: torch.Tensor | None) -> None:
-        """Stop attributing this tensor to the segment that allocated it."""
+        """Detach a tensor from the segment that allocated it, so its release counts once and not once per layer."""
         if tensor is None:
             return
         key = _storage_id(tensor)

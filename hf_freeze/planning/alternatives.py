@@ -93,6 +93,7 @@ def deepspeed_flag(config: Mapping[str, Any]) -> str:
 
 
 def _change_arguments(settings: RunSettings, **changes: str | int) -> _Proposal:
+    """Propose these values for Trainer's arguments, each as a flag of its own."""
     flags = []
     for name, value in changes.items():
         flags.append(f"--{name}" if value is True else f"--{name} {value}")
@@ -100,6 +101,7 @@ def _change_arguments(settings: RunSettings, **changes: str | int) -> _Proposal:
 
 
 def _change_zero_options(settings: RunSettings, **changes: object) -> _Proposal:
+    """Propose these zero_optimization options, in the user's DeepSpeed config or else in a new one."""
     config = dict(settings.deepspeed or zero_config(0))
     zero_options = config.get("zero_optimization")
     if not isinstance(zero_options, dict):
@@ -137,6 +139,7 @@ def _eight_bit_optimizer(settings: RunSettings) -> _Proposal | None:
 
 
 def _cpu_offload(settings: RunSettings) -> _Proposal | None:
+    """Propose FSDP's offload for a multi-GPU FSDP run, or else ZeRO-3's. None if weights are offloaded already."""
     if settings.offloaded("param"):
         return None
     if settings.fsdp is not None and (settings.world_size or 1) > 1:

@@ -60,6 +60,7 @@ class DiskSpace:
 
 
 def _saves_to_come(args: "TrainingArguments", state: "TrainerState") -> int:
+    """Return how many more checkpoints the run will save: by save_steps, or else one for each epoch left."""
     steps_left = state.max_steps - state.global_step
     if args.save_strategy == "steps" and state.save_steps:
         return math.ceil(steps_left / state.save_steps)

@@ -57,6 +57,7 @@ class Draft:
         return Run(self._loading(asked), self._options(asked.options), self._settings(asked.settings))
 
     def _loading(self, asked: Run) -> Loading:
+        """Return how to load the model: in 16 bits, and with this draft's quantization and LoRA."""
         dtype = "float16" if asked.settings.old_gpu else "bfloat16"
         bits = 4 if self.four_bit else None
         loading = replace(asked.loading, dtype=dtype, bits=bits)
@@ -65,10 +66,12 @@ class Draft:
         return loading
 
     def _options(self, asked: FreezeOptions) -> FreezeOptions:
+        """Return the user's freezing options with this draft's choices in them."""
         also = []
         for pattern in (*asked.also, self.frozen_head):
             if pattern and pattern not in also:
                 also.append(pattern)
+        # PEFT keeps adapters in fp32, and ZeRO and FSDP keep fp32 copies of their own.
         needs_our_masters = self.masters and not self.lora and not self.zero_stage
         return replace(
             asked,
@@ -81,10 +84,11 @@ class Draft:
         )
 
     def _settings(self, asked: RunSettings) -> RunSettings:
+        """Return the user's Trainer settings with mixed precision on, and this draft's savings and engine."""
         batch_size = asked.argument("per_device_train_batch_size")
         accumulation_steps = asked.argument("gradient_accumulation_steps")
         if self.batch_of_one:
-            accumulation_steps *= batch_size
+            accumulation_steps *= batch_size  # keeps the effective batch size
             batch_size = 1
         settings = asked.with_arguments(
             bf16=not asked.old_gpu,
@@ -97,6 +101,7 @@ class Draft:
         )
         if not self.zero_stage:
             return replace(settings, deepspeed=None, fsdp=None)
+        # The draft shards. A user of FSDP keeps it, with its default options; anyone else gets DeepSpeed.
         if asked.fsdp is not None:
             return replace(settings, deepspeed=None, fsdp={})
         return replace(settings, deepspeed=zero_config(self.zero_stage), fsdp=None)
@@ -132,7 +137,10 @@ def _flags_of(run: Run) -> dict[str, _Flag]:
 
 
 def flags_for(run: Run, asked: Run) -> str:
-    """Return the flags that give `run`. They work alone, and after the flags of `asked` they override those."""
+    """Return the command-line flags for `run`, to use alone or to append to the user's own command, `asked`.
+
+    A flag at its default is left out, unless it has to override the user's value.
+    """
     users_flags = _flags_of(asked)
     words = []
     for name, flag in _flags_of(run).items():

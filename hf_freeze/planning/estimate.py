@@ -71,20 +71,22 @@ class Estimator:
         self.options = options
         self.seq_len = seq_len
         self.peaks = Peaks(model, trace)
-        self.limit: int | None = None  # of the device, which keeps as many streamed layers as it has room for
+        # Whoever creates the estimator sets these four afterwards.
+        self.limit: int | None = None  # the device's bytes; it keeps as many streamed layers as it has room for
         self.attention: str | None = None  # the implementation that was asked for
         self.quantization: Mapping[str, Any] | None = None
-        self.packed: dict[str, float] = {}  # the bytes an element of quantized weights
+        self.packed: dict[str, float] = {}  # bytes per element of each quantized weight, by name
 
-        # Copies of this estimator share these caches.
+        # Copies of this estimator share these caches, so each is keyed by the options that a copy may change.
         self._selectors = cache(lambda also: Selector(model, replace(options, also=also)))
         self._selections = cache(lambda also, n, train_every: self._selectors(also).select(n, train_every))
         self._weight = cache(self._describe_weight)
 
         selector = self.selector
-        self._layer_of: dict[str, int] = {}
+        self._layer_of: dict[str, int] = {}  # a layer's index, by the name of each of its weights
         for index, names in enumerate(selector.layers):
             self._layer_of.update(dict.fromkeys(names, index))
+        # `experts` are the names of the weights of all mixture-of-experts experts.
         expert_prefixes = tuple(f"{block.experts_path}." for block in find_expert_blocks(model, selector.stack))
         self.experts = {name for name in selector.weights if name.startswith(expert_prefixes)}
 
@@ -184,12 +186,15 @@ class Estimator:
         return self._estimate(settings, n, self._smallest_storage(settings, n), Peak(0, 0, 0))
 
     def room_to_spare(self, settings: RunSettings, n: int) -> float:
-        """Return the bytes of tensors that the device could still take, when every layer that can be streamed is."""
+        """Return the bytes left for more tensors on the device, with all possible layers streamed. May be negative."""
         needed = self._estimate(settings, n, self._smallest_storage(settings, n)).total
         return (auto_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
 
     def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
-        """Return what an evaluation batch of so many tokens needs beyond a training step, going by its logits."""
+        """Return the bytes that an evaluation batch of `tokens` tokens needs beyond a training step.
+
+        Only logits are compared. Evaluation is taken to build them all, even if training uses a fused loss.
+        """
         training_tokens = self.seq_len * settings.argument("per_device_train_batch_size")
         without_fused_loss = replace(settings.with_arguments(use_liger_kernel=False), chunked_loss=False)
         full_logits = self.estimate(without_fused_loss, n).parts["logits"]

@@ -74,6 +74,7 @@ def fused_loss(kind: str, hidden: torch.Tensor, head: torch.Tensor) -> torch.Ten
 
 
 def _trl_scratch_bytes(hidden: torch.Tensor, head: torch.Tensor, item_size: int) -> int:
+    """Return the temporary bytes of TRL's chunked loss: a tile of logits, fp32 gradient sums, one hidden state."""
     tokens = math.prod(hidden.shape[:-1])
     tile = min(tokens, _TRL_TILE_TOKENS) * _TRL_TILE_VOCABULARY * item_size
     # Both gradients are summed in fp32, and then cast.
@@ -85,6 +86,7 @@ def _trl_scratch_bytes(hidden: torch.Tensor, head: torch.Tensor, item_size: int)
 
 
 def _liger_scratch_bytes(hidden: torch.Tensor, head: torch.Tensor, item_size: int) -> int:
+    """Return the temporary bytes of Liger's fused loss: two chunks of logits, and any cast copy of the head."""
     tokens = math.prod(hidden.shape[:-1])
     vocabulary, width = head.shape
     # A chunk's logits are about as large as the hidden states. Its length is rounded up to a power of two.

@@ -35,7 +35,10 @@ def as_on_a_gpu(has_flash_attention: bool) -> Iterator[None]:
 
 
 def _autocast_to_fp32(original: _Operator, first: object, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Call the function with fp32 tensors if autocast is on, its input has 16 bits and no dtype is asked for."""
+    """Run an operator in fp32, as CUDA's autocast would and the CPU's does not.
+
+    This applies if autocast is on, the first argument is a 16-bit tensor, and no dtype is asked for.
+    """
     is_16_bit = isinstance(first, torch.Tensor) and first.is_floating_point() and first.element_size() == 2
     if is_16_bit and torch.is_autocast_enabled("cpu") and not kwargs.get("dtype"):
         args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))

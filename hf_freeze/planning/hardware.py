@@ -18,7 +18,10 @@ def memory_limit(given: int | None, on_gpu: bool) -> int | None:
 
 
 def room_left(given: int | None, device: torch.device, in_use: int) -> float:
-    """Return the bytes that could stay on the device beside its largest need so far, which is at least `in_use`."""
+    """Return the device's memory limit less its peak use so far, in bytes. Infinite if there is no limit.
+
+    `given` is the user's limit, if any. The peak is taken to be at least `in_use`.
+    """
     on_gpu = device.type == "cuda"
     peak = torch.cuda.max_memory_reserved(device) if on_gpu else 0
     limit = memory_limit(given, on_gpu) or math.inf

@@ -92,10 +92,10 @@ class LivePlanner:
         eval_data: Dataset | Mapping[str, Dataset] | None,
         eval_batch: int,
     ) -> float | None:
-        """Return the bytes in which the device can keep streamed layers that backward crosses.
+        """Return the spare bytes for keeping frozen layers on the device in place of streaming them.
 
-        It is negative if the run does not fit, and None if that is unknown. Kept layers stay for good, so the longest
-        sample, the evaluation and all else on the device come first.
+        It is negative if the run does not fit, and None if that is unknown. Kept layers stay for good, so room is first
+        set aside for the longest sample, for evaluation, and for whatever else is on the device.
         """
         if not self.limit:
             return None
@@ -197,9 +197,13 @@ class LivePlanner:
         return prediction.result()
 
     def close(self, finished: bool) -> list[Finding]:
-        """End the thread and the process that this run started, and return the findings that are still to be told."""
+        """End the thread and the process that this run started, and return the findings not yet reported.
+
+        If training `finished`, first wait for a prediction that still matters: one on offload, or for a named GPU.
+        """
         findings = self.take_prediction(wait=finished and self._is_prediction_awaited)
         self._is_closed = True
+        # Stopping the child fails the trace that the thread waits for. Repeat, in case it was only just starting.
         while self._prediction is not None and not self._prediction.done():
             trace_process.shared.stop()
             wait([self._prediction], timeout=0.05)

@@ -83,6 +83,7 @@ def plan_memory(
 
 
 def _make_plan(request: Request, source: ModelSource) -> Plan:
+    """Estimate the requested run, and add findings, alternatives and, unless it fits unfrozen, better recipes."""
     run, machine = request.run, source.machine
     settings = run.settings
     estimator = source.estimator(run.loading)
@@ -160,6 +161,7 @@ def _disk_findings(source: ModelSource, estimator: Estimator, estimate: Estimate
 
 
 def _lint_findings(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Finding]:
+    """Run the configuration rules on the planned run, with the facts that the model would have once loaded."""
     facts = replace(model_facts(estimator.model), partitioned_at_load=None)
     if estimator.options.trainable_dtype:
         facts = replace(facts, trainable_dtypes=frozenset({"float32"}))

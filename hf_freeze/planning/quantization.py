@@ -46,12 +46,13 @@ def packed_size(quantization: Mapping[str, Any]) -> float | None:
     """Return the bytes that one packed element takes, with its share of the scales. None for an unknown quantizer."""
     method = method_of(quantization)
     if method == "bitsandbytes" and quantization.get("load_in_4bit"):
+        # Each block has an fp32 scale. Double quantization makes that one byte, plus an fp32 scale for 256 of them.
         scale_bytes = 1 + 4 / _NESTED_BLOCK if quantization.get("bnb_4bit_use_double_quant") else 4
         return 0.5 + scale_bytes / _BLOCK
     if method in ("bitsandbytes", "fp8", "fbgemm_fp8", "eetq"):
         return 1  # a scale for each row or large block adds under 0.5%
     if method == "mxfp4":
-        return 0.5 + 1 / 32
+        return 0.5 + 1 / 32  # 4 bits, and a one-byte scale for every 32 elements
     if method in ("gptq", "awq", "compressed-tensors"):
         return _packed_size_in_groups(quantization)
     return None
@@ -75,7 +76,10 @@ def _packed_size_in_groups(quantization: Mapping[str, Any]) -> float | None:
 
 
 def packed_weights(model: nn.Module, quantization: Mapping[str, Any] | None, experts: set[str]) -> dict[str, float]:
-    """Return the bytes an element of each weight that the quantizer would pack, for a model on the meta device."""
+    """Map the name of each weight that the quantizer would pack to its bytes per element.
+
+    `model` is unquantized, on the meta device. `experts` are the names of its experts' weights.
+    """
     if quantization is None:
         return {}
     item_size = packed_size(quantization)

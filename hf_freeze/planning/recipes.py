@@ -165,7 +165,7 @@ class RecipeSearch:
         return None
 
     def _drop_weight_savings(self, draft: Draft) -> Draft:
-        """Take off the savings on weights, optimizer state and disk that the draft fits without."""
+        """Undo each of streaming, a small optimizer, a frozen head, sharding and slim saves, if the run still fits."""
         settings = self.asked.settings
         changes: list[dict[str, Any]] = [{"streams": self.asked.options.stream_weights and draft.streams}]
         if draft.optim != USUAL_OPTIMIZER:
@@ -179,7 +179,7 @@ class RecipeSearch:
         return self._apply_those_that_fit(draft, changes)
 
     def _drop_activation_savings(self, draft: Draft) -> Draft:
-        """Take off the savings on activations that the user did not ask for and the draft fits without."""
+        """Undo each of a batch of 1, Liger and checkpointing, if the user did not ask for it and the run still fits."""
         settings = self.asked.settings
         changes = [
             {"batch_of_one": False},
@@ -256,7 +256,11 @@ class RecipeSearch:
         return any(self._beats(rival, draft) for rival in by)
 
     def _beats(self, rival: Draft, draft: Draft) -> bool:
-        """Whether `draft` offers nothing over `rival`: no better quality, no more layers, no escape from streaming."""
+        """Whether `rival` makes `draft` pointless, by having at least its quality and as many trainable layers.
+
+        LoRA and whole layers never beat each other. A streamed rival beats a draft that does not stream only if
+        that draft has the lowest quality.
+        """
         if rival.lora != draft.lora:
             return False
         quality = self._quality(draft)

@@ -95,7 +95,10 @@ def _as_command_line(args: object) -> list[str]:
 
 
 def _is_for_old_gpu(options: FreezeOptions, settings: RunSettings) -> bool:
-    """Whether the run's GPU is from before Ampere: this machine's, or one of a T4's size that is not asked for bf16."""
+    """Whether to plan for a GPU from before Ampere, which has no bf16 and no flash attention.
+
+    If no GPU is named, this machine's decides. A named one counts as old if it has a T4's size and bf16 is off.
+    """
     if options.gpu_memory is None:
         return torch.cuda.is_available() and hardware.is_old_gpu(torch.device("cuda"))
     return options.gpu_memory == named_card("T4") and settings.precision != "bf16"

@@ -136,17 +136,21 @@ def _gathered_by_stage_3(weights: list[Weight], settings: RunSettings, hidden_si
 
 
 def _offload_zero_optimizer(states: StateBytes, settings: RunSettings, fp32_gradient_bytes: float) -> None:
-    """Move the optimizer's parts to the host: all of them, or the ratio that a stage 3 config gives."""
+    """Count the optimizer's state, its temporaries and, from stage 2, the gradients as being on the host.
+
+    A stage 3 config may offload only a ratio of them. The host also gets that ratio of the fp32 gradients.
+    """
     ratio = 1.0
     if settings.zero_stage == 3:
         ratio = min(1, _zero_number(settings, "offload_optimizer.ratio", default=1))
-    step_of_one_group = states.optimizer_step
+    step_bytes_before_offload = states.optimizer_step
     states.move_to_host("optimizer_state", "optimizer_step", share=ratio)
     if settings.zero_stage > 1:
         states.move_to_host("gradients", share=ratio)
     states.on_host["fp32_gradients"] = fp32_gradient_bytes * ratio
     if ratio < 1:
-        states.optimizer_step = step_of_one_group  # a group is stepped whole, on one side or the other
+        # Some parameter groups are still stepped on the device, and each needs all of its temporaries there.
+        states.optimizer_step = step_bytes_before_offload
 
 
 def _elements_in_largest_layer(weights: list[Weight]) -> int:

@@ -92,7 +92,10 @@ class ModelSource:
         return estimator
 
     def _casts_exactly(self, name: str, dtype: torch.dtype) -> bool:
-        """Whether a matrix loses nothing in `dtype`: by its first rows if it is on this disk, or else by the config."""
+        """Whether a weight can be cast to `dtype` without rounding.
+
+        If its file is on this disk, its first rows are tested. Otherwise `dtype` must be the one that the config names.
+        """
         key = base_model_name(name)
         if key not in self._file_of_weight:
             return dtype == self._file_dtype
@@ -140,6 +143,7 @@ class ModelSource:
         return int(self._download_bytes(estimator) + KEPT_CHECKPOINTS * estimate.checkpoint_bytes + saves)
 
     def _download_bytes(self, estimator: Estimator) -> float:
+        """Return the size of the model's files, or 0 if it was given as a folder that holds them."""
         if self._file_of_weight:
             return 0
         packed_in_files = estimator.packed if quantization_config(self.config) else {}

@@ -19,7 +19,10 @@ def engine_name(settings: RunSettings) -> str:
 
 
 def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int, first_crossed: int) -> StateBytes:
-    """Return what each device holds besides activations. Backward stops at layer `first_crossed`."""
+    """Return each device's bytes of weights, gradients, optimizer state and buffers under the run's engine.
+
+    `hidden_size` sets ZeRO's "auto" bucket sizes. `first_crossed` is the lowest layer that backward reaches.
+    """
     trainable = trainable_among(weights)
     trainable_bytes = total_bytes(trainable)
     states = StateBytes(
@@ -28,6 +31,7 @@ def model_states(weights: list[Weight], settings: RunSettings, hidden_size: int,
         gradients=trainable_bytes,
         optimizer_state=optimizer_bytes(settings.argument("optim"), trainable),
         optimizer_step=step_temporaries(settings, trainable),
+        # With accumulation the gradients exist before backward starts, so it adds nothing to them.
         gradient_share=1 if settings.argument("gradient_accumulation_steps") == 1 else 0,
     )
     engine = engine_name(settings)

@@ -72,6 +72,7 @@ def trace_step(
 
 
 def _enable_checkpointing(model: nn.Module, stack: nn.Module, step: Step, undo: ExitStack) -> None:
+    """Switch gradient checkpointing on for the layers that the step checkpoints, until `undo` closes."""
     if hasattr(model, "activation_checkpointing_enable"):
         model.activation_checkpointing_enable()
         undo.callback(model.activation_checkpointing_disable)
@@ -121,6 +122,7 @@ def _use_fake_weights(
 
 
 def _fake_weight(weight: torch.Tensor, trains: bool, log: AllocationLog) -> torch.Tensor:
+    """Return a fake tensor like the weight. If it trains, it tells the log when its gradient is complete."""
     fake = log.like(weight).requires_grad_(trains)
     if trains:
         fake.register_post_accumulate_grad_hook(log.finish_gradient)

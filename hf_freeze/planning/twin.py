@@ -62,6 +62,7 @@ def _twin_from_config(model: nn.Module, were_trainable: Collection[str]) -> tupl
 
 
 def _is_packed(weight: nn.Parameter, unpacked_shape: torch.Size) -> bool:
+    """Whether a live weight is quantized: it has another shape than the config gives, or is no float of 16+ bits."""
     return full_shape(weight) != unpacked_shape or weight.element_size() < 2 or not weight.is_floating_point()
 
 
