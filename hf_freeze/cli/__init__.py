@@ -51,6 +51,7 @@ def _dispatch(words: list[str], stdout: TextIO) -> int | str:
 
 
 def _parser() -> Parser:
+    """Build the top-level parser, which reads only the first word: a command's name, --version or --help."""
     listing = "\n".join(f"  {name:8}{command.__doc__}" for name, command in _COMMANDS.items())
     about = f"Freeze layers so that they cost nothing, and catch a bad run early.\n\ncommands:\n{listing}"
     epilog = "`hf-freeze COMMAND --help` says more. Exit status: 0 fine, 1 something found, 2 could not do the job."

@@ -8,6 +8,7 @@ from .output import EXIT_FOUND_PROBLEM, EXIT_OK, Parser, print_json, print_lines
 
 
 def _parser() -> Parser:
+    """Build the parser of `hf-freeze lint`'s own flags. It leaves the files and Trainer's flags unparsed."""
     about = f"{__doc__}\nTrainer's flags go after the files; those that bear on no rule are ignored."
     parser = Parser("lint FILE... [options] [Trainer flags]", about)
     parser.flag("gpus", "num_processes", "nproc_per_node", metavar="N", help="processes in the run")

@@ -55,7 +55,10 @@ class Parser(argparse.ArgumentParser):
 
 @contextmanager
 def reserve_stdout(reserve: bool) -> Iterator[TextIO]:
-    """Yield the stream for our own output. With `reserve`, what libraries print goes to standard error meanwhile."""
+    """Yield the stream for the command's own output: standard output.
+
+    With `reserve`, all else that is printed in the block goes to standard error, so that --json prints only JSON.
+    """
     stdout = sys.stdout
     if not reserve:
         yield stdout

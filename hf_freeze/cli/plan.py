@@ -36,6 +36,7 @@ _RUN_FLAGS = """flags that describe the run (also as LLaMA-Factory, ms-swift and
 
 
 def _parser() -> Parser:
+    """Build the parser of `hf-freeze plan`'s own flags. It leaves the model and the flags of the run unparsed."""
     about = f"""{__doc__}
 MODEL is a Hub id, a folder or a config.json; JOB is a YAML or JSON that names one. Paste your own flags after it."""
     parser = Parser("plan MODEL|JOB --seq_len N [options] [Trainer and --freeze flags]", about, epilog=_RUN_FLAGS)

@@ -65,8 +65,11 @@ def _chart(plan: "Plan") -> list[str]:
 
 
 def _charted_layer_counts(plan: "Plan") -> list[int]:
-    """The numbers of frozen layers that get a bar: an even sample, the last, the fewest that fit, and the plan's."""
-    counts = list(plan.by_n)
+    """Choose the numbers of frozen layers that get a bar in the chart.
+
+    They are about _CHART_ROWS evenly spaced ones, plus the largest, the smallest that fits, and the one planned for.
+    """
+    counts = list(plan.by_n)  # `by_n` maps a number of frozen layers to the bytes needed on each GPU
     stride = max(1, math.ceil(len(counts) / _CHART_ROWS))
     shown = {*counts[::stride], *counts[-1:], plan.smallest_n, plan.n}
     return [n for n in counts if n in shown]

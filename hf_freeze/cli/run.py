@@ -72,7 +72,10 @@ def main(words: list[str], stdout: TextIO) -> int | str:
 
 
 def _resolve_command(words: list[str]) -> list[str]:
-    """The command to run, whose first word is an existing script or program."""
+    """Return the user's command with an existing script or program as its first word, or raise if there is none.
+
+    A leading "--" is dropped, and `-m MODULE` becomes `python -m MODULE`.
+    """
     if words and words[0] == "--":
         words = words[1:]
     if len(words) > 1 and words[0] == "-m":
@@ -139,7 +142,11 @@ def _check_same_options(options: list[Options], outer_options: list[Options]) ->
 
 
 def _nothing_to_freeze_error(command: list[str]) -> FreezeError:
-    """The error for a command with no --freeze flag. It names a missing job file, which may have been their source."""
+    """Build the error for a command that does not say how many layers to freeze.
+
+    If the command names a YAML or JSON file that does not exist, the error says so: the number may be meant to
+    come from that file.
+    """
     for word in command:
         if word.endswith(SUFFIXES) and not _names_existing_path(word):
             return FreezeError(f"{word} does not exist, and the command does not say how many layers to freeze.")

@@ -50,7 +50,11 @@ def card_sold_as(gb: float) -> int:
 
 
 def smaller_card_note(n_bytes: int) -> str | None:
-    """If `n_bytes` is the memory of a GPU that is smaller than sold, say which, and how to ask for a larger one."""
+    """Return a note that names the GPU which has `n_bytes` usable, if it has much less than its advertised size.
+
+    "24GB" is read as the smallest GPU sold as such, an L4. The note gives the flag for one that has the full 24 GB.
+    For any other size, return None.
+    """
     for gb, card in _SMALLER_THAN_SOLD.items():
         if card_sold_as(gb) == n_bytes:
             flag = f"--gpu_memory {gb * _USABLE_SHARE:.1f}GiB"

@@ -115,6 +115,7 @@ class _FlagReader:
         return f"--{self.spelling[name]}"
 
     def _required_values(self, name: str) -> list[str]:
+        """Return the words after the flag, and raise if there are none."""
         values = self.flags[self.spelling[name]]
         if not values:
             raise FreezeError(f"{self.as_typed(name)} needs a value.")
@@ -122,9 +123,10 @@ class _FlagReader:
 
 
 def read_command(flags: Flags, needs_rank: bool = True) -> Command:
-    """Work out what a command's flags ask for.
+    """Parse a training command's flags into a Command: its model, adapter, GPUs and Trainer arguments.
 
-    A LoRA run that names no rank is refused, or without `needs_rank` is given rank 1.
+    A LoRA run that names no rank raises FreezeError. With `needs_rank=False`, for callers that only ask whether
+    there is an adapter, it gets rank 1 instead.
     """
     flags = {**flags, **_model_init_flags(flags)}  # in TRL, model_init_kwargs wins over the flags
     given = _FlagReader(flags)
@@ -156,7 +158,10 @@ def is_trl_command(flags: Flags) -> bool:
 
 
 def framework_defaults(flags: Flags, also_given: Collection[str] = ()) -> Flags:
-    """Return, as flags, those of TRL's defaults that differ from Trainer's and that a TRL command leaves unset."""
+    """Return, as flags, the defaults that TRL would apply to this command where they differ from Trainer's.
+
+    A setting that is in `flags`, or named in `also_given`, is left out. Any other framework's command gets none.
+    """
     if not is_trl_command(flags):
         return {}
     already_set = {our_name(name).removeprefix("no_") for name in (*flags, *also_given)}
@@ -217,12 +222,15 @@ def _read_method(given: _FlagReader, command: Command) -> str | None:
 
 
 def _read_freeze_method(given: _FlagReader, command: Command) -> None:
-    """Add LLaMA-Factory's "freeze" method, which trains only the last few layers, to `command` as our options."""
+    """Translate LLaMA-Factory's "freeze" method into FreezeTopN's options, in `command.freezing`.
+
+    That method trains only the last --freeze_trainable_layers layers, and freezes the head too.
+    """
     layers = str(given.text("freeze_trainable_layers", default="2"))
     if layers.startswith("-"):  # trains the first layers instead
         command.not_modelled.append(f"--freeze_trainable_layers {layers}")
         return
-    command.freezing["n"] = -positive_int(layers, "--freeze_trainable_layers")
+    command.freezing["n"] = -positive_int(layers, "--freeze_trainable_layers")  # -k: all but the last k
     command.freezing["also"] = ("lm_head",)
 
 
@@ -242,7 +250,7 @@ def _read_loading(given: _FlagReader, method: str | None, command: Command, need
         lora_rank=rank,
         lora_targets=targets,
         bits=bits,
-        # The frameworks that name a method quantize twice by default.
+        # The frameworks that name a method turn double quantization on by default.
         double_quant=given.is_on("bnb_4bit_use_double_quant", default=method is not None),
     )
 
@@ -297,7 +305,7 @@ def _attention(given: _FlagReader) -> str | None:
 
 
 def _read_gpu_counts(given: _FlagReader, command: Command) -> None:
-    """Set the GPUs in all and on each machine, deriving one count from the other."""
+    """Set `command.gpus` and `command.ranks_per_machine`, deriving either from the other and the number of machines."""
     command.ranks_per_machine = given.count("nproc_per_node")
     machines = given.count("nnodes")
     command.gpus = given.count("gpus")
@@ -329,6 +337,7 @@ def _note_what_is_not_understood(given: _FlagReader, command: Command) -> None:
 
 
 def _is_turned_off(name: str, values: list[str]) -> bool:
+    """Whether a flag's value leaves its feature off: a word such as "false" or "none", or a parallel size of 1."""
     value = " ".join(values).lower()
     is_group_of_one = name.endswith("_size") and value == "1"  # as in --tp_size 1
     return value in _OFF_WORDS or is_group_of_one

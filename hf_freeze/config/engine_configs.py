@@ -152,7 +152,7 @@ def _set_nested(config: dict[str, Any], dotted_key: str, value: object) -> None:
 
 
 def _keys_refused_beside_a_file(file: ConfigFile, block: Mapping[str, Any]) -> list[Finding]:
-    """Report each key of an accelerate config that has to be set in the DeepSpeed file that it names."""
+    """Return an error for each key that accelerate refuses in a config that also names a deepspeed_config_file."""
     refused = [f"deepspeed_config.{key}" for key in block if key in keys.REFUSED_BESIDE_A_FILE]
     if file.data.get("mixed_precision") is not None:
         refused.append("mixed_precision")
@@ -181,7 +181,10 @@ def _misspelt_keys(file: ConfigFile, known_by_block: Mapping[str, list[str]]) ->
 
 
 def _with_places(settings: RunSettings, file: ConfigFile, keys_in_file: Mapping[str, str]) -> RunSettings:
-    """Record on which line settings were written. `keys_in_file` maps our dotted keys to the file's."""
+    """Return the settings with the file and line of some keys added, so that findings can point there.
+
+    `keys_in_file` maps each key as the rules name it to its dotted path in the file. The key "" is the whole file.
+    """
     if not file.name:
         return settings
     places = {**settings.places, "": (file.name, None)}

@@ -46,7 +46,10 @@ class Job:
         return None
 
     def before(self, typed: Sequence[str]) -> list[str]:
-        """Return a command line of the job's keys followed by the `typed` words, which override them."""
+        """Return the job's keys as command-line words, followed by `typed`, the words of the user's own command line.
+
+        A key that `typed` also sets is left out, so the command line wins.
+        """
         overridden = {name.removeprefix("no_") for name, _ in split_flags(typed)}
         kept = {name: values for name, values in self.flags.items() if name not in overridden}
         return [*as_words(kept), *typed]

@@ -118,7 +118,10 @@ ACCELERATE: dict[str, list[str]] = {
 
 
 def closest_key(key: object, known: Iterable[str]) -> str | None:
-    """Return the known key that `key` is, or is a typo for. A key like none of them may belong to a newer release."""
+    """Return the known key that equals `key` or is spelt most like it, or None if none is close.
+
+    A key that is close to none is not taken for a typo, since it may belong to a newer release of the library.
+    """
     matches = nearest(str(key).lower(), known, limit=1, cutoff=0.8)
     return matches[0] if matches else None
 

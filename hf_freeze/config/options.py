@@ -32,8 +32,10 @@ LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-ov
 def _option(default: object, parse: Callable[[Any, str], object], help: str, **flag: object) -> Any:
     """Declare an option as a dataclass field. `parse(value, option_name)` checks a value and converts it.
 
-    `flag` has what its flag cannot derive: a different `name`, its `type`, or a class of further options that it
-    `brings` along.
+    The keywords in `flag` shape the option's command-line flag:
+    - `name`: what follows "--freeze_", if not the field's name;
+    - `type`: the flag's type, if the default does not imply it;
+    - `brings`: another class of options, whose flags are declared right after this one.
     """
     return field(default=default, metadata={"parse": parse, "help": help, **flag})
 
@@ -49,6 +51,7 @@ def _parse_lint_codes(given: Patterns, option: str) -> tuple[str, ...]:
 
 
 def _parse_stop_or_warn(given: object, option: str) -> str:
+    """Accept "stop" or "warn", and raise for anything else."""
     if given not in ("stop", "warn"):
         raise FreezeError(f"{option} can be 'stop' or 'warn', not {given!r}.")
     return str(given)

@@ -50,14 +50,18 @@ def parse_amount(given: object, _option: str = "") -> Amount:
 
 
 def layer_count(n: Amount, depth: int, layers_path: str) -> int:
-    """Return how many of `depth` layers an amount freezes. A negative count is the number left trainable."""
+    """Convert `n` to the number of layers to freeze, in a model of `depth` layers.
+
+    An int is a count, a negative int the count left trainable, and a float a share, rounded down. "auto" raises.
+    `layers_path` only names the list of layers in an error.
+    """
     if isinstance(n, str):
         raise FreezeError("'auto' needs a run to plan for: use FreezeTopN('auto'), or take N from plan_memory().")
     if isinstance(n, float):
         return math.floor(n * depth + 1e-9)  # 0.29 * 100 falls just short of 29 in floating point
     if abs(n) > depth:
-        wish = f"freeze {n} layers" if n > 0 else f"leave {-n} layers trainable (n={n})"
-        raise FreezeError(f"Cannot {wish}: {layers_path} has {depth}. Give a number from -{depth} to {depth}.")
+        request = f"freeze {n} layers" if n > 0 else f"leave {-n} layers trainable (n={n})"
+        raise FreezeError(f"Cannot {request}: {layers_path} has {depth}. Give a number from -{depth} to {depth}.")
     return n if n >= 0 else depth + n
 
 

@@ -265,7 +265,10 @@ class RunSettings:
         return any(self.argument(name) for name in ("torch_compile", "torch_compile_backend", "torch_compile_mode"))
 
     def offloads(self, what: str) -> dict[str, str]:
-        """Return the keys that ask to offload `what` ("optimizer" or "param"), each with its device."""
+        """Return the config keys that ask to offload `what` ("optimizer" or "param"), each mapped to "cpu" or "nvme".
+
+        The engine may ignore them: `offloaded` says whether they take effect.
+        """
         device_by_key = {}
         device = str(self.zero(f"offload_{what}.device")).lower()
         if device in ("cpu", "nvme"):
@@ -283,7 +286,10 @@ class RunSettings:
         return device_by_key
 
     def offloaded(self, what: str) -> bool:
-        """Whether `what` ("optimizer" or "param") is really offloaded: asked for, of an engine that can do it."""
+        """Whether `what` ("optimizer" or "param") is really offloaded: a key asks for it, and the engine obeys.
+
+        FSDP always does. ZeRO offloads the optimizer from stage 1, and the parameters only at stage 3.
+        """
         needed_stage = 1 if what == "optimizer" else 3
         can_offload = self.fsdp is not None or self.zero_stage >= needed_stage
         return can_offload and bool(self.offloads(what))

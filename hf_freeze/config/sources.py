@@ -74,7 +74,10 @@ def misspelt_flags(source: object) -> list[Finding]:
 
 
 def with_config(settings: RunSettings, config: Config | ConfigFile) -> SettingsAndFindings:
-    """Add an accelerate, DeepSpeed or FSDP config to the settings. Its kind is the one that knows most of its keys."""
+    """Add an accelerate, DeepSpeed or FSDP config to the settings, and return them with the config's findings.
+
+    A config does not say which kind it is, so it is taken for the kind that knows most of its top-level keys.
+    """
     file = config if isinstance(config, ConfigFile) else load(config)
     names = list(file.data)[: keys.MAX_KEYS_COMPARED]
     n_accelerate = _count_known(names, keys.ACCELERATE[""])
@@ -100,6 +103,7 @@ def _count_known(names: list[str], known: list[str]) -> int:
 
 
 def _is_fsdp_key(name: object, value: object) -> bool:
+    """Whether a top-level entry of a config is one of FSDP's settings, with or without the prefix "fsdp_"."""
     if isinstance(value, dict):  # DeepSpeed has an activation_checkpointing too, which is a block
         return False
     return str(name).removeprefix("fsdp_") in keys.FSDP

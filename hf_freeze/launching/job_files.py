@@ -47,6 +47,7 @@ def take_job_keys(
             continue
 
         job = read_config(path, skip_tags=True)
+        # Such as a freeze_* key that is set twice: that message starts with the key.
         about_our_keys = [finding for finding in job.findings if finding.message.startswith("freeze")]
         tell(*keys_without_effect(job, own_names), *about_our_keys)
         job_flags = freeze_keys(job, own_names)
@@ -75,6 +76,7 @@ def _is_readable_yaml_or_json(path: Path) -> bool:
 
 
 def _is_our_key(key: object) -> bool:
+    """Whether a job's key is the name of a --freeze flag, spelt with "_" or "-"."""
     return str(key).replace("-", "_") in FLAGS
 
 

@@ -21,7 +21,8 @@ _FORWARDED_SIGNALS = (*_KEYBOARD_SIGNALS, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUS
 
 def run_script(words: Sequence[str], environment: Mapping[str, str]) -> int | str:
     """Run a Python script in this process with these variables set. Return its status, as `sys.exit` takes it."""
-    # This process is past its start-up hook, so start the watch by hand, unless an outer `hf-freeze run` has.
+    # Python has already started, so our sitecustomize.py will not run. Install its import hook, which patches
+    # Trainer, directly. If VARIABLE is set, an outer `hf-freeze run` has installed it already.
     if environment and VARIABLE not in os.environ:
         TrainerWatch().start()
     old_values = {name: os.environ[name] for name in environment if name in os.environ}
@@ -72,7 +73,7 @@ def _is_in_foreground() -> bool:
 
 
 def end_by_signal(number: int) -> int:
-    """End this process by a signal, so that a shell or a scheduler sees what ended the command."""
+    """Kill this process with the signal that killed the command, so that a shell or a scheduler sees the same end."""
     with suppress(OSError):  # SIGKILL has no handler
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)

@@ -48,6 +48,7 @@ def check_reach(words: Sequence[str]) -> None:
 
 
 def _other_machines_error(launcher: str) -> FreezeError:
+    """Build the error for a multi-machine launch. `launcher` is the start of the command to suggest instead."""
     return FreezeError(
         "The request would not reach the other machines that this starts. Put the launcher first: "
         f"{launcher} hf_freeze run SCRIPT ..."
@@ -61,10 +62,10 @@ def _deepspeed_starts_other_machines(words: Sequence[str]) -> bool:
         return False
     hostfile = flags.get("hostfile") or _DEEPSPEED_DEFAULT_HOSTFILE
     hosts = set(_HOSTFILE_HOST.findall(_read_start(hostfile)))
-    # Both flags are written as host@host:0,1, where the numbers pick GPUs.
+    # --include and --exclude are written as host@host:0,1, where the numbers pick GPUs.
     if "include" in flags:
         hosts &= {entry.partition(":")[0] for entry in flags["include"].split("@")}
-    hosts -= set(flags.get("exclude", "").split("@"))  # an entry with numbers matches no host, which then stays
+    hosts -= set(flags.get("exclude", "").split("@"))  # host:0,1 excludes only some GPUs, so that host stays
     return len(hosts) > 1
 
 
@@ -89,7 +90,10 @@ def _default_accelerate_config() -> str:
 
 
 def _launcher_flags(words: Sequence[str]) -> dict[str, str]:
-    """Each flag's first value by its long name, or "" for a flag without a value."""
+    """Parse a launcher's command line into {flag name: its first value}, with "" for a flag that has no value.
+
+    DeepSpeed's short flags get their long names: `-H hosts` gives {"hostfile": "hosts"}.
+    """
     long_words = [_DEEPSPEED_LONG_FLAGS.get(word, word) for word in words]
     flags = {}
     for name, values in split_flags(long_words):
@@ -98,7 +102,10 @@ def _launcher_flags(words: Sequence[str]) -> dict[str, str]:
 
 
 def _check_python_options(words: Sequence[str], program_text: str) -> None:
-    """Raise if the command, or its program's #! line, starts Python in a way that skips our start-up hook."""
+    """Raise if the command starts Python with -E, -I or -S, under which our sitecustomize.py is never imported.
+
+    `program_text` is the start of the program's file. If it has a #! line, that line's options are checked instead.
+    """
     if program_text.startswith("#!"):
         first_line = program_text.partition("\n")[0]
         interpreter = first_line.removeprefix("#!").split()
@@ -119,7 +126,7 @@ def _check_python_options(words: Sequence[str], program_text: str) -> None:
 
 
 def _shell_script(words: Sequence[str]) -> str | None:
-    """The first argument of a shell that is not an option."""
+    """Return the script in a command such as `bash -x train.sh`: the first argument that is not an option, or None."""
     for word in words[1:]:
         if not word.startswith("-"):
             return word
@@ -138,7 +145,7 @@ def _warn_if_pythonpath_is_replaced(words: Sequence[str], script_text: str) -> N
 
 
 def _read_start(path: str | None) -> str:
-    """The start of a file as text, or "" unless it is a plain file that can be read."""
+    """Return the first _MAX_CHARACTERS_READ characters of a file, or "" if `path` is not a readable regular file."""
     try:
         if not path or not Path(path).is_file():
             return ""

@@ -73,6 +73,7 @@ class TrainerWatch:
             self.optimizer_hook = module.register_optimizer_step_post_hook(self._warn_of_own_loop)
 
     def _warn_of_own_loop(self, *_: object) -> None:
+        """Warn, once, that an optimizer has stepped before any Trainer was made."""
         if self.should_warn:
             self.should_warn = False
             print(_OWN_LOOP, file=sys.stderr, flush=True)
@@ -121,7 +122,10 @@ def _import_init_on_request() -> Callable[..., None]:
 
 
 def _import_hidden_sitecustomize() -> None:
-    """Import the sitecustomize that this one hides, if there is one, and take this one's folder off sys.path."""
+    """Run the environment's own sitecustomize, if it has one, which this file shadows on sys.path.
+
+    This file's folder is taken off sys.path for that, and stays off.
+    """
     this_folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != this_folder]
     this_module = sys.modules.pop("sitecustomize")

@@ -98,14 +98,17 @@ def _runs_described_by(jobs: list[Job], args: object, world_size: int | None) ->
 
 
 def _as_command_line(args: object) -> list[str]:
-    """Convert a TrainingArguments or a dict of its fields to words. A list of flags is that already."""
+    """Convert a TrainingArguments or a dict of its fields to command-line words. A list of flags is only copied."""
     if isinstance(args, (list, tuple)):
         return list(args)
     return as_words(as_flags(known_arguments(args)))
 
 
 def _lint_with_each_engine(settings: RunSettings, engine_files: list[ConfigFile]) -> list[Finding]:
-    """Lint a run once with each engine config. Lint it alone too, if there is none or it has its own for DeepSpeed."""
+    """Run the rules once for each DeepSpeed, FSDP or accelerate file, with that file added to the settings.
+
+    They also run on the settings as given, if there is no such file or the settings already have a DeepSpeed config.
+    """
     variants = [with_config(settings, file) for file in engine_files]
     findings = []
     if not engine_files or settings.deepspeed is not None:
@@ -132,6 +135,7 @@ def tell_findings(findings: list[Finding], options: LintOptions) -> bool:
 
 
 def _stops_the_run(finding: Finding, options: LintOptions) -> bool:
+    """Whether a finding raises: any error or warning in strict mode, and otherwise only an error in _RUINOUS_CODES."""
     if options.strict:
         return finding.severity != "note"
     return finding.severity == "error" and finding.code in _RUINOUS_CODES

@@ -16,7 +16,10 @@ from ..config.sources import from_arguments, misspelt_flags, with_config
 
 
 def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> SettingsAndFindings:
-    """Return the settings of a job, with the `typed` words overriding its keys, and the findings from reading it."""
+    """Build the RunSettings that a job's file describes, and return them with the findings from reading it.
+
+    `typed` are the words of the user's command line, which override the file's keys.
+    """
     freeze_flags, other_words = take_flags(job.before(typed))
     options_from(freeze_flags)  # raises for a bad value
     command = read_command(dict(split_flags(other_words)), needs_rank=False)
@@ -25,6 +28,7 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
         settings, accelerate_findings = with_config(settings, job.accelerate_config)
         findings += accelerate_findings
 
+    # With no model to inspect, infer from the job whether 16-bit weights train with no fp32 copy.
     has_adapter = command.loading.lora_rank is not None  # PEFT keeps adapters in fp32
     has_fp32_masters = freeze_flags.freeze_trainable_dtype or "trainable_dtype" in command.freezing
     if not has_adapter and not has_fp32_masters:
@@ -32,6 +36,7 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
         if dtype in ("bfloat16", "float16"):
             settings = replace(settings, model=ModelFacts(trainable_dtypes=frozenset({dtype})))
 
+    # Let findings point to the job's lines. A place in an engine's own file wins.
     settings = replace(settings, places={**_places_in_job(job.file, typed), **settings.places})
     return settings, [*job.findings, *findings, *misspelt_flags(other_words)]
 

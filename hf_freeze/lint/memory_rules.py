@@ -12,7 +12,7 @@ _LARGE_MODEL_BYTES = 2**30
 
 def offload(settings: RunSettings) -> Iterator[Finding]:
     """Report each key that turns offload on, and say how to do without it."""
-    verdict = settings.offload_verdict
+    verdict = settings.offload_verdict  # whether the planner finds that the run fits without; None if unknown
     for key, description in _active_offloads(settings).items():
         message = f"{settings.spelling(key)} offloads {description}, which can halve training speed."
         turn_off = _how_to_turn_off(settings, key)
@@ -55,10 +55,10 @@ def _how_to_turn_off(settings: RunSettings, key: str) -> str:
 
 def inert_offload(settings: RunSettings) -> Iterator[Finding]:
     """Warn of offload that is asked for at too low a ZeRO stage to take effect."""
-    for what, stage in (("param", 3), ("optimizer", 1)):
-        if settings.offloaded(what):
+    for what, stage in (("param", 3), ("optimizer", 1)):  # each with the lowest stage that offloads it
+        if settings.offloaded(what):  # it does take effect
             continue
-        for key in settings.offloads(what):
+        for key in settings.offloads(what):  # the keys that ask for it
             message = f"{settings.spelling(key)} saves no memory at ZeRO stage {settings.zero_stage}: it needs {stage}."
             yield settings.finding("inert-offload", "warning", key, message, f"Delete it, or use stage {stage}.")
 

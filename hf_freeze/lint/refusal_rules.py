@@ -56,7 +56,7 @@ _KINDS = {
 
 
 def _strict_entries(settings: RunSettings) -> Iterator[tuple[str, str, object]]:
-    """Yield (block, key, value) for each entry of the blocks that DeepSpeed checks strictly."""
+    """Yield (block, key, value) for each entry of the blocks in which DeepSpeed refuses unknown keys and bad values."""
     for block in keys.STRICT:
         written = settings.ds(block)
         if not isinstance(written, dict):

@@ -56,10 +56,10 @@ def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
         return
     rate = settings.argument("learning_rate")
     # An Adam step is about as large as the rate, and bf16 drops one below 2**-9 of the weight.
-    smallest = settings.model.typical_weight / 2**9
-    if 0 < rate < smallest:
+    min_rate = settings.model.typical_weight / 2**9
+    if 0 < rate < min_rate:
         message = f"Trainable weights are bf16 with no fp32 master. At a rate of {rate:g}, most updates round away."
-        fix = f'Pass trainable_dtype="float32" (--freeze_trainable_dtype float32), or a rate well above {smallest:.1g}.'
+        fix = f'Pass trainable_dtype="float32" (--freeze_trainable_dtype float32), or a rate well above {min_rate:.1g}.'
         yield settings.finding("bf16-rounding", "warning", "--learning_rate", message, fix)
 
 

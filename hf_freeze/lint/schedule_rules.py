@@ -79,23 +79,26 @@ def decay_length(settings: RunSettings) -> Iterator[Finding]:
 
 
 def _deepspeed_decay_length(settings: RunSettings) -> Iterator[Finding]:
-    """Compare the length that DeepSpeed's scheduler is given with the run's."""
+    """Warn if DeepSpeed's scheduler is set to decay over less than 0.8, or more than 1.5, times the run's steps."""
     steps = settings.total_steps
     if not steps:
         return
-    for name in ("total_num_steps", "total_steps", "T_max"):
+    for name in ("total_num_steps", "total_steps", "T_max"):  # what different schedulers call their length
         key = f"scheduler.params.{name}"
-        length = number(settings.ds(key))
-        if not length or steps * 0.8 <= length <= steps * 1.5:
+        decay_steps = number(settings.ds(key))
+        if not decay_steps or steps * 0.8 <= decay_steps <= steps * 1.5:
             continue
-        outcome = _DECAYS_TOO_SOON if length < steps else _DECAYS_TOO_LATE
-        message = f"The decay takes {length:,.0f} steps and the run {steps:,}, so {outcome}."
+        outcome = _DECAYS_TOO_SOON if decay_steps < steps else _DECAYS_TOO_LATE
+        message = f"The decay takes {decay_steps:,.0f} steps and the run {steps:,}, so {outcome}."
         right_value = '"auto"' if name == "total_num_steps" else steps  # Trainer fills in only that one
         yield settings.finding("decay-length", "warning", key, message, f"Set {key} to {right_value}.")
 
 
 def _own_decay_length(settings: RunSettings) -> Iterator[Finding]:
-    """Judge the sampled rates of the user's own scheduler."""
+    """Warn if the user's own scheduler is at zero for the last third of the run, or ends above 70% of its peak.
+
+    One that does not decay at all is left to `constant_lr`.
+    """
     curve = settings.rate_curve
     final_share = _final_share_of_peak(settings)
     if curve is None or final_share is None:

@@ -30,9 +30,13 @@ _ATTEMPTS = (r"^$", r"layer|depth", r"layer|depth|index_|head_dim|token|codebook
 
 
 def on_meta_device(*tasks):
-    """Yield the name and the model of each architecture whose default config builds."""
-    names = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks]
-    for kind, name in sorted({pair for mapping in names for pair in mapping.items() if isinstance(pair[1], str)}):
+    """Yield (label, full-size model on the meta device) for each architecture of tasks such as "CAUSAL_LM".
+
+    An architecture that does not build from its default config is skipped.
+    """
+    mappings = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks]
+    for kind, name in sorted({pair for mapping in mappings for pair in mapping.items() if isinstance(pair[1], str)}):
+        # Try the model type's config, and then (None) the one that the model's class names.
         for config_class in (transformers.CONFIG_MAPPING[kind], None):
             with contextlib.suppress(Exception), without_upstream_logs():
                 with on_meta():
@@ -40,7 +44,7 @@ def on_meta_device(*tasks):
                     model = model_class((config_class or model_class.config_class)())
                 model.tie_weights()
                 break
-        else:
+        else:  # neither config builds
             continue
         yield f"{kind} ({name})", model
 
@@ -68,6 +72,7 @@ def tiny_version(full_size):
 
 
 def _filled_with_noise(model):
+    """Move a model from the meta device to the CPU, with random values in every weight and buffer."""
     model.to_empty(device="cpu").tie_weights()
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data.copy_(torch.rand(tensor.shape))
@@ -75,12 +80,14 @@ def _filled_with_noise(model):
 
 
 def _shrunk_settings(settings, kept):
+    """Return a config's dict with its sizes capped by _CEILINGS, except those whose names match the regex `kept`."""
     counts = (value for name, value in settings.items() if re.search(_LAYER_COUNT, str(name)))
     depths = [count for count in counts if type(count) is int and count > DEPTH]
     shrunk = {}
     for name, value in settings.items():
         is_kept = re.search(kept, str(name)) and not isinstance(value, dict)
         has_an_entry_for_each_layer = isinstance(value, list) and len(value) in depths
+        # Shorten a per-layer list to DEPTH entries, unless this attempt keeps the number of layers.
         if has_an_entry_for_each_layer and not re.search(kept, "layer"):
             value = [*value[: DEPTH - 1], value[-1]]
         shrunk[name] = value if is_kept else _shrunk_value(str(name), value, kept)
@@ -88,6 +95,7 @@ def _shrunk_settings(settings, kept):
 
 
 def _shrunk_value(name, value, kept):
+    """Cap an int at the first of _CEILINGS that matches the setting's name. Dicts and lists are capped item by item."""
     if isinstance(value, dict):
         return _shrunk_settings(value, kept)
     if isinstance(value, list | tuple):

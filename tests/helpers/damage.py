@@ -39,6 +39,7 @@ def flip_a_bit(path, key):
 
 
 def _truncate_weights(folder):
+    """Cut a checkpoint's weights file short, as an interrupted write would."""
     os.truncate(folder / "model.safetensors", 9000)
 
 

@@ -43,7 +43,7 @@ class OldStyle(PreTrainedModel):
         pass
 
     def scored(self, logits, labels):
-        """The logits with their next-token loss."""
+        """Return a model output with the logits and their next-token cross-entropy loss."""
         loss = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
         return CausalLMOutput(loss=loss, logits=logits)
 

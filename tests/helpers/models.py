@@ -83,7 +83,7 @@ def reported(name):
 
 
 def with_masters(subject):
-    """Do by hand what trainable_dtype does: freeze a bf16 model's first two layers, and cast the rest to fp32."""
+    """Do by hand what trainable_dtype does: freeze a bf16 model's embeddings and two layers; cast the rest to fp32."""
     return widened(tiny.by_hand(subject, *tiny.llama_prefix()))
 
 

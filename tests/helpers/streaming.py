@@ -1,4 +1,4 @@
-"""Streamed runs beside resident ones, and links that show what a GPU's would."""
+"""Runs with and without stream_weights to compare, and a slow host-to-device copy that exposes races."""
 
 import threading
 import time
@@ -14,7 +14,8 @@ from hf_freeze.storage import link
 from hf_freeze.storage.held_weights import HeldWeights
 
 RUN = dict(max_steps=10, data=ragged(12), collator=padding())
-# Less than the planner sets aside for CUDA itself, so no crossed layer is kept on a card. A window still has room.
+# A gpu_memory below what the planner sets aside for CUDA itself, so no frozen layer stays on the GPU for backward.
+# The few layers that are being streamed still have room.
 KEEPING_NO_LAYER = "256MB" if tiny.GPU else None
 
 
@@ -55,13 +56,17 @@ def streamer_of(subject):
 
 
 def passes(subject):
-    """How many times the streamed layers have been moved."""
+    """The bytes copied to the device so far, in units of one copy of every streamed layer."""
     streamer = streamer_of(subject)
     return streamer.bytes_copied / sum(layer.n_bytes for layer in streamer.layers.values())
 
 
 def slow_link(monkeypatch, pins=False, delay=0.004):
-    """Make every copy land late, in memory that holds NaN until then. Returns the link's class, which keeps counts."""
+    """Delay every copy to the device, into a buffer that holds NaN until then, so that reading too early shows.
+
+    Return the patched-in Link class. Its `most_alive` is the most buffers that existed at once, and its `threads`
+    are the names of the threads that copied.
+    """
 
     class SlowLink(link.CudaLink if tiny.GPU else link.Link):
         alive, most_alive, threads = weakref.WeakSet(), 0, set()

@@ -107,7 +107,10 @@ def arguments(folder="out", kind=TrainingArguments, **changes):
 
 
 def checkpointing(mode):
-    """Arguments for activation checkpointing. A mode other than "off", "default" or "reentrant" is non-reentrant."""
+    """The TrainingArguments keywords for gradient checkpointing, under the names that this transformers has.
+
+    `mode` is "off", "default" (transformers chooses), "reentrant", or any other word for non-reentrant.
+    """
     if mode == "off":
         return {}
     name = "gradient_checkpointing"
@@ -120,7 +123,10 @@ def checkpointing(mode):
 
 
 def without_kv_cache(subject, changes):
-    """Switch the model's KV cache off, since on some processors it changes attention's last bits."""
+    """Switch the model's KV cache off, since on some processors it changes attention's last bits. Return the model.
+
+    `changes` are the run's TrainingArguments keywords.
+    """
     if V5 or changes.get("gradient_checkpointing"):  # both switch it off by themselves
         return subject
     for module in subject.modules():
@@ -152,7 +158,11 @@ def train(subject, *callbacks, resume=None, **changes):
 
 
 def by_hand(subject, *prefixes):
-    """Freeze the weights whose names have one of these dotted parts, by requires_grad alone: the reference freeze."""
+    """Freeze parts of a model with plain `requires_grad_(False)`, as the reference for hf_freeze. Return the model.
+
+    Each of `prefixes` matches whole parts anywhere in a weight's name: "layers.1" matches "model.layers.1.mlp...",
+    but not "model.layers.10.mlp...".
+    """
     for prefix in prefixes:
         chosen = [weight for name, weight in subject.named_parameters() if f".{prefix}." in f".{name}."]
         assert chosen, prefix
@@ -212,7 +222,10 @@ def warned():
 
 
 def on(event, action, step=None):
-    """A callback that calls `action(**what_trainer_passes)` on an event, at one step or at all."""
+    """A TrainerCallback whose `on_<event>` calls `action` with Trainer's arguments as keywords.
+
+    With `step`, it does so only at that global step.
+    """
 
     def handler(self, args, state, control, **passed):
         if step is None or state.global_step == step:

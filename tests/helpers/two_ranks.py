@@ -124,7 +124,11 @@ def printed():
 
 
 def zero_config(stage, offload=False, own_adam=False, gather=True, **_):
-    """A DeepSpeed config with small buckets, under which ZeRO-3 keeps no weight gathered."""
+    """A DeepSpeed config for tiny models, with buckets and thresholds so small that ZeRO-3 really shards them.
+
+    `own_adam` has DeepSpeed build the optimizer, and `gather` has ZeRO-3 save whole weights. Other keywords are
+    ignored, so that an entry of ENGINES can be passed whole.
+    """
     zero = {"stage": stage, "reduce_bucket_size": 2000, "allgather_bucket_size": 2000}
     if stage == 3:
         zero |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}
@@ -193,7 +197,10 @@ def assert_engine(run, engine):
 
 
 def whole_weights(run):
-    """CPU copies of the Trainer's weights by their plain names, gathered from both ranks."""
+    """Gather the Trainer's sharded weights, and return CPU copies by their names without wrappers' prefixes.
+
+    Both ranks must call it.
+    """
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     if isinstance(run.model, FullyShardedDataParallel):
@@ -209,6 +216,7 @@ def whole_weights(run):
 
 
 def _cpu_copies(model):
+    """CPU copies of a model's weights by their names without wrappers' prefixes. A DTensor is gathered first."""
     copies = {}
     for name, weight in model.named_parameters():
         whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
@@ -250,6 +258,7 @@ def _local_parts(tensors):
 
 
 def _adam_moments(optimizer):
+    """Yield the first and second moments in an Adam optimizer's state."""
     for state in optimizer.state.values():
         for key, tensor in state.items():
             if key.startswith("exp_avg"):
@@ -275,7 +284,11 @@ def load_base():
 
 
 def observe(engine, load, *callbacks, resume=None, **changes):
-    """Train on the named engine. Return the weights, the losses, the peak elements of each kind, and the output."""
+    """Train on the named engine, and return a dict of what this rank saw.
+
+    "weights" are the final ones, "losses" those of training and then evaluation, "sizes" the most elements held of
+    each kind in `held`, and "printed" this rank's output.
+    """
     sizes = {}
 
     def record_sizes(**_):

@@ -42,6 +42,7 @@ class Usage:
 
 
 def is_installed():
+    """Whether `install` has given this process the simulated card."""
     return _counters is not None
 
 
@@ -68,6 +69,7 @@ def install(capacity=DEFAULT_CAPACITY):
 
 
 def _compiled_library():
+    """Compile card.cpp, or reuse the build for this release of torch, and return the shared library's path."""
     from torch.utils.cpp_extension import load
 
     # ninja lies beside the interpreter, whose environment need not be active.

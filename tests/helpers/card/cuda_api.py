@@ -30,6 +30,7 @@ class Stream:
 
 
 def install(counters):
+    """Replace torch.cuda's functions with stand-ins that read `counters`, and add the operators that CUDA needs."""
     # These must see the real functions as they are imported: one lists them, and the other picks its kernels by them.
     importlib.import_module("torch._dynamo")
     if importlib.util.find_spec("bitsandbytes"):
@@ -37,7 +38,7 @@ def install(counters):
     vars(torch.cuda).update(_device_functions(counters), **_memory_functions(counters), **_random_functions())
     vars(torch.cuda.random).update(_random_functions())
     torch.UntypedStorage.clone = torch.storage._to = _copy_storage
-    # An operator that takes more on CUDA than on the CPU needs a line here.
+    # An operator that accepts more dtypes or overloads on CUDA than on the CPU needs a line here.
     library = torch.library.Library("aten", "IMPL")
     _operators.append(library)
     library.impl("histc", _histogram_of_any_dtype, "CUDA")
@@ -46,18 +47,21 @@ def install(counters):
 
 
 def _returning(value):
+    """A function that takes any arguments and returns `value`."""
     return lambda *_, **__: value
 
 
 def _device_functions(counters):
+    """Stand-ins, by name, for torch.cuda's device and stream functions. They describe one A100."""
+
     def properties(*_):
         a100 = dict(major=8, minor=0, memory_clock_rate=1_215_000, memory_bus_width=5120, multi_processor_count=108)
         return SimpleNamespace(name=NAME, total_memory=counters.capacity, is_integrated=False, **a100)
 
-    idle = ("_lazy_init", "init", "set_device", "synchronize", "empty_cache", "check_error")
+    no_ops = ("_lazy_init", "init", "set_device", "synchronize", "empty_cache", "check_error")
     runtime = SimpleNamespace(cudaHostRegister=_returning(0), cudaHostUnregister=_returning(0))
     return {
-        **dict.fromkeys(idle, _returning(None)),
+        **dict.fromkeys(no_ops, _returning(None)),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), _returning(True)),
         **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), _returning(0)),
         **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), Stream),
@@ -73,6 +77,8 @@ def _device_functions(counters):
 
 
 def _memory_functions(counters):
+    """Stand-ins, by name, for torch.cuda's memory statistics. Reserved memory equals allocated memory."""
+
     def reset_peak(*_):
         counters.peak = counters.allocated
 
@@ -103,9 +109,11 @@ def _copy_storage(storage, device=None, non_blocking=False):
 
 
 def _histogram_of_any_dtype(values, *args, **kwargs):
+    """torch.histc as on CUDA, where it takes integers too. The CPU's kernel takes only floats."""
     return torch.histc(values.cpu().float(), *args, **kwargs).to(values)
 
 
 def _addmm_in_another_dtype(bias, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """torch.addmm with `out_dtype`, which has no CPU kernel: cast the operands to that dtype first."""
     operands = (tensor.to(out_dtype) for tensor in (bias, left, right))
     return out.copy_(torch.addmm(*operands, beta=beta, alpha=alpha))
