@@ -97,7 +97,7 @@ class Engine:
         return nullcontext()
 
     def checkpoint_overrides(self, wrapped: nn.Module) -> dict[str, Any]:
-        """The keyword arguments of activation checkpointing that this engine needs."""
+        """The keyword arguments to force on torch's gradient checkpointing under this engine."""
         # DDP's search for unused weights cannot see into a reentrant checkpoint: they are "marked as ready twice".
         if isinstance(wrapped, DistributedDataParallel) and wrapped.find_unused_parameters:
             return {"use_reentrant": False}

@@ -135,7 +135,10 @@ class DeepSpeed(Engine):
 
     @contextmanager
     def saving_slim(self, wrapped: nn.Module, frozen: Collection[str], folder: Path) -> Iterator[None]:
-        """Keep the frozen weights out of DeepSpeed's shards, and then disable its conversion scripts."""
+        """A context in which DeepSpeed saves its shards without the frozen weights.
+
+        Afterwards zero_to_fp32 is disabled in the folder, since it would write a model that lacks them.
+        """
 
         def save_without_frozen(save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             kwargs["exclude_frozen_parameters"] = True

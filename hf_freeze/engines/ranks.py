@@ -154,7 +154,10 @@ def result_on_all_or_none(of: str, job: Callable[[], T]) -> T | None:
 
 @failing_together()
 def run_without_timeout(job: Callable[[], T]) -> T:
-    """Run a job of any length that does not communicate. Ranks keep meeting meanwhile, so no collective times out."""
+    """Run a job of any length on each rank, and wait for all. The job must not communicate.
+
+    It runs on a thread while the ranks poll each other, so that none waits in a collective until that times out.
+    """
     if world_size() == 1:
         return job()
     with ThreadPoolExecutor(max_workers=1) as pool:

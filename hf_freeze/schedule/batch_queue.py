@@ -56,7 +56,7 @@ class BatchQueue:
         return len(self._waiting)
 
     def begin_step(self, batches: Sequence[Any]) -> None:
-        """Take note of the real batches that the loader has just given."""
+        """Queue an optimizer step's real batches, each with any outputs that were computed for its prediction."""
         self._waiting.clear()
         for batch in batches:
             outputs = self._predicted[0].outputs if self._predicted else {}

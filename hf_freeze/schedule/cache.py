@@ -69,6 +69,7 @@ class PrefixCache:
             self.warn_once("Packed samples affect each other in this model, so a row hits only if it repeats whole")
 
     def forget(self, context: str) -> None:
+        """Drop what probes have shown of packed samples in this context."""
         for has_several_rows in (False, True):
             self._stay_apart.pop((context, has_several_rows), None)
 
@@ -93,6 +94,7 @@ class PrefixCache:
         return self._thread.submit(self._read, pieces, shape).result()
 
     def _read(self, pieces: list[Piece], shape: torch.Size) -> Lookup:
+        """Read each piece's entry from disk and, if none is missing, put them together as a batch of this shape."""
         entries = [self.store.get(piece.key) for piece in pieces]
         found = [entry for entry in entries if entry is not None]
         if len(found) < len(entries):
@@ -110,7 +112,7 @@ class PrefixCache:
         return self._hits <= CHECK_FIRST or self._hits % CHECK_EVERY == 1
 
     def keep(self, lookup: Lookup, hidden: torch.Tensor) -> bool:
-        """Store what is new in a computed batch, and compare what is not. False if that differs."""
+        """Store a computed batch's new pieces, and compare the others with their entries. False if any differs."""
         new, differing = [], []
         for piece, entry in zip(lookup.pieces, lookup.entries, strict=True):
             if entry is None:
@@ -149,7 +151,7 @@ class PrefixCache:
             self.warn_once(f"The prefix cache is off: {reason}", effect)
 
     def distrust(self, reason: str) -> None:
-        """Switch off, and delete this run's entries: the prefix is not what the keys say, and since when is unknown."""
+        """Switch the cache off, and delete the entries that this run wrote or found to differ: any may be stale."""
         self._thread.submit(self._drop_suspect_entries)
         stale = f"Up to {self.skipped} batches may have had stale values. If that matters, run again without cache_dir."
         self.switch_off(reason, stale if self.skipped else _NO_EFFECT)

@@ -22,7 +22,10 @@ class CacheStore:
     """A folder of entries, which several processes may share."""
 
     def __init__(self, folder: Path, cap: int, writers: int = 1) -> None:
-        """The folder may grow to `cap` bytes. What is left of that is divided among so many `writers`."""
+        """Create the folder, and work out `self.room`, the bytes that this process may still write.
+
+        The folder may grow to `cap` bytes. What is left of that is divided equally among `writers` processes.
+        """
         self.folder = folder / FORMAT
         self.folder.mkdir(parents=True, exist_ok=True)
         used = 0

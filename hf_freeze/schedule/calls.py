@@ -76,8 +76,9 @@ class DecoderCall:
 
 
 def parse_call(inputs: Inputs, decoder: nn.Module, state: LayerState, reads: Reads, weight_changes: int) -> DecoderCall:
-    """Describe a call of the decoder. Raises UnsafeCall for all that is not known to be safe.
+    """Check that a decoder call may skip the prefix, and work out its context. Raises UnsafeCall if it may not.
 
+    The context is text that names all that the prefix's output depends on, besides the tokens and the weights.
     `weight_changes` counts how often the prefix's weights have been seen to change.
     """
     inputs = {name: value for name, value in inputs.items() if value is not None}

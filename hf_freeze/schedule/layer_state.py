@@ -40,6 +40,7 @@ class LayerState:
         self._contents = self._contents_now()
 
     def is_current(self) -> bool:
+        """Whether the modules still hold the very same objects, so that the description is still true."""
         contents = self._contents_now()
         return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
 

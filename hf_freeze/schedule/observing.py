@@ -35,7 +35,10 @@ class ObservedPass:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around one call of the decoder."""
+        """A context for one call of the decoder, which observes the prefix's layers and the user's hooks on them.
+
+        Afterwards `output`, `impurity` and `leaks` hold what was seen.
+        """
         with self._prefix.intercepted(self._run_layer), ExitStack() as undo:
             for table, key in users_hooks(self._prefix.modules()):
                 undo.callback(_put_back, table, key, table[key])
@@ -45,6 +48,7 @@ class ObservedPass:
             self.impurity = "the frozen layers do not run exactly once each"
 
     def _run_layer(self, index: int, call: LayerCall) -> Any:
+        """Run one layer, and note any reason why it cannot be skipped. The last layer's output is kept."""
         # A layer could hand something on by writing into a dict or a list that it is given.
         shared = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, dict | list)]
         shared_before = list(map(id, tensors_in(shared)))

@@ -141,6 +141,7 @@ class Prefix:
         return replaced(self, "_interceptor", interceptor)
 
     def _call_layer(self, index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps every call of a prefix layer: give it to the interceptor if one is set, or else run the layer."""
         if self._interceptor is None:
             return call(*args, **kwargs)
         return self._interceptor(index, LayerCall(call, args, kwargs))

@@ -49,6 +49,7 @@ class RunAhead:
         self._controls[call.context] = _Control(inputs, output.cpu())
 
     def forget(self, context: str) -> None:
+        """Drop this context's control batch, and what checking it has shown."""
         self._controls.pop(context, None)
         self.rows_are_independent.discard(context)
 
@@ -57,8 +58,10 @@ class RunAhead:
         return max(_LEAST_TOKENS, self.held.tokens_worth_a_loan())
 
     def run_window(self, forward: Forward, candidates: Iterable[Candidate], at_least: int, checks_rows: bool) -> None:
-        """Give the first candidates their outputs: `at_least` of them and enough to hide the copies, memory allowing.
+        """Run the prefix over the first candidates, and put each result in its queued batch's `outputs`.
 
+        Memory allowing, it takes `at_least` of them, and enough tokens to hide the layers' copies. With `checks_rows`,
+        a context's first window also tests whether a row alone gives what it does in its batch.
         If the device runs out of memory none gets an output, and later windows are smaller.
         """
         try:

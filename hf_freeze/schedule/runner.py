@@ -79,7 +79,10 @@ class PrefixRunner:
 
     @contextmanager
     def active(self, loss_call: LossCall) -> Iterator[None]:
-        """Serve the decoder during one computation of the loss, and so never during generation."""
+        """A context for one computation of the loss, in which the decoder's forward goes through `_run_decoder`.
+
+        Generation happens outside it, and so always runs the real layers.
+        """
         ahead = self._ahead
         with around(self.prefix.decoder, "forward", partial(self._run_decoder, loss_call)):
             yield
@@ -92,7 +95,7 @@ class PrefixRunner:
             self._cache.distrust("a frozen weight has changed at some time during the run")
 
     def _run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the decoder's forward."""
+        """Wraps the decoder's forward: take the prefix's output from the cache, a window or the real layers."""
         run = partial(forward, *args, **kwargs)
         inputs = dict(zip(self.prefix.input_names, args, strict=False)) | kwargs
         request = self._parse(inputs, loss_call)
@@ -144,7 +147,7 @@ class PrefixRunner:
         return None
 
     def _after_weights_changed(self, is_thawed: bool) -> None:
-        """The cache's keys no longer hold. Running ahead goes on with the new values, unless they now train."""
+        """Switch the cache off, since its keys name the old weights. If they now train, stop running ahead too."""
         reason = f"a weight in the prefix has been {'thawed' if is_thawed else 'changed'}"
         if self._cache:
             self._cache.switch_off(reason)
@@ -196,6 +199,7 @@ class PrefixRunner:
     # Getting the output
 
     def _from_cache(self, request: _Request, run: Forward) -> Any:
+        """Run the decoder with the cached output in place of the prefix."""
         assert self._cache and request.lookup and request.lookup.batch is not None
         with self.prefix.skipped(request.lookup.batch):
             result = run()
@@ -275,9 +279,10 @@ class PrefixRunner:
                 self._cache.forget(oldest)
 
     def _store(self, request: _Request, output: torch.Tensor | None, leaks: bool | None = None) -> None:
-        """Count a computed batch, and give its output to the cache, which compares what it has already.
+        """Write a computed batch's output to the cache, and stop using the cache if a stored entry differs from it.
 
-        `output` is None if it may not be kept. `leaks` is what a probe has found, if there was one.
+        `output` is None if it may not be kept, and then the batch is only counted. `leaks` says whether a probe found
+        that packed samples affect each other, and is None if there was no probe.
         """
         cache, differs = self._live_cache, False
         if cache is None:
@@ -309,7 +314,7 @@ class PrefixRunner:
             self._say_why_layers_run("in evaluation:", impurity)
 
     def _say_why_layers_run(self, scope: str, reason: str | None) -> None:
-        """`reason` is None if only another rank has one."""
+        """Note why the layers run, and warn once if the cache is on. `reason` is None if it is another rank's."""
         self._why_slow = reason
         if cache := self._live_cache:
             cache.warn_once(f"The prefix cache is off {scope} {reason or 'another rank cannot use it'}")

@@ -57,7 +57,7 @@ class SideLoader:
             self._drawn: deque[list[int]] = deque(islice(self._undrawn, 1))
 
     def indices_after(self, skipped: int) -> list[int] | None:
-        """Those of the next batch after so many others, or None if the pass ends before it."""
+        """The sample indices of the batch that comes after the next `skipped` ones, or None if the pass ends first."""
         if skipped >= len(self._drawn):
             with random_state_kept():
                 self._drawn.extend(islice(self._undrawn, skipped + 1 - len(self._drawn)))

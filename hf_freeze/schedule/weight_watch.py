@@ -39,14 +39,17 @@ class WeightWatch:
         self.fingerprint = f"{installed('transformers')} {digests}"
 
     def seem_changed(self, tensors: list[torch.Tensor]) -> bool:
-        """Whether the weights seem to have changed since the last call. `tensors` are the prefix's now."""
+        """Check cheaply whether the weights have changed since the last call, and count it in `changes` if so.
+
+        `tensors` are the prefix's present ones. A write through `.data` that misses the sampled elements goes unseen.
+        """
         if not self._is_sharded:
             self._tensors = tensors
         stamps = self._take_stamps()
         if stamps == self._stamps:
             is_changed = not self._sample.is_current()
         else:
-            # They may only have been moved, or loaded again.
+            # A move or a reload changes the stamps too, so compare every value if there is a digest to compare with.
             is_changed = self._digest is None or self.have_changed()
 
         if is_changed or stamps != self._stamps:
@@ -82,6 +85,7 @@ class _Sample:
     """A few elements of each tensor, as they were when this was made."""
 
     def __init__(self, tensors: list[torch.Tensor], held: HeldWeights) -> None:
+        """Copy a few elements of each tensor. One that is mapped from a file and unedited is only listed."""
         self._held = held
         # Reading elements would bring pages of a mapped weight into memory. It is enough that it stays unedited.
         self._in_files = [tensor for tensor in held.watchable_in_files(tensors) if held.looks_unedited(tensor)]

@@ -68,6 +68,7 @@ class LoadedWeights:
 
     @cached_property
     def is_averaged(self) -> bool:
+        """Whether an AveragedModel (EMA or SWA) holds an fp32 copy of the model, which rules narrowing out."""
         return narrowing.is_averaged_in_fp32(self.model)
 
 
@@ -100,7 +101,7 @@ def plan_storage(
 
 
 def _frozen_names(loaded: LoadedWeights, selection: Selection | None) -> Collection[str]:
-    """The weights that a plan may treat as frozen. A request that freezes nothing leaves the model alone."""
+    """The frozen weights to narrow from. Before N is chosen that is all; if the request freezes nothing, none."""
     if selection is None:
         return loaded.dtypes
     return selection.frozen if selection.requested else ()
@@ -109,7 +110,7 @@ def _frozen_names(loaded: LoadedWeights, selection: Selection | None) -> Collect
 def _plan_streaming(
     loaded: LoadedWeights, selection: Selection | None, options: FreezeOptions, settings: RunSettings
 ) -> StreamPlan:
-    """Stream all that can be streamed."""
+    """Plan to stream every frozen weight that can be. Before N is chosen, every weight counts as frozen."""
     refuse_run_that_cannot_stream(settings)
     if selection is None:
         stack = find_stack(loaded.model, options.layers_path)
@@ -124,7 +125,7 @@ def _plan_streaming(
 def _plan_narrowing(
     loaded: LoadedWeights, frozen: list[str], options: FreezeOptions, settings: RunSettings
 ) -> tuple[dict[str, torch.dtype], list[str]]:
-    """The frozen matrices to hold in 16 bits, each with its dtype, and what to tell the user."""
+    """Choose the frozen fp32 matrices that the autocast dtype holds exactly. Returns their dtypes, and messages."""
     dtype = narrowing.AUTOCAST.get(settings.precision or "")
     if dtype is None or not options.store_16bit or engine_for(settings).casts_weights:
         return {}, []
@@ -138,7 +139,7 @@ def _plan_narrowing(
     exact = [name for name in wanted if loaded.is_exact(name, dtype)]
     messages = []
     if exact:
-        saved = size(2 * sum(loaded.sizes[name] for name in exact))
+        saved = size(2 * sum(loaded.sizes[name] for name in exact))  # 2 bytes less for each element
         messages.append(f"{len(exact)} frozen matrices are held in {dtype_name}, which saves {saved}")
     if inexact := len(wanted) - len(exact):
         messages.append(f"{inexact} frozen matrices stay in fp32, as {dtype_name} would change their values")

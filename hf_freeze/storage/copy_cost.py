@@ -19,6 +19,7 @@ class CopyCost:
         self._told: set[str] = set()
 
     def add_copy(self, n_bytes: int, seconds: float) -> None:
+        """Add one copy's speed to the running mean."""
         newest = seconds / n_bytes
         if self._seconds_per_byte:
             self._seconds_per_byte += _NEWEST_SHARE * (newest - self._seconds_per_byte)

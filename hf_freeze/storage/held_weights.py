@@ -39,7 +39,7 @@ class HeldWeights:
 
     @classmethod
     def of(cls, model: nn.Module) -> "HeldWeights":
-        """The model's own, or a new one that holds nothing."""
+        """The HeldWeights that is attached to the model, or else a new, empty one."""
         for module in model.modules():
             held: HeldWeights | None = vars(module).get(_ATTRIBUTE)
             if held is not None:
@@ -50,7 +50,10 @@ class HeldWeights:
     def apply(
         self, model: nn.Module, plan: StoragePlan, will_be_sharded: bool = False, device: torch.device | None = None
     ) -> None:
-        """Hold the weights as the plan says, and all others as they were loaded. Only with a `device` do any move."""
+        """Cast the weights as the plan says, and the others back to their loaded dtypes. With a `device`, also stream.
+
+        It does nothing once a plan that recasts weights has been applied with `will_be_sharded`.
+        """
         if self._recast.is_sharded:
             return
         self._recast.cast_as_planned(model, plan)
@@ -93,7 +96,7 @@ class HeldWeights:
 
     @property
     def bytes_copied(self) -> int:
-        """Of streamed layers to the device, so far."""
+        """How many bytes of streamed layers have been copied to the device so far."""
         return self._streamer.bytes_copied
 
     def prepare_streaming(self) -> Finding:
@@ -136,7 +139,7 @@ class HeldWeights:
         return sources.evicting_pages_after(weight)
 
     def watchable_in_files(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Those of the weights for which `looks_unedited` can answer."""
+        """The weights that are mapped from a file, and large enough for `looks_unedited` to answer."""
         large = (weight for weight in weights if weight.nbytes > _LEAST_BYTES_FOR_OWN_PAGE)
         return [weight for weight in large if sources.source_of(weight)]
 
@@ -147,6 +150,7 @@ class HeldWeights:
         return source is not None and source.is_unedited(slice(middle, middle + 1))
 
     def _stream(self, model: nn.Module, plan: StoragePlan, device: torch.device) -> None:
+        """Stream what the plan names, and replace the model's streaming patches with ones for those weights."""
         while self._streaming_changes:
             self._streaming_changes.pop().remove()
         self._streamer.follow(model, plan.stream, device)
@@ -154,6 +158,7 @@ class HeldWeights:
             self._streaming_changes = route_through_streamer(model, self._streamer)
 
     def _forget_dtypes_after_a_cast(self) -> None:
+        """Drop our hooks and the loaded dtypes if the user has cast the whole model, as with model.float()."""
         if self._recast.was_cast_by_user():
             self._recast.remove_hooks()
             self._recast = RecastWeights()
@@ -174,6 +179,7 @@ class HeldWeights:
             vars(self._carriers.pop()).pop(_ATTRIBUTE, None)
 
     def _detach_if_idle(self) -> None:
+        """Take this object off the model if no weight is recast or streamed any more."""
         if not (self._recast.model_dtypes or self.is_streaming):
             self._detach()
 

@@ -22,6 +22,7 @@ class HostLayer:
         self._pinned: torch.Tensor | None = None
 
     def has_exactly(self, weights: list[torch.Tensor]) -> bool:
+        """Whether it holds these very tensors, in this order."""
         return list(map(id, self.weights)) == list(map(id, weights))
 
     def _layout(self) -> list[tuple[torch.Tensor, slice]]:
@@ -46,7 +47,7 @@ class HostLayer:
 
     @property
     def pinned(self) -> torch.Tensor | None:
-        """The pinned buffer, for as long as all the weights lie in it."""
+        """The pinned buffer, or None if there is none or a weight has since been moved out of it."""
         if self._pinned is not None:
             base = self._pinned.data_ptr()
             if any(weight.data_ptr() != base + place.start for weight, place in self._layout()):
@@ -71,7 +72,7 @@ class HostLayer:
                 read_bytes(weight, first - place.start, into[first - start : end - start])
 
     def stand_ins(self, buffer: torch.Tensor) -> list[nn.Parameter]:
-        """The weights as they lie in a copy of the buffer, in a form that any code takes for the real ones."""
+        """Make a frozen Parameter for each weight, as a view of `buffer`, which is the layer's copy on the device."""
         stand_ins = []
         for weight, place in self._layout():
             view = _shaped_like(weight, buffer[place])

@@ -80,8 +80,9 @@ class CudaLink(Link):
         return call(*args)
 
     def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
+        """Register the buffer with CUDA as pinned memory, until it is garbage collected."""
         runtime, address = torch.cuda.cudart(), buffer.ctypes.data
-        # A failure stays on its thread, and the next kernel there would report it.
+        # On a thread of its own: CUDA remembers a failure per thread, and the next kernel there would raise it.
         with ThreadPoolExecutor(1, "hf_freeze-pin") as thread:
             status = thread.submit(self._on_this_card, runtime.cudaHostRegister, address, buffer.nbytes, 0).result()
         torch.cuda.check_error(int(status))

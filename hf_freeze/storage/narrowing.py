@@ -22,7 +22,7 @@ _SET_UP_METHOD = re.compile("init|tie|resize|embeddings|prune|adapter")
 
 
 def narrowable(model: nn.Module) -> set[str]:
-    """The names of the matrices that only such modules use as we know how to keep exact."""
+    """The names of the matrices whose every user would compute the same if they were held in 16 bits."""
     excluded = set(map(id, _weights_that_must_stay(model)))
     names = set()
     for name, weight in parameters_by_name(model).items():
@@ -48,6 +48,7 @@ def _weights_that_must_stay(model: nn.Module) -> Iterator[torch.Tensor]:
 
 
 def _can_keep_exact(module: nn.Module, weight: torch.Tensor) -> bool:
+    """Whether the weight is of a kind that our hooks can narrow: an embedding, fused experts or a linear's matrix."""
     if isinstance(module, nn.Embedding):
         return module.max_norm is None
     return is_expert_bank(module, weight) or (weight.ndim == 2 and is_plain_linear(module))
@@ -100,7 +101,10 @@ def _has_fp32_average(shapes: list[torch.Size]) -> bool:
 
 @cache
 def parts_read_directly(kind: type) -> frozenset[str]:
-    """Each `part` of a `part.weight` in a class's code. Such a read goes around our hooks, as T5's and Mamba's do."""
+    """The names of the submodules whose `.weight` a class's methods read directly, as T5's and Mamba's do.
+
+    Such a read goes around the submodule's forward, and so around our hooks.
+    """
     parts: set[str] = set()
     for owner in kind.__mro__:
         if owner is nn.Module:

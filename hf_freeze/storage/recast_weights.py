@@ -114,7 +114,7 @@ class RecastWeights:
         return replaced(self, "_saved_dtypes", {})
 
     def keep_exact(self, model: nn.Module, narrowed: Iterable[torch.Tensor]) -> None:
-        """Make the modules that own these 16-bit weights compute what they did with the fp32 ones."""
+        """Hook the modules that own these 16-bit weights, so that they compute what they did with the fp32 ones."""
         weights = set(narrowed)
         self._loaded_dtypes |= dict.fromkeys(weights, torch.float32)
         for module in model.modules():
@@ -162,7 +162,7 @@ class RecastWeights:
         self._changes.append(around(module, method, wrapper))
 
     def _widen_before(self, written: list[torch.Tensor], write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Wraps a method that writes to these weights, which would round what it writes."""
+        """Widen the narrowed weights among `written`, then call `write`. In 16 bits its result would be rounded."""
         self._widen(set(self._narrowed()).intersection(written))
         return write(*args, **kwargs)
 
@@ -179,7 +179,10 @@ class RecastWeights:
             own_parameters(module)[name] = weight.float()
 
     def _after_call(self, module: nn.Module, _args: object, output: torch.Tensor | None) -> torch.Tensor | None:
-        """Put the narrowed weights back, and widen the result of a lookup. `output` is None if the call failed."""
+        """A forward hook: undo `_before_call`'s swap, and cast a narrowed embedding's output to fp32.
+
+        `output` is None if the call failed. Returning None leaves the output as it is.
+        """
         own_parameters(module).update(self._swapped_out.pop(module, {}))
         if _is_plain_lookup(module) and output is not None and self._narrowed_in(module):
             return output.float()

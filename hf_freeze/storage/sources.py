@@ -123,7 +123,7 @@ class WeightSource:
             self.read(start, buffer[: length - start])
 
     def has_been_read(self) -> bool:
-        """Whether every byte is in some digest."""
+        """Whether every byte of the weight has been read from the file at least once, and so has a digest."""
         reached = 0
         for start, end in sorted(self.digests.copy()):  # a copy, since other threads add to it
             if start <= reached:
@@ -175,7 +175,7 @@ def _mapping_around(weight: torch.Tensor, mappings: list[FileMapping]) -> FileMa
 
 
 def _opened(path: Path) -> SourceFile | None:
-    """None for a file that has been deleted, or is no checkpoint."""
+    """Open a checkpoint's file. None if it has been deleted, or is no checkpoint."""
     try:
         return SourceFile(path)
     except (OSError, Damaged):
@@ -205,7 +205,10 @@ def read_bytes(weight: torch.Tensor, start: int, into: torch.Tensor) -> None:
 
 @contextmanager
 def evicting_pages_after(*tensors: torch.Tensor) -> Iterator[None]:
-    """Around one read of whole tensors, which no other thread writes to. Pages of files leave the process after it."""
+    """A context that prefetches mapped tensors' pages, and frees the unedited ones afterwards.
+
+    Use it around one read of the whole tensors. No other thread may write to them meanwhile.
+    """
     if not len(_sources):
         yield
         return

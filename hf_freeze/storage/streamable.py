@@ -60,6 +60,7 @@ class Streamable:
     """The weights of a model that can be streamed. It reads the structure once, and then plans for any frozen set."""
 
     def __init__(self, model: nn.Module, stack: Stack) -> None:
+        """Find the layers and token embeddings, and the weights of each that could stay on the host if frozen."""
         self._weights = parameters_by_name(model)
         _refuse_unusual_weights(self._weights)
 
@@ -77,7 +78,7 @@ class Streamable:
             self._movable[path] = [name_of[w] for w in candidates if w not in shared and w.is_contiguous()]
 
     def _shared_weights(self, model: nn.Module) -> set[torch.Tensor]:
-        """Those that two layers share, or that the head is tied to. They are needed in between, so they stay."""
+        """The weights that two layers share, or that the head is tied to. They must stay on the device."""
         homes = defaultdict(set)
         for alias, weight in parameters_by_name(model, aliases=True).items():
             home = next((path for path in ancestor_paths(alias) if path in self._layer_of), None)
@@ -99,6 +100,7 @@ class Streamable:
 
 
 def _refuse_unusual_weights(weights: dict[str, nn.Parameter]) -> None:
+    """Raise if any weight is not a plain nn.Parameter, as a quantized or sharded one is not."""
     unusual = [name for name, weight in weights.items() if type(weight) is not nn.Parameter]
     if unusual:
         raise FreezeError(

@@ -81,7 +81,7 @@ def agree_between_ranks(streamer: Streamer) -> None:
 
 
 def _origin(weight: torch.Tensor) -> tuple[int, int] | None:
-    """The digests of the two ends of a weight that is still as its file has it. None for any other."""
+    """Identify an unedited mapped weight by the digests of its two ends, to compare between ranks. Else None."""
     source = source_of(weight)
     if source is None or not source.is_unedited():
         return None

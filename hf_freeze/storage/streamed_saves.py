@@ -58,7 +58,7 @@ def save_in_small_shards(
 
 
 def _upload(staged: StagedSave, upload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The last step of a save with push_to_hub. If it fails, the files are kept all the same."""
+    """Wraps the upload of a save with push_to_hub: mark the files as written, so that a failed upload keeps them."""
     staged.is_written = True
     return upload(*args, **kwargs)
 
@@ -112,7 +112,7 @@ class _ShardWriter:
             write(filled, *args, **kwargs)
 
     def _converted(self, key: str) -> torch.Tensor:
-        """The tensor for a key that has waited. A layer's keys come together, so each is converted once more."""
+        """The real tensor for a key that got a meta tensor. Its layer is converted again, and kept for later keys."""
         if key not in self._last_converted:
             self._last_converted = {}  # first, to make room
             self._last_converted = self._convert(self._layer_of_key[key])

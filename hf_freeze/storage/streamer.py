@@ -180,7 +180,8 @@ class Streamer:
         """Stop streaming those of a layer's or an embedding's weights that now need a gradient."""
         table = self.layers if module in self.layers else self.embeddings
         thawed = {weight for weight in table[module].weights if weight.requires_grad}
-        # PEFT also thaws adapters in passing, in evaluation and between forward and backward.
+        # requires_grad alone does not show that a weight will train. PEFT thaws adapters for a moment, in evaluation
+        # and between forward and backward. And until "auto" has chosen N, nothing has been frozen yet.
         will_train = module.training or (torch.is_grad_enabled() and not self._awaits_n)
         if thawed and will_train and not is_in_backward():
             self.cancel_loans()

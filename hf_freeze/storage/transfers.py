@@ -48,10 +48,11 @@ class Transfer:
     """One layer's copy to the device. It starts at once, on background threads that end with it."""
 
     def __init__(self, layer: HostLayer, staging: Staging) -> None:
+        """Allocate `self.buffer` on the device, and start copying the layer into it."""
         link = staging.link
         self._layer, self._stamp = layer, layer.stamp()
         self.buffer = link.allocate(layer.n_bytes)
-        # The allocator may have handed out memory that kernels in the queue are yet to use.
+        # Each copy calls `wait` first, since kernels in the queue may still use the memory that was just allocated.
         wait = link.mark()
 
         self._threads = ThreadPoolExecutor(STAGING_BUFFERS, "hf_freeze-stream")
@@ -63,7 +64,7 @@ class Transfer:
             for start in range(0, len(self.buffer), STAGING_BYTES):
                 target = self.buffer[start : start + STAGING_BYTES]
                 self._jobs.append(self._threads.submit(staging.send, layer, start, target, wait))
-        self._threads.shutdown(wait=False)
+        self._threads.shutdown(wait=False)  # the jobs go on, and the threads end after the last
 
     def is_current_copy_of(self, layer: HostLayer) -> bool:
         """Whether it copies this layer, and no weight has been changed since it began."""

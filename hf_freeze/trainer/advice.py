@@ -73,6 +73,7 @@ class Advice:
             self._tell_of_memory(lambda: self.setup.planner.close(finished))
 
     def _tell_of_memory(self, take_findings: Callable[[], list[Finding]]) -> None:
+        """Show the planner's findings that `take_findings` returns. A failure in it does not stop the run."""
         with tolerating_failure("The prediction of memory"):
             findings = take_findings()
             if findings and self.options:

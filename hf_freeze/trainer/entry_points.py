@@ -84,7 +84,7 @@ def _asked_by(sources: Iterable[object]) -> list[Options]:
 
 
 def _managed(trainer: Trainer) -> ManagedTrainer | None:
-    """None if this Trainer has asked for nothing."""
+    """The Trainer with its hf_freeze options, or None if it has asked for nothing."""
     asked = _asked_by([trainer.args, callbacks_of(trainer)])
     return ManagedTrainer(trainer, asked) if asked else None
 
@@ -112,6 +112,7 @@ def _train(
     *args: Any,
     **kwargs: Any,
 ) -> T:
+    """Wraps Trainer.train(): run it through a TrainCall if the Trainer has asked for anything."""
     managed = _managed(trainer)
     if managed is None or managed.freezing is None:
         # An earlier Trainer may have left weights in 16 bits that have been thawed since.

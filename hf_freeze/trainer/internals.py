@@ -157,7 +157,7 @@ class TrainerAccess:
 
     @property
     def chunks_its_loss(self) -> bool:
-        """Whether the loss never builds the full logits. TRL's trainers do not, unless given one that needs them."""
+        """Whether the loss is computed without the full logits, as by TRL's chunked or fused losses."""
         if self._trainer.compute_loss_func or self.args.label_smoothing_factor:
             return False
         if getattr(self.args, "loss_type", "") == "chunked_nll":

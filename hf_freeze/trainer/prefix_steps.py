@@ -75,6 +75,7 @@ class PrefixSteps:
                 self.runner.finish()
 
     def _new_runner(self, with_cache: bool) -> PrefixRunner | None:
+        """Make a runner with a cache, running ahead or both. None if the run can use neither."""
         trainer, folder = self.trainer, self.options.cache_dir
         store = self._open_store(folder) if with_cache and folder else None
         if self.impurity or not (store or self.streams):
@@ -108,6 +109,7 @@ class PrefixSteps:
         return None
 
     def _obstacle_to_caching(self) -> str | None:
+        """Why this run cannot use the prefix cache, as words for a warning, or None if it can."""
         if self.impurity:
             return self.impurity
         if self.trainer.is_compiled:
@@ -156,6 +158,7 @@ class PrefixSteps:
         return loss
 
     def evaluation_loop(self, original: Step, dataloader: DataLoader, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate with a batch queue of its own, so that the prefix can run ahead over the evaluation's batches."""
         queue = BatchQueue(dataloader) if self.runner else None
         with replaced(self, "_evaluation_queue", queue):
             return original(dataloader, *args, **kwargs)
@@ -163,6 +166,7 @@ class PrefixSteps:
     def prediction_step(
         self, original: Step, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
+        """Make an evaluation batch the current one, and route it through the runner even if it has no labels."""
         if self._evaluation_queue:
             self._evaluation_queue.begin_step([inputs])
         with self._computing_next_of(self._evaluation_queue), ExitStack() as undo:

@@ -173,7 +173,7 @@ class Resume:
             tell(*ranks.gather_unique(self._not_restored()))
 
     def _not_restored(self) -> list[Finding]:
-        """An error that names the weights which differ from the checkpoint's, if any do."""
+        """An error that names the weights in memory which differ from the checkpoint's, if any do."""
         start, expected = self.trainer.history.start, self.trainer.history.expected
         if self.verified is None or start is None or expected is None or self.trainer.saves_its_own_way:
             return []

@@ -29,6 +29,7 @@ def live_fingerprints(trainer: ManagedTrainer, refresh: bool = False) -> Fingerp
     is_sharded = trainer.engine.shards_weights
 
     def take() -> Fingerprints:
+        """Fingerprint each weight that a save should hold, or return none if the model's names are unknown."""
         trainer.engine.reshard(trainer.model)
         expected = trainer.expected_weights(refresh=True) if refresh else trainer.history.expected
         # `expected` is None if reading the names and shapes failed, which was reported then. Sharded ranks take
@@ -67,7 +68,7 @@ def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -
 
 
 def record_of(trainer: ManagedTrainer) -> Record:
-    """The record of what is frozen now, with no digests yet."""
+    """Make the Record that is saved with a checkpoint: the frozen names, N and train_every. Digests come later."""
     record, selection = Record(frozen=frozen_names(trainer.model)), trainer.history.selection
     if selection is None:
         return record

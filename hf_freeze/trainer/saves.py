@@ -102,7 +102,10 @@ class CheckpointSaves:
             action()
 
     def save_weights(self, save: Action) -> None:
-        """Run the checkpoint's own save_model(). Only now has a subclass put in the weights that it means to save."""
+        """Fingerprint the weights, and run the save_model() inside a checkpoint, slim if that was asked for.
+
+        They are not fingerprinted earlier, since only now has a subclass put in the weights that it means to save.
+        """
         assert self.folder is not None
         self._live = self._fingerprints()
         with self.trainer.held_weights.saving_masters(), ExitStack() as undo:
@@ -111,10 +114,11 @@ class CheckpointSaves:
             save()
 
     def _fingerprints(self) -> Fingerprints:
-        """Those of the weights in memory, if anything needs them."""
+        """The fingerprints of the weights in memory, or none if the run neither verifies nor saves slim."""
         return live_fingerprints(self.trainer) if self.trainer.verifying or self.slim else {}
 
     def _remember_best(self) -> None:
+        """Note which checkpoint Trainer now takes for the best, to go back to if a later one is corrupt."""
         self._last_sound_best = {name: getattr(self.trainer.state, name) for name in _BEST}
 
     def _write(self, folder: Path, save: Action) -> None:

@@ -84,8 +84,9 @@ class ModelSetup:
 
     @ranks.failing_together()
     def freeze_and_hold(self, resumed: Choice | None) -> None:
-        """Choose N if need be, freeze, and put the storage plan for training in force. All ranks call it.
+        """Choose N if it is "auto", freeze, and cast and stream the weights for training. All ranks call it.
 
+        `resumed` is the N and train_every of the checkpoint being resumed, which "auto" then takes over.
         It may be called again, and changes only what has drifted since.
         """
         trainer = self.trainer
@@ -247,4 +248,5 @@ class ModelSetup:
         return sum(weight.numel() * weight.element_size() for weight in resident)
 
     def _room_left(self) -> float:
+        """The device's spare bytes, beside its peak use so far or the resident weights, whichever is more."""
         return hardware.room_left(self.options.gpu_memory, self.trainer.args.device, self._resident_bytes())

@@ -20,7 +20,7 @@ from .settings import describe_run
 
 
 def slim_saves(trainer: ManagedTrainer) -> "SlimSaves | None":
-    """None unless slim checkpoints were asked for and can be had. If they cannot, a warning says why."""
+    """Make the writer of slim checkpoints. None if they were not asked for, or, with a warning, cannot be had."""
     if not (trainer.freezing and trainer.freezing.slim_checkpoints):
         return None
     if obstacle := _obstacle(trainer):
@@ -58,7 +58,7 @@ class SlimSaves:
         self._in_shards = self._of_frozen(fingerprints)
 
     def _adopt_shards(self, resumed: Verification | None, fingerprints: Fingerprints) -> None:
-        """Take them over only if they were just verified, and hold what is now frozen, in the same dtype."""
+        """Reuse a resumed checkpoint's frozen shards, if just verified and holding what is frozen now, in its dtype."""
         if resumed is None:
             return
         expected, tensors = self.trainer.expected_weights(), resumed.tensors

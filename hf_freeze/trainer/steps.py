@@ -43,6 +43,7 @@ class FrozenSteps:
         self._watch_for_thaws()
 
     def _stop_backward(self) -> None:
+        """Keep backward, and the engine's prefetching for it, out of the frozen layers below the first that trains."""
         trainer, selection = self.trainer, self.selection
         layers = stack_layers(trainer.model, selection)
         if 0 < selection.n < len(layers) and not selection.trainable_upstream:
@@ -63,6 +64,7 @@ class FrozenSteps:
                 self.undo.callback(hook.remove)
 
     def _watch_for_thaws(self) -> None:
+        """Start watching for frozen weights whose requires_grad is switched on again during the run."""
         trainer, history = self.trainer, self.trainer.history
         # A weight that is thawed later is not in an engine's buckets, so there it stays out of the optimizer too.
         pruned = None if trainer.engine.needs_fixed_trainable_set else history.pruned
@@ -72,7 +74,7 @@ class FrozenSteps:
             self.undo.enter_context(around(trainer.accelerator, "backward", self._freeze_again_before))
 
     def _freeze_again_before(self, backward: Step, *args: Any, **kwargs: Any) -> Any:
-        """Wraps backward. A recomputed layer must be as in forward, though PEFT has thawed its adapters since."""
+        """Wraps backward: first freeze again the adapters that PEFT has thawed, so that recomputing matches forward."""
         self.thaws.check()
         return backward(*args, **kwargs)
 

@@ -36,6 +36,7 @@ class RunSummary:
             self._tokens = self._tokens + ids.numel()
 
     def end_step(self) -> None:
+        """Stop the clock at the end of an optimizer step."""
         if self._step_began is not None:
             self._seconds += time.perf_counter() - self._step_began
             self._step_began = None
@@ -55,12 +56,12 @@ class RunSummary:
         tell(f"finished: {'; '.join(parts)}")
 
     def _peak_bytes(self) -> int:
-        """The most that this process has had in tensors on its GPU, or else in the host's memory."""
+        """This process's peak memory: that allocated for tensors on a GPU, or without one its peak resident size."""
         if self._device.type == "cuda":
             return int(torch.cuda.max_memory_allocated(self._device))
         if sys.platform == "win32":
             return int(psutil.Process().memory_info().peak_wset)
         import resource
 
-        unit = 1 if sys.platform == "darwin" else 1024
+        unit = 1 if sys.platform == "darwin" else 1024  # ru_maxrss is in bytes on macOS, and KiB on Linux
         return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -80,6 +80,7 @@ class TrainCall(TrainerCallback):
         original(*args, **kwargs)
 
     def load_checkpoint(self, original: Step, folder: str, *args: Any, **kwargs: Any) -> None:
+        """Load a checkpoint's weights, including those that Trainer skips for being stored under other names."""
         # The weights take their final shapes and dtypes first, or loading would round them.
         if not self.trainer.engine.resumes_by_itself:
             self.setup.freeze_and_hold(self.resume.choice)
@@ -124,6 +125,7 @@ class TrainCall(TrainerCallback):
         return optimizer
 
     def load_optimizer(self, original: Step, folder: str | None) -> None:
+        """Take the frozen weights out of the optimizer, and load its saved state."""
         # Pruned here too, since Trainer comes by whichever method of a subclass made the optimizer.
         self.setup.prune_optimizer()
         self.resume.load_optimizer(original, folder)
@@ -160,6 +162,7 @@ class TrainCall(TrainerCallback):
             self.steps.audit_first_gradients()
 
     def on_step_end(self, *_: object, **__: object) -> None:
+        """Show the prediction of memory if it is ready, check for divergence, and stop the step's clock."""
         trainer = self.trainer
         self.advice.tell_prediction()
         if trainer.verifying:
@@ -173,6 +176,7 @@ class TrainCall(TrainerCallback):
         original(logs, *args, **kwargs)
 
     def save_checkpoint(self, original: Step, model: nn.Module, trial: object, *args: Any, **kwargs: Any) -> None:
+        """Look for thawed weights, then save through `CheckpointSaves`, which records and verifies the checkpoint."""
         if self.steps:
             self.steps.thaws.check()
         assert self.saves is not None
