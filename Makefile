@@ -6,23 +6,27 @@ TRANSFORMERS_v5 = 'transformers>=5,<6'
 FLOORS = $(shell sed -n 's/^    \([A-Za-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
 pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
 	--basetemp=.venv-$(1)/scratch
-# What the simulated card runs: every day the heart of streaming, and in full every test that trains in one process.
-STREAMING = tests/storage/test_lending.py tests/storage/test_card_memory.py tests/schedule/test_streaming.py
-ONE_PROCESS = $(addprefix tests/,checkpoints freezing schedule storage trainer test_released.py test_twins.py)
+# Python compiles the few modules that are imported, which is quicker than pip compiling them all.
+install = .venv-$(1)/bin/pip install -q --no-compile
+# What differs on transformers 4.57: Trainer's phases, saving and loading, and how a model calls its layers.
+ON_4_57 = $(addprefix tests/,test_upstream.py test_released.py test_twins.py trainer freezing/test_architectures.py \
+	storage/test_streamed_saves.py storage/test_lending.py schedule/test_streaming.py)
+ON_4_57_SLOW = $(addprefix tests/,engines/test_saves_on_engines.py engines/test_streaming_on_engines.py) \
+	tests/cli/test_launchers.py::test_run_freezes_a_script_and_passes_its_status_through
 
-.PHONY: demo test test-all test-gpu lint wheel clean
+.PHONY: demo test test-all test-4.57 test-gpu lint wheel clean
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: setup.cfg
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install -q $(or $(TORCH),torch)
-	.venv-$*/bin/pip install -q $(if $(TRANSFORMERS_$*),-e '.[dev]' $(TRANSFORMERS_$*),-e .)
+	$(call install,$*) $(or $(TORCH),torch)
+	$(call install,$*) $(if $(TRANSFORMERS_$*),-e '.[dev]' $(TRANSFORMERS_$*),-e .)
 	touch $@
 
 .venv-oldest/ready: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q $(filter-out deepspeed%,$(FLOORS)) pytest pytest-xdist setuptools wheel
-	.venv-oldest/bin/pip install -q --no-build-isolation $(FLOORS) -e '.[deepspeed,peft]'
+	$(call install,oldest) $(filter-out deepspeed%,$(FLOORS)) pytest pytest-xdist setuptools wheel
+	$(call install,oldest) --no-build-isolation $(FLOORS) -e '.[deepspeed,peft]'
 	.venv-oldest/bin/pip uninstall -qy triton  # with it, that DeepSpeed cannot be imported without a GPU
 	touch $@
 
@@ -31,17 +35,21 @@ demo: .venv-demo/ready
 
 # The everyday suite.
 test: .venv-v5/ready
-	$(call pytest,v5) -m "not slow" $(ARGS)
-	$(call pytest,v5) --card -m "not slow" $(STREAMING) $(ARGS)
+	$(call pytest,v5) --card -m "not slow and not cpu" $(ARGS)
 
-# The rest: the engines, the launchers and the sweep, everything on transformers 4.57, and a smoke set on the oldest
+# That and the rest: engines, launchers and sweeps, what differs on transformers 4.57, and a smoke set on the oldest
 # releases that setup.cfg allows.
 test-all: test .venv-v4/ready .venv-oldest/ready
-	$(call pytest,v5) -m slow $(ARGS)
-	$(call pytest,v5) --card -m "card or not slow" $(ONE_PROCESS) $(addprefix --ignore=,$(STREAMING)) $(ARGS)
-	$(call pytest,v4) $(ARGS)
-	$(call pytest,v4) --card -m "not slow" $(ONE_PROCESS) $(ARGS)
-	$(call pytest,oldest) -m smoke $(ARGS)
+	$(call pytest,v5) -m "(slow or cpu) and not card"
+	$(call pytest,v5) --card -m "slow and card"
+	$(call pytest,v4) --card -m "not slow and not cpu" $(ON_4_57)
+	$(call pytest,v4) $(ON_4_57_SLOW)
+	$(call pytest,oldest) -m smoke
+
+# Everything on transformers 4.57, as before a release.
+test-4.57: .venv-v4/ready
+	$(call pytest,v4) --card -m "not slow and not cpu"
+	$(call pytest,v4) -m "(slow or cpu) and not card"
 
 # Everything on CUDA, with the libraries that $(PYTHON) has. It installs nothing.
 test-gpu:

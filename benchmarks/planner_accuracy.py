@@ -94,6 +94,9 @@ def compare(setup):
 
     def run():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if setup.model == "MoE" and hasattr(model, "set_experts_implementation"):
+            # The kernel of real sizes. For experts this tiny, a GPU would copy one for each token.
+            model.set_experts_implementation("grouped_mm")
         for weight in model.parameters():
             weight.data.copy_(weight.data.bfloat16())  # as a Hub model's are
         if setup.lora:

@@ -71,6 +71,8 @@ def pytest_runtest_setup(item):
         pytest.skip(card.why_unavailable() or "needs the simulated card: pass --card")
     if item.get_closest_marker("gpu") and (card.is_installed() or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("cpu") and torch.cuda.is_available():
+        pytest.skip("runs on a CPU only")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -84,7 +84,8 @@ def _summarize_local_parts(
 
 def _from_file(source: FileSource, n_bytes: int, dtype: torch.dtype) -> Summary:
     """Summarize a memory-mapped weight a chunk at a time. The result is reused while the weight is unedited."""
-    if source.is_unedited() and source in _summaries_of_files:
+    is_unedited = source.is_unedited()
+    if is_unedited and source in _summaries_of_files:
         return _summaries_of_files[source]
     buffer = torch.empty(min(n_bytes, CHUNK_BYTES), dtype=torch.uint8)
     parts = []
@@ -92,8 +93,10 @@ def _from_file(source: FileSource, n_bytes: int, dtype: torch.dtype) -> Summary:
         chunk = buffer[: n_bytes - start]
         source.read(start, chunk)
         parts.append(Summary(*summarize(memoryview(chunk.numpy()), _STORED_AS[dtype])))
-    _summaries_of_files[source] = _joined(parts)
-    return _summaries_of_files[source]
+    summary = _joined(parts)
+    if is_unedited:
+        _summaries_of_files[source] = summary
+    return summary
 
 
 def _joined(parts: list[Summary]) -> Summary:

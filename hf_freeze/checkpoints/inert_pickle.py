@@ -50,7 +50,10 @@ class _BoundedFile:
         return self.file.read(n_bytes)
 
     def readline(self) -> bytes:
-        return self.file.readline(MAX_HEADER_BYTES // 1024)
+        line = self.file.readline(MAX_HEADER_BYTES // 1024)
+        self.used += len(line)
+        refuse_past_limit(self.used, "a pickle", self.limit)
+        return line
 
 
 # The pure-Python reader, because the one in C allocates whatever a damaged index asks for.

@@ -26,7 +26,8 @@ from .parsing import (
 
 LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-override decay-length inert-checkpointing
     inert-offload single-process zero-init bf16-rounding unloadable-save clipping-ignored syntax duplicate-key
-    unknown-key does-not-fit host-memory missing-block removed-key misplaced-key narrow-fit not-modelled""".split()
+    unknown-key does-not-fit host-memory missing-block removed-key misplaced-key narrow-fit not-modelled
+    idle-key""".split()
 
 
 def _option(default: object, parse: Callable[[Any, str], object], help: str, **flag: object) -> Any:

@@ -1,6 +1,7 @@
 """The private attributes of torch's and transformers' modules that this package relies on."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,21 @@ from .patching import Patch, Wrapping
 MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # what a transformers layer calls to checkpoint itself
 HookTable = dict[int, Callable[..., Any]]
+
+
+@dataclass
+class Hook:
+    """A hook's handle, together with its module.
+
+    torch cannot deep-copy a handle whose module has been freed, as when a resize replaces the head. So a handle that
+    stays on the model keeps its module alive.
+    """
+
+    module: nn.Module
+    handle: RemovableHandle
+
+    def remove(self) -> None:
+        self.handle.remove()
 
 
 def asks_for_input_gradient(module: nn.Module) -> bool:

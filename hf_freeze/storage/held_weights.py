@@ -5,18 +5,17 @@ from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
 
 from ..engines import ranks
 from ..findings import Finding
-from ..models.patching import Patch, override_property
+from ..models.patching import override_property
 from ..models.tree import unwrapped
 from . import sources
 from .process_memory import PAGE_BYTES
 from .recast_weights import RecastWeights
 from .storage_plan import StoragePlan
-from .streamed_model import agree_between_ranks, route_through_streamer
+from .streamed_model import Change, agree_between_ranks, route_through_streamer
 from .streamer import Streamer
 
 _ATTRIBUTE = "_hf_freeze_held_weights"
@@ -34,7 +33,7 @@ class HeldWeights:
     def __init__(self) -> None:
         self._recast = RecastWeights()
         self._streamer = Streamer()
-        self._streaming_changes: list[Patch | RemovableHandle] = []
+        self._streaming_changes: list[Change] = []
         self._carriers: list[nn.Module] = []  # the modules that have this object as an attribute
 
     @classmethod

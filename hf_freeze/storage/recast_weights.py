@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from ..models.adapters import merging_layers
 from ..models.patching import Patch, around, replaced
-from ..models.torch_internals import around_call, own_parameters
+from ..models.torch_internals import Hook, around_call, own_parameters
 from ..models.tree import join, parameters_by_name, plain_name, pretrained_models, token_embedding, unwrapped
 from .narrowing import is_expert_bank, is_lossless, is_plain_linear
 from .storage_plan import StoragePlan
@@ -33,7 +32,7 @@ class RecastWeights:
         self._saved_dtypes: dict[str, torch.dtype] = {}  # of the masters, by each name that a save may give them
         self._untouched: tuple[torch.Tensor, torch.dtype] | None = None  # any other weight, and its dtype
         self._swapped_out: dict[nn.Module, State] = {}  # narrowed weights, while their module has fp32 copies
-        self._changes: list[Patch | RemovableHandle] = []
+        self._changes: list[Patch | Hook] = []
 
     def loaded_dtype(self, weight: torch.Tensor) -> torch.dtype:
         return self._loaded_dtypes.get(weight, weight.dtype)
@@ -119,11 +118,12 @@ class RecastWeights:
         self._loaded_dtypes |= dict.fromkeys(weights, torch.float32)
         for module in model.modules():
             if not weights.isdisjoint(module.parameters(recurse=False)):
-                self._changes += [
+                handles = [
                     module.register_forward_hook(self._after_call, prepend=True, always_call=True),
                     module.register_forward_pre_hook(self._before_call),
                     module.register_load_state_dict_pre_hook(self._before_load),
                 ]
+                self._changes += [Hook(module, handle) for handle in handles]
 
     def autocast_experts(self, model: nn.Module, masters: Iterable[torch.Tensor]) -> None:
         """Make fused experts with fp32 masters multiply in 16 bits. Autocast does not know their grouped product."""

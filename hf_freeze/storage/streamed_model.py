@@ -8,18 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from ..engines import ranks
 from ..models.adapters import merging_layers
 from ..models.patching import Patch, around
-from ..models.torch_internals import MOVE_METHOD, around_call, ignore_in_ddp, own_parameters
+from ..models.torch_internals import MOVE_METHOD, Hook, around_call, ignore_in_ddp, own_parameters
 from .sources import evicting_pages_after, source_of
 from .streamed_saves import save_in_small_shards
 from .streamer import Streamer
 
-Change: TypeAlias = Patch | RemovableHandle
+Change: TypeAlias = Patch | Hook
 Convert = Callable[[torch.Tensor], torch.Tensor]  # what to() and the like do to each tensor
 
 
@@ -51,11 +50,11 @@ def _route_module(module: nn.Module, streamer: Streamer, weights: set[torch.Tens
     yield around(module, "forward", run)
     if module in streamer.crossed:
         for part in module.children():
-            yield part.register_forward_pre_hook(partial(Streamer.before_part_of, streamer, module))
+            yield Hook(part, part.register_forward_pre_hook(partial(Streamer.before_part_of, streamer, module)))
     yield around(module, MOVE_METHOD, partial(_move_all_but_streamed, streamer, module))
     for owner in module.modules():
         if not weights.isdisjoint(owner.parameters(recurse=False)):
-            yield owner.register_load_state_dict_pre_hook(_skip_equal_weights)
+            yield Hook(owner, owner.register_load_state_dict_pre_hook(_skip_equal_weights))
 
 
 def agree_between_ranks(streamer: Streamer) -> None:

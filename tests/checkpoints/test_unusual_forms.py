@@ -93,7 +93,7 @@ def test_a_later_nodes_placeholders_are_not_a_model():
     assert verify_checkpoint("m").verdict == "ok" and "later node" in verify_checkpoint("m").unchecked[0]
 
 
-def distributed_state(ranks, tensors):
+def distributed_state(ranks, tensors, planner_data=None):
     """An index as FSDP writes it. Each rank's file holds one item, at which all of its entries point."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
@@ -109,7 +109,7 @@ def distributed_state(ranks, tensors):
         chunks = [dcp.ChunkStorageMetadata(torch.Size([rank, 0]), torch.Size([1, 2])) for rank in range(ranks)]
         described[name] = dcp.TensorStorageMetadata(TensorProperties(torch.float32), torch.Size([ranks, 2]), chunks)
         places |= {MetadataIndex(name, [r, 0], r): _StorageInfo(files[r], 0, item.tell()) for r in range(ranks)}
-    (home / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(described, storage_data=places)))
+    (home / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(described, planner_data, places)))
     return home
 
 
@@ -123,9 +123,8 @@ def test_the_limit_on_fsdps_index_is_far_above_70b_on_512_ranks():
     assert report.verdict == "ok" and "past our limit" in report.unchecked[0]
 
 
-@pytest.mark.slow
 def test_an_index_of_over_100_mb_is_checked():
-    home = distributed_state(ranks=512, tensors=1700)
+    home = distributed_state(ranks=512, tensors=4, planner_data=bytes(10**8))
     os.truncate(home / "__511_0.distcp", 100)
     assert (home / ".metadata").stat().st_size > 10**8
     assert [Path(finding.file).name for finding in verify_checkpoint("m").findings] == ["__511_0.distcp"]

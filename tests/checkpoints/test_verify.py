@@ -1,5 +1,6 @@
 """Damage is found and named; what only looks like damage is not."""
 
+import io
 import json
 import os
 import pickle
@@ -16,9 +17,10 @@ from helpers import tiny
 from helpers.damage import edit_json, flip_a_bit, overwrite, rewrite
 from helpers.models import llava
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
+from hf_freeze.checkpoints.inert_pickle import load_inert
 from hf_freeze.checkpoints.safetensors_file import read_safetensors
 from hf_freeze.checkpoints.scan import CHUNK_BYTES, scan
-from hf_freeze.checkpoints.stored import MAX_HEADER_BYTES
+from hf_freeze.checkpoints.stored import MAX_HEADER_BYTES, Damaged
 
 WEIGHTS = Path("m/model.safetensors")
 INDEX = Path("m/model.safetensors.index.json")
@@ -315,6 +317,13 @@ def test_headers_and_indexes_past_the_limits_are_refused():
     assert report.verdict == "not-checked" and "past our limit" in report.unchecked[0]
     INDEX.write_text("[" * 200_000)
     assert verify_checkpoint("m").verdict == "corrupt"
+
+
+def test_the_lines_of_a_text_pickle_count_toward_its_limit():
+    lines = pickle.dumps(["x" * 1000 + str(number) for number in range(20)], protocol=0)
+    assert len(load_inert(io.BytesIO(lines), limit=len(lines)).root) == 20
+    with pytest.raises(Damaged, match="past our limit"):
+        load_inert(io.BytesIO(lines), limit=5000)
 
 
 @pytest.mark.parametrize("name", ["f.safetensors", "f.bin"])

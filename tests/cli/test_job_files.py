@@ -134,3 +134,8 @@ def test_a_deepspeed_config_may_be_written_into_the_job_or_named_by_its_stage():
 def test_a_bad_job_gets_a_clear_error(line, message):
     with pytest.raises(FreezeError, match=message):
         lint_config(write("job.yaml", JOB + line))
+
+
+def test_the_note_on_an_idle_key_can_be_ignored():
+    job = write("trl.yaml", JOB + "lora_r: 4")
+    assert tiny.codes(lint_config(job)) - tiny.codes(lint_config(job, ignore="idle-key")) == {"idle-key"}

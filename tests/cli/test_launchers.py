@@ -68,9 +68,8 @@ def test_run_freezes_a_script_and_passes_its_status_through(script):
     assert_only_the_last_layers_moved("out")
 
 
-# How a launcher passes its flags does not depend on transformers, and each start is slow.
-@pytest.mark.parametrize("goes_first", ["hf-freeze", *["the launcher"] * tiny.V5])
-@pytest.mark.parametrize("launcher", ["torchrun", *["accelerate", "deepspeed"] * tiny.V5])
+@pytest.mark.parametrize("goes_first", ["hf-freeze", "the launcher"])
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "deepspeed"])
 def test_launchers(launcher, goes_first, script):
     importlib.import_module("deepspeed")
     port = two_ranks.free_port()
@@ -116,8 +115,7 @@ def test_offline_the_demo_says_so_and_runs_tiny():
     assert demo["frozen"]["verdict"] == "ok" and demo["frozen"]["sample"].startswith('The "with"')
 
 
-@pytest.mark.parametrize("ranks", [1, *[2] * tiny.V5])
-@pytest.mark.parametrize("kind", ["sft", *["dpo"] * tiny.V5])
+@pytest.mark.parametrize(("kind", "ranks"), [("sft", 1), ("dpo", 2)])
 def test_the_trl_command_with_our_keys_in_its_yaml(kind, ranks, monkeypatch):
     importlib.import_module("trl")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

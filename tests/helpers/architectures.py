@@ -14,6 +14,7 @@ _MOST_PARAMETERS = 40_000_000
 _LAYER_COUNT = r"(^|_)(n|num)_(\w+_)?layers?$|^depth$|(en|de)coder_layers$"
 # For each setting, the first pattern that matches its name gives the most that it may be.
 _CEILINGS = {
+    r"kv_shared_layers": 0,
     _LAYER_COUNT: DEPTH,
     r"first_k_dense|dense_layers|layer_start": 1,
     r"per_tok|top_?k$|^moe_k$|shared_experts": 2,
@@ -26,7 +27,7 @@ _CEILINGS = {
     r"(size|dim|d_model|n_embd|width|channels)(_mlp|_\w+_input)?$": 32,
 }
 # The settings that each attempt leaves as they are, since some configs check them against others.
-_ATTEMPTS = (r"^$", r"layer|depth", r"layer|depth|index_|head_dim|token|codebook|mamba")
+_ATTEMPTS = (r"^$", r"vocab", r"layer|depth", r"layer|depth|index_|head_dim|token|codebook|mamba")
 
 
 def on_meta_device(*tasks):

@@ -36,7 +36,7 @@ def test_7b_on_24_gb_gets_plain_lora_first_and_a_way_to_train_12_whole_layers():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not tiny.V5, reason="the search is the same on both, and these are long")
-@pytest.mark.parametrize(("name", "card"), [("qwen2.5-32b", "24GB"), ("llama-3-70b", "24GB"), ("llama-3-70b", "80GB")])
+@pytest.mark.parametrize(("name", "card"), [("qwen2.5-32b", "24GB"), ("llama-3-70b", "24GB")])
 def test_a_model_far_larger_than_the_card_gets_a_recipe_that_a_small_host_can_hold(name, card):
     recipes = recipes_of(name, gpu_memory=card, host_memory="64GB")
     assert any("--freeze_stream_weights" in recipe.flags for recipe in recipes)

@@ -48,7 +48,9 @@ def test_a_run_keeps_and_freezes_what_its_plan_says(lora):
     settings = dict(seq_len=10, per_device_train_batch_size=2, gradient_checkpointing=True, use_cpu=not tiny.GPU)
     settings |= dict(stream_weights=True, **{"lora_rank": 4, "lora_targets": ["q_proj", "v_proj"]} if lora else {})
     least = plan_memory("base", n=0 if lora else -3, gpu_memory="1MB", **settings)
-    limit, n = int(1.06 * (least.total + 8e6 * lora)), 0 if lora else "auto"
+    usable_share = 0.9 if tiny.GPU else 0.95
+    limit = int((least.total + (8.3e6 if lora else 0.3e6)) / usable_share)
+    n = 0 if lora else "auto"
     plan = plan_memory("base", n=n, gpu_memory=limit, **settings)
     run = train(
         tiny.with_lora(load()) if lora else load(),

@@ -1,6 +1,7 @@
 """Frozen weights are held in 16 bits with no change in the result."""
 
 import copy
+import gc
 import json
 import pickle
 import runpy
@@ -208,7 +209,7 @@ def test_a_clash_that_we_cannot_see_names_the_switch_that_ends_it():
     tiny.assert_same_run(run, twin())
 
 
-@pytest.mark.skipif(tiny.GPU, reason="it would look for a second card")
+@pytest.mark.cpu  # it would look for a second card
 def test_under_data_parallel_they_stay_in_fp32(capsys):
     arguments = tiny.arguments(bf16=True)
     arguments._n_gpu = 2  # as with two visible GPUs and no launcher
@@ -295,6 +296,7 @@ def test_merging_an_adapter_and_resizing_are_not_rounded():
         subject = tiny.trainer(tiny.with_lora(from_bf16()), *callbacks, bf16=True).model
         torch.manual_seed(0)
         subject.resize_token_embeddings(tiny.VOCAB + 4)
+        gc.collect()  # the old head is gone, and our hooks on it must not stop a copy
         copy.deepcopy(subject).merge_and_unload().save_pretrained("merged")
         return tiny.weights(loaded("merged"))
 

@@ -118,6 +118,7 @@ def dying(directory, point, slim):
     run.train()
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("slim", [False, True])
 @pytest.mark.parametrize(
     "point", ["mid-write", "save_model", "_save_optimizer_and_scheduler", "_save_rng_state", "rotation", "cap"]
