@@ -6,8 +6,6 @@ TRANSFORMERS_v5 = 'transformers>=5,<6'
 FLOORS = $(shell sed -n 's/^    \([A-Za-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
 pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
 	--basetemp=.venv-$(1)/scratch
-# Python compiles the few modules that are imported, which is quicker than pip compiling them all.
-install = .venv-$(1)/bin/pip install -q --no-compile
 # What differs on transformers 4.57: Trainer's phases, saving and loading, and how a model calls its layers.
 ON_4_57 = $(addprefix tests/,test_upstream.py test_released.py test_twins.py trainer freezing/test_architectures.py \
 	storage/test_streamed_saves.py storage/test_lending.py schedule/test_streaming.py)
@@ -19,14 +17,14 @@ ON_4_57_SLOW = $(addprefix tests/,engines/test_saves_on_engines.py engines/test_
 
 .venv-%/ready: setup.cfg
 	$(PYTHON) -m venv .venv-$*
-	$(call install,$*) $(or $(TORCH),torch)
-	$(call install,$*) $(if $(TRANSFORMERS_$*),-e '.[dev]' $(TRANSFORMERS_$*),-e .)
+	.venv-$*/bin/pip install -q $(or $(TORCH),torch)
+	.venv-$*/bin/pip install -q $(if $(TRANSFORMERS_$*),-e '.[dev]' $(TRANSFORMERS_$*),-e .)
 	touch $@
 
 .venv-oldest/ready: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	$(call install,oldest) $(filter-out deepspeed%,$(FLOORS)) pytest pytest-xdist setuptools wheel
-	$(call install,oldest) --no-build-isolation $(FLOORS) -e '.[deepspeed,peft]'
+	.venv-oldest/bin/pip install -q $(filter-out deepspeed%,$(FLOORS)) pytest pytest-xdist setuptools wheel
+	.venv-oldest/bin/pip install -q --no-build-isolation $(FLOORS) -e '.[deepspeed,peft]'
 	.venv-oldest/bin/pip uninstall -qy triton  # with it, that DeepSpeed cannot be imported without a GPU
 	touch $@
 

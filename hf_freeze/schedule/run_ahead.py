@@ -1,6 +1,7 @@
 """Running ahead: a window of batches passes through each streamed layer while that layer is on the device once."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -57,18 +58,22 @@ class RunAhead:
         """How many tokens a window should have."""
         return max(_LEAST_TOKENS, self.held.tokens_worth_a_loan())
 
-    def run_window(self, forward: Forward, candidates: Iterable[Candidate], at_least: int, checks_rows: bool) -> None:
-        """Run the prefix over the first candidates, and put each result in its queued batch's `outputs`.
+    def run_window(
+        self, forward: Forward, first: Candidate, later: Iterable[Candidate], at_least: int, checks_rows: bool
+    ) -> None:
+        """Run the prefix over `first` and some `later` batches, and put each result in its queued batch's `outputs`.
 
-        Memory allowing, it takes `at_least` of them, and enough tokens to hide the layers' copies. With `checks_rows`,
+        Memory allowing, it takes `at_least` in all, and enough tokens to hide the layers' copies. With `checks_rows`,
         a context's first window also tests whether a row alone gives what it does in its batch.
         If the device runs out of memory none gets an output, and later windows are smaller.
         """
+        context = first.call.context
         try:
-            window = self._fill_window(forward, candidates, at_least)
-            context = window[0][0].call.context
+            # The controls go first. If the layers share a batch's state out of our sight, in a global variable say,
+            # the batches after them overwrite it, and the controls show that.
             controls = self._postpone_controls(forward, context, checks_rows)
-            self._run_layers([*(batch for _, batch in window), *controls])
+            window = self._fill_window(forward, chain([first], later), at_least)
+            self._run_layers([*controls, *(batch for _, batch in window)])
             self._check_controls(context, controls, checks_rows)
         except torch.OutOfMemoryError:
             self._share_of_room /= 4

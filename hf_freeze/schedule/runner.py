@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -213,9 +213,9 @@ class PrefixRunner:
             self._why_slow = "the batches do not come from Trainer's own loop"
             return None
         if call.key not in queue.current.outputs:
-            candidates = chain([Candidate(queue.current, call)], self._uncached_later_calls(request))
+            first, later = Candidate(queue.current, call), self._uncached_later_calls(request)
             try:
-                self._ahead.run_window(forward, candidates, 1 + queue.waiting, checks_rows=bool(self._live_cache))
+                self._ahead.run_window(forward, first, later, 1 + queue.waiting, checks_rows=bool(self._live_cache))
             except FreezeError:
                 raise
             except UnsafeCall as error:

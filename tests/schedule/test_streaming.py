@@ -4,16 +4,21 @@ import math
 import threading
 
 import pytest
+import torch
 
 from helpers import lookalikes, tiny
 from helpers.batches import padding, ragged
 from helpers.models import llava, with_images
 from helpers.streaming import assert_identical, loader, our_threads, passes, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN
+from hf_freeze.models.tree import hidden_state
+from hf_freeze.schedule import run_ahead
 from hf_freeze.schedule.run_ahead import RunAhead
 from hf_freeze.storage import host_memory, transfers
+from hf_freeze.storage.copy_cost import CopyCost
 
 EVALUATING = dict(eval_data=ragged(10, seed=1), eval_strategy="epoch", per_device_eval_batch_size=2)
+REAL_WINDOW_TOKENS = RunAhead.window_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +112,44 @@ def test_a_window_is_no_larger_than_memory_allows(monkeypatch):
     assert 3 < passes(run.model) < 10
 
 
+def test_a_window_that_runs_out_of_memory_is_followed_by_smaller_ones(monkeypatch):
+    def with_room_for_four(ahead, batches):
+        if len(batches) > 4:
+            failures.append(len(batches))
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        run_layers(ahead, batches)
+
+    load, run_layers, failures = loader(), RunAhead._run_layers, []
+    reference = train(load(), FreezeTopN(4))
+    monkeypatch.setattr(host_memory, "room", lambda: 20 * 20000)
+    monkeypatch.setattr(RunAhead, "_run_layers", with_room_for_four)
+    run = train(load(), streamed())
+    assert_identical(run, reference)
+    assert len(failures) == 1 and passes(run.model) < 10
+
+
+@pytest.mark.parametrize("writer", ["embed_tokens", "layers.0"])
+def test_layers_that_share_a_batchs_state_out_of_sight_are_not_run_apart(writer):
+    def build():
+        subject, shared = load(), {}
+        source, reader = subject.model.get_submodule(writer), subject.model.layers[1]
+
+        def write(module, *args, **kwargs):
+            output = type(module).__base__.forward(module, *args, **kwargs)
+            shared["mean"] = hidden_state(output).mean()
+            return output
+
+        def read(layer, hidden, *args, **kwargs):
+            return type(layer).__base__.forward(layer, hidden + 10 * shared["mean"], *args, **kwargs)
+
+        source.__class__ = type("Writing", (type(source),), {"forward": write})
+        reader.__class__ = type("Reading", (type(reader),), {"forward": read})
+        return subject
+
+    load = loader()
+    assert_identical(train(build(), streamed()), train(build(), FreezeTopN(4)))
+
+
 def test_fp32_masters_over_streamed_bf16_weights():
     loader()().bfloat16().save_pretrained("half")
 
@@ -186,6 +229,14 @@ def test_the_window_grows_with_the_time_that_a_copy_takes(monkeypatch):
         return streamer_of(train(loader()(), streamed(), max_steps=1).model).cost.tokens_to_hide_a_copy
 
     assert tokens_to_hide(0.3) > tokens_to_hide(0) > 0
+
+
+@pytest.mark.parametrize(("tokens_to_hide_a_copy", "expected_passes"), [(1, 10), (10**5, 3)])
+def test_a_window_has_the_tokens_that_hide_a_copy(tokens_to_hide_a_copy, expected_passes, monkeypatch):
+    monkeypatch.setattr(RunAhead, "window_tokens", REAL_WINDOW_TOKENS)
+    monkeypatch.setattr(run_ahead, "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(CopyCost, "tokens_to_hide_a_copy", tokens_to_hide_a_copy)
+    assert passes(train(loader()(), streamed()).model) == expected_passes
 
 
 def test_an_interrupt_leaves_no_thread_and_no_lent_weight_and_the_run_resumes(monkeypatch):

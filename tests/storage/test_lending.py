@@ -1,5 +1,6 @@
 """A streamed layer's weights are on the device wherever they are read. Only a card can tell: run these with --card."""
 
+import time
 from functools import partial
 
 import pytest
@@ -138,6 +139,27 @@ def test_a_loss_on_something_inside_a_layer():
 
     load, checkpointed = loader(), tiny.checkpointing("non-reentrant")
     torch.testing.assert_close(gradients(streamed(2)), gradients(FreezeTopN(2)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", ["edit the next layer", "skip the next layer"])
+def test_a_copy_that_was_started_early_is_used_only_if_it_is_still_right(change):
+    def logits(freezing):
+        subject = train(load(), freezing, max_steps=1).model
+        layers = subject.model.layers
+
+        def edit(*_):
+            time.sleep(0.1)  # the next layer's copy has finished
+            layers[2].mlp.down_proj.weight.mul_(50)
+
+        if change == "edit the next layer":
+            layers[1].mlp.register_forward_hook(edit)
+        else:
+            del layers[2]
+        with torch.no_grad():
+            return subject(ragged()[0]["input_ids"][None].to(tiny.DEVICE), use_cache=False).logits
+
+    load = loader()
+    assert torch.equal(logits(streamed()), logits(FreezeTopN(4)))
 
 
 class NormedEmbedding(nn.Embedding):

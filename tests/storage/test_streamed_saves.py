@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, modeling_utils
 
 from helpers import architectures, tiny, two_ranks
 from helpers.batches import ragged
@@ -156,6 +157,32 @@ def test_weights_that_are_one_tensor_on_disk_are_saved_whole(keep, device_map):
     subject.hf_device_map = device_map or {}
     assert_saves_as_a_resident_model(subject, streamed(3, keep=keep))
     torch.testing.assert_close(tensors_in("streamed"), tensors_in("base"), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not tiny.V5, reason="transformers 4 joins no weights on saving")
+def test_a_save_holds_the_converted_weights_of_one_layer_at_a_time(monkeypatch):
+    def convert(model, state):
+        converted = real_convert(model, state)
+        made.extend(weakref.ref(tensor) for key, tensor in converted.items() if "query_key_value" in key)
+        return converted
+
+    def write(*args, **kwargs):
+        alive.append(sum(reference() is not None for reference in made))
+        real_write(*args, **kwargs)
+
+    sizes = dict(head_dim=8, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    subject = AutoModelForCausalLM.from_pretrained(tiny.saved_model(kind="sarvam_moe", **sizes))
+    tiny.trainer(subject, streamed(3))
+    real_convert, real_write, made, alive = (
+        modeling_utils.revert_weight_conversion,
+        modeling_utils.safe_save_file,
+        [],
+        [],
+    )
+    monkeypatch.setattr(modeling_utils, "revert_weight_conversion", convert)
+    monkeypatch.setattr(modeling_utils, "safe_save_file", write)
+    subject.save_pretrained("streamed", max_shard_size=1)
+    assert len(made) >= 4 and max(alive) == 1
 
 
 def is_converted_on_saving(model):
