@@ -1,11 +1,13 @@
 """What hf_freeze adds to a step, on a model of 80 layers so narrow that little else is left to time.
 
-python benchmarks/overhead.py [--rounds 7]
+python benchmarks/overhead.py [--rounds 5]
 """
 
 import argparse
 import contextlib
 import io
+import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -60,11 +62,18 @@ def step_seconds(variant):
     return (clock.ends[-1] - clock.ends[0]) / (len(clock.ends) - 1)
 
 
+def one_round():
+    """Each variant's time for a step. They share one core, so that a change in the machine's speed hits all alike."""
+    with multiprocessing.get_context("fork").Pool(len(VARIANTS)) as pool:
+        return dict(zip(VARIANTS, pool.map(step_seconds, VARIANTS, chunksize=1), strict=True))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     torch.set_num_threads(1)
-    rounds = [{variant: step_seconds(variant) for variant in VARIANTS} for _ in range(parser.parse_args().rounds)]
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    rounds = [one_round() for _ in range(parser.parse_args().rounds)]
     for variant in VARIANTS:
         milliseconds = 1000 * statistics.median(times[variant] for times in rounds)
         ratios = sorted(times[variant] / times["plain"] for times in rounds)
