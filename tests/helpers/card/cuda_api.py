@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -34,7 +35,9 @@ def install(counters):
     # These must see the real functions as they are imported: one lists them, and the other picks its kernels by them.
     importlib.import_module("torch._dynamo")
     if importlib.util.find_spec("bitsandbytes"):
-        importlib.import_module("bitsandbytes")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # dozens, from the parts of torch that it imports
+            importlib.import_module("bitsandbytes")
     vars(torch.cuda).update(_device_functions(counters), **_memory_functions(counters), **_random_functions())
     vars(torch.cuda.random).update(_random_functions())
     torch.UntypedStorage.clone = torch.storage._to = _copy_storage
