@@ -6,6 +6,7 @@ import json
 import pickle
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from helpers import tiny
 from helpers.folders import SAVING
 from helpers.models import from_bf16, narrow_share
 from hf_freeze import FreezeTopN, freeze, plan_memory, verify_checkpoint
+from hf_freeze.planning.recipes import RecipeSearch
 
 
 @pytest.mark.parametrize(
@@ -232,9 +234,10 @@ def test_a_weight_that_an_adapter_reads_gives_the_result_that_it_does_in_fp32(ad
 
 
 def planned_frozen_bytes(source, **settings):
-    return plan_memory(
-        source, **{"seq_len": 10, "gpu_memory": "80GB", "gpus": 1, "dtype": "float32", "n": 2, **settings}
-    ).parts["frozen_weights"]
+    defaults = dict(seq_len=10, gpu_memory="80GB", gpus=1, dtype="float32", n=2)
+    # The search for other recipes takes most of a plan's time, and has no part in this figure.
+    with mock.patch.object(RecipeSearch, "best", return_value=[]):
+        return plan_memory(source, **defaults | settings).parts["frozen_weights"]
 
 
 @pytest.mark.parametrize("build", [from_bf16, tiny.model, lambda: tiny.model().half().float()])
