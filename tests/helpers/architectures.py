@@ -27,7 +27,8 @@ _CEILINGS = {
     r"(size|dim|d_model|n_embd|width|channels)(_mlp|_\w+_input)?$": 32,
 }
 # The settings that each attempt leaves as they are, since some configs check them against others.
-_ATTEMPTS = (r"^$", r"vocab", r"layer|depth", r"layer|depth|index_|head_dim|token|codebook|mamba")
+_CHECKED_BY_SOME = r"layer|depth|index_|head_dim|token|codebook|mamba"
+_ATTEMPTS = (r"^$", r"layer|depth", _CHECKED_BY_SOME, rf"{_CHECKED_BY_SOME}|vocab")
 
 
 def on_meta_device(*tasks):
