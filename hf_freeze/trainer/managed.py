@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from torch import nn
 from transformers import Trainer
@@ -18,6 +17,8 @@ from ..storage.held_weights import HeldWeights
 from .internals import TrainerAccess
 
 Kind = TypeVar("Kind", bound=Options)
+# The Trainer carries its history. In a table of ours, the model would outlive the user's `del` and gc.collect().
+_HISTORY = "_hf_freeze_history"
 
 
 @dataclass
@@ -33,8 +34,9 @@ class ModelHistory:
     start: StartingWeights | None = None  # just before the first step
     engine_built: bool = False  # then too
 
-
-_histories: "WeakKeyDictionary[Trainer, ModelHistory]" = WeakKeyDictionary()
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A Trainer that is pickled, as by Ray's search, leaves its history behind."""
+        return type(None), ()
 
 
 class ManagedTrainer(TrainerAccess):
@@ -54,9 +56,10 @@ class ManagedTrainer(TrainerAccess):
     @property
     def history(self) -> ModelHistory:
         """The history of the Trainer's model. It starts afresh when model_init, or the user, has put in another."""
-        history, model = _histories.get(self._trainer), unwrapped(self.model)
+        model = unwrapped(self.model)
+        history: ModelHistory | None = vars(self._trainer).get(_HISTORY)
         if history is None or history.model is not model:
-            history = _histories[self._trainer] = ModelHistory(model)
+            history = vars(self._trainer)[_HISTORY] = ModelHistory(model)
         return history
 
     @property

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import weakref
 
 import pytest
 from transformers import PreTrainedModel, Trainer
@@ -33,6 +34,16 @@ def test_a_good_run_prints_a_few_lines_at_its_start_and_one_at_its_end(capsys):
     )
     run.save_model()
     assert printed(capsys) == ["hf_freeze: verified the model in out"]
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_weights": True}, {"cache_dir": "cache"}], ids=str)
+def test_one_garbage_collection_frees_the_weights_of_a_finished_run(options):
+    run = tiny.train(from_bf16(), FreezeTopN(2, **options), bf16=True, **SAVING)
+    run.model.itself = [run.model]  # a cycle, as many models have
+    weights = [weakref.ref(weight) for weight in run.model.parameters()]
+    del run
+    gc.collect()
+    assert all(weight() is None for weight in weights)
 
 
 def test_the_speed_counts_real_tokens_and_only_the_time_in_steps(monkeypatch, capsys):
