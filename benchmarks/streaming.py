@@ -49,10 +49,11 @@ RESIDENT, STREAMED, CACHED, HOOKS, ZERO = (
 )
 
 
-def write_model(folder, shape):
+def write_model(folder, shape, depth=None):
     """A file for each layer, so that it is never in memory whole."""
     dtype = torch.bfloat16 if GPU else torch.float32
     config = transformers.LlamaConfig(**dict(zip(SHAPE_KEYS, SHAPES[shape], strict=True)), use_cache=False, dtype=dtype)
+    config.num_hidden_layers = depth or config.num_hidden_layers
     with torch.device("meta"):
         state = transformers.LlamaForCausalLM(config).state_dict()
     noise = (torch.randn(max(weight.numel() for weight in state.values())) * 0.02).to(dtype)

@@ -187,6 +187,8 @@ class Draw:
         if chance.random() < 0.6 and self.checkpointing != "off":
             self.options["stream_weights"] = True
             self.options["gpu_memory"] = chance.choice([self.options["gpu_memory"], *[KEEPING_NO_LAYER] * 3])
+            if self.settings["gradient_accumulation_steps"] > 1:
+                self.settings["neftune_noise_alpha"] = None  # a sweep draws its noise in another order
         self.source = chance.choice(["list", "list", *SOURCES])
         self.collator = chance.choice([padding(), padding("left"), randomly_cut]) if self.is_padded else None
         self.is_from_files, self.wishes_for_fsdp = chance.random() < 0.5, chance.random() < 0.1

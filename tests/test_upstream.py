@@ -45,6 +45,7 @@ NAMES = [
     "torch.autograd:Variable._execution_engine.queue_callback",
     "torch.nn:Module._apply",
     "transformers.modeling_utils:safe_save_file",
+    "torch.distributed:Reducer.prepare_for_backward",
     "torch.distributed:Reducer._get_zeros_like_grad_buckets",
     "torch.distributed.fsdp:FullyShardedDataParallel._flat_param",
     "deepspeed:DeepSpeedEngine._zero3_consolidated_16bit_state_dict",

@@ -1,7 +1,7 @@
 """The `Engine` interface, whose default methods are those for one process and for DDP."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -107,6 +107,31 @@ class Engine:
         """Whether ranks fall out of step when a trainable weight gets no gradient on one of them."""
         return isinstance(wrapped, DistributedDataParallel) and not wrapped.find_unused_parameters
 
+    def why_not_reduced_later(self, wrapped: nn.Module) -> str | None:
+        """What keeps this run from using `reducing_afterwards`, or None."""
+        if isinstance(wrapped, DistributedDataParallel) and wrapped.static_graph:
+            return "DDP has a static graph"
+        if getattr(self.accelerator, "has_lomo_optimizer", False):
+            return "LOMO updates the weights during backward"
+        return None
+
+    @contextmanager
+    def reducing_afterwards(self, wrapped: nn.Module) -> Iterator[None]:
+        """A context for one micro-batch. If the ranks were to average their gradients in it, they do so at its end.
+
+        A weight's gradient may then be added to several times. Other ranks need not use it.
+        """
+        if not (isinstance(wrapped, DistributedDataParallel) and wrapped.require_backward_grad_sync):
+            yield
+            return
+        with wrapped.no_sync():
+            yield
+        # As after a forward pass of DDP's own. It reduces each gradient when a backward pass reaches the weight.
+        link = _ReachWeights.apply(*(weight for weight in wrapped.parameters() if weight.requires_grad))
+        wrapped.require_forward_param_sync = True
+        wrapped.reducer.prepare_for_backward([link])
+        link.backward()
+
     def reshard(self, model: nn.Module) -> None:
         """Free any weights that an evaluation has left gathered."""
 
@@ -129,3 +154,17 @@ class Engine:
     def load_slim(self, wrapped: nn.Module, folder: Path, load_as_usual: Callable[[], None]) -> None:
         """Load the engine's own files from a checkpoint that was written under `saving_slim`."""
         load_as_usual()
+
+
+class _ReachWeights(torch.autograd.Function):
+    """A scalar whose backward reaches each weight, and leaves its gradient as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.weights = weights
+        return weights[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """Return zeros that take no memory. A weight with no gradient gets none, or weight decay would move it."""
+        return tuple(None if weight.grad is None else weight.new_zeros(()).expand_as(weight) for weight in ctx.weights)

@@ -10,9 +10,9 @@ from ..engines import ranks
 from ..engines.base import Engine, ModelParts
 from ..engines.tensors import full_numel
 from ..findings import Finding
+from ..models.autograd_graph import leaves_behind
 from ..models.tree import hidden_state, modules_by_path, parameters_by_name, tensors_in
 from ..text import cause, count, some, spans
-from .backward import leaves_behind
 from .experts import ExpertBlock
 from .report import CROSSING_COST
 from .selection import Selection

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from ..models import torch_internals
+from ..models.autograd_graph import leaves_behind
 from ..models.patching import Patch, around, replaced
 from ..models.torch_internals import CHECKPOINT_FUNCTION
 from ..models.tree import ancestor_paths, is_within, modules_by_path, needs_gradient, token_embedding, trains, unwrapped
@@ -103,22 +104,6 @@ def _leads_nowhere(output: torch.Tensor) -> bool:
     """Whether the only leaf behind it is the marked output itself. Another hook may have mixed in a soft prompt."""
     leaves = leaves_behind(output)
     return len(leaves) == 1 and not isinstance(leaves[0], nn.Parameter) and leaves[0].shape == output.shape
-
-
-def leaves_behind(output: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that a backward pass from `output` would give a gradient."""
-    if output.grad_fn is None:
-        return [output] if output.requires_grad else []
-    leaves, pending, seen = [], [output.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):  # the node that accumulates a leaf's gradient
-            leaves.append(node.variable)
-        pending += [following for following, _ in node.next_functions]
-    return leaves
 
 
 class _CheckpointGate:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -28,6 +28,9 @@ class Hook:
 
     def remove(self) -> None:
         self.handle.remove()
+
+
+Change: TypeAlias = Patch | Hook  # something of ours on a model, which `remove()` takes off
 
 
 def asks_for_input_gradient(module: nn.Module) -> bool:

@@ -17,12 +17,13 @@ from .request import Request
 from .sharding import fsdp_shards
 from .source import ModelSource
 from .states import engine_name
+from .streaming import Streaming
 
 
 def list_assumptions(
-    request: Request, source: ModelSource, estimator: Estimator, estimate: Estimate, streamed_from: str
+    request: Request, source: ModelSource, estimator: Estimator, estimate: Estimate, streaming: Streaming | None
 ) -> list[str]:
-    """Return one line for each assumption. `streamed_from` says where streamed weights are, if there are any."""
+    """Return one line for each assumption."""
     loading, settings = request.run.loading, request.run.settings
     model = next(iter(pretrained_models(estimator.model).values()))
     attention = loading.attention or attention_of(model.config)
@@ -33,7 +34,7 @@ def list_assumptions(
     lines += _about_devices(settings, source.machine)
     lines += _about_step(settings, request.seq_len, attention)
     lines += _about_other_memory(settings, source.machine)
-    lines += _about_storage(settings, estimator, estimate, streamed_from)
+    lines += _about_storage(settings, estimator, estimate, streaming)
     if request.without_bearing:
         lines.append(f"no bearing on a step's memory: {some(request.without_bearing, 30)}")
     if estimator.peaks.failure:
@@ -99,12 +100,17 @@ def _about_other_memory(settings: RunSettings, machine: Machine) -> Iterator[str
 
 
 def _about_storage(
-    settings: RunSettings, estimator: Estimator, estimate: Estimate, streamed_from: str
+    settings: RunSettings, estimator: Estimator, estimate: Estimate, streaming: Streaming | None
 ) -> Iterator[str]:
-    if streamed_from:
+    if streaming:
         yield (
-            f"{size(estimate.streamed_bytes)} of frozen weights are {streamed_from}; from pinned memory on an H100, "
+            f"{size(estimate.streamed_bytes)} of frozen weights are {streaming.place}; from pinned memory on an H100, "
             f"a layer needs {estimate.visit_tokens:,} tokens to hide its copy to the GPU"
+        )
+    if streaming and streaming.accumulation_to_hide:
+        yield (
+            f"{streaming.batches_per_copy} micro-batch(es) share each copy of a layer that backward crosses; on that "
+            f"link, --gradient_accumulation_steps {streaming.accumulation_to_hide} hides the copies"
         )
     storage = estimator.storage(settings, estimate.n)
     if not estimator.packed:

@@ -4,8 +4,10 @@ import random
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -32,6 +34,7 @@ from .twin import estimator_for
 _SHARE_AFTER_RUNNING_OUT = 0.85
 # A run whose rough estimate is below this share of the device is not traced.
 _SHARE_WORTH_TRACING = 0.5
+_GUESSED_LENGTH = 2048
 _MOST_SAMPLES = 500
 _MOST_SAMPLING_SECONDS = 0.25
 
@@ -72,6 +75,13 @@ class LivePlanner:
         if self.options.seq_len and not is_plain_dataset(self.dataset):
             return []  # reading it runs the user's code, and there is no need
         return sequence_lengths(self.dataset, exhaustive=self.options.is_auto and not self.options.seq_len)
+
+    def usual_length(self) -> float:
+        """The mean length of a training sample, or a guess where the data set cannot be read without side effects."""
+        lengths = []
+        with suppress(Exception):  # it is only for an estimate
+            lengths = self._sample_lengths if is_plain_dataset(self.dataset) else []
+        return fmean(lengths) if lengths else self.options.seq_len or _GUESSED_LENGTH
 
     def _with_observed_padding(self, settings: RunSettings) -> RunSettings:
         """Return the settings without padding if all samples are seen to have one length."""

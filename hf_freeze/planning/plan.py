@@ -94,7 +94,7 @@ def _make_plan(request: Request, source: ModelSource) -> Plan:
     estimator = estimator.with_options(train_every=train_every)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
     fitting_choices = [choice for choice, total in by_n.items() if total <= machine.gpu]
-    estimate, streamed_from = source.estimate(estimator, settings, n)
+    estimate, streaming = source.estimate(estimator, settings, n)
     fits_gpu = estimate.total <= machine.gpu
     fits_host = machine.host is None or estimate.host_bytes <= machine.host
 
@@ -117,7 +117,7 @@ def _make_plan(request: Request, source: ModelSource) -> Plan:
         traced=estimator.peaks.failure is None,
         by_n=by_n,
         alternatives=[] if fits_gpu else alternatives(estimator, settings, n, machine),
-        assumptions=list_assumptions(request, source, estimator, estimate, streamed_from),
+        assumptions=list_assumptions(request, source, estimator, estimate, streaming),
         findings=findings + _lint_findings(estimator, settings, n, machine.gpu),
         recipes=recipes,
         not_modelled=estimator.not_modelled(settings),

@@ -22,6 +22,7 @@ from .drafts import ADAFACTOR, EIGHT_BIT, USUAL_OPTIMIZER, Draft, Run, flags_for
 from .estimate import Estimate, Estimator
 from .limits import comfortable_limit
 from .source import ModelSource
+from .streaming import Streaming
 
 _MOST_RECIPES = 3
 _FAR_TOO_LARGE = 1.2  # times the GPU's memory
@@ -58,7 +59,7 @@ class _Planned(NamedTuple):
     run: Run
     estimator: Estimator
     estimate: Estimate
-    streamed_from: str
+    streaming: Streaming | None
 
 
 class RecipeSearch:
@@ -203,8 +204,8 @@ class RecipeSearch:
     def _plan(self, draft: Draft) -> _Planned:
         """Estimate a draft's memory in full. Call `self._planned`, which caches this."""
         run, estimator = self._run_and_estimator(draft)
-        estimate, streamed_from = self.source.estimate(estimator, run.settings, draft.n)
-        return _Planned(run, estimator, estimate, streamed_from)
+        estimate, streaming = self.source.estimate(estimator, run.settings, draft.n)
+        return _Planned(run, estimator, estimate, streaming)
 
     def _might_fit(self, draft: Draft) -> bool:
         """Whether the draft fits the GPU before its activations are counted. This needs no trace."""
@@ -270,11 +271,13 @@ class RecipeSearch:
 
     def _step_time(self, draft: Draft, with_copies: bool = True) -> float:
         """Estimate a step's time, counted in forward passes of one layer."""
-        run, estimator, estimate, _ = self._planned(draft)
+        run, estimator, estimate, streaming = self._planned(draft)
         copied_twice = set()  # streamed layers that backward crosses
         if with_copies:
             copied_twice = {part.layer for part in estimator.storage(run.settings, draft.n).stream.crossed}
         tokens = estimator.seq_len * run.settings.argument("per_device_train_batch_size")
+        if streaming:
+            tokens *= streaming.batches_per_copy
         time_of_two_copies = 2 * estimate.visit_tokens / tokens
         training = self._layers(draft)
         times = []
@@ -312,20 +315,22 @@ class RecipeSearch:
 
     def _caveats(self, draft: Draft) -> Iterator[str]:
         """Yield what the user should know before taking this recipe."""
-        run, estimator, estimate, streamed_from = self._planned(draft)
+        run, estimator, estimate, streaming = self._planned(draft)
         slowdown = self._step_time(draft) / self._step_time(draft, with_copies=False)
         gaps = estimator.not_modelled(run.settings)
         if gaps:
             yield f"these figures leave out what is not modelled: {some(gaps, 9)}"
-        if streamed_from:
-            yield f"frozen weights are {streamed_from}"
+        if streaming:
+            yield f"frozen weights are {streaming.place}"
         if draft.streams:
             yield f"load it with no device_map; for trl, add {TRL_WITHOUT_DEVICE_MAP}"
-        if slowdown > 1.1:
-            if estimate.host_bytes < estimate.streamed_bytes:
-                yield "each step reads the frozen layers twice from the disk, which is many times slower"
-            else:
-                yield f"copying them makes a step about {slowdown:.1f} times as long, on an H100's link"
+        if streaming and streaming.in_files and streaming.accumulation_to_hide:
+            yield "each step reads those twice from the disk, which takes far more accumulation to hide"
+        elif streaming and slowdown > 1.1:
+            yield (
+                f"copying them makes a step about {slowdown:.1f} times as long on an H100's link; "
+                f"--gradient_accumulation_steps {streaming.accumulation_to_hide} would hide that"
+            )
         if draft.four_bit:
             yield "a 4-bit base changes the model"
         if not draft.masters:

@@ -19,14 +19,13 @@ from ..freezing.head import is_head_tied, untie_head
 from ..models.adapters import base_model_name, has_adapters, with_lora
 from ..models.meta import build_on_meta, load_config, on_meta, use_eager_attention
 from ..storage.choose_storage import SAMPLED_ELEMENTS, LoadedWeights
-from ..storage.host_memory import PINNABLE_SHARE
 from ..storage.narrowing import is_lossless
-from ..storage.transfers import STAGING_BUFFERS, STAGING_BYTES
 from ..versions import is_transformers_4
 from .activations import Trace
 from .estimate import Estimate, Estimator
 from .hardware import Machine
 from .quantization import quantization_config
+from .streaming import Streaming, plan_streaming
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 KEPT_CHECKPOINTS = 2  # the new one is written before the old one goes
@@ -105,24 +104,15 @@ class ModelSource:
             rows = 1 + SAMPLED_ELEMENTS // row_length
             return is_lossless(matrix[:rows], dtype)
 
-    def estimate(self, estimator: Estimator, settings: RunSettings, n: int) -> tuple[Estimate, str]:
-        """Return an estimate that includes the host memory of any streamed weights, and words for where they are."""
+    def estimate(self, estimator: Estimator, settings: RunSettings, n: int) -> tuple[Estimate, Streaming | None]:
+        """Return an estimate that includes the host memory of any streaming, and how the run streams."""
         estimate = estimator.estimate(settings, n)
         if not estimate.streamed_bytes:
-            return estimate, ""
-        ranks = settings.world_size or 1
-        streamed = estimate.streamed_bytes * ranks
-        staging = STAGING_BUFFERS * STAGING_BYTES * ranks
-        if self.machine.host is None or streamed <= PINNABLE_SHARE * self.machine.host:
-            on_host = streamed
-            streamed_from = "pinned on the host"
-        elif self._loading_casts_or_fuses(estimator):
-            on_host = streamed + staging
-            streamed_from = "in the host's memory, as loading casts or fuses them"
-        else:
-            on_host = staging
-            streamed_from = "read from their files for each copy to the GPU, as the host cannot pin them"
-        return replace(estimate, host_bytes=estimate.host_bytes + on_host), streamed_from
+            return estimate, None
+        can_stay_in_files = not self._loading_casts_or_fuses(estimator)
+        streaming = plan_streaming(estimator, settings, estimate, self.machine.host, can_stay_in_files)
+        on_host = streaming.host_bytes * (settings.world_size or 1)
+        return replace(estimate, host_bytes=estimate.host_bytes + on_host), streaming
 
     def _loading_casts_or_fuses(self, estimator: Estimator) -> bool:
         """Whether the loaded weights differ from their files, and so cannot be read from there."""

@@ -7,11 +7,13 @@ host. What is computed from it is kept under a key of its tokens, so a wrong pre
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..models.patching import replaced
 from ..text import cause
 from .collating import Collate, Tokens, are_same_tokens, collate_like, tokens_of
 from .side_loader import SideLoader, why_not_read_twice
@@ -27,6 +29,7 @@ class QueuedBatch:
 
     batch: Any  # the real one once Trainer has it, and until then its predicted tokens
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)  # of the prefix, by the key of a call
+    position: int = 0  # in its optimizer step, once it is real
 
 
 class BatchQueue:
@@ -51,16 +54,16 @@ class BatchQueue:
             self._stop_predicting(error)
 
     @property
-    def waiting(self) -> int:
+    def waiting(self) -> list[QueuedBatch]:
         """The batches of this optimizer step that are yet to begin."""
-        return len(self._waiting)
+        return list(self._waiting)
 
     def begin_step(self, batches: Sequence[Any]) -> None:
         """Queue an optimizer step's real batches, each with any outputs that were computed for its prediction."""
         self._waiting.clear()
-        for batch in batches:
+        for position, batch in enumerate(batches):
             outputs = self._predicted[0].outputs if self._predicted else {}
-            self._waiting.append(QueuedBatch(batch, outputs))
+            self._waiting.append(QueuedBatch(batch, outputs, position))
             try:
                 self._compare_with_prediction(batch)
             except Exception as error:
@@ -69,6 +72,13 @@ class BatchQueue:
     def begin_batch(self) -> None:
         """Make the step's next real batch the current one."""
         self.current = self._waiting.popleft() if self._waiting else None
+
+    @contextmanager
+    def advanced_to(self, queued: QueuedBatch) -> Iterator[None]:
+        """A context in which this batch of the step is the current one, as it will be in its turn."""
+        later = deque(other for other in self._waiting if other.position > queued.position)
+        with replaced(self, "current", queued), replaced(self, "_waiting", later):
+            yield
 
     def following(self) -> Iterator[QueuedBatch]:
         """The batches after the current one. Each is predicted only when it is asked for."""

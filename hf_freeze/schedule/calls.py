@@ -1,4 +1,4 @@
-"""One call of the decoder: whether the prefix's output is known to be all that it needs, and what that depends on."""
+"""One call of the decoder: whether the layers' output is known to be all that it needs, and what that depends on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,16 +12,18 @@ from torch import nn
 
 from ..models.meta import attention_of
 from ..models.tree import is_kv_cache
+from .layer_chain import UnsafeCall
 from .layer_state import SCALARS, LayerState, plain_settings
-from .prefix import UnsafeCall
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 # These say where packed samples begin, which the positions say too.
 BOUNDARY_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q", "max_length_k")
 BATCH_INPUTS = (*TOKEN_INPUTS, *BOUNDARY_INPUTS)
-# These have no bearing on the prefix's output.
+# These have no bearing on the layers' output.
 _IDLE_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache")
-_EXTRA_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attentions")
+ROUTER_LOGITS_FLAG = "output_router_logits"
+_INNER_OUTPUTS = ("output_hidden_states", "output_attentions")
+MADE_ON_THE_FLY = "the model's inputs are made on the fly, and are not the batch's own"
 Inputs = dict[str, Any]
 
 
@@ -35,10 +37,10 @@ class Reads(Enum):
 
 @dataclass(frozen=True)
 class DecoderCall:
-    """A call of the decoder that may be given the prefix's output from elsewhere."""
+    """A call of the decoder that may be given the layers' output from elsewhere."""
 
     inputs: Inputs  # without those that are None
-    context: str  # all that the prefix's output depends on, but for the tokens and the weights
+    context: str  # all that the layers' output depends on, but for the tokens and the weights
     sample_starts: list[list[int]] | None  # for each row, where its samples begin; None unless some row is packed
 
     @property
@@ -52,7 +54,7 @@ class DecoderCall:
 
     @cached_property
     def key(self) -> str:
-        """A digest that is the same only for calls whose prefix gives the same bits."""
+        """A digest that is the same only for calls whose layers give the same bits."""
         digest = xxhash.xxh3_128(self.context.encode())
         for name in BATCH_INPUTS:
             if name in self.inputs:
@@ -60,6 +62,11 @@ class DecoderCall:
                 digest.update(f"{name} {value.shape} {value.dtype}".encode())
                 digest.update(value.numpy().tobytes())
         return digest.hexdigest()
+
+    def is_made_from(self, batch: Mapping[str, Any]) -> bool:
+        """Whether the decoder was given this batch's tensors unchanged. Only then can other batches' be foreseen."""
+        foreseen = self.with_tokens_of(batch)
+        return foreseen is not None and foreseen.key == self.key
 
     def with_tokens_of(self, batch: Mapping[str, Any]) -> "DecoderCall | None":
         """The call that another batch will lead to, if the decoder gets its tensors as they are. They are not moved.
@@ -75,16 +82,28 @@ class DecoderCall:
             return None
 
 
-def parse_call(inputs: Inputs, decoder: nn.Module, state: LayerState, reads: Reads, weight_changes: int) -> DecoderCall:
-    """Check that a decoder call may skip the prefix, and work out its context. Raises UnsafeCall if it may not.
+def parse_call(
+    inputs: Inputs,
+    decoder: nn.Module,
+    state: LayerState,
+    reads: Reads,
+    weight_changes: int = 0,
+    gives_router_logits: bool = False,
+) -> DecoderCall:
+    """Check that a decoder call may skip some layers, and work out its context. Raises UnsafeCall if it may not.
 
-    The context is text that names all that the prefix's output depends on, besides the tokens and the weights.
-    `weight_changes` counts how often the prefix's weights have been seen to change.
+    The context is text that names all that the layers' output depends on, besides the tokens and the weights.
+    `weight_changes` counts how often the weights have been seen to change. With `gives_router_logits`, the caller
+    supplies those too.
     """
     inputs = {name: value for name, value in inputs.items() if value is not None}
     config = getattr(decoder, "config", decoder)
     options = {name: value for name, value in inputs.items() if name not in BATCH_INPUTS + _IDLE_INPUTS}
-    _check_inputs(inputs, options, config)
+    refused_outputs = _INNER_OUTPUTS if gives_router_logits else (ROUTER_LOGITS_FLAG, *_INNER_OUTPUTS)
+    for name in refused_outputs:
+        if asks_for(name, inputs, decoder):
+            raise UnsafeCall(f"{name} needs more from the frozen layers than their last hidden state")
+    _check_inputs(inputs, options)
 
     is_checkpointed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
     fills_kv_cache = bool(inputs.get("use_cache", getattr(config, "use_cache", False))) and not is_checkpointed
@@ -102,11 +121,13 @@ def parse_call(inputs: Inputs, decoder: nn.Module, state: LayerState, reads: Rea
     return DecoderCall(inputs, context, _sample_starts(inputs))
 
 
-def _check_inputs(inputs: Inputs, options: Inputs, config: object) -> None:
-    """Raise UnsafeCall unless the decoder is given only tokens and plain options, and asked only for its last state."""
-    for name in _EXTRA_OUTPUTS:
-        if inputs.get(name, getattr(config, name, False)):
-            raise UnsafeCall(f"{name} needs more from the frozen layers than their last hidden state")
+def asks_for(flag: str, inputs: Inputs, decoder: nn.Module) -> bool:
+    """Whether the call, or else the decoder's config, sets a flag such as output_hidden_states."""
+    return bool(inputs.get(flag, getattr(getattr(decoder, "config", decoder), flag, False)))
+
+
+def _check_inputs(inputs: Inputs, options: Inputs) -> None:
+    """Raise UnsafeCall unless the decoder is given only tokens and plain options."""
     ids = inputs.get("input_ids")
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
         raise UnsafeCall("the decoder is given embeddings (images, a soft prompt) and not only token ids")

@@ -1,4 +1,4 @@
-"""The settings, hooks and code of the prefix's modules, as text that changes whenever one of them does."""
+"""The settings, hooks and code of a chain's modules, as text that changes whenever one of them does."""
 
 import inspect
 import operator
@@ -12,7 +12,7 @@ from torch import nn
 
 from ..models.adapters import adapter_switches
 from ..models.torch_internals import HookTable, forward_hook_tables, member_tables
-from .prefix import Prefix
+from .layer_chain import LayerChain
 
 SCALARS = (bool, int, float, str, type(None))
 # Attributes that have no bearing on what a module computes.
@@ -23,20 +23,20 @@ _REMEMBERED = 4  # training and evaluation, each with adapters on and off
 
 
 class LayerState:
-    """What the prefix's modules were like at one moment.
+    """What the chain's modules were like at one moment.
 
     Describing a thousand modules takes far longer than a small batch does. So this also keeps every object that those
     modules held. While they hold the very same objects, the description is still true.
     """
 
-    def __init__(self, prefix: Prefix) -> None:
-        self.modules = prefix.modules()
-        self.tensors: list[torch.Tensor] = prefix.tensors()
+    def __init__(self, layer_chain: LayerChain) -> None:
+        self.modules = layer_chain.modules()
+        self.tensors: list[torch.Tensor] = layer_chain.tensors()
         self.users_hooks = users_hooks(self.modules)
         self.description = ", ".join(repr(_describe(module)) for module in self.modules)
-        self.adapters = repr(adapter_switches(prefix.layers))
+        self.adapters = repr(adapter_switches(layer_chain.layers))
         self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, self.modules)))
-        self._containers = [*chain.from_iterable(map(_containers_of, self.modules)), *_buffers_of(prefix.parent)]
+        self._containers = [*chain.from_iterable(map(_containers_of, self.modules)), *_buffers_of(layer_chain.parent)]
         self._contents = self._contents_now()
 
     def is_current(self) -> bool:
@@ -50,17 +50,17 @@ class LayerState:
 
 
 class LayerStates:
-    """Gives the prefix's present state. It remembers the last few, since a run goes back and forth between them."""
+    """Gives the chain's present state. It remembers the last few, since a run goes back and forth between them."""
 
-    def __init__(self, prefix: Prefix) -> None:
-        self._prefix = prefix
+    def __init__(self, layer_chain: LayerChain) -> None:
+        self._chain = layer_chain
         self._recent: deque[LayerState] = deque(maxlen=_REMEMBERED)
 
     def current(self) -> LayerState:
         for state in self._recent:
             if state.is_current():
                 return state
-        self._recent.appendleft(LayerState(self._prefix))
+        self._recent.appendleft(LayerState(self._chain))
         return self._recent[0]
 
 

@@ -12,7 +12,7 @@ from ..storage.link import Link
 from .batch_queue import QueuedBatch
 from .calls import BOUNDARY_INPUTS, TOKEN_INPUTS, DecoderCall, Inputs
 from .closeness import is_close
-from .prefix import PostponedBatch, Prefix, UnsafeCall
+from .layer_chain import LayerChain, PostponedBatch, UnsafeCall
 
 # The shares of free memory that a window may take. It runs as a micro-batch enters the decoder, before that has any
 # activations, and its results wait on the host.
@@ -38,7 +38,7 @@ class _Control(NamedTuple):
 class RunAhead:
     """Computes the prefix for many batches at once. The first window in each context also repeats a real batch."""
 
-    def __init__(self, prefix: Prefix, held: HeldWeights, link: Link, memory_limit: int | None) -> None:
+    def __init__(self, prefix: LayerChain, held: HeldWeights, link: Link, memory_limit: int | None) -> None:
         self.prefix, self.held, self.link, self.memory_limit = prefix, held, link, memory_limit
         self.rows_are_independent: set[str] = set()  # in these contexts, a row alone gave what it did in its batch
         self._controls: dict[str, _Control] = {}  # by context

@@ -5,11 +5,10 @@ active adapters. The first batch in a context runs the real layers under observa
 random, needing no gradient, handing on only the hidden state), the context is *proved*, and later batches may skip the
 layers. They take the output from the cache, or from a *window*: several batches that were run ahead together.
 
-Only the prefix is served here. The layers after it run as usual, and `storage.streamer` copies those that are streamed.
+Only the prefix is served here. The layers after it run as usual, or in the sweeps of `sweeper.py`.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,15 +18,14 @@ import torch
 
 from ..engines import ranks
 from ..findings import FreezeError, tolerating_failure
-from ..models.patching import around
 from ..models.tree import text_config
 from ..text import cause
 from .batch_queue import BatchQueue
 from .cache import READ_AHEAD, Lookup, PrefixCache
-from .calls import DecoderCall, Inputs, Reads, parse_call
+from .calls import MADE_ON_THE_FLY, DecoderCall, Inputs, Reads, parse_call
+from .layer_chain import LayerChain, UnsafeCall
 from .layer_state import LayerStates
-from .observing import ObservedPass, Probe
-from .prefix import Prefix, UnsafeCall
+from .observing import ObservedPrefix, Probe
 from .route import Route, Situation, choose_route
 from .run_ahead import Candidate, Forward, RunAhead
 from .weight_watch import WeightWatch
@@ -62,7 +60,7 @@ class PrefixRunner:
     """Supplies the prefix's output to the decoder, from the cache or by running ahead, wherever that is safe."""
 
     def __init__(
-        self, prefix: Prefix, watch: WeightWatch, cache: PrefixCache | None, ahead: RunAhead | None, lockstep: bool
+        self, prefix: LayerChain, watch: WeightWatch, cache: PrefixCache | None, ahead: RunAhead | None, lockstep: bool
     ) -> None:
         """With `lockstep`, the layers communicate, so ranks skip them only when all can."""
         self.prefix, self.watch, self.lockstep = prefix, watch, lockstep
@@ -71,34 +69,36 @@ class PrefixRunner:
         self._weights = prefix.weights()
         self._disabled_in_training = self._disabled_in_eval = False
         self._proved: list[str] = []  # the latest contexts in which a real pass was pure
-        self._why_slow: str | None = None  # why each batch pays for its own copies of streamed layers
+        self.why_slow: str | None = None  # why each batch pays for its own copies of streamed layers
+        self.has_met_obstacle = False  # some call has had to run the layers, whatever is known of later batches
 
     @property
     def _live_cache(self) -> PrefixCache | None:
         return self._cache if self._cache and self._cache.is_on else None
 
-    @contextmanager
-    def active(self, loss_call: LossCall) -> Iterator[None]:
-        """A context for one computation of the loss, in which the decoder's forward goes through `_run_decoder`.
+    @property
+    def _is_disabled(self) -> bool:
+        return self._disabled_in_training if self.prefix.decoder.training else self._disabled_in_eval
 
-        Generation happens outside it, and so always runs the real layers.
-        """
-        ahead = self._ahead
-        with around(self.prefix.decoder, "forward", partial(self._run_decoder, loss_call)):
-            yield
-        if ahead and self._why_slow:
-            ahead.held.explain_slow_streaming(self._why_slow)
+    def saves_copies(self, inputs: Inputs, reads: Reads, tokens: int) -> bool:
+        """Whether calls like this one would get the prefix for less than a copy of it for every `tokens` tokens."""
+        if self._is_disabled or self._ahead is None:
+            return False
+        try:
+            call = parse_call(inputs, self.prefix.decoder, self._states.current(), reads, self.watch.changes)
+        except UnsafeCall:
+            return False
+        return call.context in self._proved and (self._live_cache is not None or self._ahead.window_tokens() > tokens)
 
     def finish(self) -> None:
         """Read all weights once more, in case a change went unnoticed. All ranks call it, after the last step."""
         if self._cache and ranks.on_any(self._cache.is_on and self.watch.have_changed()):
             self._cache.distrust("a frozen weight has changed at some time during the run")
 
-    def _run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Wraps the decoder's forward: take the prefix's output from the cache, a window or the real layers."""
         run = partial(forward, *args, **kwargs)
-        inputs = dict(zip(self.prefix.input_names, args, strict=False)) | kwargs
-        request = self._parse(inputs, loss_call)
+        request = self._parse(self.prefix.inputs_of(args, kwargs), loss_call)
         if request is None:
             return run()
 
@@ -119,8 +119,7 @@ class PrefixRunner:
         None if the layers must run as usual: skipping is off, a weight has changed, or the inputs are not known to be
         safe. With `lockstep`, the last two count if they hold on any rank.
         """
-        is_disabled = self._disabled_in_training if self.prefix.decoder.training else self._disabled_in_eval
-        if is_disabled or not (self._live_cache or self._ahead):
+        if self._is_disabled or not (self._live_cache or self._ahead):
             return None
 
         is_thawed = torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights)
@@ -153,7 +152,7 @@ class PrefixRunner:
             self._cache.switch_off(reason)
         if is_thawed:
             self._disabled_in_training = self._disabled_in_eval = True
-            self._why_slow = reason
+            self.why_slow = reason
 
     def _look_up(self, call: DecoderCall, loss_call: LossCall) -> Lookup | None:
         """Read the call's entries, and start reading those of the next batches."""
@@ -168,10 +167,8 @@ class PrefixRunner:
 
     def _later_calls(self, call: DecoderCall, queue: BatchQueue | None) -> Iterator[Candidate]:
         """Yield the decoder calls that the next batches will lead to."""
-        # They can be foreseen only if the decoder gets a batch's tensors unchanged. The current batch shows that.
-        own_call = call.with_tokens_of(queue.current.batch) if queue and queue.current else None
-        if queue is None or own_call is None or own_call.key != call.key:
-            self._why_slow = "the model's inputs are made on the fly, and are not the batch's own"
+        if queue is None or queue.current is None or not call.is_made_from(queue.current.batch):
+            self.why_slow = MADE_ON_THE_FLY
             return
         for queued in queue.following():
             later_call = call.with_tokens_of(queued.batch)
@@ -179,7 +176,7 @@ class PrefixRunner:
                 return
             yield Candidate(queued, later_call)
         if queue.why_not_predicted:
-            self._why_slow = f"only one optimizer step's batches are known in advance: {queue.why_not_predicted}"
+            self.why_slow = f"only one optimizer step's batches are known in advance: {queue.why_not_predicted}"
 
     # Choosing a route
 
@@ -210,18 +207,19 @@ class PrefixRunner:
         """The output that an earlier window left for this call, or else that of a new window that begins with it."""
         call, queue = request.call, request.loss_call.queue
         if self._ahead is None or queue is None or queue.current is None:
-            self._why_slow = "the batches do not come from Trainer's own loop"
+            self.why_slow = "the batches do not come from Trainer's own loop"
             return None
         if call.key not in queue.current.outputs:
             first, later = Candidate(queue.current, call), self._uncached_later_calls(request)
+            at_least = 1 + len(queue.waiting)
             try:
-                self._ahead.run_window(forward, first, later, 1 + queue.waiting, checks_rows=bool(self._live_cache))
+                self._ahead.run_window(forward, first, later, at_least, checks_rows=bool(self._live_cache))
             except FreezeError:
                 raise
             except UnsafeCall as error:
-                self._ahead, self._why_slow = None, str(error)
+                self._ahead, self.why_slow = None, str(error)
             except Exception as error:
-                self._ahead, self._why_slow = None, f"running ahead failed ({cause(error)})"
+                self._ahead, self.why_slow = None, f"running ahead failed ({cause(error)})"
         return queue.current.outputs.get(call.key)
 
     def _uncached_later_calls(self, request: _Request) -> Iterator[Candidate]:
@@ -247,7 +245,7 @@ class PrefixRunner:
         if not is_proved and queue and queue.current and queue.current.outputs:
             queue.discard_predictions()  # they were computed by the layers as they were before
 
-        observed = ObservedPass(self.prefix, call.ids, _probe_for(call) if probes else None)
+        observed = ObservedPrefix(self.prefix, call.ids, _probe_for(call) if probes else None)
         with observed.watching():
             result = run()
 
@@ -272,7 +270,7 @@ class PrefixRunner:
         # Only the latest are kept, since a callback that changes a layer's settings makes a new context at every step.
         if len(self._proved) > _MOST_CONTEXTS:
             oldest = self._proved.pop(0)
-            self._why_slow = "the frozen layers, or their settings, keep changing"
+            self.why_slow = "the frozen layers, or their settings, keep changing"
             if self._ahead:
                 self._ahead.forget(oldest)
             if self._cache:
@@ -315,7 +313,7 @@ class PrefixRunner:
 
     def _say_why_layers_run(self, scope: str, reason: str | None) -> None:
         """Note why the layers run, and warn once if the cache is on. `reason` is None if it is another rank's."""
-        self._why_slow = reason
+        self.why_slow, self.has_met_obstacle = reason, True
         if cache := self._live_cache:
             cache.warn_once(f"The prefix cache is off {scope} {reason or 'another rank cannot use it'}")
 

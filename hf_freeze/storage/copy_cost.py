@@ -1,5 +1,7 @@
 """What copying the streamed layers costs, as measured during the run, and the notes that say so."""
 
+import math
+
 from ..findings import Finding, tell
 from ..text import size
 
@@ -14,7 +16,6 @@ class CopyCost:
         self.timed_layer_bytes = 0
         self.all_layers_bytes = 0
         self.seconds_per_token = 0.0  # in the timed layer
-        self.tokens_in_last_batch = 0
         self._seconds_per_byte = 0.0
         self._told: set[str] = set()
 
@@ -46,13 +47,13 @@ class CopyCost:
         )
         tell(Finding("stream", "note", message))
 
-    def advice_on_batch_size(self) -> list[Finding]:
-        """A note if the last batch had too few tokens to hide a copy."""
-        if not 0 < self.tokens_in_last_batch < self.tokens_to_hide_a_copy:
-            return []
+    def advise_on_accumulation(self, tokens_per_batch: int, accumulated: int) -> None:
+        """Say how many micro-batches of this size hide a layer's copy, if the run accumulates fewer."""
+        needed = math.ceil(self.tokens_to_hide_a_copy / tokens_per_batch)
+        if accumulated >= needed:
+            return
         message = (
-            "The layers that backward crosses are copied twice for each micro-batch, and "
-            f"{self.tokens_in_last_batch:,} tokens are too few to hide that. A batch of about "
-            f"{self.tokens_to_hide_a_copy:,} tokens would; accumulation does not help."
+            f"Frozen layers are copied for each optimizer step, and its {accumulated * tokens_per_batch:,} tokens are "
+            f"too few to hide that. gradient_accumulation_steps={needed} would hide it."
         )
-        return [Finding("stream", "note", message)]
+        tell(Finding("stream", "note", message))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,12 +11,13 @@ from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
 from ..engines import ranks
 from ..findings import Finding
 from ..models.patching import override_property
-from ..models.tree import unwrapped
+from ..models.torch_internals import Change
+from ..models.tree import parameters_by_name, unwrapped
 from . import sources
 from .process_memory import PAGE_BYTES
 from .recast_weights import RecastWeights
 from .storage_plan import StoragePlan
-from .streamed_model import Change, agree_between_ranks, route_through_streamer
+from .streamed_model import agree_between_ranks, route_through_streamer
 from .streamer import Streamer
 
 _ATTRIBUTE = "_hf_freeze_held_weights"
@@ -64,6 +66,13 @@ class HeldWeights:
         if self._recast.model_dtypes or self.is_streaming:
             self._attach(unwrapped(model))
 
+    def apply_to_borrowed(self, model: nn.Module, plan: StoragePlan, owner: "HeldWeights") -> None:
+        """Like `apply`, for a model with some of another's weights, which that one's `owner` holds as the plan says."""
+        weights = parameters_by_name(model)
+        self._recast.remove_hooks()
+        self._recast = RecastWeights({weights[name]: owner.loaded_dtype(weights[name]) for name in plan.dtypes})
+        self.apply(model, plan, device=owner.device)
+
     # Dtypes
 
     def loaded_dtype(self, weight: torch.Tensor) -> torch.dtype:
@@ -94,22 +103,36 @@ class HeldWeights:
         return self._streamer.weights
 
     @property
+    def device(self) -> torch.device:
+        """The device that streamed layers are copied to."""
+        return self._streamer.link.device
+
+    @property
+    def streams_for_backward(self) -> bool:
+        """Whether backward passes through any streamed layer."""
+        return bool(self._streamer.crossed)
+
+    @property
     def bytes_copied(self) -> int:
         """How many bytes of streamed layers have been copied to the device so far."""
         return self._streamer.bytes_copied
 
-    def prepare_streaming(self) -> Finding:
-        """Give all ranks the same streamed weights, digest the mapped embeddings, and pin the layers if there is room.
+    def prepare_streaming(self, reserved: int) -> Finding:
+        """Give all ranks the same streamed weights, digest the mapped embeddings, and pin what there is room for.
 
-        Returns a note that says where the weights are. All ranks call it.
+        `reserved` bytes of the host are left for other uses. Returns a note of where they are. All ranks call it.
         """
         agree_between_ranks(self._streamer)
         ranks.run_without_timeout(self._streamer.take_embedding_digests)
-        return ranks.run_without_timeout(self._streamer.pin_if_room)
+        return ranks.run_without_timeout(partial(self._streamer.pin_if_room, reserved))
 
     def lend(self, layer: nn.Module, tokens: int) -> AbstractContextManager[None]:
         """A context in which the layer's weights are on the device, for so many tokens to pass through it."""
         return self._streamer.lend(layer, tokens)
+
+    def lend_for_backward(self, layer: nn.Module) -> AbstractContextManager[None]:
+        """Like `lend`, but the layer that is copied meanwhile is the one below."""
+        return self._streamer.lend(layer, tokens=0, for_backward=True)
 
     def cancel_loans(self) -> None:
         """Leave no copy under way, and no layer lent to a backward pass that has failed."""
@@ -123,9 +146,9 @@ class HeldWeights:
         """Tell the user, once for each reason, that every batch pays for its own copies."""
         self._streamer.cost.explain(reason)
 
-    def advice_on_batch_size(self) -> list[Finding]:
-        """A note if the last batch was too small to hide the copies of the layers that backward crosses."""
-        return self._streamer.cost.advice_on_batch_size() if self._streamer.crossed else []
+    def advise_on_accumulation(self, tokens_per_batch: int, accumulated: int) -> None:
+        """Tell the user which accumulation would hide the layers' copies, if the run has less."""
+        self._streamer.cost.advise_on_accumulation(tokens_per_batch, accumulated)
 
     # Reading weights that may be mapped from files
 
@@ -198,4 +221,4 @@ def _computing_device(model: PreTrainedModel) -> torch.device:
     held: HeldWeights | None = vars(model).get(_ATTRIBUTE)
     if held is None or not (held._streamer.layers or held._streamer.embeddings):
         return ModuleUtilsMixin.device.fget(model)
-    return held._streamer.link.device
+    return held.device

@@ -7,8 +7,6 @@ import torch
 from torch import nn
 
 from ..models.torch_internals import own_parameters, write_count
-from .link import Link
-from .sources import read_bytes, source_of
 
 _ALIGNMENT = 512  # as the allocators', so that kernels are chosen as for a weight of its own
 
@@ -19,63 +17,33 @@ class HostLayer:
     def __init__(self, module: nn.Module, weights: list[torch.Tensor]) -> None:
         self.module, self.weights = module, weights
         self.is_lent = False
-        self._pinned: torch.Tensor | None = None
 
     def has_exactly(self, weights: list[torch.Tensor]) -> bool:
         """Whether it holds these very tensors, in this order."""
         return list(map(id, self.weights)) == list(map(id, weights))
 
-    def _layout(self) -> list[tuple[torch.Tensor, slice]]:
+    def layout(self) -> list[tuple[torch.Tensor, slice]]:
         """Each weight with its bytes' place in the buffer. It is worked out afresh, since a user may cast the model."""
         layout, start = [], 0
         for weight in self.weights:
             layout.append((weight, slice(start, start + weight.nbytes)))
-            start += _aligned(weight.nbytes)
+            start += aligned(weight.nbytes)
         return layout
 
     @property
     def n_bytes(self) -> int:
         """The length of the buffer."""
-        return sum(_aligned(weight.nbytes) for weight in self.weights)
-
-    def bytes_in_files(self) -> int:
-        return sum(weight.nbytes for weight in self.weights if source_of(weight))
+        return sum(aligned(weight.nbytes) for weight in self.weights)
 
     def stamp(self) -> list[tuple[int, int]]:
         """A value that changes when a weight is written to in place, or given other data."""
         return [(write_count(weight), weight.data_ptr()) for weight in self.weights]
 
-    @property
-    def pinned(self) -> torch.Tensor | None:
-        """The pinned buffer, or None if there is none or a weight has since been moved out of it."""
-        if self._pinned is not None:
-            base = self._pinned.data_ptr()
-            if any(weight.data_ptr() != base + place.start for weight, place in self._layout()):
-                self._pinned = None
-        return self._pinned
-
-    def pin(self, link: Link) -> None:
-        """Move the weights into one pinned buffer. There is no second copy."""
-        buffer = link.host_buffer(self.n_bytes)
-        self._pinned = torch.from_numpy(buffer)
-        self.read(0, self._pinned)
-        for weight, place in self._layout():
-            # Each with a storage of its own: a save would take views of one for tied weights, and clone them all.
-            weight.data = _shaped_like(weight, torch.from_numpy(buffer[place]))
-
-    def read(self, start: int, into: torch.Tensor) -> None:
-        """Fill a tensor of bytes with the stretch of the buffer that begins at `start`."""
-        for weight, place in self._layout():
-            # The overlap of the weight with the stretch.
-            first, end = max(start, place.start), min(start + len(into), place.stop)
-            if first < end:
-                read_bytes(weight, first - place.start, into[first - start : end - start])
-
     def stand_ins(self, buffer: torch.Tensor) -> list[nn.Parameter]:
         """Make a frozen Parameter for each weight, as a view of `buffer`, which is the layer's copy on the device."""
         stand_ins = []
-        for weight, place in self._layout():
-            view = _shaped_like(weight, buffer[place])
+        for weight, place in self.layout():
+            view = buffer[place].view(weight.dtype).view(weight.shape)
             # `.data` gives each a write counter of its own. A parametrization counts as a write, and autograd would
             # take that for a write to all the others.
             stand_ins.append(nn.Parameter(view.data, requires_grad=False))
@@ -106,10 +74,6 @@ class HostLayer:
             self.is_lent = False
 
 
-def _aligned(n_bytes: int) -> int:
+def aligned(n_bytes: int) -> int:
     """Rounded up to the alignment."""
     return (n_bytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-
-
-def _shaped_like(weight: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
-    return flat_bytes.view(weight.dtype).view(weight.shape)

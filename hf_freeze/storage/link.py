@@ -37,6 +37,13 @@ class Link:
         self._pin(pages, buffer)
         return buffer
 
+    def host_tensor(self, n_bytes: int) -> torch.Tensor:
+        """A tensor of bytes on the host, which is pinned if more can be."""
+        try:
+            return torch.from_numpy(self.host_buffer(n_bytes))
+        except RuntimeError:  # ordinary memory is only slower
+            return torch.empty(n_bytes, dtype=torch.uint8)
+
     def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
         """Lock the pages in memory for as long as the buffer lives. A CPU has no need."""
 
@@ -45,7 +52,7 @@ class Link:
         return lambda: None
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Copy bytes to the device beside its other work, and return when they are there. Call it on another thread."""
+        """Copy bytes either way beside the device's other work, and return when done. Call it on another thread."""
         np.copyto(target.numpy(), source.numpy())
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 A *narrowed* weight is a frozen fp32 one in 16 bits. A *master* is a trainable 16-bit one in fp32.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -13,8 +13,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..models.adapters import merging_layers
-from ..models.patching import Patch, around, replaced
-from ..models.torch_internals import Hook, around_call, own_parameters
+from ..models.patching import around, replaced
+from ..models.torch_internals import Change, Hook, around_call, own_parameters
 from ..models.tree import join, parameters_by_name, plain_name, pretrained_models, token_embedding, unwrapped
 from .narrowing import is_expert_bank, is_lossless, is_plain_linear
 from .storage_plan import StoragePlan
@@ -25,14 +25,15 @@ State = dict[str, torch.Tensor]
 class RecastWeights:
     """The recast weights of one model, and the hooks that hide the change."""
 
-    def __init__(self) -> None:
+    def __init__(self, loaded_dtypes: Mapping[torch.Tensor, torch.dtype] | None = None) -> None:
+        """`loaded_dtypes` are those of any weights that have been recast already."""
         self.is_sharded = False  # an engine has taken the weights over for good
         self.model_dtypes: dict[nn.Module, torch.dtype] = {}  # what each model's `dtype` said before
-        self._loaded_dtypes: dict[torch.Tensor, torch.dtype] = {}  # of the weights that are recast now
+        self._loaded_dtypes = dict(loaded_dtypes or {})  # of the weights that are recast now
         self._saved_dtypes: dict[str, torch.dtype] = {}  # of the masters, by each name that a save may give them
         self._untouched: tuple[torch.Tensor, torch.dtype] | None = None  # any other weight, and its dtype
         self._swapped_out: dict[nn.Module, State] = {}  # narrowed weights, while their module has fp32 copies
-        self._changes: list[Patch | Hook] = []
+        self._changes: list[Change] = []
 
     def loaded_dtype(self, weight: torch.Tensor) -> torch.dtype:
         return self._loaded_dtypes.get(weight, weight.dtype)
@@ -220,7 +221,9 @@ class RecastWeights:
         by_address: dict[int, torch.Tensor] = {}  # so that tied weights stay one tensor
         for key, tensor in state.items():
             if dtype := self._saved_dtypes.get(join(path, plain_name(key))):
-                rounded[key] = by_address.setdefault(tensor.data_ptr(), tensor.to("cpu", dtype))
+                if tensor.data_ptr() not in by_address:
+                    by_address[tensor.data_ptr()] = tensor.to("cpu", dtype)
+                rounded[key] = by_address[tensor.data_ptr()]
         return rounded
 
 

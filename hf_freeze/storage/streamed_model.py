@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,13 +12,12 @@ from transformers import PreTrainedModel
 
 from ..engines import ranks
 from ..models.adapters import merging_layers
-from ..models.patching import Patch, around
-from ..models.torch_internals import MOVE_METHOD, Hook, around_call, ignore_in_ddp, own_parameters
+from ..models.patching import around
+from ..models.torch_internals import MOVE_METHOD, Change, Hook, around_call, ignore_in_ddp, own_parameters
 from .sources import evicting_pages_after, source_of
 from .streamed_saves import save_in_small_shards
 from .streamer import Streamer
 
-Change: TypeAlias = Patch | Hook
 Convert = Callable[[torch.Tensor], torch.Tensor]  # what to() and the like do to each tensor
 
 

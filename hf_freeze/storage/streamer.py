@@ -3,7 +3,7 @@
 To *lend* a layer is to copy its weights to the device and put the copies in its parameters' places, until the *loan*
 ends. A layer is *crossed* if backward passes through it, as with a frozen base under a LoRA adapter that trains. Such a
 layer is lent twice: for forward, and for backward, where gradient checkpointing computes it again. Checkpointing is
-also what frees the first copy, which autograd would otherwise keep.
+also what frees the first copy, which autograd would otherwise keep. A schedule may lend a layer itself, for many calls.
 
 `streamed_model.route_through_streamer` sends each streamed layer's calls to `run_layer`.
 """
@@ -19,10 +19,11 @@ from torch import nn
 from ..findings import Finding
 from ..models.torch_internals import after_backward, is_in_backward
 from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters_by_name, tensors_in
-from ..text import cause, size
+from ..text import size
 from . import host_memory, link
 from .copy_cost import CopyCost
 from .host_layer import HostLayer
+from .pinning import pin_what_fits
 from .sources import evicting_pages_after, find_sources, source_of
 from .storage_plan import StreamPlan
 from .transfers import Staging, Transfer
@@ -107,29 +108,12 @@ class Streamer:
             for source in filter(None, map(source_of, embedding.weights)):
                 source.take_digests()
 
-    def pin_if_room(self) -> Finding:
-        """Pin the layers if the host has room for all of them. Returns a note that says where the weights are."""
+    def pin_if_room(self, reserved: int) -> Finding:
+        """Pin as much of the layers as fits beside `reserved` bytes. Returns a note that says where the weights are."""
+        room = max(0, host_memory.PINNABLE_SHARE * host_memory.room() - reserved)
+        where = pin_what_fits([weight for layer in self.layers.values() for weight in layer.weights], self.link, room)
         total = size(sum(weight.nbytes for weight in self.weights))
-        return Finding("stream", "note", f"{total} of frozen weights stay on the host, {self._pin()}")
-
-    def _pin(self) -> str:
-        """Try to pin the layers, and return the words for how they are now read."""
-        unpinned = [layer for layer in self.layers.values() if layer.pinned is None]
-        bytes_in_files = sum(layer.bytes_in_files() for layer in unpinned)
-        without_pinning = "read from their files" if bytes_in_files else "copied from its memory"
-        if not self.link.pins:
-            return without_pinning
-        # A layer that is in memory already only moves, so it needs room just once.
-        needed = bytes_in_files + max((layer.n_bytes for layer in unpinned), default=0)
-        room = host_memory.PINNABLE_SHARE * host_memory.room()
-        if needed > room:
-            return f"{without_pinning}, as there is room to pin only {size(room)}"
-        try:
-            for layer in unpinned:
-                layer.pin(self.link)
-        except (RuntimeError, OSError) as error:
-            return f"{without_pinning}, as pinning failed ({cause(error)})"
-        return "pinned"
+        return Finding("stream", "note", f"{total} of frozen weights stay on the host, {where}")
 
     def run_layer(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a streamed layer with its weights on the device, and see that they are there again for its backward."""
@@ -142,10 +126,8 @@ class Streamer:
         if self.layers[module].is_lent:  # by running ahead, or by the wrapper around this same call
             return call(*args, **kwargs)
 
-        self.move_thawed_to_device(module)
         hidden = hidden_state((args, kwargs))
         tokens = 0 if hidden is None else hidden.shape[:-1].numel()
-        self.cost.tokens_in_last_batch = tokens
         with self.lend(module, tokens):
             output = call(*args, **kwargs)
         self._lend_when_backward_arrives(module, (args, kwargs), output)
@@ -173,7 +155,7 @@ class Streamer:
         """Lend a layer until backward reaches the next streamed one, or ends."""
         if module in self.layers and not self.layers[module].is_lent:
             self._backward_loan.close()
-            self._backward_loan.enter_context(self.lend(module, tokens=0))
+            self._backward_loan.enter_context(self.lend(module, tokens=0, for_backward=True))
             after_backward(self._backward_loan.close)
 
     def move_thawed_to_device(self, module: nn.Module) -> None:
@@ -190,17 +172,19 @@ class Streamer:
             table[module] = HostLayer(module, still_frozen)
 
     @contextmanager
-    def lend(self, module: nn.Module, tokens: int) -> Iterator[None]:
+    def lend(self, module: nn.Module, tokens: int, for_backward: bool = False) -> Iterator[None]:
         """Put copies of the layer's weights on the device for the length of a block, and start on the next layer's.
 
         `tokens` is how many pass through it in that time, or 0 if the block is not to be timed.
         """
+        if module in self.layers and not for_backward:
+            self.move_thawed_to_device(module)
         layer = self.layers.get(module)
         if layer is None or not layer.weights:
             yield
             return
         stand_ins = self._copy_now(layer)
-        self._prefetch_after(module)
+        self._prefetch_after(module, for_backward)
         with layer.replaced_by(stand_ins) as other_weights:
             if self.link.device.type != "cpu":
                 # A new weight, such as an adapter's, is made beside the one that it belongs to, and so on the host.
@@ -225,9 +209,9 @@ class Streamer:
         self.cost.add_copy(layer.n_bytes, seconds=transfer.finish())
         return layer.stand_ins(transfer.buffer)
 
-    def _prefetch_after(self, module: nn.Module) -> None:
+    def _prefetch_after(self, module: nn.Module, for_backward: bool) -> None:
         """Start copying the layer that is needed after this one."""
-        order = self._next_in_backward if is_in_backward() else self._next_in_forward
+        order = self._next_in_backward if for_backward else self._next_in_forward
         if module in order and self.layers[order[module]].weights:
             self._start_transfer(self.layers[order[module]])
 

@@ -1,14 +1,18 @@
-"""Copying a layer to the device on threads: in one piece if it is pinned, and else through a few staging buffers."""
+"""Copying a layer to the device on threads: straight if a weight is pinned, and else through a few staging buffers."""
 
+import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import torch
 
+from ..models.tensor_bytes import as_bytes
 from .host_layer import HostLayer
 from .link import Link
+from .pinning import is_pinned
+from .sources import read_bytes
 
 STAGING_BUFFERS, STAGING_BYTES = 8, 2**24
 Wait = Callable[[], None]  # returns once the device's buffer may be written to
@@ -23,25 +27,19 @@ class Staging:
         for _ in range(STAGING_BUFFERS):
             self._free.put(None)  # each is made when it is first needed
 
-    def send(self, layer: HostLayer, start: int, target: torch.Tensor, wait: Wait) -> float:
-        """Copy the stretch of a layer that begins at `start` into `target`. Returns the seconds that this worked."""
+    def send(self, weight: torch.Tensor, start: int, target: torch.Tensor, wait: Wait) -> float:
+        """Copy the stretch of a weight that begins at `start` into `target`. Returns the seconds that this worked."""
         buffer = self._free.get()
         try:
             if buffer is None:
-                buffer = self._new_buffer()
+                buffer = self.link.host_tensor(STAGING_BYTES)
             staged = buffer[: len(target)]
             started = time.perf_counter()
-            layer.read(start, staged)
+            read_bytes(weight, start, staged)
             reading_seconds = time.perf_counter() - started
-            return reading_seconds + _timed_copy(self.link, target, staged, wait)
+            return reading_seconds + _timed_copies(self.link, [(target, staged)], wait)
         finally:
             self._free.put(buffer)
-
-    def _new_buffer(self) -> torch.Tensor:
-        try:
-            return torch.from_numpy(self.link.host_buffer(STAGING_BYTES))
-        except RuntimeError:  # nothing more can be pinned, which is only slower
-            return torch.empty(STAGING_BYTES, dtype=torch.uint8)
 
 
 class Transfer:
@@ -56,14 +54,19 @@ class Transfer:
         wait = link.mark()
 
         self._threads = ThreadPoolExecutor(STAGING_BUFFERS, "hf_freeze-stream")
-        self._jobs: list[Future[float]] = []
-        pinned = layer.pinned
-        if pinned is not None:
-            self._jobs.append(self._threads.submit(_timed_copy, link, self.buffer, pinned, wait))
-        else:
-            for start in range(0, len(self.buffer), STAGING_BYTES):
-                target = self.buffer[start : start + STAGING_BYTES]
-                self._jobs.append(self._threads.submit(staging.send, layer, start, target, wait))
+        # Pinned weights go in pieces too, or an activation would have to wait for a whole layer's copy.
+        from_pinned, to_stage = [], []
+        for weight, place in layer.layout():
+            for start in range(0, weight.nbytes, STAGING_BYTES):
+                piece = slice(start, start + STAGING_BYTES)
+                target = self.buffer[place][piece]
+                if is_pinned(weight):
+                    from_pinned.append((target, as_bytes(weight)[piece]))
+                else:
+                    to_stage.append((weight, start, target))
+        self._pinned_job = self._threads.submit(_timed_copies, link, from_pinned, wait)
+        self._staged_jobs = [self._threads.submit(staging.send, *piece, wait) for piece in to_stage]
+        self._staged_bytes = sum(len(target) for _, _, target in to_stage)
         self._threads.shutdown(wait=False)  # the jobs go on, and the threads end after the last
 
     def is_current_copy_of(self, layer: HostLayer) -> bool:
@@ -73,20 +76,22 @@ class Transfer:
     def finish(self) -> float:
         """Wait for the copy. Returns the seconds that it took, without those spent waiting for the device."""
         try:
-            worked = sum(job.result() for job in self._jobs)
+            staged_seconds = sum(job.result() for job in self._staged_jobs)
+            pinned_seconds = self._pinned_job.result()
         finally:
             self.cancel()
-        threads = min(len(self._jobs), STAGING_BUFFERS)
-        return worked / threads
+        busy_threads = min(math.ceil(self._staged_bytes / STAGING_BYTES), STAGING_BUFFERS)
+        return max(pinned_seconds, staged_seconds / max(1, busy_threads))
 
     def cancel(self) -> None:
         """Drop the parts that have not begun, and wait for the threads to end."""
         self._threads.shutdown(cancel_futures=True)
 
 
-def _timed_copy(link: Link, target: torch.Tensor, source: torch.Tensor, wait: Wait) -> float:
-    """Copy once the target is free. Returns the seconds of the copy alone."""
+def _timed_copies(link: Link, copies: list[tuple[torch.Tensor, torch.Tensor]], wait: Wait) -> float:
+    """Copy into each target from its source, once the targets are free. Returns the seconds of the copies alone."""
     wait()
     started = time.perf_counter()
-    link.copy(target, source)
+    for target, source in copies:
+        link.copy(target, source)
     return time.perf_counter() - started

@@ -20,10 +20,11 @@ from ..freezing.quantized import hiding_quantization
 from ..models.patching import Patch, replaced
 from ..storage.held_weights import HeldWeights
 from .final_saves import save_model, write_model
-from .internals import Step, around_every_trainer, callbacks_of, placing_after
+from .internals import Step, around_every_trainer, before_placing_reference, callbacks_of, placing_after
 from .managed import ManagedTrainer
-from .prefix_steps import PrefixSteps
+from .reference import share_with_reference
 from .resume import ResumeRequest
+from .schedule_steps import ScheduleSteps
 from .setup import ModelSetup
 from .train import TrainCall
 
@@ -99,6 +100,8 @@ def _init(original: Step, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     def prepare() -> None:
         if managed := _managed(trainer):
             ModelSetup(managed).before_placement()
+            if managed.freezing:
+                before_placing_reference(trainer, partial(share_with_reference, managed))
 
     freezes = any(isinstance(options, FreezeOptions) for options in asked)
     with placing_after(trainer, prepare), hiding_quantization(given if freezes else ()):
@@ -135,8 +138,8 @@ def _evaluation_loop(original: Callable[..., T], trainer: Trainer, *args: Any, *
     if managed.history.selection is None:  # "auto" has not chosen yet
         return original(*args, **kwargs)
     with ExitStack() as undo:
-        steps = PrefixSteps(managed, managed.history.selection, managed.freezing, undo)
-        steps.start(with_cache=False)
+        steps = ScheduleSteps(managed, managed.history.selection, managed.freezing, undo)
+        steps.start(for_training=False)
         return steps.evaluation_loop(original, *args, **kwargs)
 
 

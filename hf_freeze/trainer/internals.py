@@ -94,6 +94,22 @@ def placing_after(trainer: Trainer, prepare: Action) -> Iterator[None]:
     run_pending()
 
 
+def before_placing_reference(trainer: Trainer, prepare: Action) -> None:
+    """Run `prepare` just before a trainer of TRL's moves its reference model, which is after Trainer.__init__."""
+    if not any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
+        return
+
+    def prepare_model(original: Step, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_reference = model is getattr(trainer, "ref_model", None)
+        if is_reference or model is trainer.model:
+            patch.remove()
+        if is_reference:
+            prepare()
+        return original(model, *args, **kwargs)
+
+    patch = around(trainer.accelerator, "prepare_model", prepare_model)
+
+
 def _hold_back(held: list[Action], original: Step, *args: Any, **kwargs: Any) -> None:
     """Put a call on a list, in place of making it."""
     held.append(partial(original, *args, **kwargs))
@@ -129,6 +145,12 @@ class TrainerAccess:
         return None if getattr(self._trainer, "_created_lr_scheduler", False) else self.scheduler
 
     @property
+    def reference_model(self) -> nn.Module | None:
+        """The second model of TRL's preference trainers, if there is one."""
+        reference = getattr(self._trainer, "ref_model", None)
+        return reference if isinstance(reference, nn.Module) else None
+
+    @property
     def spans_devices(self) -> bool:
         """Whether one process drives several GPUs, by DataParallel or a device map."""
         return bool(self.args.n_gpu > 1 or self._trainer.is_model_parallel)
@@ -151,9 +173,16 @@ class TrainerAccess:
                 return False
             for kind in type(owner).__mro__:
                 is_users = kind is not nn.Module and not kind.__module__.startswith(_KNOWN_LOSSES)
-                if is_users and any(map(_LOSS_METHOD.search, vars(kind))):
+                methods = (name for name in vars(kind) if callable(getattr(kind, name, None)))
+                if is_users and any(map(_LOSS_METHOD.search, methods)):
                     return False
         return True
+
+    @property
+    def has_known_training_step(self) -> bool:
+        """Whether no class of the user's has its own training_step, which might read the gradients."""
+        owners = (kind for kind in type(self._trainer).__mro__ if "training_step" in vars(kind))
+        return all(kind.__module__.startswith(("transformers.", "trl.")) for kind in owners)
 
     @property
     def chunks_its_loss(self) -> bool:

@@ -12,8 +12,9 @@ from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
 from ..findings import FreezeError
 from ..freezing.optimizers import PrunedOptimizer
 from ..freezing.selection import Selection
-from ..models.tree import unwrapped
+from ..models.tree import pretrained_models, text_config, unwrapped
 from ..storage.held_weights import HeldWeights
+from ..storage.shared_weights import SharedWeights
 from .internals import TrainerAccess
 
 Kind = TypeVar("Kind", bound=Options)
@@ -29,6 +30,7 @@ class ModelHistory:
     selection: Selection | None = None  # by the freeze
     were_trainable: set[str] = field(default_factory=set)  # until the freeze
     is_placed_by_us: bool = False  # by streaming
+    shared_with_reference: SharedWeights | None = None  # when the Trainer has a reference model
     pruned: PrunedOptimizer = field(default_factory=PrunedOptimizer)  # when there is an optimizer
     expected: ExpectedWeights | None = None  # by the last look at the model before an engine shards it
     start: StartingWeights | None = None  # just before the first step
@@ -65,6 +67,13 @@ class ManagedTrainer(TrainerAccess):
     @property
     def held_weights(self) -> HeldWeights:
         return HeldWeights.of(self.model)
+
+    @property
+    def hidden_bytes_per_token(self) -> int:
+        """The size of one token's hidden state, or 0 if the config does not give its width."""
+        model = next(iter(pretrained_models(self.model).values()), self.model)
+        first_weight = next(weight for weight in model.parameters() if weight.is_floating_point())
+        return getattr(text_config(model), "hidden_size", 0) * self.held_weights.loaded_dtype(first_weight).itemsize
 
     @property
     def guards_saves(self) -> bool:

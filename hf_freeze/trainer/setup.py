@@ -23,10 +23,12 @@ from ..models.tree import frozen_names
 from ..planning import hardware
 from ..planning.live import LivePlanner
 from ..storage.choose_storage import LoadedWeights, plan_storage
+from ..storage.parking import bytes_to_park
 from ..storage.storage_plan import StoragePlan
 from ..storage.streamable import refuse_placed_model
 from ..text import some, spans
 from .managed import ManagedTrainer
+from .reference import notes_on_reference, share_with_reference
 from .settings import describe_run
 
 Choice = tuple[int, int]  # N and the spacing
@@ -99,6 +101,7 @@ class ModelSetup:
             # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
             self.storage = ranks.from_first_rank(lambda: self._plan_for_training(selection, options))
             trainer.held_weights.apply(trainer.model, self.storage, trainer.engine.shards_weights, trainer.args.device)
+            share_with_reference(trainer)
 
     def _decided_options(self, resumed: Choice | None) -> FreezeOptions:
         """The options with a number for each "auto": the checkpoint's, an earlier call's, or else the planner's."""
@@ -187,17 +190,27 @@ class ModelSetup:
             item_size = 4 if self.options.trainable_dtype else held.loaded_dtype(weight).itemsize
             return 3 * item_size  # a gradient and two moments
 
-        tell(describe(trainer.model, selection, state_bytes), *self.storage.notes)
+        tell(describe(trainer.model, selection, state_bytes), *self.storage.notes, *notes_on_reference(trainer))
         tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
         tell(*warn_if_still_frozen(trainer.model, selection), *no_layer_trains(trainer.model, selection))
 
-    def prepare_streaming(self) -> None:
+    def prepare_streaming(self, selection: Selection) -> None:
         """Ready the streamed weights, and say where they are. All ranks call it."""
         held = self.trainer.held_weights
         if held.is_streaming:
-            tell(held.prepare_streaming(), *self.storage.stream.notes)
+            tell(held.prepare_streaming(reserved=self._bytes_of_waiting_inputs(selection)), *self.storage.stream.notes)
         elif self.options.stream_weights:
             tell(Finding("stream", "note", "nothing is streamed: no layer is wholly frozen, or all fit on the GPU"))
+
+    def _bytes_of_waiting_inputs(self, selection: Selection) -> int:
+        """About what the layers' inputs will take on the host in a step's sweep."""
+        trainer, args = self.trainer, self.trainer.args
+        if args.gradient_accumulation_steps == 1 or not self.storage.stream.crossed:
+            return 0
+        samples = args.gradient_accumulation_steps * args.per_device_train_batch_size
+        tokens = samples * self.planner.usual_length()
+        hidden_bytes = tokens * trainer.hidden_bytes_per_token
+        return bytes_to_park(hidden_bytes, crossed_layers=selection.stack.depth - selection.first_crossed)
 
     def prune_optimizer(self) -> None:
         """Take the frozen weights out of an optimizer that exists already. DeepSpeed leaves them out by itself."""

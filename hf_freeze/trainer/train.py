@@ -1,4 +1,4 @@
-"""One call of train(), from top to bottom. Each step of Trainer's that it wraps is here, or in prefix_steps."""
+"""One call of train(), from top to bottom. Each step of Trainer's that it wraps is here, or in schedule_steps."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -15,9 +15,9 @@ from ..schedule.runner import labels_of
 from .advice import Advice
 from .internals import Step
 from .managed import ManagedTrainer
-from .prefix_steps import PrefixSteps
 from .resume import Resume, ResumeRequest
 from .saves import CheckpointSaves
+from .schedule_steps import ScheduleSteps
 from .setup import ModelSetup
 from .steps import FrozenSteps
 from .summary import RunSummary
@@ -37,7 +37,7 @@ class TrainCall(TrainerCallback):
         # These are made when Trainer enters its loop, and only if the run has asked for them.
         self.saves: CheckpointSaves | None = None
         self.steps: FrozenSteps | None = None
-        self.prefix: PrefixSteps | None = None
+        self.schedule: ScheduleSteps | None = None
         self.divergence = DivergenceWatch()
 
     def run(self, train: Callable[[ResumeRequest], T], resume_from: ResumeRequest) -> T:
@@ -106,11 +106,11 @@ class TrainCall(TrainerCallback):
         selection = trainer.history.selection
         if trainer.freezing and selection:
             self.setup.report(selection)
-            self.setup.prepare_streaming()
+            self.setup.prepare_streaming(selection)
             self.setup.prune_optimizer()
             self.setup.prepare_engine(selection)
             self.steps = FrozenSteps(trainer, selection, undo)
-            self.prefix = PrefixSteps(trainer, selection, trainer.freezing, undo)
+            self.schedule = ScheduleSteps(trainer, selection, trainer.freezing, undo)
         if trainer.guards_saves:
             self.setup.warn_of_losses()
             self.saves = CheckpointSaves(trainer, on_verified=self.summary.verified.append)
@@ -136,8 +136,8 @@ class TrainCall(TrainerCallback):
         if self.steps:
             self.steps.install_hooks()
             self.steps.start_audit(self.resume.thawed_earlier)
-        if self.prefix:
-            self.prefix.start(with_cache=True)
+        if self.schedule:
+            self.schedule.start(for_training=True)
         if self.saves:
             self.saves.take_starting_weights(self.resume.verified)
             self.resume.confirm()
@@ -147,7 +147,7 @@ class TrainCall(TrainerCallback):
     # Each step
 
     def training_step(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Count and check a micro-batch, and train on it. `PrefixSteps.training_step`, if in use, wraps this one."""
+        """Count and check a micro-batch, and train on it. `ScheduleSteps.training_step`, if in use, wraps this one."""
         labels = labels_of(inputs)  # before the loss takes them out
         self.summary.add_batch(inputs)
         if self.steps:
@@ -183,5 +183,5 @@ class TrainCall(TrainerCallback):
         self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
 
     def on_train_end(self, *_: object, **__: object) -> None:
-        if self.prefix:
-            self.prefix.finish()
+        if self.schedule:
+            self.schedule.finish()

@@ -34,8 +34,8 @@ TOLERATED = {
         "trainer.steps.GradientAudit._stopping_point",
     ],
     "The prefix cache, or running the prefix ahead,": [
-        "trainer.prefix_steps.CacheStore",
-        "trainer.prefix_steps.PrefixRunner",
+        "trainer.schedule_steps.CacheStore",
+        "trainer.schedule_steps.PrefixRunner",
     ],
     "Keeping a batch in the prefix cache": ["schedule.cache.PrefixCache.keep"],
     "The last check of the prefix cache": ["schedule.weight_watch.WeightWatch.have_changed"],

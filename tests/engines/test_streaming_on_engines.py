@@ -1,12 +1,14 @@
 """Streaming under DDP, and its refusal under the engines that place weights themselves."""
 
+import copy
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from helpers import tiny, two_ranks
-from helpers.streaming import passes, streamed
+from helpers.streaming import passes, passes_in_each_step, streamed
 from helpers.two_ranks import load_base
 from hf_freeze import FreezeError, FreezeTopN
 
@@ -70,3 +72,43 @@ def refusal(engine):
 def test_an_engine_that_places_weights_is_refused_with_its_own_offload(engine):
     tiny.saved_model()
     assert all("offload" in text and "DDP" in text for text in two_ranks.launch(refusal, engine))
+
+
+class OwnStepOnOneRank(tiny.Trainer):
+    def training_step(self, *args, **kwargs):
+        return super().training_step(*args, **kwargs)
+
+
+def swept_and_resident(way):
+    def load():
+        subject = load_base() if way == "spaced" else tiny.with_lora(load_base())
+        if way == "unused":
+            subject.unused = torch.nn.Parameter(torch.ones(3))
+        return subject
+
+    options = {"train_every": 2} if way == "spaced" else {}
+    settings = dict(gradient_accumulation_steps=4, max_steps=4, data=tiny.samples(28), optim="sgd", learning_rate=0.1)
+    settings |= dict(ddp_find_unused_parameters=way == "unused", **tiny.checkpointing("non-reentrant"))
+    if way == "one rank" and dist.get_rank():
+        settings["kind"] = OwnStepOnOneRank
+    if way == "sync each batch":
+        settings["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    counts, counting = passes_in_each_step()
+    results = []
+    for callbacks in ([streamed(0, **options), counting], [FreezeTopN(0, **options)]):
+        run = two_ranks.trainer("ddp", load, *callbacks, **copy.deepcopy(settings))
+        run.train()
+        two_ranks.assert_engine(run, "ddp")
+        results.append((tiny.weights(run.model), tiny.losses(run, "grad_norm")))
+    return *results, counts
+
+
+@pytest.mark.parametrize("way", ["lora", "spaced", "unused", "one rank", "sync each batch"])
+def test_two_ranks_average_their_gradients_after_the_sweep(way):
+    tiny.saved_model()
+    first, second = two_ranks.launch(swept_and_resident, way)
+    for ours, theirs, _ in (first, second):
+        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+    tiny.assert_same_weights(first[0][0], second[0][0])
+    assert max(first[2][1:]) <= (1.5 if way == "spaced" else 2)
+    assert (max(second[2][1:]) > 2) == (way == "one rank")

@@ -49,6 +49,13 @@ def assert_identical(run, reference):
     assert tiny.losses(run, "eval_loss") == tiny.losses(reference, "eval_loss")
 
 
+def assert_close(run, reference):
+    """Assert that the two runs had the same gradients, losses and final weights, but for the order of fp32 sums."""
+    assert run.gradients and all(run.gradients)
+    torch.testing.assert_close(run.gradients, reference.gradients, rtol=1e-5, atol=1e-6)
+    tiny.assert_same_run(run, reference, 1e-6)
+
+
 def streamer_of(subject):
     """The object that copies the model's layers to the device, or None. Only tests look behind HeldWeights."""
     held = HeldWeights.of(subject)
@@ -59,6 +66,17 @@ def passes(subject):
     """The bytes copied to the device so far, in units of one copy of every streamed layer."""
     streamer = streamer_of(subject)
     return streamer.bytes_copied / sum(layer.n_bytes for layer in streamer.layers.values())
+
+
+def passes_in_each_step():
+    """A list that is filled with each optimizer step's `passes`, and the callback that fills it."""
+    counts, totals = [], [0]
+
+    def note(model, **_):
+        totals.append(passes(model))
+        counts.append(round(totals[-1] - totals[-2], 2))
+
+    return counts, tiny.on("step_end", note)
 
 
 def slow_link(monkeypatch, pins=False, delay=0.004):

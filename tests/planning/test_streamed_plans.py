@@ -19,7 +19,21 @@ def test_a_72b_model_fits_24_gb_and_the_plan_gives_the_hosts_share():
     assert plan.host_bytes == plan.streamed_bytes == pytest.approx(79 * layer + 2 * 152064 * 8192, rel=0.01)
     assert plan.visit_tokens == 11_000
     from_files = plan_memory(name, n=-1, also=["lm_head"], host_memory="64GB", **SMALL_CARD)
-    assert from_files.fits and from_files.host_bytes < 2**30 and "from their files" in str(from_files.assumptions)
+    assert from_files.fits and "from their files" in str(from_files.assumptions)
+    assert from_files.host_bytes == pytest.approx(0.7 * 64 * 2**30, rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_plan_gives_the_accumulation_that_hides_the_copies_and_the_inputs_that_wait():
+    def plan(accumulated, host):
+        settings = dict(lora_rank=16, gradient_accumulation_steps=accumulated, host_memory=host)
+        return plan_memory(reported("llama-3-70b"), **settings, **SMALL_CARD)
+
+    one, many, tight = plan(1, "512GB"), plan(16, "512GB"), plan(16, "32GB")
+    assert "--gradient_accumulation_steps 6 hides" in str(one.assumptions)
+    inputs = 16 * 82 * 2048 * 8192 * 2
+    assert one.host_bytes == one.streamed_bytes and many.host_bytes == many.streamed_bytes + inputs
+    assert tight.fits and "8 micro-batch(es) share" in str(tight.assumptions)
 
 
 @pytest.mark.slow

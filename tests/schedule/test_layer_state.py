@@ -9,8 +9,8 @@ import torch
 from helpers import tiny
 from hf_freeze.config.options import FreezeOptions
 from hf_freeze.freezing.selection import select
+from hf_freeze.schedule.layer_chain import LayerChain
 from hf_freeze.schedule.layer_state import LayerState, LayerStates
-from hf_freeze.schedule.prefix import Prefix
 
 
 def changes(subject, chance):
@@ -40,7 +40,7 @@ def test_the_remembered_state_is_always_what_a_fresh_look_gives(seed, monkeypatc
     subject, chance = tiny.with_lora(tiny.model()), random.Random(seed)
     mlp = type(subject.base_model.model.model.layers[0].mlp)
     monkeypatch.setattr(mlp, "forward", mlp.forward)
-    prefix = Prefix(subject, select(subject, FreezeOptions(2)), ExitStack())
+    prefix = LayerChain(subject, select(subject, FreezeOptions(2)).stack, 2, ExitStack())
     states = LayerStates(prefix)
     for _ in range(60):
         chance.choice(changes(subject, chance))()

@@ -123,3 +123,16 @@ def test_auto_with_streaming_never_places_the_whole_model():
     reference, resident = measure(load, FreezeTopN(-2, lint=False))
     assert_identical(run, reference)
     assert usage.peak <= resident.peak - (DEPTH - 2 - 2) * LAYER
+
+
+@pytest.mark.parametrize("method", ["lora", "spaced"])
+def test_the_cards_peak_does_not_grow_with_accumulation(method, monkeypatch):
+    def peak(accumulated):
+        settings = dict(gradient_accumulation_steps=accumulated, max_steps=2, **tiny.checkpointing("default"))
+        build, spacing = (lambda: tiny.with_lora(load()), 1) if method == "lora" else (load, 4)
+        data = tiny.samples(2 * accumulated, length=32)
+        return measure(build, streamed(0, train_every=spacing), data=data, collator=None, **settings)[1].peak
+
+    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 1)
+    load = loader(**{**SIZES, "num_hidden_layers": 8})
+    assert peak(16) <= 1.02 * peak(2)

@@ -1,6 +1,7 @@
 """All else goes on working on a streamed model, and its frozen weights never leave the host but for a visit."""
 
 import copy
+import random
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from helpers.batches import padding, ragged
 from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN
 from hf_freeze.storage import host_memory
+from hf_freeze.storage.pinning import is_pinned, spread_over
+from hf_freeze.storage.sources import SourceFile
 
 SAVING = dict(save_strategy="steps", save_steps=5)
 
@@ -150,15 +153,42 @@ def test_a_device_map_and_compilation_are_refused_with_the_alternative():
         tiny.trainer(tiny.model(), streamed(2), torch_compile=True)
 
 
-def test_weights_are_pinned_at_their_size_and_only_where_there_is_room(monkeypatch, capsys):
-    load = loader()
+def test_what_fits_is_pinned_and_only_the_rest_is_read_from_disk_evenly_through_the_depth(monkeypatch, capsys):
+    def counting(file, buffer, offset):
+        read.append(len(buffer))
+        read_into(file, buffer, offset)
+
+    def bytes_read_in_a_step(share):
+        monkeypatch.setattr(host_memory, "room", lambda: (share * 12 * layer + 1) / host_memory.PINNABLE_SHARE)
+        counting_last_step = tiny.on("step_end", lambda **_: read.clear(), 1)
+        run = train(tiny.with_lora(load()), streamed(0), counting_last_step, **settings)
+        assert_identical(run, reference)
+        return sum(read), streamer_of(run.model).layers.values()
+
+    load, read, read_into = loader(num_hidden_layers=12), [], SourceFile.read_into
+    layer = sum(weight.nbytes for weight in load().model.layers[0].parameters())
+    settings = dict(max_steps=2, **tiny.checkpointing("default"))
+    reference = train(tiny.with_lora(load()), FreezeTopN(0, lint=False), **settings)
     slow_link(monkeypatch, pins=True, delay=0)
-    for layer in streamer_of(train(load(), streamed()).model).layers.values():
-        assert len(layer.pinned) <= sum(weight.nbytes + 512 for weight in layer.weights)
-        assert all(0 <= weight.data_ptr() - layer.pinned.data_ptr() < len(layer.pinned) for weight in layer.weights)
-    monkeypatch.setattr(host_memory, "room", lambda: 100_000)
-    assert all(layer.pinned is None for layer in streamer_of(train(load(), streamed()).model).layers.values())
-    assert "room to pin only" in capsys.readouterr().err
+    monkeypatch.setattr(SourceFile, "read_into", counting)
+
+    assert bytes_read_in_a_step(0)[0] == 2 * 12 * layer and bytes_read_in_a_step(1)[0] == 0
+    with_half, layers = bytes_read_in_a_step(0.5)
+    assert 12 * layer <= with_half <= 1.1 * 12 * layer and "pinned and the rest read from" in capsys.readouterr().err
+    for part in layers:
+        assert 0.3 * layer < sum(weight.nbytes for weight in part.weights if is_pinned(weight)) < 0.7 * layer
+
+
+def test_any_weights_are_spread_over_within_the_room():
+    draw = random.Random(0)
+    for _ in range(200):
+        sizes = [draw.choice([1, 30, 100]) for _ in range(draw.randint(1, 60))]
+        room = draw.uniform(0, 1.2) * sum(sizes)
+        chosen = spread_over(sizes, room)
+        assert min(room, sum(sizes)) - 100 <= sum(sizes[index] for index in chosen) <= room
+        for end in range(len(sizes)):
+            due = min(1, room / sum(sizes)) * sum(sizes[:end])
+            assert abs(sum(sizes[index] for index in chosen if index < end) - due) <= 100
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 import hf_freeze
 from helpers import tiny
 from helpers.models import from_bf16, narrow_share
+from helpers.streaming import passes_in_each_step, streamed
 from hf_freeze import FreezeTopN
 
 
@@ -97,3 +98,24 @@ def test_sft_batches_without_padding_hit_the_cache(way, capsys):
 
     tiny.assert_same_run(run_with(cache_dir="cache"), run_with(), 1e-5)
     assert int(capsys.readouterr().err.partition("was skipped in ")[2].split()[0]) >= 5
+
+
+@pytest.mark.parametrize("way", [{}, {"packing": True, "max_length": 40}, {"router_aux_loss_coef": 1.0}])
+def test_sft_with_its_fused_loss_and_streamed_lora_copies_each_layer_twice_a_step(way):
+    from trl import SFTConfig, SFTTrainer
+
+    folder = tiny.saved_model(kind="mixtral" if "router_aux_loss_coef" in way else "llama")
+
+    def run_with(*callbacks):
+        settings = dict(bf16=False, optim="sgd", gradient_accumulation_steps=4, per_device_train_batch_size=1)
+        arguments = tiny.arguments(kind=SFTConfig, **settings, **way, **tiny.checkpointing("non-reentrant"))
+        subject = tiny.with_lora(tiny.with_one_kernel(AutoModelForCausalLM.from_pretrained(folder)))
+        run = SFTTrainer(subject, arguments, train_dataset=texts(), callbacks=list(callbacks))
+        run.train()
+        return run
+
+    counts, counting = passes_in_each_step()
+    run, twin = run_with(streamed(0), counting), run_with()
+    tiny.assert_same_run(run, twin, 1e-6)
+    assert counts[1:] == [2, 2] and tiny.losses(run, "aux_loss") == tiny.losses(twin, "aux_loss")
+    assert bool(tiny.losses(run, "aux_loss")) == ("router_aux_loss_coef" in way)

@@ -1,8 +1,8 @@
-"""The frozen layers as one function of the tokens: which modules they are, and how to skip or postpone them."""
+"""A model's first layers as one function of the tokens: which modules they are, and how to skip or postpone them."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..freezing.selection import Selection
+from ..freezing.stack import Stack
 from ..models.patching import replaced
 from ..models.torch_internals import around_call, write_count
-from ..models.tree import ancestor_paths, hidden_state, is_kv_cache, is_within, modules_by_path, tensors_in, text_config
-from ..text import some
+from ..models.tree import ancestor_paths, hidden_state, is_kv_cache, is_within, modules_by_path, tensors_in, trains
 
 
 class UnsafeCall(Exception):
@@ -55,16 +54,16 @@ class LayerCall(NamedTuple):
         return self
 
 
-_HIDDEN = object()
+HIDDEN = object()  # stands for the hidden state among the arguments of a postponed call
 Interceptor = Callable[[int, LayerCall], Any]  # answers a call of the layer with this index, in the layer's place
 
 
 @dataclass
 class PostponedBatch:
-    """One batch's calls of the prefix's layers, to be made later. Each has its own: masks differ by kind of layer."""
+    """One batch's calls of a chain's layers, to be made later. Each has its own: masks differ by kind of layer."""
 
     hidden: torch.Tensor  # the input of the layer that is next
-    calls: list[LayerCall]  # each with _HIDDEN in place of its hidden state
+    calls: list[LayerCall]  # each with HIDDEN in place of its hidden state
 
     @property
     def tokens(self) -> int:
@@ -80,57 +79,55 @@ class PostponedBatch:
         return sum(tensor.nbytes for tensor in {self.hidden, *tensors_in(list(arguments.values()))})
 
     def run_layer(self, index: int) -> None:
-        output = hidden_state(self.calls[index].replacing(_HIDDEN, self.hidden).run())
+        output = hidden_state(self.calls[index].replacing(HIDDEN, self.hidden).run())
         assert output is not None
         self.hidden = output
 
 
-class _ReachedLastLayer(Exception):
-    """Ends a call of the decoder that was made only to see what the prefix's layers are given."""
+class _StopDecoder(Exception):
+    """Ends a call of the decoder that was made only to see what the layers are given."""
 
 
-def why_impure(model: nn.Module, selection: Selection) -> str | None:
-    """Why this model's prefix is no function of one sample's tokens alone, or None if its structure allows that."""
-    config = text_config(modules_by_path(model)[selection.stack.model_path])
-    rope = str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None))
-    if not selection.n:
-        return "the first layer trains" if selection.freezes_input else "no layer is frozen"
-    if selection.trainable_upstream:
-        return f"{some(selection.trainable_upstream, 1)} trains upstream of the boundary"
-    if len(selection.stack.layers[0]) > 1:
-        return "a layer of this model is several modules"
-    if getattr(config, "num_kv_shared_layers", 0):
-        return "later layers reuse the keys and values of earlier ones"
-    if "dynamic" in rope or "longrope" in rope or getattr(config, "use_dynamic_ntk", False):
-        return "the rotary embedding depends on the longest sample in the batch"
-    return None
+class LayerChain:
+    """A model's first `count` layers, and what feeds them. Until `undo` closes, each layer's calls can be intercepted.
 
+    The prefix is one such chain. A sweep takes the chain of all the layers.
+    """
 
-class Prefix:
-    """A model's prefix. Until `undo` closes, each call of one of its layers can be intercepted."""
-
-    def __init__(self, model: nn.Module, selection: Selection, undo: ExitStack) -> None:
-        modules, stack = modules_by_path(model), selection.stack
-        self.layers = list(modules[stack.path].children())[: selection.n]
+    def __init__(self, model: nn.Module, stack: Stack, count: int, undo: ExitStack) -> None:
+        modules = modules_by_path(model)
+        self.layers = list(modules[stack.path].children())[:count]
         self.parent = modules[ancestor_paths(stack.path)[-1]]  # of the list of layers
         self.decoder = _innermost_taking_tokens([modules[path] for path in ancestor_paths(stack.path)])
-        self.input_names = list(inspect.signature(self.decoder.forward).parameters)
-        self._roots = _root_modules(modules, selection)
+        self._input_names = list(inspect.signature(self.decoder.forward).parameters)
+        self._roots = _root_modules(modules, stack, count)
+        inside_layers = [module for layer in self.layers for module in layer.modules()]
+        self._checkpointing = [module for module in inside_layers if hasattr(module, "gradient_checkpointing")]
         # For each layer in training and in evaluation, the length of the tuple that it returns, or None for a tensor.
         self._output_lengths: dict[tuple[bool, int], int | None] = {}
         self._interceptor: Interceptor | None = None
         for index, layer in enumerate(self.layers):
             undo.enter_context(around_call(layer, partial(self._call_layer, index)))
 
+    def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a call of the decoder, all by name."""
+        return dict(zip(self._input_names, args, strict=False)) | kwargs
+
     def modules(self) -> list[nn.Module]:
-        """Every module that takes part in computing the prefix."""
+        """Every module that takes part in computing the chain."""
         return [module for root in self._roots for module in root.modules()]
+
+    def first_crossed(self) -> int:
+        """The lowest layer that backward passes through at present, or the number of layers if there is none."""
+        if any(trains(root) for root in self._roots if root not in self.layers):
+            return 0
+        return next((index for index, layer in enumerate(self.layers) if trains(layer)), len(self.layers))
 
     def weights(self) -> list[nn.Parameter]:
         return [weight for root in self._roots for weight in root.parameters()]
 
     def tensors(self) -> list[torch.Tensor]:
-        """Every weight and buffer that takes part in computing the prefix."""
+        """Every weight and buffer that takes part in computing the chain."""
         tensors = []
         for root in self._roots:
             tensors += [*root.parameters(), *root.buffers()]
@@ -140,8 +137,16 @@ class Prefix:
         """A context in which the interceptor answers each call of a layer."""
         return replaced(self, "_interceptor", interceptor)
 
+    @contextmanager
+    def without_checkpointing(self) -> Iterator[None]:
+        """A context in which no layer checkpoints itself."""
+        with ExitStack() as undo:
+            for module in self._checkpointing:
+                undo.enter_context(replaced(module, "gradient_checkpointing", False))
+            yield
+
     def _call_layer(self, index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Wraps every call of a prefix layer: give it to the interceptor if one is set, or else run the layer."""
+        """Wraps every call of a layer: give it to the interceptor if one is set, or else run the layer."""
         if self._interceptor is None:
             return call(*args, **kwargs)
         return self._interceptor(index, LayerCall(call, args, kwargs))
@@ -158,40 +163,61 @@ class Prefix:
             return hidden
         return (hidden, *[None] * (length - 1))
 
-    def skipped(self, output: torch.Tensor) -> AbstractContextManager[None]:
-        """A context in which the layers compute nothing, and the last one returns `output`."""
+    def skipped(self, output: torch.Tensor, then: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+        """A context in which the layers compute nothing. The last one returns `output`, and calls `then`."""
 
         def skip(index: int, call: LayerCall) -> object:
             hidden = call.hidden
             if index == len(self.layers) - 1:
                 hidden = output.to(hidden.device, non_blocking=True, copy=True)  # a later layer may write to it
+                if then:
+                    then()
             return self._as_output(index, hidden)
 
         return self.intercepted(skip)
 
-    def postpone(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> PostponedBatch:
-        """Run the decoder's `forward` as far as the prefix's end, with layers that only note how they are called."""
+    def postpone(self, forward: Callable[..., Any], inputs: dict[str, Any], start: int = 0) -> PostponedBatch:
+        """Run the decoder's `forward` with layers that only note how they are called.
+
+        The layers before `start` run as usual, and the batch has no calls for them.
+        """
         batch: PostponedBatch | None = None
         writes_at_start = 0
 
         def note(index: int, call: LayerCall) -> object:
             nonlocal batch, writes_at_start
+            if index < start:
+                return call.run()
             hidden = call.hidden
             if batch is None:
                 batch, writes_at_start = PostponedBatch(hidden, calls=[]), write_count(hidden)
             is_handed_straight_on = hidden is batch.hidden and write_count(hidden) == writes_at_start
-            if index != len(batch.calls) or not is_handed_straight_on:
+            if index != start + len(batch.calls) or not is_handed_straight_on:
                 raise UnsafeCall("the model computes something between its layers")
             # A key-value cache would grow by every layer of every postponed batch.
-            batch.calls.append(call.without_kv_cache().replacing(hidden, _HIDDEN))
-            if index == len(self.layers) - 1:
-                raise _ReachedLastLayer
+            batch.calls.append(call.without_kv_cache().replacing(hidden, HIDDEN))
+            # Whoever runs the layers before `start` needs the call to return.
+            if index == len(self.layers) - 1 and not start:
+                raise _StopDecoder
             return self._as_output(index, hidden)
 
-        with self.intercepted(note), suppress(_ReachedLastLayer):
+        with self.intercepted(note), suppress(_StopDecoder):
             forward(**inputs)
-        assert batch is not None
+        if batch is None or start + len(batch.calls) != len(self.layers):
+            raise UnsafeCall("the model leaves out some of its layers")
         return batch
+
+    def first_input(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> torch.Tensor:
+        """Run the decoder's `forward` as far as the first layer, and return the hidden state that this is given."""
+        given = []
+
+        def stop(_index: int, call: LayerCall) -> None:
+            given.append(call.hidden)
+            raise _StopDecoder
+
+        with self.intercepted(stop), suppress(_StopDecoder):
+            forward(**inputs)
+        return given[0]
 
 
 def _innermost_taking_tokens(ancestors: list[nn.Module]) -> nn.Module:
@@ -202,11 +228,10 @@ def _innermost_taking_tokens(ancestors: list[nn.Module]) -> nn.Module:
     return ancestors[-1]
 
 
-def _root_modules(modules: dict[str, nn.Module], selection: Selection) -> list[nn.Module]:
-    """The modules in which the prefix is computed: what feeds the layers, the layers, and their helpers."""
-    stack = selection.stack
+def _root_modules(modules: dict[str, nn.Module], stack: Stack, count: int) -> list[nn.Module]:
+    """The modules in which a chain is computed: what feeds the layers, the layers, and their helpers."""
     paths = list(stack.feeders)
-    for of_layer in stack.layers[: selection.n]:
+    for of_layer in stack.layers[:count]:
         paths += of_layer
     roots = [modules[path] for path in paths if path in modules]
 

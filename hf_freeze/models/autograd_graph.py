@@ -1,0 +1,32 @@
+"""Walking the graph that a backward pass would take."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.autograd.graph import Node
+
+
+def graph_behind(outputs: Sequence[torch.Tensor], stopping_at: Sequence[torch.Tensor] = ()) -> list[Node]:
+    """The nodes that backward from these outputs would run, if it went no further at the tensors in `stopping_at`."""
+    stops = {tensor.grad_fn for tensor in stopping_at}
+    pending = [tensor.grad_fn for tensor in outputs]
+    nodes: dict[Node, None] = {}  # a dict keeps their order
+    while pending:
+        node = pending.pop()
+        if node is None or node in nodes or node in stops:
+            continue
+        nodes[node] = None
+        pending += [following for following, _ in node.next_functions]
+    return list(nodes)
+
+
+def is_leaf_node(node: Node) -> bool:
+    """Whether it is the node that accumulates a leaf's gradient."""
+    return hasattr(node, "variable")
+
+
+def leaves_behind(output: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a backward pass from `output` would give a gradient."""
+    if output.grad_fn is None:
+        return [output] if output.requires_grad else []
+    return [node.variable for node in graph_behind([output]) if is_leaf_node(node)]

@@ -1,0 +1,137 @@
+"""A reference model whose weights are the very tensors of the model that trains, where those are frozen and equal."""
+
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from ..findings import Finding, tell
+from ..freezing.stack import find_stack
+from ..models.adapters import base_model_name
+from ..models.torch_internals import Hook, own_parameters, write_count
+from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
+from ..text import some
+from .held_weights import HeldWeights
+from .sources import evicting_pages_after, find_sources, source_of
+from .storage_plan import StoragePlan, StreamPlan
+from .streamable import Streamable
+
+_CHUNK_ELEMENTS = 2**22
+_SAMPLED_ELEMENTS = 16
+
+
+class SharedWeights:
+    """The weights that a reference model has from the policy. Its hook stays on the reference model for good."""
+
+    def __init__(self, policy: nn.Module, reference: nn.Module, layers_path: str | None) -> None:
+        self.reference = reference
+        self._policy = policy
+        self._stack = find_stack(reference, layers_path)
+        self._samples: dict[torch.Tensor, torch.Tensor] = {}  # a few values of each shared weight
+        self._writes = 0  # to all of them, when the samples were last compared
+        self._meant_to_train: set[torch.Tensor] = set()  # shared though they need a gradient, as "auto" has no N yet
+        modules = modules_by_path(reference)
+        self._hooks = []
+        for module in (modules[path] for path in ancestor_paths(self._stack.path)):
+            self._hooks.append(Hook(module, module.register_forward_pre_hook(self._before_call)))
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._samples)
+
+    def share(self, frozen: Collection[str]) -> None:
+        """Share those of the policy's weights with these names that the reference model has too, and no others."""
+        weights = parameters_by_name(self._policy)
+        wanted = {weights[name] for name in frozen}
+        self._give_copies([weight for weight in self._samples if weight not in wanted])
+
+        held, counterparts = HeldWeights.of(self._policy), _by_aliases(self.reference)
+        find_sources([*wanted, *counterparts.values()])
+        replacements = {}
+        for aliases, weight in _by_aliases(self._policy).items():
+            own = counterparts.get(aliases)
+            if weight in wanted and own is not None and own is not weight and _is_equal(own, weight, held):
+                replacements[own] = weight
+                self._samples[weight] = _a_few_values(weight)
+        self._replace(replacements)
+        self._meant_to_train = {weight for weight in self._samples if weight.requires_grad}
+        self._follow_policy()
+
+    def _follow_policy(self) -> None:
+        """Make the reference model compute with the shared weights as the policy holds them: narrowed, or streamed."""
+        held = HeldWeights.of(self._policy)
+        shared = {name: w for name, w in parameters_by_name(self.reference).items() if w in self._samples}
+        streamed = set(held.streamed_weights)
+        streamed_names = [name for name, weight in shared.items() if weight in streamed]
+        stream = StreamPlan()
+        if streamed_names:
+            stream = Streamable(self.reference, self._stack).plan(streamed_names, first_crossed=self._stack.depth)
+        narrowed = {name: weight.dtype for name, weight in shared.items() if weight.dtype != held.loaded_dtype(weight)}
+        HeldWeights.of(self.reference).apply_to_borrowed(self.reference, StoragePlan(narrowed, stream=stream), held)
+
+    def _before_call(self, *_: object) -> None:
+        """A forward pre-hook: stop sharing weights that have been thawed, and warn if one has been written to."""
+        thawed = [weight for weight in self._samples if weight.requires_grad and weight not in self._meant_to_train]
+        if thawed:
+            self._give_copies(thawed)
+            self._follow_policy()
+        writes = sum(map(write_count, self._samples))
+        if writes != self._writes:
+            self._writes = writes
+            self._warn_of_changes()
+
+    def _warn_of_changes(self) -> None:
+        changed = []
+        for name, weight in parameters_by_name(self.reference).items():
+            if weight in self._samples and not torch.equal(self._samples[weight], _a_few_values(weight)):
+                changed.append(name)
+                self._samples[weight] = _a_few_values(weight)
+        if changed:
+            message = (
+                f"{len(changed)} frozen weights ({some(changed)}) have been changed, and with them the reference "
+                "model's, which are the same tensors."
+            )
+            tell(Finding("reference-changed", "warning", message, "Change the model before you make the Trainer."))
+
+    def _give_copies(self, weights: list[torch.Tensor]) -> None:
+        """Give the reference model copies of its own, on the device and in the dtype that they were loaded in."""
+        held, replacements = HeldWeights.of(self._policy), {}
+        for weight in weights:
+            device = held.device if held.is_streaming else weight.device
+            copy = weight.detach().to(device, held.loaded_dtype(weight), copy=True)
+            replacements[weight] = nn.Parameter(copy, requires_grad=False)
+            del self._samples[weight]
+        self._replace(replacements)
+
+    def _replace(self, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
+        """Put each new weight wherever the reference model holds the old one."""
+        for table in map(own_parameters, self.reference.modules()):
+            table.update({name: replacements[weight] for name, weight in table.items() if weight in replacements})
+
+
+def _by_aliases(model: nn.Module) -> dict[frozenset[str], nn.Parameter]:
+    """Each weight by all of its names, without PEFT's additions. So a tied weight matches only one tied alike."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, weight in parameters_by_name(model, aliases=True).items():
+        names.setdefault(weight, []).append(base_model_name(name))
+    return {frozenset(aliases): weight for weight, aliases in names.items()}
+
+
+def _is_equal(own: torch.Tensor, weight: torch.Tensor, held: HeldWeights) -> bool:
+    """Whether the reference model's own weight is the policy's as that was loaded."""
+    are_plain = type(own) is nn.Parameter and type(weight) is nn.Parameter and not (own.is_meta or weight.is_meta)
+    if not are_plain or own.shape != weight.shape or own.dtype != held.loaded_dtype(weight):
+        return False
+    own_source, source = source_of(own), source_of(weight)
+    is_same_range = own_source and source and (own_source.file, own_source.offset) == (source.file, source.offset)
+    if is_same_range and own_source and source and own_source.is_unedited() and source.is_unedited():
+        return True  # with no need to read either
+    with evicting_pages_after(own, weight):
+        chunks = zip(*(tensor.detach().flatten().split(_CHUNK_ELEMENTS) for tensor in (own, weight)), strict=True)
+        return all(torch.equal(ours, theirs.to(ours)) for ours, theirs in chunks)
+
+
+def _a_few_values(weight: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced elements, in a form that a move or a lossless cast leaves the same."""
+    flat = weight.detach().flatten()
+    return flat[:: len(flat) // _SAMPLED_ELEMENTS + 1].to("cpu", torch.float64, copy=True)

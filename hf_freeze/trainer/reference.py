@@ -1,0 +1,45 @@
+"""A preference trainer's reference model, which need not have its own copy of the frozen weights."""
+
+from ..findings import Finding
+from ..models.tree import parameters_by_name, pretrained_models
+from ..storage.shared_weights import SharedWeights
+from ..text import size
+from .managed import ManagedTrainer
+
+
+def share_with_reference(trainer: ManagedTrainer) -> None:
+    """Let the reference model use the frozen weights as they are held now. Call it whenever that has changed."""
+    reference, history, options = trainer.reference_model, trainer.history, trainer.freezing
+    if reference is None or options is None or _obstacle(trainer):
+        return
+    if history.shared_with_reference is None or history.shared_with_reference.reference is not reference:
+        history.shared_with_reference = SharedWeights(trainer.model, reference, options.layers_path)
+    # Until "auto" has chosen N, any weight may turn out to be frozen.
+    frozen = history.selection.frozen if history.selection else parameters_by_name(trainer.model)
+    history.shared_with_reference.share(frozen)
+
+
+def notes_on_reference(trainer: ManagedTrainer) -> list[Finding]:
+    """A note of what the reference model shares, or of why it shares nothing."""
+    if trainer.reference_model is None:
+        return []
+    shared = trainer.history.shared_with_reference
+    if shared and shared.n_bytes:
+        message = f"the reference model shares {size(shared.n_bytes)} of frozen weights with the model that trains"
+    else:
+        reason = _obstacle(trainer) or "none of them equals a frozen weight of the model that trains"
+        message = f"the reference model keeps its own weights, as {reason}"
+    return [Finding("reference", "note", message)]
+
+
+def _obstacle(trainer: ManagedTrainer) -> str | None:
+    """Why the two models may not have the same tensors, or None."""
+    if trainer.engine.shards_weights or trainer.engine.casts_weights:
+        return f"{trainer.engine.name} holds each model by itself"
+    if getattr(trainer.args, "sync_ref_model", False):
+        return "sync_ref_model writes to them"
+    if trainer.spans_devices:
+        return "one process drives several devices"
+    if type(trainer.reference_model) not in map(type, pretrained_models(trainer.model).values()):
+        return "it is another kind of model"
+    return None
