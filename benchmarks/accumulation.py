@@ -34,7 +34,8 @@ from hf_freeze.storage.sources import SourceFile
 from hf_freeze.trainer.schedule_steps import ScheduleSteps
 from streaming import now, write_model, zero_arguments
 
-GPU = torch.cuda.is_available()
+HAS_CARD = torch.cuda.is_available()
+GPU = HAS_CARD and not card.is_installed()
 RESIDENT, SWEPT, BY_BATCH = "in memory", "streamed", "streamed, a micro-batch at a time"
 HOOKS, ZERO = "accelerate's offload", "ZeRO-3's offload"
 KEEPING_NO_LAYER = "256MB"  # less than the planner sets aside for CUDA itself
@@ -134,7 +135,7 @@ def train(
 ):
     """Train LoRA on every layer, and return the means of the steps after the first."""
     settings = dict(gradient_accumulation_steps=accumulated, per_device_train_batch_size=1, num_train_epochs=1)
-    settings |= dict(use_cpu=not GPU, bf16=GPU, gradient_checkpointing=True, save_strategy="no", report_to=[])
+    settings |= dict(use_cpu=not HAS_CARD, bf16=GPU, gradient_checkpointing=True, save_strategy="no", report_to=[])
     arguments = transformers.TrainingArguments(
         f"{folder}/out", **settings, **zero_arguments() if variant == ZERO else {}
     )
@@ -157,12 +158,14 @@ def train(
 
     meter = Meter()
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(2000, (steps * accumulated, seq_len))]
-    freezing = FreezeTopN(0, stream_weights=streams, gpu_memory=gpu_memory if GPU else None, lint=False, verify=False)
+    freezing = FreezeTopN(
+        0, stream_weights=streams, gpu_memory=gpu_memory if HAS_CARD else None, lint=False, verify=False
+    )
     transformers.Trainer(model, arguments, train_dataset=data, callbacks=[freezing, meter]).train()
     seconds, copied, read = (
         (end - start) / (steps - 1) for start, end in zip(meter.marks[0], meter.marks[-1], strict=True)
     )
-    peak = torch.cuda.max_memory_allocated() if GPU else 0
+    peak = torch.cuda.max_memory_allocated() if HAS_CARD else 0
     return dict(seconds=seconds, copies=copied / all_layers, first=meter.marks[0][1] / all_layers, read=read, peak=peak)
 
 
@@ -186,7 +189,7 @@ def weights_held_by_dpo(folder, streams):
 
     pairs = datasets.Dataset.from_list([{"prompt": "say", "chosen": " yes", "rejected": " no"}] * 2)
     settings = dict(
-        max_steps=1, save_strategy="no", report_to=[], model_init_kwargs={"device_map": None, "dtype": "auto"}
+        max_steps=1, bf16=GPU, save_strategy="no", report_to=[], model_init_kwargs={"device_map": None, "dtype": "auto"}
     )
     arguments, freezing = (
         trl.DPOConfig(f"{folder}/out", **settings),
@@ -214,13 +217,8 @@ def in_a_process(function, on_card=True, **job):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def write_small_model(folder, depth):
-    """On a card, real or simulated, it is in bf16."""
-    in_a_process(write_model, folder=folder, shape="small", depth=depth)
-
-
 def copies_and_peak(folder, _options):
-    write_small_model(folder, depth=12)
+    write_model(folder, "small")
     print("| Micro-batches | Copies of the streamed weights in a step | In the first step | Card's peak (MiB) |")
     print("|---|---|---|---|")
     for accumulated in (1, 8, 32):
@@ -229,16 +227,14 @@ def copies_and_peak(folder, _options):
 
 
 def disk(folder, _options):
-    write_small_model(folder, depth=12)
+    write_model(folder, "small")
     job = dict(folder=folder, variant=SWEPT, accumulated=1, seq_len=16, steps=2)
     none, half = (in_a_process(train, pinned_share=share, **job)["read"] for share in (0, 0.5))
-    print(
-        f"Read from disk in a step: {none / 2**20:.0f} MiB with no room to pin, and {half / none:.1%} of that with half."
-    )
+    print(f"A step reads {none / 2**20:.0f} MiB with no room to pin, and {half / none:.1%} of that with half.")
 
 
 def dpo(folder, _options):
-    write_small_model(folder, depth=12)
+    write_model(folder, "small")
     resident, streamed = (in_a_process(weights_held_by_dpo, folder=folder, streams=way) for way in (False, True))
     print(f"DPO with three quarters frozen holds {resident:.2f} models' weights, or {streamed:.2f} when streamed.")
 
@@ -267,7 +263,7 @@ def seventy_b(folder, options):
 
     def run(variant, depth):
         with tempfile.TemporaryDirectory(dir=folder) as model:
-            in_a_process(write_model, folder=model, shape=options.shape, depth=depth)
+            write_model(model, options.shape, depth)
             job = dict(accumulated=16, seq_len=options.seq_len, steps=3, gpu_memory=options.gpu_memory)
             return in_a_process(train, folder=model, variant=variant, **job)
 
@@ -275,8 +271,8 @@ def seventy_b(folder, options):
     resident_layer = (four - two) / 2
     streamed_layer = (streamed["seconds"] - (two - 2 * resident_layer)) / options.layers
     print(
-        f"{options.shape}, {options.layers} layers: a streamed layer takes {streamed_layer / resident_layer:.2f} times a "
-        f"resident one's time, in {streamed['peak'] / 2**30:.1f} GiB."
+        f"{options.shape}, {options.layers} layers: a streamed layer takes {streamed_layer / resident_layer:.2f} "
+        f"times a resident one's time, in {streamed['peak'] / 2**30:.1f} GiB."
     )
 
 

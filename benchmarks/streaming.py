@@ -54,6 +54,7 @@ def write_model(folder, shape, depth=None):
     dtype = torch.bfloat16 if GPU else torch.float32
     config = transformers.LlamaConfig(**dict(zip(SHAPE_KEYS, SHAPES[shape], strict=True)), use_cache=False, dtype=dtype)
     config.num_hidden_layers = depth or config.num_hidden_layers
+    config.architectures = ["LlamaForCausalLM"]
     with torch.device("meta"):
         state = transformers.LlamaForCausalLM(config).state_dict()
     noise = (torch.randn(max(weight.numel() for weight in state.values())) * 0.02).to(dtype)

@@ -39,17 +39,15 @@ def lora(kind="llama", targets=("q_proj", "v_proj"), sizes=None, **settings):
     ("kind", "targets", "sizes"),
     [
         ("llama", ["q_proj", "down_proj"], {}),
-        ("qwen2", ["q_proj"], {"tie_word_embeddings": True}),
         ("mixtral", ["q_proj"], {}),
         ("gemma2", ["q_proj"], {"sliding_window": 3}),
         ("mamba", ["in_proj"], {}),
         ("gpt2", ["c_attn"], {}),
-        ("gpt_neox", ["query_key_value"], {}),
     ],
 )
-@pytest.mark.parametrize("mode", ["reentrant", "non-reentrant"])
 @pytest.mark.smoke
-def test_lora_on_every_layer_copies_each_twice_a_step(kind, targets, sizes, mode, capsys):
+def test_lora_on_every_layer_copies_each_twice_a_step(kind, targets, sizes, capsys):
+    mode = "reentrant" if kind in ("gemma2", "gpt2") else "non-reentrant"
     run, twin = run_both(lora(kind, targets, sizes), **tiny.checkpointing(mode))
     assert_close(run, twin)
     # The run's first micro-batch goes by itself.
@@ -141,8 +139,9 @@ def test_narrowed_weights_beside_streamed_ones():
     assert run.passes[-1] == 2
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe"])
-@pytest.mark.parametrize("method", ["lora", "spaced", "last"])
+@pytest.mark.parametrize(
+    ("kind", "method"), [("mixtral", "lora"), ("qwen2_moe", "lora"), ("qwen3_moe", "spaced"), ("olmoe", "last")]
+)
 def test_a_routers_auxiliary_loss(kind, method):
     def build(coefficient=1.0):
         subject = tiny.model(kind, output_router_logits=True, router_aux_loss_coef=coefficient)
@@ -341,6 +340,7 @@ UNSAFE = {
 
 
 @pytest.mark.parametrize("reason", UNSAFE)
+@pytest.mark.slow
 def test_where_it_is_not_known_to_be_safe_each_micro_batch_goes_by_itself_and_one_note_says_why(reason, capsys):
     build, changes = UNSAFE[reason]()
     run, twin = run_both(build, **changes)

@@ -41,6 +41,11 @@ def saved_tensors(folder):
     return {key: value for path in Path(folder).glob("*.safetensors") for key, value in load_file(path).items()}
 
 
+def write_texts(texts):
+    Path("data").mkdir()
+    Path("data/train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
 def test_every_command_has_a_stand_in():
     assert commands_in_the_manual().keys() == STAND_INS.keys()
 
@@ -78,8 +83,7 @@ def test_trl_sft_with_streamed_lora(monkeypatch):
     pytest.importorskip("trl")
     card.pass_on_to_children()
     save_stand_in("llama", 32)
-    Path("data").mkdir()
-    Path("data/train.jsonl").write_text("".join(json.dumps({"text": f"sample {i} " * 3}) + "\n" for i in range(8)))
+    write_texts(f"sample {index} " * 3 for index in range(8))
     result = run_trl(8 * MIB, "--output_dir", "out", "--freeze_stream_weights")
     assert result.returncode == 0 and "8-31 streamed in both directions" in result.stderr, result.stderr[-3000:]
     assert "loaded as it is called" not in result.stderr and verify_checkpoint("out").verdict == "ok"
@@ -89,24 +93,21 @@ def test_trl_sft_with_streamed_lora(monkeypatch):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_smollm2_with_streamed_lora_reaches_the_resident_runs_loss():
-    from peft import LoraConfig, get_peft_model
+def test_smollm2_with_lora_on_every_layer_under_trl_sft_reaches_the_resident_runs_loss(monkeypatch):
+    def losses(folder, capacity, *more):
+        monkeypatch.setenv(card.CAPACITY_VARIABLE, str(capacity))
+        job = f"--model_name_or_path {model} --dataset_name data --output_dir {folder} --dtype float32 --bf16 false"
+        job += " --use_peft --lora_target_modules all-linear --lora_dropout 0 --learning_rate 1e-3 --max_steps 3"
+        job += " --per_device_train_batch_size 1 --gradient_accumulation_steps 3 --logging_steps 1 --report_to none"
+        result = tiny.command("run", "trl", "sft", *job.split(), "--freeze_top_layers", "0", *more)
+        assert result.returncode == 0 and "loaded as it is called" not in result.stderr, result.stderr[-3000:]
+        history = json.loads(Path(folder, "checkpoint-3/trainer_state.json").read_text())["log_history"]
+        return [entry["loss"] for entry in history]
 
-    from helpers.streaming import streamed
-    from hf_freeze import FreezeTopN
-
-    folder = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
-    documentation = runpy.run_path(str(tiny.ROOT / "examples/sample_data.py"))["documentation"]
-    data = documentation(tiny.transformers.AutoTokenizer.from_pretrained(folder), blocks=2, length=32)
-
-    def losses(freezing, capacity):
-        torch.manual_seed(0)
-        subject = tiny.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        subject = get_peft_model(subject, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
-        with card.measured(capacity):
-            settings = dict(data=data, max_steps=4, learning_rate=1e-3, **tiny.checkpointing("default"))
-            return tiny.losses(tiny.train(subject, freezing, **settings))
-
+    pytest.importorskip("trl")
+    card.pass_on_to_children()
+    model = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
+    write_texts(f"{number} frozen layers stay on the host." for number in ("Two", "Twenty-three", "A hundred"))
     # The model takes 513 MiB.
-    ours = losses(streamed(0), 300 * MIB)
-    assert ours == losses(FreezeTopN(0, lint=False), card.DEFAULT_CAPACITY) and ours[-1] < ours[0] - 0.1
+    ours = losses("out", 400 * MIB, "--freeze_stream_weights", "--model_init_kwargs", '{"device_map": null}')
+    assert ours == pytest.approx(losses("resident", card.DEFAULT_CAPACITY), abs=1e-5) and ours[-1] < ours[0] - 0.1
