@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .freezing.apply import freeze
     from .lint.check import lint_config
     from .planning.plan import plan_memory
+    from .storage.lazy_loading import lazy_weights
     from .trainer.arguments import FreezeArguments, FreezeTrainingArguments
     from .trainer.callbacks import FreezeTopN, LintConfig, VerifyCheckpoints
 
@@ -21,6 +22,7 @@ __all__ = [
     "FreezeArguments",
     "FreezeTrainingArguments",
     "freeze",
+    "lazy_weights",
     "lint_config",
     "plan_memory",
     "verify_checkpoint",
@@ -36,6 +38,7 @@ _NAMES_BY_MODULE = {
     "freezing.apply": ["freeze"],
     "lint.check": ["lint_config"],
     "planning.plan": ["plan_memory"],
+    "storage.lazy_loading": ["lazy_weights"],
     "trainer.arguments": ["FreezeArguments", "FreezeTrainingArguments"],
     "trainer.callbacks": ["FreezeTopN", "LintConfig", "VerifyCheckpoints"],
 }

@@ -29,6 +29,11 @@ NAMES = [
     *(
         [
             "transformers.modeling_utils:revert_weight_conversion",
+            "transformers.modeling_utils:convert_and_load_state_dict_in_model",
+            "transformers.modeling_utils:get_hf_quantizer",
+            "transformers.core_model_loading:spawn_materialize",
+            "transformers.core_model_loading:WeightConverter.collected_tensors",
+            "transformers.core_model_loading:WeightRenaming.quantization_operation",
             "transformers.core_model_loading:rename_source_key",
             "transformers.conversion_mapping:get_model_conversion_mapping",
         ]
@@ -41,6 +46,7 @@ NAMES = [
     "torch.nn:Module._compiled_call_impl",
     "torch.nn:Module._call_impl",
     "torch:Tensor._version",
+    "torch:_C.DisableTorchFunctionSubclass",
     "torch:_C._current_graph_task_id",
     "torch.autograd:Variable._execution_engine.queue_callback",
     "torch.nn:Module._apply",

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..engines import ranks
 from ..engines.tensors import is_sharded_in_order, local_part
+from ..models.lazy_weight import LazyWeight, Recipe, is_lazy
 from ..models.tensor_bytes import as_array
 from .bit_sums import ROW, BitSums
 from .expected_weights import ExpectedWeights
@@ -37,6 +38,7 @@ class FileSource(Protocol):
 
 SourceOf = Callable[[torch.Tensor], FileSource | None]
 _summaries_of_files: "WeakKeyDictionary[FileSource, Summary]" = WeakKeyDictionary()
+_summaries_of_recipes: "WeakKeyDictionary[Recipe, Summary]" = WeakKeyDictionary()
 
 
 def take_fingerprints(
@@ -65,6 +67,9 @@ def _summarize_local_parts(
     """Summarize what this rank holds of each weight. `processes` is how many ranks share the machine's cores."""
     summaries, on_host = {}, {}
     for name, weight in weights.items():
+        if is_lazy(weight):
+            summaries[name] = _of_lazy_weight(weight)
+            continue
         part = local_part(weight)
         if not part.numel() or part.dtype not in _STORED_AS:
             continue
@@ -80,6 +85,14 @@ def _summarize_local_parts(
         return _from_file(source, part.nbytes, part.dtype)
 
     return summaries | dict(zip(on_host, on_threads(summarize_on_host, on_host, processes), strict=True))
+
+
+def _of_lazy_weight(weight: LazyWeight) -> Summary:
+    """Summarize a lazy weight's value, once: it cannot change without the weight ceasing to be lazy."""
+    if weight.recipe not in _summaries_of_recipes:
+        value = memoryview(as_array(weight.recipe.value()))
+        _summaries_of_recipes[weight.recipe] = Summary(*summarize(value, _STORED_AS[weight.dtype]))
+    return _summaries_of_recipes[weight.recipe]
 
 
 def _from_file(source: FileSource, n_bytes: int, dtype: torch.dtype) -> Summary:

@@ -13,7 +13,7 @@ from ..config.options import Options
 from ..config.request import requested_options
 from ..findings import Finding, FreezeError, tell
 from ..launching import processes
-from ..launching.job_files import take_job_keys
+from ..launching.job_files import names_device_map, take_job_keys
 from ..launching.reach import check_reach
 from ..launching.request import new_request
 from ..versions import require_extra
@@ -51,7 +51,7 @@ def main(words: list[str], stdout: TextIO) -> int | str:
             raise _nothing_to_freeze_error(command)
 
         is_new_request = bool(options) and not outer_options
-        environment = request.environment(flags) if is_new_request else {}
+        environment = request.environment(flags, names_device_map(command)) if is_new_request else {}
         if is_script:
             status = processes.run_script(command, environment)
         else:

@@ -20,6 +20,7 @@ class _Request(TypedDict):
     version: int
     flags: dict[str, Any]  # the fields of a FreezeFlags
     mark: str  # the path of the file to create once a model is frozen
+    names_device_map: bool  # the command or its job file does
 
 
 def requested_options() -> list[Options]:
@@ -28,6 +29,12 @@ def requested_options() -> list[Options]:
     if not request:
         return []
     return options_from(FreezeFlags(**request["flags"]))
+
+
+def command_names_device_map() -> bool:
+    """Whether the command that `hf-freeze run` started has a device map, among its flags or in its job file."""
+    request = _read_request()
+    return bool(request and request.get("names_device_map"))
 
 
 def mark_as_frozen() -> None:

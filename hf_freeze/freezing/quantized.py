@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
 
 from ..findings import FreezeError
 from ..models.adapters import has_adapters
+from ..models.lazy_weight import is_lazy
 from ..models.patching import replaced
 from ..models.tree import is_within, parameters_by_name
 from ..text import some, spans
@@ -69,9 +71,25 @@ def check_quantized_are_frozen(model: nn.Module, selection: Selection) -> None:
         )
 
 
+def allow_saving(model: nn.Module) -> None:
+    """Let a model that was loaded from a quantized checkpoint be saved again.
+
+    transformers 5 undoes its conversions on saving, and raises at bitsandbytes', which has no reverse. None is needed:
+    the modules give their weights and scales in the checkpoint's form.
+    """
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions and _trainer_would_refuse(model):
+        model._weight_conversions = list(filter(_is_reversible, conversions))
+
+
+def _is_reversible(conversion: Any) -> bool:
+    return not any(type(step).__name__.startswith("Bnb") for step in getattr(conversion, "operations", ()))
+
+
 def _is_quantized_weight(weight: nn.Parameter) -> bool:
     """Whether the weight is anything but a plain floating-point parameter of 16 bits or more."""
-    return type(weight) is not nn.Parameter or weight.element_size() < 2 or not weight.is_floating_point()
+    is_plain = type(weight) is nn.Parameter or is_lazy(weight)
+    return not is_plain or weight.element_size() < 2 or not weight.is_floating_point()
 
 
 def _layer_holding(name: str, stack: Stack) -> int | None:

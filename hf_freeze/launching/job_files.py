@@ -15,6 +15,8 @@ from .request import Request
 
 # A key of YAML or JSON: a whole word, perhaps a closing quote, and a colon.
 _KEY = re.compile(r"""(?<![\w-])([\w-]+)["']?\s*:""")
+# The flag or the key, and the start of a value that is not null.
+_DEVICE_MAP = re.compile(r"""device[_-]map["']?[ :=]+(?!null|None|~)[^\s:=]""")
 # A line that has only a YAML comment.
 _COMMENT_LINE = re.compile(r"(?m)^[ \t]*#.*")
 # The start of a data set in JSON: a list, or one object on each line.
@@ -61,6 +63,16 @@ def take_job_keys(
             text = _yaml_without_our_keys(path)
         command[index] = prefix + str(request.add_copy(path.name, text))
     return flags, command
+
+
+def names_device_map(words: Sequence[str]) -> bool:
+    """Whether the command, or one of its job files, sets a device map to anything but null."""
+    texts = [" ".join(words)]
+    for word in words:
+        _, path = _split_off_path(word)
+        if _is_readable_yaml_or_json(path) and path.stat().st_size <= MAX_BYTES:
+            texts.append(_COMMENT_LINE.sub("", path.read_text(errors="replace")))
+    return any(map(_DEVICE_MAP.search, texts))
 
 
 def _split_off_path(word: str) -> tuple[str, Path]:

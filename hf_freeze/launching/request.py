@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..config.flags import options_from
 from ..config.request import VARIABLE, VERSION
 from ..findings import tell
 from . import startup
@@ -32,10 +33,11 @@ class Request:
         path.write_text(text, "utf-8", "surrogateescape")
         return path
 
-    def environment(self, flags: Any) -> dict[str, str]:
+    def environment(self, flags: Any, names_device_map: bool) -> dict[str, str]:
         """Write the start-up hook, and return the environment variables that give it and `flags` to a command.
 
-        `flags` is a `FreezeFlags`, a dataclass that is built at run time.
+        `flags` is a `FreezeFlags`, a dataclass that is built at run time. `names_device_map` says that the command,
+        or its job file, has a device map of the user's.
         """
         self._hook_folder.mkdir()
         shutil.copyfile(startup.__file__, self._hook_folder / "sitecustomize.py")
@@ -43,7 +45,13 @@ class Request:
         if os.environ.get("PYTHONPATH"):
             python_path += os.pathsep + os.environ["PYTHONPATH"]
         request = {"version": VERSION, "flags": asdict(flags), "mark": str(self.mark)}
-        return {"PYTHONPATH": python_path, VARIABLE: json.dumps(request)}
+        request["names_device_map"] = names_device_map
+        streams = any(getattr(options, "stream_weights", False) for options in options_from(flags))
+        return {
+            "PYTHONPATH": python_path,
+            VARIABLE: json.dumps(request),
+            startup.STREAMS_VARIABLE: "1" if streams else "",
+        }
 
     def remove(self) -> None:
         """Delete the files that we wrote, and tell the user of any others that remain."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from torch.utils.hooks import RemovableHandle
 
+STREAMS_VARIABLE = "HF_FREEZE_STREAMS"  # it is set if the flags ask for stream_weights
 _NOT_INSTALLED = f"{sys.executable} cannot import hf_freeze, so it can freeze nothing. Install hf_freeze there too."
 _OWN_LOOP = """hf_freeze: warning [no-trainer] An optimizer is at work with no Trainer, so nothing is frozen.
     fix: In a loop of your own, call hf_freeze.freeze(model, n)."""
@@ -34,6 +35,8 @@ class TrainerWatch:
             "torch.optim.optimizer": self._watch_optimizers,
             "transformers.trainer": self._watch_trainer,
         }
+        if os.environ.get(STREAMS_VARIABLE):
+            self.after_import["transformers.modeling_utils"] = self._watch_loading
         self.optimizer_hook: RemovableHandle | None = None
         self.should_warn = os.environ.get("RANK", "0") == "0"  # of a loop without a Trainer: once, on rank 0
 
@@ -78,6 +81,17 @@ class TrainerWatch:
             self.should_warn = False
             print(_OWN_LOOP, file=sys.stderr, flush=True)
 
+    def _watch_loading(self, module: ModuleType) -> None:
+        """Send every from_pretrained through `load_for_streaming`, which keeps the model off the GPU."""
+        original = module.PreTrainedModel.from_pretrained.__func__
+
+        @wraps(original)
+        def from_pretrained(kind: type, *args: Any, **kwargs: Any) -> Any:
+            load_for_streaming = _import_ours("trainer.loading", "load_for_streaming")
+            return load_for_streaming(partial(original, kind), *args, **kwargs)
+
+        module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
     def _watch_trainer(self, module: ModuleType) -> None:
         """Wrap `Trainer.__init__` until the first Trainer is made, and pass that Trainer to `init_on_request`.
 
@@ -100,7 +114,7 @@ class TrainerWatch:
             if not is_waiting:  # reached through other code that has wrapped this function, or kept it
                 original_init(trainer, *args, **kwargs)
                 return
-            init_on_request = _import_init_on_request()
+            init_on_request = _import_ours("trainer.entry_points", "init_on_request")
             is_waiting = False
             if self.optimizer_hook is not None:
                 self.optimizer_hook.remove()
@@ -112,13 +126,15 @@ class TrainerWatch:
         trainer_class.__init__ = init_first_trainer
 
 
-def _import_init_on_request() -> Callable[..., None]:
-    """Import our entry point, or end the process, which would otherwise train with nothing frozen."""
+def _import_ours(module: str, function: str) -> Callable[..., Any]:
+    """Import a function of hf_freeze's, or end the process, which would otherwise train with nothing frozen."""
+    from importlib import import_module
+
     try:
-        from hf_freeze.trainer.entry_points import init_on_request
+        found: Callable[..., Any] = getattr(import_module(f"hf_freeze.{module}"), function)
     except ImportError as error:
         raise SystemExit(f"hf-freeze: error: {_NOT_INSTALLED} ({error})") from error
-    return init_on_request
+    return found
 
 
 def _import_hidden_sitecustomize() -> None:

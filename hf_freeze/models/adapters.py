@@ -85,7 +85,7 @@ def names_by_saved_key(names: Iterable[str]) -> dict[str, str]:
 
 def base_model_name(name: str) -> str:
     """Return the name that a base weight had before PEFT wrapped the model."""
-    return name.removeprefix(_PEFT_PREFIX).replace(".base_layer.", ".")
+    return name.removeprefix(_PEFT_PREFIX).replace(".base_layer", "")  # fused experts have a wrapper for each weight
 
 
 def other_lora_half(key: str) -> str | None:

@@ -1,6 +1,7 @@
 """The private attributes of torch's and transformers' modules that this package relies on."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -98,3 +99,8 @@ def ignore_in_ddp(model: nn.Module, names: list[str]) -> Patch:
     """Make a DDP wrapper that is built later leave these weights alone."""
     attribute = "_ddp_params_and_buffers_to_ignore"
     return Patch(model, attribute, [*getattr(model, attribute, ()), *names], ignore_in_ddp)
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """A context in which torch's functions ignore the overrides of tensor subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()

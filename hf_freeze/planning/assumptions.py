@@ -12,6 +12,7 @@ from ..models.tree import pretrained_models
 from ..text import size, some
 from .estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate, Estimator
 from .hardware import Machine
+from .loading import loading_peak
 from .quantization import method_of
 from .request import Request
 from .sharding import fsdp_shards
@@ -47,6 +48,16 @@ def _about_model(class_name: str, loading: Loading, source: ModelSource, estimat
     yield f"{class_name}, loaded in {dtype_name(source.dtype(loading))} ({origin})"
     if estimator.quantization and estimator.packed:
         yield f"frozen linear layers are quantized by {method_of(estimator.quantization)}; all else keeps that dtype"
+    if source.is_unpacked:
+        yield "the checkpoint is unpacked to that dtype, as TRL does; elsewhere give its quantizer dequantize=True"
+    peak = loading_peak(estimator)
+    if peak.plain > peak.lazy:
+        yield (
+            f"loading converts weights, which takes {size(peak.plain)} of host memory unless a device_map puts them on "
+            f"the GPU; inside hf_freeze.lazy_weights(), as `hf-freeze run` streams, it takes {size(peak.lazy)}"
+        )
+    elif peak.plain:
+        yield f"loading converts weights, which takes {size(peak.plain)} of host memory"
     if loading.lora_rank:
         targets = ", ".join(loading.lora_targets) or "the modules that PEFT picks"
         yield f"LoRA of rank {loading.lora_rank} on {targets}"
@@ -104,9 +115,11 @@ def _about_storage(
 ) -> Iterator[str]:
     if streaming:
         yield (
-            f"{size(estimate.streamed_bytes)} of frozen weights are {streaming.place}; from pinned memory on an H100, "
-            f"a layer needs {estimate.visit_tokens:,} tokens to hide its copy to the GPU"
+            f"{size(streaming.in_memory + streaming.in_files)} of frozen weights are {streaming.place}; from pinned "
+            f"memory on an H100, a layer needs {estimate.visit_tokens:,} tokens to hide its copy"
         )
+    if streaming and streaming.disk_limit:
+        yield streaming.disk_limit
     if streaming and streaming.accumulation_to_hide:
         yield (
             f"{streaming.batches_per_copy} micro-batch(es) share each copy of a layer that backward crosses; on that "

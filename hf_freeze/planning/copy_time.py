@@ -1,5 +1,7 @@
 """How much computing hides the time that a streamed layer's copy to the GPU takes."""
 
+from collections.abc import Callable, Iterable
+
 from torch import nn
 
 from ..models.tree import text_config
@@ -10,7 +12,13 @@ from ..storage.storage_plan import StreamPlan
 FLOPS_PER_LINK_BYTE = 11_000
 
 
-def tokens_to_hide_copy(model: nn.Module, loaded: LoadedWeights, experts: set[str], stream: StreamPlan) -> int:
+def tokens_to_hide_copy(
+    model: nn.Module,
+    loaded: LoadedWeights,
+    experts: set[str],
+    stream: StreamPlan,
+    stored_bytes: Callable[[Iterable[str]], int],
+) -> int:
     """Return the tokens whose forward pass through a streamed layer takes as long as its copy. 0 if none streams."""
     if not stream.in_transit:
         return 0
@@ -21,9 +29,9 @@ def tokens_to_hide_copy(model: nn.Module, loaded: LoadedWeights, experts: set[st
     for part in stream.parts:
         if part.layer is None:
             continue
+        copied_bytes += stored_bytes(part.names)
         for name in part.names:
             elements = loaded.sizes[name]
-            copied_bytes += elements * loaded.dtypes[name].itemsize
             active_elements += elements * expert_share if name in experts else elements
     flops_per_token = 2 * active_elements
     return round(FLOPS_PER_LINK_BYTE * copied_bytes / flops_per_token)

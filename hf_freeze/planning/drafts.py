@@ -39,6 +39,7 @@ class Draft:
     """The choices that make up one candidate recipe."""
 
     lora: bool = False
+    lora_targets: tuple[str, ...] = ("all-linear",)  # unless the user has LoRA already
     four_bit: bool = False
     masters: bool = True  # trainable weights are kept in fp32
     n: int = 0
@@ -62,7 +63,7 @@ class Draft:
         bits = 4 if self.four_bit else None
         loading = replace(asked.loading, dtype=dtype, bits=bits)
         if self.lora and loading.lora_rank is None:
-            return replace(loading, lora_rank=_LORA_RANK, lora_targets=("all-linear",))
+            return replace(loading, lora_rank=_LORA_RANK, lora_targets=self.lora_targets)
         return loading
 
     def _options(self, asked: FreezeOptions) -> FreezeOptions:

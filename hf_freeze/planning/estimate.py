@@ -1,7 +1,7 @@
 """Weights, engine and activations put together: memory for one run at any number of frozen layers."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -71,11 +71,12 @@ class Estimator:
         self.options = options
         self.seq_len = seq_len
         self.peaks = Peaks(model, trace)
-        # Whoever creates the estimator sets these four afterwards.
+        # Whoever creates the estimator sets these afterwards.
         self.limit: int | None = None  # the device's bytes; it keeps as many streamed layers as it has room for
         self.attention: str | None = None  # the implementation that was asked for
         self.quantization: Mapping[str, Any] | None = None
-        self.packed: dict[str, float] = {}  # bytes per element of each quantized weight, by name
+        # Bytes per element as each weight is copied to the device, where that is known to differ from its final form.
+        self.stored: Mapping[str, float] = {}
 
         # Copies of this estimator share these caches, so each is keyed by the options that a copy may change.
         self._selectors = cache(lambda also: Selector(model, replace(options, also=also)))
@@ -96,6 +97,19 @@ class Estimator:
         return self._selectors(self.options.also)
 
     @property
+    def packed(self) -> Mapping[str, float]:
+        """The bytes per element of each quantized weight, by name."""
+        return self.loaded.packed
+
+    def stored_bytes(self, names: Iterable[str]) -> int:
+        """What these weights take on the host or in their files, and so what a copy of them moves."""
+        loaded, total = self.loaded, 0.0
+        for name in names:
+            item_size = self.packed.get(name) or self.stored.get(name) or loaded.dtypes[name].itemsize
+            total += loaded.sizes[name] * item_size
+        return int(total)
+
+    @property
     def liger_applies(self) -> bool:
         """Whether Liger has kernels for this architecture."""
         config = getattr(self.model, "config", None)
@@ -111,7 +125,8 @@ class Estimator:
         """Return a copy for the model as this quantization_config would load it."""
         other = copy.copy(self)
         other.quantization = quantization
-        other.packed = packed_weights(self.model, quantization, self.experts)
+        other.loaded = copy.copy(self.loaded)
+        other.loaded.packed = packed_weights(self.model, quantization, self.experts)
         return other
 
     def without_tracing(self) -> "Estimator":
@@ -246,7 +261,7 @@ class Estimator:
             checkpoint_bytes=checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(self.model)),
             trainable_parameters=selection.trainable_parameters,
             streamed_bytes=storage.stream.n_bytes,
-            visit_tokens=tokens_to_hide_copy(self.model, self.loaded, self.experts, storage.stream),
+            visit_tokens=tokens_to_hide_copy(self.model, self.loaded, self.experts, storage.stream, self.stored_bytes),
         )
 
     def _describe_weight(self, name: str, item_size: float, trainable: bool) -> Weight:

@@ -20,6 +20,7 @@ from .alternatives import Alternative, alternatives
 from .assumptions import list_assumptions
 from .estimate import Estimate, Estimator
 from .limits import auto_limit, comfortable_limit
+from .quantization import can_stream
 from .recipes import Recipe, RecipeSearch
 from .request import Request, read_request
 from .source import ModelSource
@@ -87,8 +88,10 @@ def _make_plan(request: Request, source: ModelSource) -> Plan:
     run, machine = request.run, source.machine
     settings = run.settings
     estimator = source.estimator(run.loading)
-    if run.options.stream_weights and estimator.quantization is not None:
-        raise FreezeError("stream_weights cannot move quantized weights. Leave out one or the other.")
+    if run.options.stream_weights and not can_stream(estimator.quantization):
+        raise FreezeError(
+            "stream_weights cannot move weights that are quantized this way, only bitsandbytes' 4-bit ones."
+        )
 
     n, train_every = estimator.choose(settings, auto_limit(settings, machine.gpu))
     estimator = estimator.with_options(train_every=train_every)
@@ -100,12 +103,11 @@ def _make_plan(request: Request, source: ModelSource) -> Plan:
 
     has_room = fits_host and estimate.total <= comfortable_limit(settings, machine.gpu)
     trains_every_layer = n == 0 and train_every == 1
-    recipes = []
-    if not (has_room and trains_every_layer):
-        recipes = RecipeSearch(source, run).best()
+    search = RecipeSearch(source, run)
+    recipes = [] if has_room and trains_every_layer else search.best()
 
     findings = list(request.findings)
-    findings += advice.fit_findings(estimator, settings, estimate, machine, lambda: _recommend(recipes))
+    findings += advice.fit_findings(estimator, settings, estimate, machine, lambda: _recommend(recipes, search))
     findings += _disk_findings(source, estimator, estimate)
     return Plan(
         **vars(estimate),
@@ -142,10 +144,10 @@ def _machine(options: FreezeOptions, host: str | int | None, disk: str | int | N
     return hardware.Machine(gpu_bytes, host_bytes, disk_bytes)
 
 
-def _recommend(recipes: list[Recipe]) -> str:
+def _recommend(recipes: list[Recipe], search: RecipeSearch) -> str:
     """Word the fix for a run that does not fit."""
     if not recipes:
-        return "No recipe fits this machine either. Shorten the samples, or use more GPUs or a smaller model."
+        return f"No recipe fits this machine either. {search.obstacle()}"
     return f"The best recipe that fits is {recipes[0].name}: {recipes[0].flags}"
 
 

@@ -42,6 +42,18 @@ def method_of(quantization: Mapping[str, Any]) -> str:
     return str(getattr(method, "value", method)).lower()  # it may be an enum
 
 
+def is_unpacked_for_training(quantization: Mapping[str, Any] | None) -> bool:
+    """Whether such a checkpoint is loaded with dequantize=True, as TRL does, and so is packed only in its files."""
+    return quantization is not None and method_of(quantization) in ("fp8", "mxfp4")
+
+
+def can_stream(quantization: Mapping[str, Any] | None) -> bool:
+    """Whether a model that stays quantized this way can be streamed."""
+    return quantization is None or (
+        method_of(quantization) == "bitsandbytes" and bool(quantization.get("load_in_4bit"))
+    )
+
+
 def packed_size(quantization: Mapping[str, Any]) -> float | None:
     """Return the bytes that one packed element takes, with its share of the scales. None for an unknown quantizer."""
     method = method_of(quantization)

@@ -12,15 +12,19 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from ..findings import FreezeError
+from ..freezing.experts import find_expert_blocks
 from ..freezing.spacing import spacings
-from ..models.tree import modules_by_path
-from ..storage.streamable import TRL_WITHOUT_DEVICE_MAP
-from ..text import some, spans
+from ..models.tree import is_within, modules_by_path
+from ..storage.streamable import why_layer_is_too_large
+from ..text import size, some, spans
 from ..versions import installed
 from .drafts import ADAFACTOR, EIGHT_BIT, USUAL_OPTIMIZER, Draft, Run, flags_for
 from .estimate import Estimate, Estimator
 from .limits import comfortable_limit
+from .quantization import can_stream
 from .source import ModelSource
 from .streaming import Streaming
 
@@ -85,6 +89,30 @@ class RecipeSearch:
         # Each saving of activations needs a new trace, so they are tried on the best few alone.
         return [self._recipe(self._drop_activation_savings(draft)) for draft in unbeaten[:_MOST_RECIPES]]
 
+    def obstacle(self) -> str:
+        """Say what keeps the least demanding recipe off this machine, and what to do."""
+        machine = self.machine
+        usual = "Shorten the samples, or use more GPUs or a smaller model."
+        streamed = [drafts[-1] for drafts in self._kinds() if drafts[-1].streams and self._can_be_planned(drafts[-1])]
+        if not streamed:
+            return usual
+        run, estimator, estimate, _ = self._planned(streamed[-1])
+        if reason := why_layer_is_too_large(estimator.storage(run.settings, estimate.n).stream, machine.gpu):
+            return reason
+        if estimate.total > comfortable_limit(run.settings, machine.gpu):
+            layers = size(estimate.parts["gathered_layers"])
+            return f"The smallest needs {size(estimate.total)} of GPU memory, {layers} of it for two layers. {usual}"
+        if machine.host and estimate.host_bytes > machine.host:
+            return f"The smallest needs {size(estimate.host_bytes)} of host memory."
+        return f"The smallest needs {size(self.source.disk_bytes(estimator, estimate))} of disk."
+
+    def _can_be_planned(self, draft: Draft) -> bool:
+        try:
+            self._run_and_estimator(draft)
+        except FreezeError:  # as when LoRA has no place in this model
+            return False
+        return True
+
     def _fullest_of_each_kind(self) -> list[Draft]:
         """Return for each kind of run the draft that trains most and still fits.
 
@@ -112,7 +140,8 @@ class RecipeSearch:
         streamed). Its drafts differ only in which layers are frozen.
         """
         asked, settings = self.asked, self.asked.settings
-        is_stored_quantized = self.source.estimator(replace(asked.loading, bits=None)).quantization is not None
+        stored_quantization = self.source.estimator(replace(asked.loading, bits=None)).quantization
+        is_stored_quantized = stored_quantization is not None
         must_stream = asked.options.stream_weights
         can_use_liger = self.base.liger_applies and not (settings.chunked_loss or settings.argument("use_cpu"))
         lean = Draft(liger=can_use_liger)  # the other savings on activations are a Draft's defaults
@@ -121,17 +150,34 @@ class RecipeSearch:
         if not must_stream:
             can_shard = (settings.world_size or 1) > 1 and not is_stored_quantized
             placements.append(replace(lean, zero_stage=3 if can_shard else 0))
-        if not (is_stored_quantized or settings.compiles):
+        if can_stream(stored_quantization) and not settings.compiles:
             placements.append(replace(lean, streams=True))
 
         if asked.loading.lora_rank is None and not is_stored_quantized:
             yield from self._whole_layer_kinds(placements)
         if installed("peft"):
+            targets = self._lora_targets()
             for placement in placements:
                 frozen_counts = range(self.depth) if placement.streams else [0]
-                yield [replace(placement, lora=True, n=n) for n in frozen_counts]
-            if not (is_stored_quantized or must_stream):
-                yield [replace(lean, lora=True, four_bit=True)]
+                yield [replace(placement, lora=True, lora_targets=targets, n=n) for n in frozen_counts]
+            if not (is_stored_quantized or must_stream or self.source.is_unpacked):
+                yield [replace(lean, lora=True, lora_targets=targets, four_bit=True)]
+
+    def _lora_targets(self) -> tuple[str, ...]:
+        """All linear layers or, beside fused experts, the names of the others.
+
+        PEFT would adapt those experts too, and then holds a second copy of a layer's, and a gradient as large.
+        """
+        model, selector = self.base.model, self.base.selector
+        if not any(selector.weights[name].ndim == 3 for name in self.base.experts):
+            return Draft.lora_targets
+        expert_blocks = [block.path for block in find_expert_blocks(model, selector.stack)]
+        names: dict[str, None] = {}  # in order, each once
+        for path, module in modules_by_path(model).items():
+            is_outside_experts = not any(is_within(path, block) for block in expert_blocks)
+            if isinstance(module, nn.Linear) and is_within(path, selector.stack.path) and is_outside_experts:
+                names[path.rpartition(".")[2]] = None
+        return tuple(names)
 
     def _whole_layer_kinds(self, placements: list[Draft]) -> Iterator[list[Draft]]:
         """Yield the kinds of run that train whole layers, with no adapter."""
@@ -322,10 +368,17 @@ class RecipeSearch:
             yield f"these figures leave out what is not modelled: {some(gaps, 9)}"
         if streaming:
             yield f"frozen weights are {streaming.place}"
-        if draft.streams:
-            yield f"load it with no device_map; for trl, add {TRL_WITHOUT_DEVICE_MAP}"
-        if streaming and streaming.in_files and streaming.accumulation_to_hide:
-            yield "each step reads those twice from the disk, which takes far more accumulation to hide"
+        if streaming and streaming.loading.plain > streaming.loading.lazy:
+            yield (
+                "start it with `hf-freeze run`, or load it inside hf_freeze.lazy_weights(): otherwise loading takes "
+                f"{size(streaming.loading.plain)} of host memory"
+            )
+        elif draft.streams:
+            yield "start it with `hf-freeze run`, or load it with no device_map"
+        if draft.lora and draft.lora_targets != Draft.lora_targets and self.asked.loading.lora_rank is None:
+            yield "the experts get no adapters"
+        if streaming and streaming.disk_limit:
+            yield streaming.disk_limit
         elif streaming and slowdown > 1.1:
             yield (
                 f"copying them makes a step about {slowdown:.1f} times as long on an H100's link; "

@@ -16,7 +16,7 @@ from ..config.parsing import dtype_name
 from ..config.settings import RunSettings
 from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
-from ..models.adapters import base_model_name, has_adapters, with_lora
+from ..models.adapters import base_model_name, belongs_to_adapter, has_adapters, with_lora
 from ..models.meta import build_on_meta, load_config, on_meta, use_eager_attention
 from ..storage.choose_storage import SAMPLED_ELEMENTS, LoadedWeights
 from ..storage.narrowing import is_lossless
@@ -24,7 +24,7 @@ from ..versions import is_transformers_4
 from .activations import Trace
 from .estimate import Estimate, Estimator
 from .hardware import Machine
-from .quantization import quantization_config
+from .quantization import is_unpacked_for_training, packed_weights, quantization_config
 from .streaming import Streaming, plan_streaming
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -51,6 +51,11 @@ class ModelSource:
         self._unquantized_estimator = cache(self._build)
         self._estimator = cache(self._build_and_quantize)
 
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether the checkpoint is quantized in its files alone."""
+        return is_unpacked_for_training(quantization_config(self.config))
+
     def dtype(self, loading: Loading) -> torch.dtype:
         """Return the dtype that from_pretrained would load the model in."""
         name = dtype_name(loading.dtype)
@@ -68,7 +73,8 @@ class ModelSource:
 
     def _build_and_quantize(self, loading: Loading) -> Estimator:
         estimator = self._unquantized_estimator(replace(loading, bits=None, double_quant=False))
-        return estimator.quantized(quantization_config(self.config, loading))
+        quantization = quantization_config(self.config, loading)
+        return estimator.quantized(None if is_unpacked_for_training(quantization) else quantization)
 
     def _build(self, loading: Loading) -> Estimator:
         """Build the model on the meta device, and return an estimator for it."""
@@ -88,7 +94,19 @@ class ModelSource:
         estimator = Estimator(model, loaded, self._options, self._seq_len, self._trace)
         estimator.limit = self.machine.gpu
         estimator.attention = loading.attention
+        estimator.stored = self._stored_in_another_form(estimator, self.dtype(loading))
         return estimator
+
+    def _stored_in_another_form(self, estimator: Estimator, dtype: torch.dtype) -> dict[str, float]:
+        """The bytes per element, in its file, of each weight that loading casts or unpacks."""
+        stored: dict[str, float] = {}
+        if dtype != self._file_dtype:
+            in_files = (name for name in estimator.loaded.dtypes if not belongs_to_adapter(estimator.model, name))
+            stored = dict.fromkeys(in_files, self._file_dtype.itemsize)
+        quantization = quantization_config(self.config)
+        if is_unpacked_for_training(quantization):
+            stored |= packed_weights(estimator.model, quantization, estimator.experts)
+        return stored
 
     def _casts_exactly(self, name: str, dtype: torch.dtype) -> bool:
         """Whether a weight can be cast to `dtype` without rounding.
@@ -109,17 +127,12 @@ class ModelSource:
         estimate = estimator.estimate(settings, n)
         if not estimate.streamed_bytes:
             return estimate, None
-        can_stay_in_files = not self._loading_casts_or_fuses(estimator)
+        is_quantized_on_loading = bool(estimator.packed) and quantization_config(self.config) is None
+        is_cast_for_good = is_transformers_4() and bool(estimator.stored)  # lazy_weights() does nothing there
+        can_stay_in_files = not (is_quantized_on_loading or is_cast_for_good)
         streaming = plan_streaming(estimator, settings, estimate, self.machine.host, can_stay_in_files)
-        on_host = streaming.host_bytes * (settings.world_size or 1)
+        on_host = max(streaming.host_bytes, streaming.loading.lazy) * (settings.world_size or 1)
         return replace(estimate, host_bytes=estimate.host_bytes + on_host), streaming
-
-    def _loading_casts_or_fuses(self, estimator: Estimator) -> bool:
-        """Whether the loaded weights differ from their files, and so cannot be read from there."""
-        weights = estimator.selector.weights
-        first_weight = next(iter(weights.values()))
-        has_fused_experts = any(weights[name].ndim == 3 for name in estimator.experts)
-        return first_weight.dtype != self._file_dtype or has_fused_experts
 
     def disk_bytes(self, estimator: Estimator, estimate: Estimate) -> int:
         """Return the disk space for the download, the checkpoints that exist at once, and the final save."""
@@ -137,5 +150,6 @@ class ModelSource:
         if self._file_of_weight:
             return 0
         packed_in_files = estimator.packed if quantization_config(self.config) else {}
+        item_sizes = {**estimator.stored, **packed_in_files}
         sizes = estimator.loaded.sizes
-        return sum(elements * packed_in_files.get(name, self._file_dtype.itemsize) for name, elements in sizes.items())
+        return sum(elements * item_sizes.get(name, self._file_dtype.itemsize) for name, elements in sizes.items())

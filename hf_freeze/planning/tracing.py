@@ -123,7 +123,7 @@ def _use_fake_weights(
 
 def _fake_weight(weight: torch.Tensor, trains: bool, log: AllocationLog) -> torch.Tensor:
     """Return a fake tensor like the weight. If it trains, it tells the log when its gradient is complete."""
-    fake = log.like(weight).requires_grad_(trains)
+    fake = nn.Parameter(log.like(weight), requires_grad=trains)  # LoRA on fused experts parametrizes it
     if trains:
         fake.register_post_accumulate_grad_hook(log.finish_gradient)
     return fake

@@ -26,20 +26,18 @@ def estimator_for(
     """Return an estimator for a twin of the model, in which the weights named in `were_trainable` train again."""
     config = next((inner.config for inner in pretrained_models(model).values()), None)
     quantization = quantization_config(config) if config else None
-    packed: dict[str, float] = {}
     if quantization:
         twin, packed_names = _twin_from_config(model, were_trainable)
         loaded = LoadedWeights(twin, lambda *_: False)  # no weight counts as exact in 16 bits
         item_size = packed_size(quantization)
         if item_size:
-            packed = dict.fromkeys(packed_names, item_size)
+            loaded.packed = dict.fromkeys(packed_names, item_size)
     else:
         twin = _twin_by_copying(model, were_trainable)
         loaded = LoadedWeights.sampled(model, twin)
     estimator = Estimator(twin, loaded, options, seq_len, trace)
     estimator.attention = attention_of(config)
     estimator.quantization = quantization
-    estimator.packed = packed
     return estimator
 
 

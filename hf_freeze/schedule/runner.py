@@ -249,6 +249,8 @@ class PrefixRunner:
         with observed.watching():
             result = run()
 
+        if self._ahead and not self._proved:
+            self.watch.accept_moves()
         output = None if observed.impurity else observed.output
         if output is not None and not is_proved:
             if output.shape[0] == output.shape[1] > 1:

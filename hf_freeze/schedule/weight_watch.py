@@ -7,6 +7,7 @@ import xxhash
 
 from ..engines import ranks
 from ..engines.tensors import local_part
+from ..models.lazy_weight import is_lazy
 from ..models.tensor_bytes import as_array
 from ..models.torch_internals import write_count
 from ..storage.held_weights import HeldWeights
@@ -59,6 +60,10 @@ class WeightWatch:
             self.changes += 1
         return is_changed
 
+    def accept_moves(self) -> None:
+        """Take the tensors' present addresses for their own. Call it after the pass that pins them."""
+        self._stamps, self._sample = self._take_stamps(), _Sample(self._tensors, self._held)
+
     def have_changed(self) -> bool:
         """Whether any value differs from the fingerprint. It reads them all."""
         return self._read_all() != self._digest
@@ -66,13 +71,14 @@ class WeightWatch:
     def _take_stamps(self) -> list[int]:
         if self._is_sharded:
             return []
-        return [*map(write_count, self._tensors), *map(torch.Tensor.data_ptr, self._tensors)]
+        addresses = [0 if is_lazy(tensor) else tensor.data_ptr() for tensor in self._tensors]
+        return [*map(write_count, self._tensors), *addresses]
 
     def _read_all(self) -> str:
         """The digest of every value."""
         forms = [(tensor.dtype, tensor.numel()) for tensor in self._tensors]
         digest = xxhash.xxh3_128(repr(forms).encode())
-        for tensor in self._tensors:
+        for tensor in self._held.stored_tensors(self._tensors):
             if not tensor.numel():
                 continue
             with self._held.reading(tensor):
@@ -87,6 +93,7 @@ class _Sample:
     def __init__(self, tensors: list[torch.Tensor], held: HeldWeights) -> None:
         """Copy a few elements of each tensor. One that is mapped from a file and unedited is only listed."""
         self._held = held
+        tensors = [tensor for tensor in tensors if not is_lazy(tensor)]  # one that is written to is lazy no more
         # Reading elements would bring pages of a mapped weight into memory. It is enough that it stays unedited.
         self._in_files = [tensor for tensor in held.watchable_in_files(tensors) if held.looks_unedited(tensor)]
         unread = set(map(id, self._in_files))

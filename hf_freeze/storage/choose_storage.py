@@ -1,7 +1,7 @@
 """Deciding how each weight is held. It is decided here alone, for the run and for the planner."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
@@ -15,6 +15,7 @@ from ..engines.tensors import full_numel
 from ..findings import Finding, FreezeError
 from ..freezing.selection import Selection
 from ..freezing.stack import find_stack
+from ..models.lazy_weight import is_lazy
 from ..models.tree import parameters_by_name
 from ..text import cause, size
 from . import narrowing
@@ -35,6 +36,7 @@ class LoadedWeights:
         self.is_exact = cache(is_exact)
         self.dtypes = {name: held.loaded_dtype(weight) for name, weight in weights.items()}
         self.sizes = {name: full_numel(weight) for name, weight in weights.items()}
+        self.packed: Mapping[str, float] = {}  # in a planned model, the bytes per element of each quantized weight
         self.streamable = cache(partial(Streamable, model))
 
     @classmethod
@@ -51,8 +53,7 @@ class LoadedWeights:
         for name, weight in parameters_by_name(model).items():
             if name not in real.narrowable:
                 continue
-            flat = weight.detach().flatten()
-            ends = torch.cat([flat[:SAMPLED_ELEMENTS], flat[-SAMPLED_ELEMENTS:]])
+            ends = weight if is_lazy(weight) else _ends_of(weight)  # a lazy one is judged without being read
             for dtype in narrowing.AUTOCAST.values():
                 if narrowing.is_lossless(ends, dtype):
                     exact.add((name, dtype))
@@ -70,6 +71,11 @@ class LoadedWeights:
     def is_averaged(self) -> bool:
         """Whether an AveragedModel (EMA or SWA) holds an fp32 copy of the model, which rules narrowing out."""
         return narrowing.is_averaged_in_fp32(self.model)
+
+
+def _ends_of(weight: torch.Tensor) -> torch.Tensor:
+    flat = weight.detach().flatten()
+    return torch.cat([flat[:SAMPLED_ELEMENTS], flat[-SAMPLED_ELEMENTS:]])
 
 
 def plan_storage(
@@ -115,7 +121,7 @@ def _plan_streaming(
     if selection is None:
         stack = find_stack(loaded.model, options.layers_path)
         return loaded.streamable(stack).plan(frozen=loaded.dtypes, first_crossed=stack.depth)
-    plan = loaded.streamable(selection.stack).plan(selection.frozen, selection.first_crossed)
+    plan = loaded.streamable(selection.stack).plan(selection.frozen, selection.first_crossed, loaded.packed)
     if all(settings.checkpoint_pattern):
         return plan
     # Without checkpointing, autograd would hold on to every crossed layer's copy.

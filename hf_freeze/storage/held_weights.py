@@ -17,6 +17,7 @@ from . import sources
 from .process_memory import PAGE_BYTES
 from .recast_weights import RecastWeights
 from .storage_plan import StoragePlan
+from .stored_forms import stored_tensors
 from .streamed_model import agree_between_ranks, route_through_streamer
 from .streamer import Streamer
 
@@ -155,6 +156,10 @@ class HeldWeights:
     def source_of(self, weight: torch.Tensor) -> sources.WeightSource | None:
         """The weight's range of a file, or None if it is in memory only."""
         return sources.source_of(weight)
+
+    def stored_tensors(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors that these weights are made of: themselves, their scales, or a conversion's inputs."""
+        return stored_tensors(weights)
 
     def reading(self, weight: torch.Tensor) -> AbstractContextManager[None]:
         """A context for one read of a whole weight, which then takes no more memory than before."""

@@ -1,4 +1,4 @@
-"""One module's streamed weights on the host, and their layout in the one flat buffer in which they are copied."""
+"""One module's streamed weights on the host, and putting their copies in their places."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from ..models.torch_internals import own_parameters, write_count
-
-_ALIGNMENT = 512  # as the allocators', so that kernels are chosen as for a weight of its own
+from .stored_forms import stored_bytes, stored_tensors
 
 
 class HostLayer:
@@ -22,32 +21,14 @@ class HostLayer:
         """Whether it holds these very tensors, in this order."""
         return list(map(id, self.weights)) == list(map(id, weights))
 
-    def layout(self) -> list[tuple[torch.Tensor, slice]]:
-        """Each weight with its bytes' place in the buffer. It is worked out afresh, since a user may cast the model."""
-        layout, start = [], 0
-        for weight in self.weights:
-            layout.append((weight, slice(start, start + weight.nbytes)))
-            start += aligned(weight.nbytes)
-        return layout
-
     @property
     def n_bytes(self) -> int:
-        """The length of the buffer."""
-        return sum(aligned(weight.nbytes) for weight in self.weights)
+        """What one copy to the device moves. It is worked out afresh, since a user may cast the model."""
+        return stored_bytes(self.weights)
 
     def stamp(self) -> list[tuple[int, int]]:
         """A value that changes when a weight is written to in place, or given other data."""
-        return [(write_count(weight), weight.data_ptr()) for weight in self.weights]
-
-    def stand_ins(self, buffer: torch.Tensor) -> list[nn.Parameter]:
-        """Make a frozen Parameter for each weight, as a view of `buffer`, which is the layer's copy on the device."""
-        stand_ins = []
-        for weight, place in self.layout():
-            view = buffer[place].view(weight.dtype).view(weight.shape)
-            # `.data` gives each a write counter of its own. A parametrization counts as a write, and autograd would
-            # take that for a write to all the others.
-            stand_ins.append(nn.Parameter(view.data, requires_grad=False))
-        return stand_ins
+        return [(write_count(tensor), tensor.data_ptr()) for tensor in stored_tensors(self.weights)]
 
     @contextmanager
     def replaced_by(self, stand_ins: Sequence[nn.Parameter | None]) -> Iterator[list[nn.Parameter]]:
@@ -72,8 +53,3 @@ class HostLayer:
             for table, name, weight in places:
                 table[name] = weight
             self.is_lent = False
-
-
-def aligned(n_bytes: int) -> int:
-    """Rounded up to the alignment."""
-    return (n_bytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT

@@ -13,7 +13,9 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from ..models.adapters import belongs_to_adapter, parametrized_by_adapters
+from ..models.lazy_weight import is_lazy
 from ..models.tree import parameters_by_name
+from .stored_forms import recipe_of
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CHUNK_ELEMENTS = 2**22
@@ -26,8 +28,9 @@ def narrowable(model: nn.Module) -> set[str]:
     excluded = set(map(id, _weights_that_must_stay(model)))
     names = set()
     for name, weight in parameters_by_name(model).items():
+        is_plain = type(weight) is nn.Parameter or is_lazy(weight)
         # PEFT casts an adapter's input to the adapter's dtype.
-        if type(weight) is nn.Parameter and id(weight) not in excluded and not belongs_to_adapter(model, name):
+        if is_plain and id(weight) not in excluded and not belongs_to_adapter(model, name):
             names.add(name)
     return names
 
@@ -72,6 +75,8 @@ def is_lossless(weight: torch.Tensor, dtype: torch.dtype, device: torch.device |
         return False
     if weight.dtype == dtype:
         return True
+    if recipe := recipe_of(weight):
+        return recipe.conversion.only_moves_values_of(dtype)
     for chunk in weight.detach().flatten().split(_CHUNK_ELEMENTS):
         chunk = chunk.to(device)
         if not torch.equal(chunk.to(dtype).float(), chunk.float()):

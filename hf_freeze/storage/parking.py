@@ -1,5 +1,6 @@
 """Activations that wait on the host, and their copies to and from the device, which run beside its computing."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from accelerate.utils import recursively_apply
 
 from ..models.tensor_bytes import as_bytes
 from . import link
-from .host_layer import aligned
 
+_ALIGNMENT = 512
 # A batch's last hidden state waits too, and one more stands for its masks, positions and router logits.
 _STATES_BESIDE_INPUTS = 2
 
@@ -131,5 +132,5 @@ class Parking:
         start, end = self._used, self._used + tensor.nbytes
         if end > len(self._buffer):
             return Parked(torch.empty(tensor.shape, dtype=tensor.dtype))
-        self._used = aligned(end)
+        self._used = math.ceil(end / _ALIGNMENT) * _ALIGNMENT
         return Parked(self._buffer[start:end].view(tensor.dtype).view(tensor.shape))

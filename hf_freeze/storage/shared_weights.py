@@ -8,12 +8,14 @@ from torch import nn
 from ..findings import Finding, tell
 from ..freezing.stack import find_stack
 from ..models.adapters import base_model_name
+from ..models.lazy_weight import is_lazy, value_of
 from ..models.torch_internals import Hook, own_parameters, write_count
 from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
 from ..text import some
 from .held_weights import HeldWeights
-from .sources import evicting_pages_after, find_sources, source_of
+from .sources import SourceFile, evicting_pages_after, find_sources, source_of
 from .storage_plan import StoragePlan, StreamPlan
+from .stored_forms import stored_tensors
 from .streamable import Streamable
 
 _CHUNK_ELEMENTS = 2**22
@@ -54,6 +56,9 @@ class SharedWeights:
                 replacements[own] = weight
                 self._samples[weight] = _a_few_values(weight)
         self._replace(replacements)
+        for weight, sample in self._samples.items():
+            if not len(sample):
+                self._samples[weight] = _a_few_values(weight)  # it may have been loaded since
         self._meant_to_train = {weight for weight in self._samples if weight.requires_grad}
         self._follow_policy()
 
@@ -98,7 +103,7 @@ class SharedWeights:
         held, replacements = HeldWeights.of(self._policy), {}
         for weight in weights:
             device = held.device if held.is_streaming else weight.device
-            copy = weight.detach().to(device, held.loaded_dtype(weight), copy=True)
+            copy = value_of(weight).to(device, held.loaded_dtype(weight), copy=True)
             replacements[weight] = nn.Parameter(copy, requires_grad=False)
             del self._samples[weight]
         self._replace(replacements)
@@ -119,19 +124,32 @@ def _by_aliases(model: nn.Module) -> dict[frozenset[str], nn.Parameter]:
 
 def _is_equal(own: torch.Tensor, weight: torch.Tensor, held: HeldWeights) -> bool:
     """Whether the reference model's own weight is the policy's as that was loaded."""
-    are_plain = type(own) is nn.Parameter and type(weight) is nn.Parameter and not (own.is_meta or weight.is_meta)
-    if not are_plain or own.shape != weight.shape or own.dtype != held.loaded_dtype(weight):
+    are_plain = all(type(tensor) is nn.Parameter or is_lazy(tensor) for tensor in (own, weight))
+    if not are_plain or own.is_meta or weight.is_meta:
         return False
-    own_source, source = source_of(own), source_of(weight)
-    is_same_range = own_source and source and (own_source.file, own_source.offset) == (source.file, source.offset)
-    if is_same_range and own_source and source and own_source.is_unedited() and source.is_unedited():
+    if own.shape != weight.shape or own.dtype != held.loaded_dtype(weight):
+        return False
+    ranges = _ranges_of(own)
+    if ranges and ranges == _ranges_of(weight):
         return True  # with no need to read either
     with evicting_pages_after(own, weight):
-        chunks = zip(*(tensor.detach().flatten().split(_CHUNK_ELEMENTS) for tensor in (own, weight)), strict=True)
+        chunks = zip(*(value_of(tensor).flatten().split(_CHUNK_ELEMENTS) for tensor in (own, weight)), strict=True)
         return all(torch.equal(ours, theirs.to(ours)) for ours, theirs in chunks)
+
+
+def _ranges_of(weight: torch.Tensor) -> list[tuple[SourceFile, int]] | None:
+    """The file and the offset of each tensor that the weight is made of, or None unless all are as stored."""
+    ranges = []
+    for source in map(source_of, stored_tensors([weight])):
+        if source is None or not (is_lazy(weight) or source.is_unedited()):
+            return None
+        ranges.append((source.file, source.offset))
+    return ranges
 
 
 def _a_few_values(weight: torch.Tensor) -> torch.Tensor:
     """Evenly spaced elements, in a form that a move or a lossless cast leaves the same."""
+    if is_lazy(weight):
+        return torch.empty(0)  # it is not read for this. If it is written to, it is lazy no more.
     flat = weight.detach().flatten()
     return flat[:: len(flat) // _SAMPLED_ELEMENTS + 1].to("cpu", torch.float64, copy=True)

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..checkpoints.layout import read_weight_file
 from ..checkpoints.stored import Damaged
 from ..findings import Finding, FreezeError, tell
+from ..models.lazy_weight import LazyWeight
 from ..models.tensor_bytes import as_array, as_bytes
 from . import process_memory
 from .process_memory import PAGE_BYTES, FileMapping
@@ -147,7 +148,8 @@ class WeightSource:
 
 def find_sources(weights: Iterable[torch.Tensor]) -> None:
     """Look for the files of these weights. From now on `source_of` knows those that are mapped from a checkpoint."""
-    candidates = [weight for weight in weights if weight.is_cpu and weight.numel() and weight.is_contiguous()]
+    in_memory = (weight for weight in weights if not isinstance(weight, LazyWeight))
+    candidates = [weight for weight in in_memory if weight.is_cpu and weight.numel() and weight.is_contiguous()]
     if not candidates:
         return
     mappings = process_memory.file_mappings()
@@ -214,7 +216,8 @@ def evicting_pages_after(*tensors: torch.Tensor) -> Iterator[None]:
         return
     for source in filter(None, map(source_of, tensors)):
         source.file.check()
-    on_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.is_contiguous()]
+    in_memory = (tensor for tensor in tensors if not isinstance(tensor, LazyWeight))
+    on_host = [tensor for tensor in in_memory if tensor.is_cpu and tensor.is_contiguous()]
     flats = [as_bytes(tensor) for tensor in on_host if tensor.nbytes > PAGE_BYTES]
     for flat in flats:
         process_memory.prefetch_pages(flat)

@@ -42,8 +42,7 @@ class StreamPlan:
     def in_transit(self) -> int:
         """The most bytes of streamed layers that are on the device at once."""
         largest = max((part.n_bytes for part in self.parts if part.layer is not None), default=0)
-        # The layer at work and the next, and in backward one that autograd may still hold.
-        return largest * (3 if self.crossed else 2)
+        return 2 * largest  # the layer at work, and the next
 
     @property
     def notes(self) -> list[Finding]:

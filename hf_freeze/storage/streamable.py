@@ -1,7 +1,7 @@
 """Which weights can stay on the host, and which runs cannot stream at all."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -12,15 +12,17 @@ from ..findings import FreezeError
 from ..freezing.stack import Stack
 from ..models.adapters import read_by_adapters
 from ..models.tree import ancestor_paths, is_within, modules_by_path, parameters_by_name, token_embedding
-from ..text import some
+from ..text import size, some
 from .narrowing import parts_read_directly
 from .storage_plan import StreamedPart, StreamPlan
+from .stored_forms import bytes_on_device, can_be_streamed
 
-TRL_WITHOUT_DEVICE_MAP = """--model_init_kwargs '{"device_map": null}'"""
 NOT_UNDER_DATA_PARALLEL = (
     "does not work under DataParallel, which Trainer uses when it sees several GPUs. Start the script with torchrun, "
     "or set CUDA_VISIBLE_DEVICES to one card."
 )
+# Of the device. The next layer arrives beside it, and even in 4 bits that takes more than the rest.
+_MOST_FOR_ONE_LAYER = 0.85
 _OR_WITHOUT = "Or leave out stream_weights."
 
 
@@ -40,11 +42,23 @@ def refuse_placed_model(model: nn.Module, device: torch.device, is_streamed: boo
     if _has_device_map(model) or not (is_streamed or is_on_host):
         raise FreezeError(
             "stream_weights needs the model on the host, and this one has a device map or has been moved. Load it with "
-            "no device_map, do not move it, and give FreezeTopN to Trainer's constructor. For trl, add "
-            f"{TRL_WITHOUT_DEVICE_MAP}."
+            "no device_map, do not move it, and give FreezeTopN to Trainer's constructor. For a model that TRL loads "
+            'in your own script, pass model_init_kwargs={"device_map": None}.'
         )
     if device.type not in ("cpu", "cuda"):
         raise FreezeError(f"stream_weights works on CUDA and on a CPU, not on {device.type}. Leave it out.")
+
+
+def why_layer_is_too_large(plan: StreamPlan, limit: int | None) -> str | None:
+    """A sentence that says so if one layer alone fills the device's `limit`, or else None."""
+    layers = [part for part in (*plan.parts, *plan.kept) if part.layer is not None]
+    largest = max(layers, key=lambda part: part.n_bytes, default=None)
+    if not limit or largest is None or largest.n_bytes <= _MOST_FOR_ONE_LAYER * limit:
+        return None
+    return (
+        f"Layer {largest.layer} alone takes {size(largest.n_bytes)}, and the GPU has {size(limit)}. Streaming moves "
+        "whole layers, so it needs a GPU with room for two."
+    )
 
 
 def _has_device_map(model: nn.Module) -> bool:
@@ -85,27 +99,34 @@ class Streamable:
             homes[weight].add(home)
         return {weight for weight, of_weight in homes.items() if len(of_weight) > 1}
 
-    def plan(self, frozen: Collection[str], first_crossed: int) -> StreamPlan:
-        """Stream every frozen weight that can be. Backward crosses the layers from `first_crossed` on."""
+    def plan(
+        self, frozen: Collection[str], first_crossed: int, packed: Mapping[str, float] | None = None
+    ) -> StreamPlan:
+        """Stream every frozen weight that can be. Backward crosses the layers from `first_crossed` on.
+
+        For a planned model, `packed` has the bytes per element of each weight that a quantizer will pack.
+        """
         frozen, parts = set(frozen), []
         for path, index in self._layer_of.items():
             names = tuple(name for name in self._movable[path] if name in frozen)
             weights = [self._weights[name] for name in names]
             if not any(weight.ndim > 1 for weight in weights):
                 continue  # norms and biases alone are not worth a copy
-            n_bytes = sum(weight.nbytes for weight in weights)
+            n_bytes = 0
+            for name, weight in zip(names, weights, strict=True):
+                n_bytes += int(weight.numel() * packed[name]) if packed and name in packed else bytes_on_device(weight)
             is_crossed = index is not None and index >= first_crossed
             parts.append(StreamedPart(path, names, n_bytes, index, is_crossed))
         return StreamPlan(tuple(parts))
 
 
 def _refuse_unusual_weights(weights: dict[str, nn.Parameter]) -> None:
-    """Raise if any weight is not a plain nn.Parameter, as a quantized or sharded one is not."""
-    unusual = [name for name, weight in weights.items() if type(weight) is not nn.Parameter]
+    """Raise if any weight is of a kind that we cannot copy, as a sharded one is."""
+    unusual = [name for name, weight in weights.items() if not can_be_streamed(weight)]
     if unusual:
         raise FreezeError(
-            f"stream_weights cannot move quantized or sharded weights ({some(unusual, 2)}). Load the model in 16 bits, "
-            f"with no quantization_config. {_OR_WITHOUT}"
+            f"stream_weights cannot move weights that are sharded, or quantized this way ({some(unusual, 2)}). "
+            f"Load the model in 16 bits, or in bitsandbytes' 4 bits. {_OR_WITHOUT}"
         )
 
 

@@ -12,9 +12,13 @@ from transformers import PreTrainedModel
 
 from ..engines import ranks
 from ..models.adapters import merging_layers
+from ..models.lazy_weight import is_lazy, value_of
 from ..models.patching import around
+from ..models.tensor_bytes import as_bytes
 from ..models.torch_internals import MOVE_METHOD, Change, Hook, around_call, ignore_in_ddp, own_parameters
+from .four_bit import is_4bit, without_keeping_weight
 from .sources import evicting_pages_after, source_of
+from .stored_forms import stored_tensors
 from .streamed_saves import save_in_small_shards
 from .streamer import Streamer
 
@@ -50,6 +54,9 @@ def _route_module(module: nn.Module, streamer: Streamer, weights: set[torch.Tens
     if module in streamer.crossed:
         for part in module.children():
             yield Hook(part, part.register_forward_pre_hook(partial(Streamer.before_part_of, streamer, module)))
+        for owner in module.modules():
+            if is_4bit(own_parameters(owner).get("weight")):
+                yield around(owner, "forward", partial(without_keeping_weight, module))
     yield around(module, MOVE_METHOD, partial(_move_all_but_streamed, streamer, module))
     for owner in module.modules():
         if not weights.isdisjoint(owner.parameters(recurse=False)):
@@ -68,22 +75,33 @@ def agree_between_ranks(streamer: Streamer) -> None:
     for weight, *origins in zip(weights, *origins_by_rank, strict=True):
         if None not in origins and len(set(origins)) == 1:
             continue
-        with evicting_pages_after(weight):
-            sent = weight.detach().to(streamer.link.device, copy=True)
-            ranks.barrier()
-            dist.broadcast(sent, 0)
-            received = sent.cpu()
-            # A needless write would turn a mapped weight's pages into memory of this process's own.
-            if not torch.equal(received, weight):
-                weight.data.copy_(received)
+        # A rank's weight may be lazy while another's is not, so a weight goes in its final form.
+        for tensor in stored_tensors([weight]) if is_4bit(weight) else [weight]:
+            _take_from_first_rank(tensor, streamer.link.device)
 
 
-def _origin(weight: torch.Tensor) -> tuple[int, int] | None:
-    """Identify an unedited mapped weight by the digests of its two ends, to compare between ranks. Else None."""
-    source = source_of(weight)
-    if source is None or not source.is_unedited():
-        return None
-    return source.digests_of_ends()
+def _take_from_first_rank(tensor: torch.Tensor, device: torch.device) -> None:
+    with evicting_pages_after(tensor):
+        own = value_of(tensor)
+        sent = own.to(device, copy=True)
+        ranks.barrier()
+        dist.broadcast(sent, 0)
+        received = sent.cpu()
+        # A needless write would turn a mapped weight's pages into memory of this process's own.
+        if not torch.equal(as_bytes(received), as_bytes(own)):
+            tensor.data.copy_(received)
+
+
+def _origin(weight: torch.Tensor) -> tuple[tuple[int, int], ...] | None:
+    """Identify an unedited mapped weight by the digests of its tensors' ends, to compare between ranks. Else None."""
+    digests = []
+    # A 4-bit weight's scales come from the same checkpoint as its values.
+    for tensor in [weight] if is_4bit(weight) else stored_tensors([weight]):
+        source = source_of(tensor)
+        if source is None or not (is_lazy(weight) or source.is_unedited()):
+            return None
+        digests.append(source.digests_of_ends())
+    return tuple(digests)
 
 
 def _run_embedding(

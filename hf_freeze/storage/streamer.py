@@ -17,15 +17,17 @@ import torch
 from torch import nn
 
 from ..findings import Finding
+from ..models.lazy_weight import is_lazy, value_of
 from ..models.torch_internals import after_backward, is_in_backward
 from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters_by_name, tensors_in
 from ..text import size
 from . import host_memory, link
 from .copy_cost import CopyCost
 from .host_layer import HostLayer
-from .pinning import pin_what_fits
+from .pinning import choose_what_to_pin, pin_if_chosen
 from .sources import evicting_pages_after, find_sources, source_of
 from .storage_plan import StreamPlan
+from .stored_forms import stored_bytes, stored_tensors
 from .transfers import Staging, Transfer
 
 
@@ -86,7 +88,7 @@ class Streamer:
         self.crossed = {modules[part.path] for part in plan.crossed}.intersection(self.layers)
         self._plan_order_and_timing()
         self._awaits_n = any(weight.requires_grad for weight in self.weights)
-        find_sources(self.weights)
+        find_sources(stored_tensors(self.weights))
         self._move_to_device(set(streamed_before).difference(self.weights))
 
     def _plan_order_and_timing(self) -> None:
@@ -109,10 +111,11 @@ class Streamer:
                 source.take_digests()
 
     def pin_if_room(self, reserved: int) -> Finding:
-        """Pin as much of the layers as fits beside `reserved` bytes. Returns a note that says where the weights are."""
+        """Choose as much to pin as fits beside `reserved` bytes. Returns a note that says where the weights are."""
         room = max(0, host_memory.PINNABLE_SHARE * host_memory.room() - reserved)
-        where = pin_what_fits([weight for layer in self.layers.values() for weight in layer.weights], self.link, room)
-        total = size(sum(weight.nbytes for weight in self.weights))
+        of_layers = stored_tensors(weight for layer in self.layers.values() for weight in layer.weights)
+        where = choose_what_to_pin(of_layers, self.link, room)
+        total = size(stored_bytes(self.weights))
         return Finding("stream", "note", f"{total} of frozen weights stay on the host, {where}")
 
     def run_layer(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -207,7 +210,7 @@ class Streamer:
             transfer = self._start_transfer(layer)
         self._transfer = None
         self.cost.add_copy(layer.n_bytes, seconds=transfer.finish())
-        return layer.stand_ins(transfer.buffer)
+        return transfer.stand_ins()
 
     def _prefetch_after(self, module: nn.Module, for_backward: bool) -> None:
         """Start copying the layer that is needed after this one."""
@@ -218,6 +221,7 @@ class Streamer:
     def _start_transfer(self, layer: HostLayer) -> Transfer:
         assert self._staging is not None
         self._cancel_transfer()
+        pin_if_chosen(stored_tensors(layer.weights), self.link)
         self._transfer = Transfer(layer, self._staging)
         self.bytes_copied += layer.n_bytes
         return self._transfer
@@ -230,8 +234,9 @@ class Streamer:
     def _move_to_device(self, weights: Iterable[torch.Tensor]) -> None:
         """Move weights to the device for good."""
         for weight in weights:
-            with evicting_pages_after(weight):
-                weight.data = weight.data.to(self.link.device, copy=True)
+            for tensor in [weight] if is_lazy(weight) else stored_tensors([weight]):
+                with evicting_pages_after(tensor):
+                    tensor.data = value_of(tensor).to(self.link.device, copy=True)
 
     def _device_clock(self) -> float:
         """The time, once the device has done all that it has been given."""

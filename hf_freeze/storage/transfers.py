@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import torch
+from torch import nn
 
 from ..models.tensor_bytes import as_bytes
 from .host_layer import HostLayer
 from .link import Link
 from .pinning import is_pinned
 from .sources import read_bytes
+from .stored_forms import Delivery
 
 STAGING_BUFFERS, STAGING_BYTES = 8, 2**24
 Wait = Callable[[], None]  # returns once the device's buffer may be written to
@@ -46,24 +48,23 @@ class Transfer:
     """One layer's copy to the device. It starts at once, on background threads that end with it."""
 
     def __init__(self, layer: HostLayer, staging: Staging) -> None:
-        """Allocate `self.buffer` on the device, and start copying the layer into it."""
+        """Allocate the layer's memory on the device, and start copying into it."""
         link = staging.link
         self._layer, self._stamp = layer, layer.stamp()
-        self.buffer = link.allocate(layer.n_bytes)
+        self._delivery = Delivery(layer.weights, link.allocate)
         # Each copy calls `wait` first, since kernels in the queue may still use the memory that was just allocated.
         wait = link.mark()
 
-        self._threads = ThreadPoolExecutor(STAGING_BUFFERS, "hf_freeze-stream")
         # Pinned weights go in pieces too, or an activation would have to wait for a whole layer's copy.
         from_pinned, to_stage = [], []
-        for weight, place in layer.layout():
-            for start in range(0, weight.nbytes, STAGING_BYTES):
+        for target, stored in self._delivery.copies:
+            for start in range(0, len(target), STAGING_BYTES):
                 piece = slice(start, start + STAGING_BYTES)
-                target = self.buffer[place][piece]
-                if is_pinned(weight):
-                    from_pinned.append((target, as_bytes(weight)[piece]))
+                if is_pinned(stored):
+                    from_pinned.append((target[piece], as_bytes(stored)[piece]))
                 else:
-                    to_stage.append((weight, start, target))
+                    to_stage.append((stored, start, target[piece]))
+        self._threads = ThreadPoolExecutor(STAGING_BUFFERS, "hf_freeze-stream")
         self._pinned_job = self._threads.submit(_timed_copies, link, from_pinned, wait)
         self._staged_jobs = [self._threads.submit(staging.send, *piece, wait) for piece in to_stage]
         self._staged_bytes = sum(len(target) for _, _, target in to_stage)
@@ -82,6 +83,11 @@ class Transfer:
             self.cancel()
         busy_threads = min(math.ceil(self._staged_bytes / STAGING_BYTES), STAGING_BUFFERS)
         return max(pinned_seconds, staged_seconds / max(1, busy_threads))
+
+    def stand_ins(self) -> list[nn.Parameter]:
+        """The layer's weights on the device, in their final form. Call it once, after `finish`."""
+        with torch.inference_mode(False):
+            return self._delivery.finish()
 
     def cancel(self) -> None:
         """Drop the parts that have not begun, and wait for the threads to end."""

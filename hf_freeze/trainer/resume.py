@@ -18,6 +18,7 @@ from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..models.adapters import has_adapters
 from ..models.tree import frozen_names, parameters_by_name
+from ..storage.lazy_loading import lazy_weights
 from ..text import cause, some
 from .internals import Step
 from .managed import ManagedTrainer
@@ -107,7 +108,8 @@ class Resume:
         try:
             if not has_keys_under_other_names(model, path):
                 return
-            restored = restore_weights(model, self.trainer.expected_weights(), path)
+            with lazy_weights():  # or fusing the experts would take a second model's memory
+                restored = restore_weights(model, self.trainer.expected_weights(), path)
         except Exception as error:
             raise FreezeError(
                 f"Only part of {folder} could be loaded ({cause(error)}), so the model in memory is a mixture: do not "

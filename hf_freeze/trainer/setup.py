@@ -16,7 +16,7 @@ from ..findings import Finding, FreezeError, tell, tolerating_failure
 from ..freezing.apply import freeze_weights, model_parts, warn_if_still_frozen
 from ..freezing.head import is_head_tied, reconcile_untied_head, untie_head, warn_if_head_not_served
 from ..freezing.new_tokens import frozen_new_tokens
-from ..freezing.quantized import check_quantized_are_frozen
+from ..freezing.quantized import allow_saving, check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
 from ..freezing.selection import Selection, select
 from ..models.tree import frozen_names
@@ -25,7 +25,7 @@ from ..planning.live import LivePlanner
 from ..storage.choose_storage import LoadedWeights, plan_storage
 from ..storage.parking import bytes_to_park
 from ..storage.storage_plan import StoragePlan
-from ..storage.streamable import refuse_placed_model
+from ..storage.streamable import refuse_placed_model, why_layer_is_too_large
 from ..text import some, spans
 from .managed import ManagedTrainer
 from .reference import notes_on_reference, share_with_reference
@@ -130,6 +130,7 @@ class ModelSetup:
         if selection is None or not trainer.is_sharded or selection.request != options:
             selection = select(trainer.model, options)
         check_quantized_are_frozen(trainer.model, selection)
+        allow_saving(trainer.model)
 
         if no_longer_requested := history.were_trainable.difference(selection.requested):
             raise FreezeError(
@@ -155,6 +156,9 @@ class ModelSetup:
         trainer = self.trainer
         loaded = LoadedWeights.in_memory(trainer.model, trainer.args.device)
         plan = plan_storage(loaded, selection, options, settings, room)
+        limit = hardware.memory_limit(options.gpu_memory, trainer.args.device.type == "cuda")
+        if reason := why_layer_is_too_large(plan.stream, limit):
+            raise FreezeError(reason)
         if options.stream_weights and not trainer.history.is_placed_by_us:
             refuse_placed_model(trainer.model, trainer.args.device, trainer.held_weights.is_streaming)
             trainer.history.is_placed_by_us = True

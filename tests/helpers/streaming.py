@@ -82,8 +82,8 @@ def passes_in_each_step():
 def slow_link(monkeypatch, pins=False, delay=0.004):
     """Delay every copy to the device, into a buffer that holds NaN until then, so that reading too early shows.
 
-    Return the patched-in Link class. Its `most_alive` is the most buffers that existed at once, and its `threads`
-    are the names of the threads that copied.
+    Return the patched-in Link class. Its `most_alive` is the most bytes of weights that were on the device at
+    once, and its `threads` are the names of the threads that copied.
     """
 
     class SlowLink(link.CudaLink if tiny.GPU else link.Link):
@@ -92,7 +92,7 @@ def slow_link(monkeypatch, pins=False, delay=0.004):
         def allocate(self, n_bytes):
             buffer = super().allocate(n_bytes).fill_(255)
             self.alive.add(buffer.untyped_storage())
-            SlowLink.most_alive = max(self.most_alive, len(self.alive))
+            SlowLink.most_alive = max(self.most_alive, sum(storage.nbytes() for storage in self.alive))
             return buffer
 
         def copy(self, target, source):

@@ -1,8 +1,9 @@
 """The planner adds up the same stream plan that the run applies."""
 
 import pytest
+from transformers import AutoConfig
 
-from helpers import tiny
+from helpers import card, tiny
 from helpers.models import ONE, reported
 from helpers.streaming import loader, streamed, streamer_of, train
 from hf_freeze import FreezeError, plan_memory
@@ -89,3 +90,69 @@ def test_kept_layers_leave_room_for_the_longest_sample_and_for_evaluation():
     assert streamed_layers(data=tiny.samples(9000)) == 1
     assert streamed_layers(data=tiny.samples(9000) + tiny.samples(1, length=300)) == 6
     assert streamed_layers(eval_data=tiny.samples(), per_device_eval_batch_size=64) == 6
+
+
+MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+QWEN3_235B = dict(num_hidden_layers=94, hidden_size=4096, moe_intermediate_size=1536, num_experts=128, head_dim=128)
+LARGE_MIXTURES = {
+    "mixtral": dict(num_hidden_layers=56, hidden_size=6144, intermediate_size=16384, num_attention_heads=48),
+    "qwen3_moe": dict(**QWEN3_235B, num_attention_heads=64),
+    "gpt_oss": dict(quantization_config=MXFP4),
+}
+needs_v5 = pytest.mark.skipif(not tiny.V5, reason="transformers 4 does not stack experts")
+
+
+def plan_for(kind, sizes, **changes):
+    AutoConfig.for_model(kind, dtype="bfloat16", **sizes).save_pretrained(kind)
+    return plan_memory(kind, **{**ONE, "gpu_memory": "24GB", "host_memory": "64GB", **changes})
+
+
+@needs_v5
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sizes", "gpu_memory", "loading"),
+    [
+        ("mixtral", {}, "24GB", "255.0 GiB"),
+        ("qwen3_moe", {}, "24GB", "426.0 GiB"),
+        ("gpt_oss", {}, "24GB", "217.5 GiB"),
+        ("gpt_oss", dict(num_hidden_layers=24, num_local_experts=32), "16GB", "36.6 GiB"),
+    ],
+)
+def test_a_large_mixture_gets_a_recipe_and_the_truth_about_loading(kind, sizes, gpu_memory, loading):
+    plan = plan_for(kind, {**LARGE_MIXTURES[kind], **sizes}, gpu_memory=gpu_memory, gradient_accumulation_steps=16)
+    best = plan.recipes[0]
+    assert best.name == "LoRA with nothing frozen" and "--freeze_stream_weights" in best.flags
+    assert best.host_bytes <= 64 * 2**30 and f"otherwise loading takes {loading}" in str(best.caveats)
+    assert ("tokens a second from a drive" in str(best.caveats)) == (gpu_memory == "24GB")
+
+
+@needs_v5
+@pytest.mark.slow
+def test_a_layer_that_fills_the_card_is_named_as_the_obstacle():
+    plan = plan_for("deepseek_v3", dict(num_hidden_layers=8, quantization_config={"quant_method": "fp8"}))
+    assert not plan.recipes and "alone takes 21.4 GiB" in plan.findings[0].fix
+
+
+@needs_v5
+@pytest.mark.card
+def test_lora_on_fused_experts_is_traced_and_predicts_the_cards_peak():
+    from peft import LoraConfig, get_peft_model
+
+    load = loader("mixtral", hidden_size=128, intermediate_size=512, num_hidden_layers=4, use_cache=False)
+    settings = dict(seq_len=64, per_device_train_batch_size=1, gradient_checkpointing=True, padded=False)
+    plan = plan_memory("base", lora_rank=4, lora_targets="all-linear", gpu_memory="8GB", **settings)
+    with card.measured() as usage:
+        subject = get_peft_model(tiny.with_one_kernel(load()), LoraConfig(r=4, target_modules="all-linear"))
+        tiny.train(subject, data=tiny.samples(4, 64), per_device_train_batch_size=1, **tiny.checkpointing("default"))
+    assert plan.traced and any("experts" in name and "lora" in name for name, _ in subject.named_parameters())
+    assert plan.peak_tensor_bytes == pytest.approx(usage.peak, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_70b_in_4_bits_is_pinned_on_a_64_gb_host_and_moves_a_quarter_of_the_bytes():
+    config = AutoConfig.from_pretrained(reported("llama-3-70b"))
+    config.quantization_config = dict(quant_method="bitsandbytes", load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    config.save_pretrained("nf4")
+    plan = plan_memory("nf4", lora_rank=16, host_memory="64GB", **SMALL_CARD)
+    assert plan.fits and plan.host_bytes < 35 * 2**30 and "from their files" not in str(plan.assumptions)
+    assert plan.visit_tokens == pytest.approx(11_000 / 4, rel=0.05)

@@ -57,13 +57,15 @@ def test_gradients_and_weights_are_those_of_a_resident_run(kind, changes, mode):
 @pytest.mark.parametrize("n", [0, 3])
 @pytest.mark.parametrize("pins", [False, True])
 @pytest.mark.smoke
-def test_lora_streams_both_ways_over_a_slow_link_with_three_layers_at_most(mode, n, pins, monkeypatch, capsys):
+def test_lora_streams_both_ways_over_a_slow_link_with_two_layers_at_most(mode, n, pins, monkeypatch, capsys):
     load, settings = loader(), dict(max_steps=3, **tiny.checkpointing(mode))
     reference = train(tiny.with_lora(load()), FreezeTopN(n), **settings)
-    link = slow_link(monkeypatch, pins, delay=0.02)
+    link = slow_link(monkeypatch, pins, delay=0.003)
     monkeypatch.setattr(transfers, "STAGING_BYTES", 8192)
-    assert_identical(train(tiny.with_lora(load()), streamed(n), **settings), reference)
-    assert 2 <= link.most_alive <= 3 and not link.alive and link.threads == {"hf_freeze-stream"} and not our_threads()
+    run = train(tiny.with_lora(load()), streamed(n), **settings)
+    assert_identical(run, reference)
+    assert link.most_alive == 2 * max(layer.n_bytes for layer in streamer_of(run.model).layers.values())
+    assert not link.alive and link.threads == {"hf_freeze-stream"} and not our_threads()
     report = capsys.readouterr().err
     assert ("pinned" if pins else "read from their files") in report and f"{n}-5 streamed in both directions" in report
     assert "gradient_accumulation_steps=" in report

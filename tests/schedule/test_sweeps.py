@@ -8,7 +8,16 @@ import torch
 from helpers import lookalikes, tiny
 from helpers.batches import padding, ragged
 from helpers.models import from_bf16, llava, with_images
-from helpers.streaming import assert_close, loader, our_threads, passes_in_each_step, slow_link, streamed, train
+from helpers.streaming import (
+    assert_close,
+    loader,
+    our_threads,
+    passes_in_each_step,
+    slow_link,
+    streamed,
+    streamer_of,
+    train,
+)
 from hf_freeze import FreezeError, FreezeTopN
 from hf_freeze.schedule.run_ahead import RunAhead
 from hf_freeze.schedule.sweep_sizes import batches_in_first_sweep
@@ -230,8 +239,10 @@ def test_sweeps_are_as_few_as_fit_and_about_equal():
 @pytest.mark.parametrize("pins", [False, True])
 def test_no_activation_is_used_before_its_copy_has_arrived(pins, monkeypatch):
     link = slow_link(monkeypatch, pins, delay=0.001)
-    assert_close(*run_both(lora(), max_steps=2))
-    assert link.threads == {"hf_freeze-stream", "hf_freeze-park"} and link.most_alive <= 3 and not our_threads()
+    run, twin = run_both(lora(), max_steps=2)
+    assert_close(run, twin)
+    assert link.most_alive == 2 * streamer_of(run.model).cost.timed_layer_bytes
+    assert link.threads == {"hf_freeze-stream", "hf_freeze-park"} and not our_threads()
 
 
 def with_loss(compute):

@@ -78,7 +78,7 @@ def test_trl_sft_with_streamed_lora(monkeypatch):
         monkeypatch.setenv(card.CAPACITY_VARIABLE, str(capacity))
         job = "--model_name_or_path base --dataset_name data --dtype bfloat16 --use_peft --max_steps 4 --report_to none"
         job += " --per_device_train_batch_size 1 --lora_dropout 0 --freeze_top_layers 8"
-        return tiny.command("run", "trl", "sft", *job.split(), "--model_init_kwargs", '{"device_map": null}', *more)
+        return tiny.command("run", "trl", "sft", *job.split(), *more)
 
     pytest.importorskip("trl")
     card.pass_on_to_children()
@@ -88,7 +88,29 @@ def test_trl_sft_with_streamed_lora(monkeypatch):
     assert result.returncode == 0 and "8-31 streamed in both directions" in result.stderr, result.stderr[-3000:]
     assert "loaded as it is called" not in result.stderr and verify_checkpoint("out").verdict == "ok"
     assert any(tensor.any() for key, tensor in saved_tensors("out").items() if "lora_B" in key)
-    assert "out of memory" in run_trl(8 * MIB, "--output_dir", "resident").stderr
+    with_own_map = ["--output_dir", "own", "--freeze_stream_weights", "--model_init_kwargs", '{"device_map": "auto"}']
+    assert "has a device map" in run_trl(card.DEFAULT_CAPACITY, *with_own_map).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not tiny.V5, reason="transformers 4 does not stack experts")
+def test_the_manuals_command_for_a_mixture_trains_on_a_card_a_quarter_of_its_size(monkeypatch):
+    pytest.importorskip("trl")
+    card.pass_on_to_children()
+    tiny.model("mixtral", num_hidden_layers=16, hidden_size=128, intermediate_size=512).bfloat16().save_pretrained(
+        "base"
+    )
+    tiny.byte_tokenizer().save_pretrained("base")
+    write_texts(f"sample {index}" for index in range(8))
+    monkeypatch.setenv(card.CAPACITY_VARIABLE, str(Path("base/model.safetensors").stat().st_size // 4))
+
+    page = (tiny.ROOT / "docs/streaming.md").read_text().replace("\\\n", "")
+    words = shlex.split(re.search(r"(?m)^hf-freeze (run trl sft .*)", page)[1])
+    small = "--model_name_or_path base --dataset_name data --gradient_accumulation_steps 4 --max_steps 2 --lora_r 2"
+    result = tiny.command(*words, *small.split(), "--report_to", "none")
+    assert result.returncode == 0 and "0-15 streamed in both directions" in result.stderr, result.stderr[-3000:]
+    assert "loaded as it is called" not in result.stderr and verify_checkpoint("out").verdict == "ok"
+    assert all(tensor.any() for key, tensor in saved_tensors("out").items() if "lora_B" in key)
 
 
 @pytest.mark.hub
@@ -109,5 +131,5 @@ def test_smollm2_with_lora_on_every_layer_under_trl_sft_reaches_the_resident_run
     model = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
     write_texts(f"{number} frozen layers stay on the host." for number in ("Two", "Twenty-three", "A hundred"))
     # The model takes 513 MiB.
-    ours = losses("out", 400 * MIB, "--freeze_stream_weights", "--model_init_kwargs", '{"device_map": null}')
+    ours = losses("out", 400 * MIB, "--freeze_stream_weights")
     assert ours == pytest.approx(losses("resident", card.DEFAULT_CAPACITY), abs=1e-5) and ours[-1] < ours[0] - 0.1

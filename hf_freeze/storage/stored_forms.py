@@ -1,0 +1,87 @@
+"""The tensors that a streamed weight is stored in, and how it is put together from their copies on the device.
+
+A plain weight is its own stored tensor. A 4-bit one also has its scales. A lazy one has its conversion's inputs.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+
+import torch
+from torch import nn
+
+from ..models.lazy_weight import is_lazy
+from ..models.tensor_bytes import as_bytes
+from .conversions import Allocate, Conversion, Converted, Copy, shaped_like
+from .four_bit import is_4bit, rebuilt_from, scales_of
+
+
+def can_be_streamed(weight: torch.Tensor) -> bool:
+    """Whether we know how this kind of weight is stored."""
+    return type(weight) is nn.Parameter or is_lazy(weight) or is_4bit(weight)
+
+
+def recipe_of(weight: torch.Tensor) -> Converted | None:
+    """What makes a lazy weight, or None for any other."""
+    return weight.recipe if is_lazy(weight) and isinstance(weight.recipe, Converted) else None
+
+
+def stored_tensors(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that have to be copied for these weights, each once."""
+    stored = []
+    for weight in weights:
+        if recipe := recipe_of(weight):
+            stored += recipe.conversion.stored
+        elif is_4bit(weight):
+            stored += [weight, *scales_of(weight)]
+        else:
+            stored.append(weight)
+    return list({id(tensor): tensor for tensor in stored}.values())
+
+
+def stored_bytes(weights: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in stored_tensors(weights))
+
+
+def bytes_on_device(weight: torch.Tensor) -> int:
+    """What a weight takes once it is there in its final form."""
+    return weight.nbytes if is_lazy(weight) else stored_bytes([weight])
+
+
+class Delivery:
+    """Some weights on their way to the device: the copies to make, and what to do when those are done."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], allocate: Allocate) -> None:
+        self.copies: list[Copy] = []
+        self._allocate = allocate
+        self._conversions: dict[Conversion, Callable[[], dict[str, torch.Tensor]]] = {}
+        self._finishers = [self._prepare(weight) for weight in weights]
+
+    def finish(self) -> list[nn.Parameter]:
+        """Return a frozen stand-in for each weight. What was copied only to be converted is freed on the way."""
+        self.copies, self._conversions = [], {}
+        stand_ins = []
+        while self._finishers:
+            stand_ins.append(self._finishers.pop(0)())
+        return stand_ins
+
+    def _prepare(self, weight: torch.Tensor) -> Callable[[], nn.Parameter]:
+        """Add a weight's copies, and return the function that makes its stand-in."""
+        if recipe := recipe_of(weight):
+            return self._prepare_converted(recipe)
+        own, *scales = map(self._add_copy, stored_tensors([weight]))
+        if is_4bit(weight):
+            return partial(rebuilt_from, weight, own, scales)
+        return partial(nn.Parameter, own, requires_grad=False)
+
+    def _prepare_converted(self, recipe: Converted) -> Callable[[], nn.Parameter]:
+        if recipe.conversion not in self._conversions:
+            copies, convert = recipe.conversion.prepare(self._allocate)
+            self.copies += copies
+            self._conversions[recipe.conversion] = cache(convert)
+        converted = self._conversions[recipe.conversion]
+        return lambda: nn.Parameter(converted()[recipe.name], requires_grad=False)
+
+    def _add_copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        target = shaped_like(tensor, self._allocate(tensor.nbytes))
+        self.copies.append((as_bytes(target), tensor))
+        return target
