@@ -7,22 +7,15 @@ Each run is a real Trainer in a process of its own. Bytes are counted on a GPU, 
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from helpers import card
+from on_a_card import GPU, HAS_CARD, in_a_process, main_or_job
 
-if os.environ.get("ON_SIMULATED_CARD"):
-    card.install()  # before transformers is imported
-
+# isort: split
 import peft
 import torch
 import transformers
@@ -34,8 +27,6 @@ from hf_freeze.storage.sources import SourceFile
 from hf_freeze.trainer.schedule_steps import ScheduleSteps
 from streaming import now, write_model, zero_arguments
 
-HAS_CARD = torch.cuda.is_available()
-GPU = HAS_CARD and not card.is_installed()
 RESIDENT, SWEPT, BY_BATCH = "in memory", "streamed", "streamed, a micro-batch at a time"
 HOOKS, ZERO = "accelerate's offload", "ZeRO-3's offload"
 KEEPING_NO_LAYER = "256MB"  # less than the planner sets aside for CUDA itself
@@ -205,18 +196,6 @@ def weights_held_by_dpo(folder, streams):
     return sum(held.values()) / sum(weight.nbytes for weight in trainer.model.parameters())
 
 
-def in_a_process(function, on_card=True, **job):
-    """Call a function of this file in a new process: with a card, real or simulated, or else on one core."""
-    changes = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    if on_card:
-        changes = {} if GPU else {"ON_SIMULATED_CARD": "1"}
-    command = [sys.executable, __file__, "--job", json.dumps([function.__name__, job])]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | changes)
-    if done.returncode:
-        sys.exit(f"{job} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def copies_and_peak(folder, _options):
     write_model(folder, "small")
     print("| Micro-batches | Copies of the streamed weights in a step | In the first step | Card's peak (MiB) |")
@@ -286,17 +265,11 @@ def main():
     parser.add_argument("--shape", default="70B", help="of 70b")
     parser.add_argument("--seq_len", type=int, default=2048, help="of 70b")
     parser.add_argument("--gpu_memory", default="24GB", help="of 70b")
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.job:
-        name, job = options.job
-        print("\n" + json.dumps(globals()[name](**job)))
-        return
-    print(f"The card is {torch.cuda.get_device_name() if GPU else 'simulated'}.")
     for name in options.only:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             parts[name](folder, options)
 
 
 if __name__ == "__main__":
-    main()
+    main_or_job(main)

@@ -5,14 +5,15 @@ python examples/large_model.py --output_dir out/large --freeze_top_layers -2 --f
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, Trainer
 
-from hf_freeze import FreezeTrainingArguments
+from hf_freeze import FreezeTrainingArguments, lazy_weights
 from sample_data import MODEL, documentation
 
 parser = HfArgumentParser(FreezeTrainingArguments)
 parser.add_argument("--model", default=MODEL)
 parser.add_argument("--lora_rank", type=int)
 args, own = parser.parse_args_into_dataclasses()
-model = AutoModelForCausalLM.from_pretrained(own.model, dtype="auto")  # the weights stay in their files
+with lazy_weights():  # the weights stay in their files
+    model = AutoModelForCausalLM.from_pretrained(own.model, dtype="auto")
 if own.lora_rank:
     from peft import LoraConfig, get_peft_model
 

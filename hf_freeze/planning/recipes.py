@@ -164,18 +164,19 @@ class RecipeSearch:
                 yield [replace(lean, lora=True, lora_targets=targets, four_bit=True)]
 
     def _lora_targets(self) -> tuple[str, ...]:
-        """All linear layers or, beside fused experts, the names of the others.
+        """All linear layers or, beside fused experts, the names of the attention's.
 
         PEFT would adapt those experts too, and then holds a second copy of a layer's, and a gradient as large.
         """
         model, selector = self.base.model, self.base.selector
         if not any(selector.weights[name].ndim == 3 for name in self.base.experts):
             return Draft.lora_targets
-        expert_blocks = [block.path for block in find_expert_blocks(model, selector.stack)]
+        # Only in a layer with experts: PEFT takes the names of a dense layer's MLP to mean the experts too.
+        block = find_expert_blocks(model, selector.stack)[0].path
+        layer = next(path for path in selector.stack.layer_paths if is_within(block, path))
         names: dict[str, None] = {}  # in order, each once
         for path, module in modules_by_path(model).items():
-            is_outside_experts = not any(is_within(path, block) for block in expert_blocks)
-            if isinstance(module, nn.Linear) and is_within(path, selector.stack.path) and is_outside_experts:
+            if isinstance(module, nn.Linear) and is_within(path, layer) and not is_within(path, block):
                 names[path.rpartition(".")[2]] = None
         return tuple(names)
 
