@@ -6,6 +6,7 @@ The model is a random Mixtral in fp32, in the layout in which Mixtral is publish
 """
 
 import argparse
+import ctypes
 import json
 import os
 import shutil
@@ -99,7 +100,9 @@ def peak_from_load_to_save(folder, lora):
     """The most resident bytes, sampled every 2 ms, without those of the imports and of a simulated card."""
 
     def own_bytes():
-        return process.memory_info().rss - (0 if GPU else torch.cuda.memory_allocated())
+        before = torch.cuda.memory_allocated()
+        resident = process.memory_info().rss
+        return resident - (0 if GPU else max(before, torch.cuda.memory_allocated()))
 
     def watch():
         while not has_ended.wait(0.002):
@@ -115,7 +118,8 @@ def peak_from_load_to_save(folder, lora):
     assert verify_checkpoint(f"{folder}-out").verdict == "ok"
     has_ended.set()
     shutil.rmtree(f"{folder}-out")
-    return max(samples) - samples[0]
+    # A block that the card has just freed is resident for a moment longer, so a level counts if it lasts 5 samples.
+    return max(min(samples[start : start + 5]) for start in range(len(samples))) - samples[0]
 
 
 def seconds_to_first_step(folder):
@@ -132,6 +136,13 @@ def seconds_to_first_step(folder):
         except StopIteration:
             seconds = time.perf_counter() - started
     return seconds
+
+
+def keep_freed_memory():
+    """Make malloc reuse large blocks, as CUDA's allocator does. New pages for the simulated card come at 1 GB/s."""
+    trim_threshold, mmap_max = -1, -4  # glibc's names for the two settings
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 def reading_speeds(folder, rounds):
@@ -158,6 +169,8 @@ def reading_speeds(folder, rounds):
             with HeldWeights.of(model).lend(layer, tokens=0):
                 pass
 
+    if not GPU:
+        keep_freed_memory()
     model = streamed_trainer(folder, lora=True).model
     paths = sorted(Path(folder).glob("model-[0-9]*.safetensors"))
     return [(when_cold(read_plainly), when_cold(read_by_streaming)) for _ in range(rounds)]
@@ -191,9 +204,7 @@ def trl(model, _options):
     (data / "train.jsonl").write_text("".join(json.dumps({"text": f"sample {index}"}) + "\n" for index in range(8)))
     job = f"run trl sft --model_name_or_path {model} --dataset_name {data} --output_dir {model}-out --report_to none"
     job += " --use_peft --lora_target_modules q_proj v_proj --bf16 false --max_steps 2 --per_device_train_batch_size 1"
-    job += (
-        f" --gradient_accumulation_steps 4 --freeze_top_layers 0 --freeze_stream_weights --freeze_gpu_memory {quarter}"
-    )
+    job += f" --gradient_accumulation_steps 4 --freeze_top_layers 0 --freeze_stream_weights --freeze_gpu_memory {quarter >> 20}MB"
     simulated = {card.CAPACITY_VARIABLE: str(quarter), "CUDA_VISIBLE_DEVICES": "0"}
     simulated["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS / "helpers/card/startup")])
     environment = os.environ | ({} if GPU else simulated)
