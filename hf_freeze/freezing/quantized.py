@@ -10,7 +10,7 @@ from ..findings import FreezeError
 from ..models.adapters import has_adapters
 from ..models.lazy_weight import is_lazy
 from ..models.patching import replaced
-from ..models.tree import is_within, parameters_by_name
+from ..models.tree import is_within, parameters_by_name, pretrained_models
 from ..text import some, spans
 from .selection import Selection
 from .stack import Stack
@@ -77,9 +77,10 @@ def allow_saving(model: nn.Module) -> None:
     transformers 5 undoes its conversions on saving, and raises at bitsandbytes', which has no reverse. None is needed:
     the modules give their weights and scales in the checkpoint's form.
     """
-    conversions = getattr(model, "_weight_conversions", None)
-    if conversions and _trainer_would_refuse(model):
-        model._weight_conversions = list(filter(_is_reversible, conversions))
+    for part in pretrained_models(model).values():
+        conversions = getattr(part, "_weight_conversions", None)
+        if conversions and getattr(part, "hf_quantizer", None):
+            part._weight_conversions = list(filter(_is_reversible, conversions))
 
 
 def _is_reversible(conversion: Any) -> bool:

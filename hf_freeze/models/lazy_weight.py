@@ -132,14 +132,17 @@ def _call_with_values(function: Callable[..., Any], args: Any, kwargs: dict[str,
         if not isinstance(item, LazyWeight):
             return item
         owner, needs_gradient = _owner_of(item), item.requires_grad and torch.is_grad_enabled()
-        if not is_lazy(item):
-            return owner.detach()
-        if owner not in values:
+        if is_lazy(item) and owner not in values:
             with torch.inference_mode(False):
                 values[owner] = value_of(owner)
         if needs_gradient:
-            _become_real(owner, values.pop(owner))
-            return owner
+            if is_lazy(item):
+                _become_real(owner, values.pop(owner))
+            if item is not owner:  # nn.Parameter() was called on an alias, and that is what has to get the gradient
+                _become_real(item, owner.data)
+            return item
+        if not is_lazy(item):
+            return owner.detach()
         return values[owner]
 
     args, kwargs = tree_map(with_value, (args, kwargs))

@@ -39,9 +39,9 @@ from .sweep_sizes import batches_in_first_sweep
 from .sweep_trial import SweepTrial
 
 _CHANGED_IN_MID_STEP = (
-    "A layer's weights, settings or adapters were changed between two micro-batches of one optimizer step. With "
-    "stream_weights the earlier ones have not gone backward yet, so their gradients would be wrong. Make the change "
-    "between optimizer steps, or set gradient_accumulation_steps=1."
+    "A layer's weights, settings or adapters were changed between two micro-batches of one optimizer step, or in a "
+    "loss. With stream_weights the micro-batches have not gone backward yet, so their gradients would be wrong. Make "
+    "the change between optimizer steps, or set gradient_accumulation_steps=1."
 )
 
 
@@ -92,18 +92,20 @@ class Sweeper:
         self.why_divided: str | None = None  # why a step has taken more than one sweep
         self.tokens_per_batch = 0  # in the last one
         self._seed, self._step = seed, 0
+        self._accumulates = seed is not None
         self._states = LayerStates(chain)
         self._parking = Parking(held.device)
         self._host_room: float | None = None
         self._last_position: int | None = None  # of the last micro-batch that the decoder was called for
         self._trial: SweepTrial | None = None  # until its loss is known
+        self._stamp_in_trial: object = None  # just after its layers ran
         self._proof: _Proof | None = None
         self._open: _OpenSweep | None = None
 
     @property
     def may_sweep(self) -> bool:
         """Whether the next micro-batch may be served from a sweep."""
-        return self._seed is not None and self.why_off is None
+        return self._accumulates and self.why_off is None
 
     def close(self) -> None:
         self._open = None
@@ -115,7 +117,7 @@ class Sweeper:
         """Call it before an optimizer step's first micro-batch."""
         self._finish_sweep()  # there is one only if a callback has ended an epoch in mid-step
         self._step, self._last_position = step, None
-        if self._seed is not None and self._proof and self._proof.control:
+        if self._accumulates and self._proof and self._proof.control:
             self._proof = None  # the weights have moved since, so no sweep can repeat it
 
     def run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +134,9 @@ class Sweeper:
         if self._proof is None or self._proof.context != call.context:
             self._trial = SweepTrial(self.chain, call, loss_call.reads)
             with own_random_numbers:
-                return self._trial.run(usual)
+                result = self._trial.run(usual)
+            self._stamp_in_trial = self._guarded(self._stamp)
+            return result
         if self._open is None:
             self._open = self._guarded(partial(self._sweep_forward, call, loss_call, forward))
         with own_random_numbers:
@@ -149,6 +153,8 @@ class Sweeper:
         if self._open is None:
             return
         self._park_gradients(self._open)
+        if self.builds_graph and self._open.stamp != self._stamp():
+            raise FreezeError(_CHANGED_IN_MID_STEP)  # backward would compute the layers again in another way
         if is_end_of_step or not self._open.waiting:
             self._finish_sweep()
 
@@ -204,7 +210,7 @@ class Sweeper:
         return abs(hash((self._seed or 0, self._step, position, self.builds_graph)))
 
     def _seeded_for(self, queued: QueuedBatch) -> AbstractContextManager[None]:
-        if self._seed is None:
+        if not self._accumulates:
             return nullcontext()
         return seeded(self._seed_of(queued.position), self.held.device)
 
@@ -213,6 +219,8 @@ class Sweeper:
         trial.check_loss(loss)
         if trial.impurity or trial.output is None:
             raise UnsafeCall(trial.impurity)
+        if self.builds_graph and self._stamp_in_trial != self._stamp():
+            raise UnsafeCall("the loss changes the layers' settings, such as their mode, around its call of the model")
         assert self._last_position is not None
         call = trial.call
         control = _Control(call, self._seed_of(self._last_position), trial.output.cpu())
@@ -228,10 +236,9 @@ class Sweeper:
         members = self._choose_members(call, queue, proof)
         if not members:
             return None
-        tokens = sum(member_call.ids.numel() for member_call in members.values())
-        control, runner = proof.control, self.runner
-        uses_runner = runner is not None and not control and runner.saves_copies(call.inputs, loss_call.reads, tokens)
-        start = len(runner.prefix.layers) if runner and uses_runner else 0
+        control = proof.control
+        runner = None if control else self._runner_for(call, loss_call, members)
+        start = len(runner.prefix.layers) if runner else 0
 
         sweep = Sweep(self.chain, self.held, self._parking, [router for router in proof.routers if router], start)
         # The control goes first. If the layers share a batch's state out of our sight, the others overwrite it.
@@ -239,7 +246,7 @@ class Sweeper:
         waiting = []
         for queued, member_call in members.items():
             embed = forward
-            if runner and uses_runner:
+            if runner:
                 embed = partial(runner.run_decoder, replace(loss_call, labels=labels_of(queued.batch)), forward)
             with queue.advanced_to(queued):
                 waiting.append(sweep.add(embed, member_call, self._seed_of(queued.position)))
@@ -255,6 +262,14 @@ class Sweeper:
             batch.call = replace(batch.call, context=proof.context)
         return _OpenSweep(sweep, forward, self._stamp(), waiting)
 
+    def _runner_for(
+        self, call: DecoderCall, loss_call: LossCall, members: dict[QueuedBatch, DecoderCall]
+    ) -> PrefixRunner | None:
+        """The runner, if taking the prefix from it needs fewer copies than sweeping that too."""
+        tokens = sum(member_call.ids.numel() for member_call in members.values())
+        saves_copies = self.runner is not None and self.runner.saves_copies(call.inputs, loss_call.reads, tokens)
+        return self.runner if saves_copies else None
+
     def _choose_members(self, call: DecoderCall, queue: BatchQueue, proof: _Proof) -> dict[QueuedBatch, DecoderCall]:
         """The micro-batches of the next sweep, each with its call, having made room for them. There may be none."""
         assert queue.current is not None
@@ -265,7 +280,7 @@ class Sweeper:
                 break
             calls[queued] = foreseen
         controls = [proof.control.call] if proof.control else []
-        if self._seed is None or len(controls) + len(calls) < 2:
+        if not self._accumulates or len(controls) + len(calls) < 2:
             return {}
 
         crossed_layers = self._count_crossed_layers()

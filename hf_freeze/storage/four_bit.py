@@ -41,7 +41,8 @@ def without_keeping_weight(layer: nn.Module, forward: Callable[..., Any], hidden
     bitsandbytes keeps the weight on its autograd context, where gradient checkpointing does not free it. Every layer
     would then stay on the device until backward. A reentrant checkpoint builds that graph only in backward.
     """
-    is_in_sweep = not getattr(layer, "gradient_checkpointing", True)  # where backward follows at once
+    # A streamed layer that backward crosses checkpoints itself, except in a sweep, where backward follows at once.
+    is_in_sweep = not getattr(layer, "gradient_checkpointing", True)
     if is_in_sweep or not (torch.is_grad_enabled() and hidden.requires_grad):
         return forward(hidden)
     return checkpoint(forward, hidden, use_reentrant=True, preserve_rng_state=False)

@@ -45,10 +45,12 @@ def _load_lazily(load: Callable[..., Any], model: nn.Module, *args: Any, **kwarg
     """Wraps transformers' loading of a state dict into a model."""
     from transformers import core_model_loading
 
-    is_new_model = all(weight.is_meta for weight in model.parameters())  # and not one that is getting an adapter
-    if not is_new_model:
+    lazy = None
+    if all(weight.is_meta for weight in model.parameters()):  # it is new, and not one that is getting an adapter
+        with tolerating_failure("Leaving the weights in their files"):
+            lazy = _LazyLoad(model)
+    if lazy is None:
         return load(model, *args, **kwargs)
-    lazy = _LazyLoad(model)
     with ExitStack() as undo:
         undo.enter_context(around(core_model_loading, "spawn_materialize", lazy.postpone_reading))
         for kind in (core_model_loading.WeightConverter, core_model_loading.WeightRenaming):

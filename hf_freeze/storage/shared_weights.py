@@ -1,13 +1,16 @@
 """A reference model whose weights are the very tensors of the model that trains, where those are frozen and equal."""
 
+import weakref
 from collections.abc import Collection
+from functools import partial
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..findings import Finding, tell
 from ..freezing.stack import find_stack
-from ..models.adapters import base_model_name
+from ..models.adapters import base_model_name, merging_layers
 from ..models.lazy_weight import is_lazy, value_of
 from ..models.torch_internals import Hook, own_parameters, write_count
 from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
@@ -20,52 +23,81 @@ from .streamable import Streamable
 
 _CHUNK_ELEMENTS = 2**22
 _SAMPLED_ELEMENTS = 16
+_ATTRIBUTE = "_hf_freeze_shared_weights"
 
 
 class SharedWeights:
-    """The weights that a reference model has from the policy. Its hook stays on the reference model for good."""
+    """The weights that a reference model has from a policy. It stays on the reference model for good."""
 
-    def __init__(self, policy: nn.Module, reference: nn.Module, layers_path: str | None) -> None:
+    def __init__(self, reference: nn.Module, layers_path: str | None) -> None:
         self.reference = reference
-        self._policy = policy
+        self._policy = nn.Module()  # until there is one
         self._stack = find_stack(reference, layers_path)
-        self._samples: dict[torch.Tensor, torch.Tensor] = {}  # a few values of each shared weight
-        self._writes = 0  # to all of them, when the samples were last compared
+        self._shared: dict[torch.Tensor, torch.Tensor] = {}  # each weight, with a few of its values
         self._meant_to_train: set[torch.Tensor] = set()  # shared though they need a gradient, as "auto" has no N yet
+        self._adapters: list[nn.Module] = []  # the policy's layers that can be merged into a weight
+        self._compared_at: object = None  # the stamp when the values were last compared
         modules = modules_by_path(reference)
         self._hooks = []
         for module in (modules[path] for path in ancestor_paths(self._stack.path)):
             self._hooks.append(Hook(module, module.register_forward_pre_hook(self._before_call)))
+        # A weight may be thawed and trained, by any optimizer, with no call of the reference model in between.
+        handle = register_optimizer_step_pre_hook(partial(_before_optimizer_step, weakref.ref(self)))
+        weakref.finalize(self, handle.remove)
+
+    @classmethod
+    def of(cls, reference: nn.Module, layers_path: str | None) -> "SharedWeights":
+        """The one that is attached to this reference model, which may have served another policy, or else a new one."""
+        if _ATTRIBUTE not in vars(reference):
+            vars(reference)[_ATTRIBUTE] = cls(reference, layers_path)
+        shared: SharedWeights = vars(reference)[_ATTRIBUTE]
+        return shared
 
     @property
     def n_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self._samples)
+        return sum(weight.nbytes for weight in self._shared)
 
-    def share(self, frozen: Collection[str]) -> None:
+    def share(self, policy: nn.Module, frozen: Collection[str]) -> None:
         """Share those of the policy's weights with these names that the reference model has too, and no others."""
-        weights = parameters_by_name(self._policy)
+        self._warn_of_changes()
+        weights = parameters_by_name(policy)
         wanted = {weights[name] for name in frozen}
-        self._give_copies([weight for weight in self._samples if weight not in wanted])
-
-        held, counterparts = HeldWeights.of(self._policy), _by_aliases(self.reference)
+        held, counterparts = HeldWeights.of(policy), _by_aliases(self.reference)
         find_sources([*wanted, *counterparts.values()])
         replacements = {}
-        for aliases, weight in _by_aliases(self._policy).items():
+        for aliases, weight in _by_aliases(policy).items():
             own = counterparts.get(aliases)
             if weight in wanted and own is not None and own is not weight and _is_equal(own, weight, held):
                 replacements[own] = weight
-                self._samples[weight] = _a_few_values(weight)
+        self._give_copies([weight for weight in self._shared if weight not in wanted and weight not in replacements])
         self._replace(replacements)
-        for weight, sample in self._samples.items():
-            if not len(sample):
-                self._samples[weight] = _a_few_values(weight)  # it may have been loaded since
-        self._meant_to_train = {weight for weight in self._samples if weight.requires_grad}
+
+        self._policy, self._adapters = policy, merging_layers(policy)
+        self._shared = {weight: _a_few_values(weight) for weight in self.reference.parameters() if weight in wanted}
+        self._meant_to_train = {weight for weight in self._shared if weight.requires_grad}
         self._follow_policy()
+
+    def undo_freezing_of_reference(self) -> None:
+        """While "auto" has no N, a script that freezes its reference model freezes the whole policy too. Undo that."""
+        if not any(weight.requires_grad for weight in self._meant_to_train):
+            for weight in self._meant_to_train:
+                weight.requires_grad_()
+
+    def stop_sharing_thawed(self) -> None:
+        """Give the reference model its own copy of each weight that has been thawed, or that has a gradient."""
+        thawed = []
+        for weight in self._shared:
+            if weight.requires_grad and (weight not in self._meant_to_train or weight.grad is not None):
+                thawed.append(weight)
+        if thawed:
+            self._warn_of_changes()
+            self._give_copies(thawed)
+            self._follow_policy()
 
     def _follow_policy(self) -> None:
         """Make the reference model compute with the shared weights as the policy holds them: narrowed, or streamed."""
         held = HeldWeights.of(self._policy)
-        shared = {name: w for name, w in parameters_by_name(self.reference).items() if w in self._samples}
+        shared = {name: w for name, w in parameters_by_name(self.reference).items() if w in self._shared}
         streamed = set(held.streamed_weights)
         streamed_names = [name for name, weight in shared.items() if weight in streamed]
         stream = StreamPlan()
@@ -76,21 +108,24 @@ class SharedWeights:
 
     def _before_call(self, *_: object) -> None:
         """A forward pre-hook: stop sharing weights that have been thawed, and warn if one has been written to."""
-        thawed = [weight for weight in self._samples if weight.requires_grad and weight not in self._meant_to_train]
-        if thawed:
-            self._give_copies(thawed)
-            self._follow_policy()
-        writes = sum(map(write_count, self._samples))
-        if writes != self._writes:
-            self._writes = writes
+        self.stop_sharing_thawed()
+        # A merge writes through .data, which no counter sees.
+        stamp = sum(map(write_count, self._shared)), [getattr(layer, "merged", None) for layer in self._adapters]
+        if stamp != self._compared_at:
+            self._compared_at = stamp
             self._warn_of_changes()
 
     def _warn_of_changes(self) -> None:
+        """Warn of the shared weights whose few values are not as they were when last looked at."""
         changed = []
         for name, weight in parameters_by_name(self.reference).items():
-            if weight in self._samples and not torch.equal(self._samples[weight], _a_few_values(weight)):
-                changed.append(name)
-                self._samples[weight] = _a_few_values(weight)
+            if weight in self._shared:
+                before, now = self._shared[weight], _a_few_values(weight)
+                self._shared[weight] = now
+                # One that was lazy had no values to compare, and loading it is no write.
+                is_changed = write_count(weight) > 0 if len(now) > len(before) else not torch.equal(before, now)
+                if is_changed:
+                    changed.append(name)
         if changed:
             message = (
                 f"{len(changed)} frozen weights ({some(changed)}) have been changed, and with them the reference "
@@ -105,13 +140,18 @@ class SharedWeights:
             device = held.device if held.is_streaming else weight.device
             copy = value_of(weight).to(device, held.loaded_dtype(weight), copy=True)
             replacements[weight] = nn.Parameter(copy, requires_grad=False)
-            del self._samples[weight]
+            del self._shared[weight]
         self._replace(replacements)
 
     def _replace(self, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
         """Put each new weight wherever the reference model holds the old one."""
         for table in map(own_parameters, self.reference.modules()):
             table.update({name: replacements[weight] for name, weight in table.items() if weight in replacements})
+
+
+def _before_optimizer_step(sharing: "weakref.ref[SharedWeights]", *_: object) -> None:
+    if shared := sharing():
+        shared.stop_sharing_thawed()
 
 
 def _by_aliases(model: nn.Module) -> dict[frozenset[str], nn.Parameter]:

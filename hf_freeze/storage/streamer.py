@@ -89,7 +89,8 @@ class Streamer:
         self._plan_order_and_timing()
         self._awaits_n = any(weight.requires_grad for weight in self.weights)
         find_sources(stored_tensors(self.weights))
-        self._move_to_device(set(streamed_before).difference(self.weights))
+        # A reference model may have given a weight back to the policy that owns it.
+        self._move_to_device(set(streamed_before).intersection(weights.values()).difference(self.weights))
 
     def _plan_order_and_timing(self) -> None:
         """Work out which layer to copy during each loan, and which layer's computing to time."""

@@ -12,11 +12,10 @@ def share_with_reference(trainer: ManagedTrainer) -> None:
     reference, history, options = trainer.reference_model, trainer.history, trainer.freezing
     if reference is None or options is None or _obstacle(trainer):
         return
-    if history.shared_with_reference is None or history.shared_with_reference.reference is not reference:
-        history.shared_with_reference = SharedWeights(trainer.model, reference, options.layers_path)
+    history.shared_with_reference = SharedWeights.of(reference, options.layers_path)
     # Until "auto" has chosen N, any weight may turn out to be frozen.
     frozen = history.selection.frozen if history.selection else parameters_by_name(trainer.model)
-    history.shared_with_reference.share(frozen)
+    history.shared_with_reference.share(trainer.model, frozen)
 
 
 def notes_on_reference(trainer: ManagedTrainer) -> list[Finding]:
@@ -27,7 +26,7 @@ def notes_on_reference(trainer: ManagedTrainer) -> list[Finding]:
     if shared and shared.n_bytes:
         message = f"the reference model shares {size(shared.n_bytes)} of frozen weights with the model that trains"
     else:
-        reason = _obstacle(trainer) or "none of them equals a frozen weight of the model that trains"
+        reason = _obstacle(trainer) or "the model that trains has no frozen weight that equals one of them"
         message = f"the reference model keeps its own weights, as {reason}"
     return [Finding("reference", "note", message)]
 

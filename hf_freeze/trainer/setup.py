@@ -95,6 +95,8 @@ class ModelSetup:
         if not trainer.freezing:
             return
         self._untie()
+        if trainer.history.shared_with_reference:
+            trainer.history.shared_with_reference.undo_freezing_of_reference()
         options = self._decided_options(resumed)
         selection = self._freeze(options)
         if not trainer.is_sharded:

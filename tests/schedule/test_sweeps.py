@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from transformers import Trainer
 
 from helpers import lookalikes, tiny
 from helpers.batches import padding, ragged
@@ -396,3 +397,14 @@ def test_the_run_says_which_accumulation_hides_the_copies(accumulated, is_advise
     settings = dict(data=tiny.samples(), collator=None, gradient_accumulation_steps=accumulated, max_steps=2)
     train(lora()(), streamed(0), **settings, **CHECKPOINTING)
     assert capsys.readouterr().err.count("gradient_accumulation_steps=5 would hide it") == is_advised
+
+
+def test_a_loss_that_switches_dropout_off_around_its_call_gets_its_own_gradients(capsys):
+    class WithoutDropout(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            loss = super().compute_loss(model.eval(), inputs, *args, **kwargs)
+            model.train()
+            return loss
+
+    assert_close(*run_both(lora(lora_dropout=0.3), kind=WithoutDropout))
+    assert "the loss changes the layers' settings" in capsys.readouterr().err

@@ -152,3 +152,12 @@ def test_loading_equal_values_keeps_it_lazy_and_other_values_take_effect():
     subject.load_state_dict(other.state_dict())
     assert lazy_names(load()) - lazy_names(subject) == {"model.layers.1.mlp.experts.down_proj"}
     tiny.assert_same_weights(subject, other)
+
+
+def test_a_parameter_that_is_made_from_a_state_dict_gets_its_gradient():
+    load = saved("cast")
+    subjects = load(), load(lazily=False)
+    for subject in subjects:
+        subject.load_state_dict(subject.state_dict(), assign=True)
+        subject(IDS).logits.sum().backward()
+    torch.testing.assert_close(*([weight.grad for weight in subject.parameters()] for subject in subjects))

@@ -152,3 +152,50 @@ def test_an_edit_of_a_shared_weight_is_not_silent_and_a_resume_is_no_edit(is_edi
     assert ("reference-changed" in str(warnings)) == is_edited
     if not is_edited:
         tiny.assert_same_weights(run.model, whole.model)
+
+
+def test_a_weight_that_trains_with_no_call_of_the_reference_model_leaves_that_as_it_was():
+    tiny.saved_model()
+    run = trained("DPO", FreezeTopN(3))
+    tiny.train(run.model.requires_grad_(), max_steps=1)
+    tiny.assert_same_weights(run.ref_model, load())
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_a_merge_or_a_load_before_auto_has_chosen_is_not_silent(is_merged):
+    tiny.saved_model()
+    with tiny.warned() as warnings:
+        if is_merged:
+            run = trained("DPO", FreezeTopN(0), policy=tiny.with_lora(load()), ref_model=load())
+            run.model.merge_and_unload()
+            run.ref_model(torch.tensor([[5]], device=tiny.DEVICE))
+        else:
+            run = preference_trainer("DPO", FreezeTopN("auto", gpu_memory="8GB", seq_len=16))
+            run.model.load_state_dict(tiny.model(seed=1).state_dict())
+            run.train()
+    assert "reference-changed" in str(warnings)
+
+
+def test_under_auto_a_script_may_freeze_its_reference_model_and_resume():
+    def run_with(resume, **changes):
+        run = preference_trainer("DPO", FreezeTopN("auto", gpu_memory="8GB", seq_len=16), **changes)
+        run.ref_model.requires_grad_(False)
+        run.train(resume_from_checkpoint=resume)
+        tiny.assert_same_weights(run.ref_model, load())
+        return run
+
+    tiny.saved_model()
+    whole = run_with(None, save_strategy="steps", save_steps=1)
+    tiny.assert_same_run(whole, with_two_whole_models("DPO", FreezeTopN(0)))
+    tiny.assert_same_weights(run_with("out/checkpoint-1", folder="again").model, whole.model)
+
+
+def test_a_reference_model_serves_one_policy_after_another():
+    tiny.saved_model()
+    ref_model = load()
+    first = trained("DPO", streamed(3), ref_model=ref_model)
+    places = [weight.device for weight in first.model.parameters()]
+    second = trained("DPO", streamed(3), ref_model=ref_model)
+    assert [weight.device for weight in first.model.parameters()] == places and models_held(second) < 1.5
+    tiny.assert_same_run(second, first)
+    tiny.assert_same_weights(ref_model, load())
