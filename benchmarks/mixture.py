@@ -191,10 +191,11 @@ def start(model, _options):
 
 
 def disk(model, options):
-    speeds = in_a_process(reading_speeds, folder=model, rounds=options.rounds)
-    for plain, streamed in speeds:
-        print(f"From a cold disk: {plain / 1e9:.2f} GB/s plainly, and {streamed / 1e9:.2f} GB/s streamed.")
-    print(f"The median ratio is {statistics.median(streamed / plain for plain, streamed in speeds):.2f}.")
+    for place, on_card in {"the card": True, "the CPU": False}.items():
+        speeds = in_a_process(reading_speeds, on_card, folder=model, rounds=options.rounds)
+        ratio = statistics.median(streamed / plain for plain, streamed in speeds)
+        rounds = ", ".join(f"{streamed / 1e9:.2f} against {plain / 1e9:.2f}" for plain, streamed in speeds)
+        print(f"Streaming to {place} reads a cold disk at {ratio:.2f} of a plain read's speed (GB/s: {rounds}).")
 
 
 def trl(model, _options):
@@ -204,7 +205,8 @@ def trl(model, _options):
     (data / "train.jsonl").write_text("".join(json.dumps({"text": f"sample {index}"}) + "\n" for index in range(8)))
     job = f"run trl sft --model_name_or_path {model} --dataset_name {data} --output_dir {model}-out --report_to none"
     job += " --use_peft --lora_target_modules q_proj v_proj --bf16 false --max_steps 2 --per_device_train_batch_size 1"
-    job += f" --gradient_accumulation_steps 4 --freeze_top_layers 0 --freeze_stream_weights --freeze_gpu_memory {quarter >> 20}MB"
+    job += " --gradient_accumulation_steps 4 --freeze_top_layers 0 --freeze_stream_weights"
+    job += f" --freeze_gpu_memory {quarter >> 20}MB"
     simulated = {card.CAPACITY_VARIABLE: str(quarter), "CUDA_VISIBLE_DEVICES": "0"}
     simulated["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS / "helpers/card/startup")])
     environment = os.environ | ({} if GPU else simulated)
@@ -220,7 +222,7 @@ def main():
     parts = {"memory": memory, "start": start, "disk": disk, "trl": trl}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="for the models, on the disk to measure")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:

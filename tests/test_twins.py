@@ -16,11 +16,15 @@ from torch.utils.data import Dataset, IterableDataset
 from transformers import AutoModelForCausalLM
 
 from helpers import tiny
+from helpers.alarms import codes_in
 from helpers.batches import padding, ragged
 from helpers.models import from_bf16, untied, widened
 from helpers.streaming import KEEPING_NO_LAYER
 from hf_freeze import FreezeTopN, verify_checkpoint
+from hf_freeze.config.options import LINT_CODES
 
+# The linter's warnings that some draws bring on themselves.
+DESERVED = {"constant-lr", "single-process", "does-not-fit", "narrow-fit", "resume-finished"}
 FEEDERS = {"gpt2": ["wte", "wpe"], "opt": ["embed_tokens", "embed_positions", "project_in"], "mamba": ["embeddings"]}
 KINDS = ["llama", "llama", "qwen2", "qwen3", "gemma2", "mixtral", "qwen2_moe", "gpt2", "opt", "mamba"]
 MIXTURES = ("mixtral", "qwen2_moe")
@@ -248,7 +252,9 @@ def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys, m
         twin = draw.run("twin", draw.twin_model)
     except Exception as error:
         pytest.skip(f"stock Trainer fails too: {error!r:.200}")
-    run = draw.run("out", draw.model, FreezeTopN(draw.n, **draw.options), **tiny.checkpointing(draw.checkpointing))
+    with tiny.warned() as warnings:
+        run = draw.run("out", draw.model, FreezeTopN(draw.n, **draw.options), **tiny.checkpointing(draw.checkpointing))
+    assert codes_in(warnings) & set(LINT_CODES) <= DESERVED, warnings
     assert not re.findall(r".*(?:not-checked|not predicted).*", capsys.readouterr().err)  # a failure of our own
     report = verify_checkpoint("out")
     assert report.verdict == "ok", report.findings

@@ -11,6 +11,7 @@ from ..models.hub import explaining_hub_errors
 from .layout import read_weight_file, survey
 from .scan import Scanned, chunks
 from .scanner import Scanner
+from .serving import Saved
 from .stored import ITEM_SIZES, StoredTensor
 from .structure import Tensors, tensor_finding, without_first_part
 from .values import blew_up, report_drift, report_frozen_changes
@@ -39,6 +40,7 @@ class BaseModel:
         for contents in files:
             if contents is not None:
                 self.stored.update({tensor.name: tensor for tensor in contents.tensors})
+        self.files = Saved(layout.folder, self.stored)
         self._scanner = Scanner()
 
     def counterparts(self, tensors: Tensors, expected: "ExpectedWeights | None") -> Tensors:
@@ -107,6 +109,21 @@ def check_against_base(
     yield from report_frozen_changes(tensors, "the base model", changed_in_memory, vouched=True)
 
 
+def equals_base(tensors: Tensors, base: Tensors, is_adapter: bool) -> Iterator[Finding]:
+    """Warn if the save computes just what the base model does. `base` has its tensors under the saved keys."""
+    if is_adapter:
+        changing = {key: scanned for key, scanned in tensors.items() if ".lora_A." not in key}
+        is_same = all(".lora_B." in key and scanned.peak == 0 for key, scanned in changing.items())
+        message, fix = "Every lora_B matrix is zeros, so the adapter changes nothing.", "Save the model that trained."
+    else:
+        changing = tensors
+        is_same = all(key in base and _same_values(scanned, base[key]) for key, scanned in tensors.items())
+        message = "Every tensor equals the base model's, so nothing of the fine-tune is here."
+        fix = "Save the model that trained. Merge an adapter with merge_and_unload(), and not unload()."
+    if changing and is_same:
+        yield Finding("equals-base", "warning", message, fix, str(next(iter(tensors.values())).tensor.path.parent))
+
+
 def _local_copy(source: str | Path) -> Path:
     """Return `source` if it exists on disk, or else download its config and weights from the Hub."""
     from huggingface_hub import snapshot_download
@@ -114,7 +131,8 @@ def _local_copy(source: str | Path) -> Path:
     with explaining_hub_errors(str(source)):
         if Path(source).exists():
             return Path(source)
-        return Path(snapshot_download(str(source), allow_patterns=["config.json", "model*.safetensors*"]))
+        wanted = ["*config.json", "chat_template*", "model*.safetensors*"]
+        return Path(snapshot_download(str(source), allow_patterns=wanted))
 
 
 def _same_values(saved: Scanned, base: Scanned) -> bool | None:

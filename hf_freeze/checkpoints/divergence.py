@@ -53,7 +53,10 @@ class DivergenceWatch:
         else:
             what, steps = "loss has", NON_FINITE_STEPS
         message = f"The {what} been NaN or inf for {steps} steps in a row, at step {step}. Trainer's log hides this."
-        fix = "Resume from an earlier checkpoint with a lower learning rate; prefer --bf16 to fp16."
+        fix = (
+            "Resume from an earlier checkpoint with a lower learning rate and "
+            "VerifyCheckpoints(resume_at_new_rate=True) (--freeze_resume_at_new_rate); prefer --bf16 to fp16."
+        )
         return Finding("non-finite", "error", message, fix)
 
     def _count(self, batches: list[LossAndLabels], accelerator: "Accelerator") -> None:

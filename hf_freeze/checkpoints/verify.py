@@ -22,6 +22,7 @@ from .layout import (
 from .reading import ScannedFolder
 from .record import Digests, Record, check_record, read_record, state_digests, usable_record, was_saved_over
 from .scanner import Scanner
+from .serving import Saved, check_serving
 from .stored import Damaged
 from .structure import Tensors
 from .values import Fingerprints, StartingWeights
@@ -169,6 +170,9 @@ class Verification:
                 record = self._applicable_record()
         if scanned.readable:
             self._check_weights(record)
+        if self.whole_folder and not known.in_run:  # a run checks this of its final save alone
+            saved = Saved(self.folder, {key: item.tensor for key, item in self.tensors.items()}, self.layout.is_adapter)
+            self.findings += check_serving(saved, known.base.files if known.base else None) if self.tensors else []
         if not known.is_standard:
             self.findings[:] = [finding for finding in self.findings if finding.code != "no-weights"]
         if record is not None:
@@ -237,11 +241,14 @@ class Verification:
         adapter = loaded_first(self.folder, adapter=True)
         if model is None or adapter is None or model == adapter:
             return  # the folder does not hold both
-        if self.known.in_run:
-            message = f"{model.name} and {adapter.name} lie side by side, so one is from an earlier save."
-            fix = "Move that one away: from_pretrained would load both."
+        if not self.known.adapter or self.known.in_run:  # and so not again, for the adapter alone
+            message = (
+                f"{model.name} and {adapter.name} lie side by side. from_pretrained would add the adapter to a model, "
+                "even if it has been merged into this one."
+            )
+            fix = "Move the adapter's files, or the model's, to a folder of their own."
             self.findings.append(Finding("stale-file", "warning", message, fix, str(self.folder)))
-        elif not self.layout.is_adapter:
+        if not self.known.in_run and not self.layout.is_adapter:
             # Calling every file foreign leaves only the adapter's weights to check.
             only_the_adapter = VerifyContext(adapter=True, is_foreign=lambda _path: True)
             self.findings += Verification(self.folder, only_the_adapter).run().findings

@@ -8,7 +8,7 @@ from ..findings import Finding, FreezeError
 from ..text import some
 from ..versions import installed
 from . import structure, values
-from .base_model import BaseModel, check_against_base
+from .base_model import BaseModel, check_against_base, equals_base
 from .layout import RECORD_NAME, Layout
 from .record import Record
 from .stored import Damaged, read_json
@@ -158,6 +158,8 @@ class WeightChecks:
         """
         if self.whole_folder and not self.layout.is_adapter:
             self.findings += base.check_for_losses(self.tensors, expected)
+        if self.whole_folder and not self.layout.folder.samefile(base.files.folder):
+            self.findings += equals_base(self.tensors, in_base, self.layout.is_adapter)
         frozen_keys = set(record.frozen_keys) if record else None
         self.findings += check_against_base(self.tensors, in_base, frozen_keys, vouched=keys_as_recorded)
         if record is None:

@@ -27,7 +27,10 @@ from .parsing import (
 LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-override decay-length inert-checkpointing
     inert-offload single-process zero-init bf16-rounding unloadable-save clipping-ignored syntax duplicate-key
     unknown-key does-not-fit host-memory missing-block removed-key misplaced-key narrow-fit not-modelled
-    idle-key""".split()
+    idle-key long-warmup generation-config missing-metric best-model-reversed lora-targets adapter-frozen no-labels
+    shifted-labels padding-scored eos-never-scored stop-token-missing double-bos no-chat-template new-tokens-frozen
+    resume-ignored resume-finished resume-rate resume-batch resume-schedule lost-template lost-stop-token
+    adapter-misfit equals-base""".split()
 
 
 def _option(default: object, parse: Callable[[Any, str], object], help: str, **flag: object) -> Any:
@@ -86,6 +89,7 @@ class VerifyOptions(Options):
     """The options of VerifyCheckpoints."""
 
     on_corrupt: str = _option("stop", _parse_stop_or_warn, "On a corrupt save or a diverged run: stop or warn.")
+    resume_at_new_rate: bool = _option(False, switch, "On resume, use this run's learning rate, not the checkpoint's.")
 
 
 @dataclass(frozen=True)

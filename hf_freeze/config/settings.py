@@ -156,6 +156,7 @@ class RunSettings:
     typed_by_user: bool = False  # they came as flags, so even one at its default was meant
     deepspeed: Mapping[str, Any] | None = None
     fsdp: Mapping[str, Any] | None = None  # keys without their "fsdp_" prefix
+    is_launcher_known: bool = True  # if not, it may bring DeepSpeed or FSDP that these settings do not show
     world_size: int | None = None
     data_parallel: bool = False  # one process drives several GPUs through nn.DataParallel
     ranks_per_machine: int | None = None

@@ -1,7 +1,6 @@
 """Warn of tokens that were added for this run, and would keep their initial values in a frozen embedding."""
 
-import json
-from pathlib import Path
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 from ..engines.tensors import full_shape, is_dtensor, is_zero3
 from ..findings import Finding
+from ..models.hub import read_saved_json
 from ..models.tree import modules_by_path, token_embedding, trains
 from ..text import some
 from .selection import Selection
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # A row counts as equal to the mean row if it is within this share of the mean's norm.
 _MEAN_ROW_TOLERANCE = 0.01
+_UNTRAINED_ROW = 1e-12  # weight decay has left the reserved tokens of Llama 3 far below this
 
 
 def frozen_new_tokens(
@@ -46,30 +47,39 @@ def frozen_new_tokens(
     return [Finding("new-tokens-frozen", "warning", message, fix)]
 
 
-def _read_saved_json(name_or_path: str | Path | None, file_name: str) -> dict[str, Any] | None:
-    """Read a JSON file of a model or tokenizer from its folder or the Hub's local cache. None if that fails."""
-    from huggingface_hub import try_to_load_from_cache
+def unlearnable_tokens(model: nn.Module, tokenizer: Any, used: Collection[int]) -> list[int]:
+    """Return those of the `used` ids whose embeddings are frozen, though the base model has never learnt them.
 
-    if not name_or_path:
-        return None
-    try:
-        path = Path(name_or_path, file_name)
-        if not path.is_file():
-            cached = try_to_load_from_cache(str(name_or_path), file_name)
-            if not isinstance(cached, (str, Path)):
-                return None
-            path = Path(cached)
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
+    They were added to the tokenizer or the embedding since loading, or are reserved tokens whose rows are still zeros.
+    """
+    embedding = token_embedding(model)
+    if embedding is None or trains(embedding):
+        return []
+    added = {} if tokenizer is None else tokenizer.get_added_vocab()
+    candidates = set(used).intersection(added.values()) - {getattr(tokenizer, "pad_token_id", None)}
+    new = {added[token] for token in _tokens_added_since_loading(tokenizer)} if candidates else set()
+    saved_size = _saved_vocabulary_size(model)
+    new |= {token for token in used if saved_size is not None and token >= saved_size}
+    new |= {token for token in candidates if _is_row_of_zeros(embedding, token)}
+    return sorted(new.intersection(used) - {getattr(tokenizer, "pad_token_id", None)})
+
+
+def _is_row_of_zeros(embedding: nn.Module, token: int) -> bool:
+    """False if the values are not here to read. The row for padding is zeros by design."""
+    weight = getattr(embedding, "weight", None)
+    if type(weight) is not nn.Parameter or weight is None or weight.is_meta or is_zero3(weight) or weight.ndim != 2:
+        return False
+    if token == getattr(embedding, "padding_idx", None) or token >= len(weight):
+        return False
+    return bool(weight[token].detach().abs().max() < _UNTRAINED_ROW)
 
 
 def _tokens_added_since_loading(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     """Return the tokens whose ids come after every id in the tokenizer's saved files."""
-    saved = _read_saved_json(getattr(tokenizer, "name_or_path", None), "tokenizer.json")
+    saved = read_saved_json(getattr(tokenizer, "name_or_path", None), "tokenizer.json")
     if saved is None or not hasattr(tokenizer, "get_added_vocab"):
         return []
-    saved_settings = _read_saved_json(tokenizer.name_or_path, "tokenizer_config.json") or {}
+    saved_settings = read_saved_json(tokenizer.name_or_path, "tokenizer_config.json") or {}
     saved_vocabulary = saved.get("model", {}).get("vocab", ())
     saved_ids = [len(saved_vocabulary) - 1]
     saved_ids += [token["id"] for token in saved.get("added_tokens", ())]
@@ -86,14 +96,18 @@ def _tokens_added_since_loading(tokenizer: "PreTrainedTokenizerBase") -> list[st
 
 def _was_resized(owner: nn.Module, embedding_weight: torch.Tensor) -> bool:
     """Whether the model's vocabulary has grown since it was loaded."""
-    saved = _read_saved_json(getattr(owner, "name_or_path", None), "config.json")
-    if saved is None:
+    if read_saved_json(getattr(owner, "name_or_path", None), "config.json") is None:
         # There is nothing to compare with, but resize_token_embeddings() starts a new row at the mean of the old ones.
         return _last_row_is_mean(embedding_weight)
-    saved_text_config = saved.get("text_config") or saved
-    saved_size = saved_text_config.get("vocab_size")
-    current_size = getattr(owner.config.get_text_config(), "vocab_size", 0)
-    return isinstance(saved_size, int) and current_size > saved_size
+    saved_size = _saved_vocabulary_size(owner)
+    return saved_size is not None and getattr(owner.config.get_text_config(), "vocab_size", 0) > saved_size
+
+
+def _saved_vocabulary_size(owner: nn.Module) -> int | None:
+    """The vocabulary size in the config.json that the model was loaded from, if that can be read."""
+    saved = read_saved_json(getattr(owner, "name_or_path", None), "config.json") or {}
+    saved_size = (saved.get("text_config") or saved).get("vocab_size")
+    return saved_size if isinstance(saved_size, int) else None
 
 
 def _last_row_is_mean(weight: torch.Tensor) -> bool:

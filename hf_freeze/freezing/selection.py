@@ -9,7 +9,7 @@ from ..config.options import FreezeOptions
 from ..config.parsing import Amount, layer_count
 from ..engines.tensors import full_numel
 from ..findings import FreezeError
-from ..models.adapters import told_to_train
+from ..models.adapters import LOAD_FOR_TRAINING, LOADED_FOR_INFERENCE, is_loaded_for_inference, told_to_train
 from ..models.tree import ancestor_paths, frozen_names, is_within, modules_by_path, parameters_by_name, parent_path
 from ..text import some
 from .patterns import matching
@@ -59,6 +59,8 @@ class Selection:
 def select(model: nn.Module, request: FreezeOptions) -> Selection:
     """Decide what the request freezes in this model. Raise FreezeError if nothing would be left to train."""
     selection = Selector(model, request).select(request.n, request.train_every)
+    if not selection.trainable and is_loaded_for_inference(model):
+        raise FreezeError(f"Nothing is left to train. {LOADED_FOR_INFERENCE} {LOAD_FOR_TRAINING}")
     if not selection.trainable:
         raise FreezeError(
             f"Nothing is left to train with {selection.n} of {selection.stack.depth} layers frozen: all "

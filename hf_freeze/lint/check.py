@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 Rule = Callable[[RunSettings], Iterator[Finding]]
 
-# The errors that stop a run. Trainer and DeepSpeed stop for the others themselves, and know best what they accept.
-_RUINOUS_CODES = ("fp16-weights",)
+# The errors that stop a run. For the others Trainer and DeepSpeed stop at once, and know best what they accept.
+_RUINOUS_CODES = ("fp16-weights", "generation-config", "missing-metric", "adapter-frozen")
 
 
 def _collect_rules() -> list[Rule]:
@@ -115,7 +115,7 @@ def _lint_with_each_engine(settings: RunSettings, engine_files: list[ConfigFile]
         findings += run_rules(settings)
     for variant, reading_findings in variants:
         findings += reading_findings
-        findings += run_rules(variant)
+        findings += run_rules(replace(variant, is_launcher_known=True))
     return findings
 
 
@@ -129,7 +129,7 @@ def tell_findings(findings: list[Finding], options: LintOptions) -> bool:
         else:
             tell(finding, stop=False)  # only shown, even if it is an error
     codes = sorted({finding.code for finding in stopping})
-    heading = f"Stopped before training. To go on, use LintConfig(ignore={codes}) or --freeze_lint_ignore."
+    heading = f"The run is stopped. To go on, use LintConfig(ignore={codes}) or --freeze_lint_ignore."
     tell(*stopping, heading=heading)  # raises them as one FreezeError; does nothing if there are none
     return bool(findings)
 

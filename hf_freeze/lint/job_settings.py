@@ -27,6 +27,8 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
     if job.accelerate_config:
         settings, accelerate_findings = with_config(settings, job.accelerate_config)
         findings += accelerate_findings
+    elif settings.world_size != 1 and settings.fsdp is None:
+        settings = replace(settings, is_launcher_known=False)
 
     # With no model to inspect, infer from the job whether 16-bit weights train with no fp32 copy.
     has_adapter = command.loading.lora_rank is not None  # PEFT keeps adapters in fp32

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..config.settings import RunSettings, lookup, number, truth
@@ -30,6 +31,14 @@ def _trains_in(settings: RunSettings, dtype: str) -> bool:
     return settings.deepspeed is None and not fsdp_upcasts
 
 
+def _unless_launcher_helps(settings: RunSettings, finding: Finding) -> Finding:
+    """The finding as it is, or as a note if the job's launcher is unknown and may bring the masters."""
+    if settings.is_launcher_known:
+        return finding
+    doubt = "Unless the launcher brings DeepSpeed or FSDP (give its file too, or --gpus 1):"
+    return replace(finding, severity="note", message=f"{doubt} {finding.message}")
+
+
 def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
     """Report fp16 weights that train with no fp32 master. With torch's AdamW and a usual epsilon, it is an error."""
     if not _trains_in(settings, "float16"):
@@ -45,7 +54,7 @@ def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
         "Load in fp32 (no model.half(); --dtype float32 in a plan) with --bf16 or --fp16. If that does not fit, "
         'freeze layers, and pass --fp16 with trainable_dtype="float32".'
     )
-    yield settings.finding("fp16-weights", severity, "--dtype", message, fix)
+    yield _unless_launcher_helps(settings, settings.finding("fp16-weights", severity, "--dtype", message, fix))
 
 
 def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
@@ -60,7 +69,8 @@ def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
     if 0 < rate < min_rate:
         message = f"Trainable weights are bf16 with no fp32 master. At a rate of {rate:g}, most updates round away."
         fix = f'Pass trainable_dtype="float32" (--freeze_trainable_dtype float32), or a rate well above {min_rate:.1g}.'
-        yield settings.finding("bf16-rounding", "warning", "--learning_rate", message, fix)
+        finding = settings.finding("bf16-rounding", "warning", "--learning_rate", message, fix)
+        yield _unless_launcher_helps(settings, finding)
 
 
 def unloadable_save(settings: RunSettings) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ _EQUIVALENT_TYPES = {
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine", "cosine_with_min_lr"),
 }
+_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 _FLAT_SHARE = 0.99  # a schedule that ends above this share of its peak counts as constant
 _DECAYS_TOO_SOON = "the rest of the run learns next to nothing"
 _DECAYS_TOO_LATE = "the run ends with the rate still high"
@@ -69,6 +70,21 @@ def scheduler_override(settings: RunSettings) -> Iterator[Finding]:
         message = f"DeepSpeed's {kind} scheduler silently overrides --lr_scheduler_type {asked}, which has no effect."
         fix = 'Delete the "scheduler" block.'
         yield settings.finding("scheduler-override", "warning", "scheduler.type", message, fix)
+
+
+def long_warmup(settings: RunSettings) -> Iterator[Finding]:
+    """Warn if the run ends before its warm-up does."""
+    steps, key = settings.total_steps, "scheduler.params.warmup_num_steps"
+    warmup = number(settings.ds(key))
+    if warmup is None:
+        # A scheduler that the user has made, or one without a warm-up, does not read the argument.
+        if settings.rate_curve or settings.argument("lr_scheduler_type") in _WITHOUT_WARMUP:
+            return
+        warmup, key = settings.argument("warmup_steps"), "--warmup_steps"
+    if steps and warmup > steps:
+        message = f"The warm-up takes {warmup:,.0f} steps and the run {steps:,}, so the learning rate is never reached."
+        fix = f"Set {key} to about {steps // 10}."
+        yield settings.finding("long-warmup", "warning", key, message, fix)
 
 
 def decay_length(settings: RunSettings) -> Iterator[Finding]:

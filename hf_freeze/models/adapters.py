@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
+LOADED_FOR_INFERENCE = "The adapter was loaded for inference, so it is frozen and will not learn."
+LOAD_FOR_TRAINING = "Pass is_trainable=True to PeftModel.from_pretrained or load_adapter."
 
 # What a PeftModel puts before the base model's own names.
 _PEFT_PREFIX = "base_model.model."
@@ -33,6 +35,36 @@ def has_adapters(model: object) -> bool:
 def adapter_configs(model: object) -> dict[str, "PeftConfig"]:
     """Return the config of each of the model's adapters, by the adapter's name."""
     return dict(getattr(model, "peft_config", None) or {})
+
+
+def is_loaded_for_inference(model: "nn.Module") -> bool:
+    """Whether the model's adapters were loaded frozen, as PEFT does by default, and none has been thawed."""
+    configs = adapter_configs(model).values()
+    if not configs or not all(getattr(config, "inference_mode", False) for config in configs):
+        return False
+    return not any(
+        weight.requires_grad and belongs_to_adapter(model, name) for name, weight in model.named_parameters()
+    )
+
+
+def named_targets(model: "nn.Module") -> set[str]:
+    """Return the names that the adapters' configs list in target_modules. A regular expression lists none."""
+    names: set[str] = set()
+    for config in adapter_configs(model).values():
+        targets = getattr(config, "target_modules", None)
+        if targets and not isinstance(targets, str):
+            names.update(targets)
+    return names
+
+
+def adapted_paths(model: "nn.Module") -> list[str]:
+    """Return the path of each module, or fused weight, that has an adapter."""
+    paths: list[str] = []
+    for path, module in model.named_modules():
+        if hasattr(type(module), "get_base_layer"):
+            weight = getattr(module, "parameter_name", None)
+            paths += [base_model_name(path)] if weight is None else [base_model_name(f"{path}.{weight}"), path]
+    return paths
 
 
 def belongs_to_adapter(model: "nn.Module", name: str) -> bool:

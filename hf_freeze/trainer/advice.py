@@ -9,6 +9,8 @@ from ..findings import Finding, tell, tolerating_failure
 from ..lint import schedule_rules
 from ..lint.check import run_rules, tell_findings
 from ..lint.observed import model_facts, rate_curve
+from ..lint.start_rules import StartingRun, judge_start
+from ..models.tree import unwrapped
 from .settings import describe_run, wishes_for_fsdp
 from .setup import ModelSetup
 
@@ -28,7 +30,7 @@ class Advice:
         if self.options is None or self._is_linted:
             return
         self._is_linted = True
-        self._awaits_scheduler = self.trainer.own_scheduler is None and self.trainer.makes_own_scheduler
+        self._awaits_scheduler = self.trainer.own_scheduler is None and self.trainer.behaviour.makes_own_scheduler
         findings, is_complete = ranks.from_first_rank(self._findings)
         has_told = tell_findings(findings, self.options)
         if is_complete and not has_told:
@@ -43,6 +45,7 @@ class Advice:
         # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
         is_only_a_wish = settings.world_size == 1 and wishes_for_fsdp(trainer) and settings.fsdp is None
         findings += run_rules(replace(settings, fsdp={}) if is_only_a_wish else settings)
+        findings += judge_start(self._starting_run())
         if planner.limit is None or trainer.spans_devices or trainer.history.engine_built:
             return findings, True
 
@@ -52,6 +55,17 @@ class Advice:
         if self.options and self.options.strict:
             return without_offload + planner.take_prediction(wait=True), True
         return without_offload, without_offload == findings
+
+    def _starting_run(self) -> StartingRun:
+        trainer = self.trainer
+        return StartingRun(
+            model=unwrapped(trainer.model),
+            args=trainer.args,
+            eval_dataset=trainer.eval_dataset,
+            saves_as_usual=not trainer.behaviour.saves_its_own_way,
+            adds_no_metrics=trainer.behaviour.adds_no_metrics,
+            is_sft=trainer.behaviour.is_sft,
+        )
 
     @ranks.tolerating_together("The lint of the scheduler")
     def lint_late_scheduler(self) -> None:

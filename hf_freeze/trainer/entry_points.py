@@ -165,7 +165,7 @@ def _write_model(
     is_in_checkpoint = call is not None and call.saves is not None and call.saves.folder is not None
     is_verified_later = is_in_checkpoint or _IS_IN_SAVE_MODEL in vars(trainer)
     # A subclass that saves its own way may write more after this call.
-    if managed is None or not managed.verifying or is_verified_later or managed.saves_its_own_way:
+    if managed is None or not managed.verifying or is_verified_later or managed.behaviour.saves_its_own_way:
         return write()
     return write_model(managed, _folder(trainer, output_dir), write, has_own_state=state_dict is not None)
 

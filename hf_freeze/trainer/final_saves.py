@@ -1,15 +1,21 @@
 """A model that a script saves: verified, and only then pushed."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..checkpoints.fresh_save import FilesBefore
-from ..checkpoints.layout import loaded_first
+from ..checkpoints.layout import loaded_first, read_weight_file, safetensors_in
+from ..checkpoints.serving import Saved, check_serving
+from ..checkpoints.stored import StoredTensor
 from ..checkpoints.values import Fingerprints, StartingWeights
 from ..checkpoints.verify import VerifyContext
 from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
+from ..models.adapters import ADAPTER_FILES, has_adapters
+from ..models.hub import local_folder
+from ..models.tree import pretrained_models
 from .internals import Action
 from .managed import ManagedTrainer
 from .save_checks import (
@@ -65,10 +71,39 @@ def _verify(trainer: ManagedTrainer, folder: Path, live: Fingerprints, before: F
     weights_file = loaded_first(folder)
     is_old = trainer.engine.may_save_nothing and weights_file is not None and before.is_untouched(weights_file)
     wrote_nothing = is_old or not folder.is_dir()
-    if wrote_nothing and trainer.args.should_save and not trainer.saves_its_own_way:
+    if wrote_nothing and trainer.args.should_save and not trainer.behaviour.saves_its_own_way:
         message = f"save_model() wrote nothing to {folder}. Any weights there are from an earlier save."
         return [Finding("no-weights", "error", message, "Under FSDP, save with FULL_STATE_DICT.")]
-    return verify_save(trainer, folder, VerifyContext(now=live, start=_starting_weights(trainer)), before)
+    findings = verify_save(trainer, folder, VerifyContext(now=live, start=_starting_weights(trainer)), before)
+    if trainer.args.should_save and not errors_among(findings):
+        with tolerating_failure("The check that the save can be served"):
+            findings += trainer.not_ignored([*_serving_findings(trainer, folder), *_never_changed(trainer, live)])
+    return findings
+
+
+def _serving_findings(trainer: ManagedTrainer, folder: Path) -> list[Finding]:
+    """Hold the save against the model that it was loaded from, if that is on this disk. Only headers are read."""
+    loaded_from = next((part.name_or_path for part in pretrained_models(trainer.model).values()), None)
+    base_folder = local_folder(loaded_from)
+    base = Saved(base_folder, _headers(safetensors_in(base_folder))) if base_folder else None
+    is_adapter, adapter_file = has_adapters(trainer.model), folder / ADAPTER_FILES[0]
+    tensors = read_weight_file(adapter_file).tensors if is_adapter and adapter_file.exists() else []
+    return check_serving(Saved(folder, _headers(tensors), is_adapter), base)
+
+
+def _headers(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def _never_changed(trainer: ManagedTrainer, live: Fingerprints) -> list[Finding]:
+    """A warning if a run has taken steps from the start, and every weight is as it was before them."""
+    history = trainer.history
+    if history.start is None or history.first_step or not trainer.state.global_step or not live:
+        return []
+    if live != history.start.fingerprints:
+        return []
+    message = f"After {trainer.state.global_step} step(s), every weight is as it was before training."
+    return [Finding("equals-base", "warning", message, "Check the learning rate, the warm-up and the labels.")]
 
 
 def _starting_weights(trainer: ManagedTrainer) -> StartingWeights | None:

@@ -1,6 +1,5 @@
-"""The one module that reaches into Trainer. A test fails by name when anything listed here moves."""
+"""The module that reaches into Trainer to read or wrap it. A test fails by name when anything listed here moves."""
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,9 +14,7 @@ from transformers.trainer_callback import TrainerCallback
 
 from ..engines import engine_of
 from ..findings import FreezeError
-from ..models.adapters import has_adapters
 from ..models.patching import Patch, around, around_every
-from ..models.tree import pretrained_models
 from ..versions import installed
 
 Step = Callable[..., Any]  # one of Trainer's own methods, bound
@@ -44,11 +41,6 @@ STEPS = {
 }
 # These steps are functions of Trainer's module, or in transformers 4 perhaps private methods of the same name.
 FUNCTION_STEPS = {"load_engine": "deepspeed_load_checkpoint", "rotate": "rotate_checkpoints"}
-# The losses in these modules read the logits only where there is a label or a mask, and nothing else.
-_KNOWN_LOSSES = ("transformers.", "peft.", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
-# A method with such a name may compute a loss.
-_LOSS_METHOD = re.compile("loss|forward|_step$")
-_LOSS_ATTRIBUTES = ("compute_loss", "compute_loss_func", "_loss_function")
 
 
 def callbacks_of(trainer: Trainer) -> list[TrainerCallback]:
@@ -127,6 +119,7 @@ class TrainerAccess:
     scheduler = property(attrgetter("_trainer.lr_scheduler"))
     tokenizer = property(attrgetter("_trainer.processing_class"))
     eval_dataset = property(attrgetter("_trainer.eval_dataset"))
+    collator = property(attrgetter("_trainer.data_collator"))
     dataset = property(attrgetter("_trainer.train_dataset"))
 
     def __init__(self, trainer: Trainer) -> None:
@@ -166,55 +159,9 @@ class TrainerAccess:
         return bool(self.args.local_process_index == 0)
 
     @property
-    def has_known_loss(self) -> bool:
-        """Whether no code of the user's computes the loss. Ask before the loss is wrapped."""
-        for owner in (self._trainer, self.model, *pretrained_models(self.model).values()):
-            if any(vars(owner).get(name) for name in _LOSS_ATTRIBUTES):
-                return False
-            for kind in type(owner).__mro__:
-                is_users = kind is not nn.Module and not kind.__module__.startswith(_KNOWN_LOSSES)
-                methods = (name for name in vars(kind) if callable(getattr(kind, name, None)))
-                if is_users and any(map(_LOSS_METHOD.search, methods)):
-                    return False
-        return True
-
-    @property
-    def has_known_training_step(self) -> bool:
-        """Whether no class of the user's has its own training_step, which might read the gradients."""
-        owners = (kind for kind in type(self._trainer).__mro__ if "training_step" in vars(kind))
-        return all(kind.__module__.startswith(("transformers.", "trl.")) for kind in owners)
-
-    @property
-    def chunks_its_loss(self) -> bool:
-        """Whether the loss is computed without the full logits, as by TRL's chunked or fused losses."""
-        if self._trainer.compute_loss_func or self.args.label_smoothing_factor:
-            return False
-        if getattr(self.args, "loss_type", "") == "chunked_nll":
-            return True
-        modules = (sys.modules.get(kind.__module__) for kind in type(self._trainer).__mro__)
-        return any(hasattr(module, "add_fused_lm_head") for module in modules)
-
-    @property
-    def makes_own_scheduler(self) -> bool:
-        return self._overrides("create_scheduler", "create_optimizer_and_scheduler")
-
-    @property
-    def predicts_its_own_way(self) -> bool:
-        return self._overrides("prediction_step")
-
-    @property
-    def saves_its_own_way(self) -> bool:
-        return self._overrides("save_model", STEPS["write_model"])
-
-    @property
-    def saves_every_weight(self) -> bool:
-        """Whether a save should be complete. A subclass or a wrapper module may leave things out on purpose."""
-        is_transformers_model = "" in pretrained_models(self.model)
-        return not self.saves_its_own_way and (is_transformers_model or has_adapters(self.model))
-
-    def _overrides(self, *methods: str) -> bool:
-        """Whether the Trainer's class has its own version of any of these."""
-        return any(getattr(type(self._trainer), name) is not getattr(Trainer, name) for name in methods)
+    def batch_size(self) -> int:
+        """The samples in a micro-batch of this process, which a resume may have taken from its checkpoint."""
+        return int(self._trainer._train_batch_size)
 
     def checkpoint_folder(self, trial: object) -> Path:
         """Where this step's checkpoint goes."""

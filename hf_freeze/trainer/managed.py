@@ -9,12 +9,13 @@ from transformers import Trainer
 from ..checkpoints.expected_weights import ExpectedWeights
 from ..checkpoints.values import StartingWeights
 from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
-from ..findings import FreezeError
+from ..findings import Finding, FreezeError
 from ..freezing.optimizers import PrunedOptimizer
 from ..freezing.selection import Selection
 from ..models.tree import pretrained_models, text_config, unwrapped
 from ..storage.held_weights import HeldWeights
 from ..storage.shared_weights import SharedWeights
+from .behaviour import TrainerBehaviour
 from .internals import TrainerAccess
 
 Kind = TypeVar("Kind", bound=Options)
@@ -34,6 +35,7 @@ class ModelHistory:
     pruned: PrunedOptimizer = field(default_factory=PrunedOptimizer)  # when there is an optimizer
     expected: ExpectedWeights | None = None  # by the last look at the model before an engine shards it
     start: StartingWeights | None = None  # just before the first step
+    first_step: int = 0  # then too; it is above 0 after a resume
     engine_built: bool = False  # then too
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -46,6 +48,7 @@ class ManagedTrainer(TrainerAccess):
 
     def __init__(self, trainer: Trainer, asked: list[Options]) -> None:
         super().__init__(trainer)
+        self.behaviour = TrainerBehaviour(trainer)
         self.freezing = _the_only(FreezeOptions, asked)
         self.verifying = _the_only(VerifyOptions, asked)
         self.linting = _the_only(LintOptions, asked)
@@ -88,6 +91,11 @@ class ManagedTrainer(TrainerAccess):
     @property
     def stops_on_damage(self) -> bool:
         return self.verifying is None or self.verifying.on_corrupt == "stop"
+
+    def not_ignored(self, findings: list[Finding]) -> list[Finding]:
+        """The findings without those whose codes the user has told LintConfig to ignore."""
+        ignored = self.linting.ignore if self.linting else ()
+        return [finding for finding in findings if finding.code not in ignored]
 
     def expected_weights(self, refresh: bool = False) -> ExpectedWeights:
         """The names and shapes that a save must fill. `refresh` reads them again, unless the model is sharded."""

@@ -95,7 +95,9 @@ class Resume:
         trainer = self.trainer
         if not trainer.verifying or not trainer.args.should_save:
             return []
-        known = VerifyContext(in_run=True, adapter=has_adapters(trainer.model), is_standard=trainer.saves_every_weight)
+        known = VerifyContext(
+            in_run=True, adapter=has_adapters(trainer.model), is_standard=trainer.behaviour.saves_every_weight
+        )
         self.verified = Verification(folder, known).run()
         return [item for item in self.verified.findings if item.severity == "error" or item.code == "not-checked"]
 
@@ -177,7 +179,7 @@ class Resume:
     def _not_restored(self) -> list[Finding]:
         """An error that names the weights in memory which differ from the checkpoint's, if any do."""
         start, expected = self.trainer.history.start, self.trainer.history.expected
-        if self.verified is None or start is None or expected is None or self.trainer.saves_its_own_way:
+        if self.verified is None or start is None or expected is None or self.trainer.behaviour.saves_its_own_way:
             return []
         tensors, wrong = self.verified.tensors, []
         for group in expected.groups(tensors):

@@ -94,12 +94,12 @@ def verify_save(
         known,
         in_run=True,
         adapter=has_adapters(trainer.model),
-        is_standard=known.is_standard and trainer.saves_every_weight,
+        is_standard=known.is_standard and trainer.behaviour.saves_every_weight,
         is_foreign=lambda path: before.is_untouched(path) or engine.writes_later(path),
         expected=trainer.history.expected,
     )
     may_skip_weights = engine.resumes_by_itself or not known.is_standard
-    with_config = with_config and trainer.saves_every_weight
+    with_config = with_config and trainer.behaviour.saves_every_weight
     with tolerating_failure(f"The check of {folder}"):
         return verify_and_record(folder, known, before, record_of(trainer), may_skip_weights, with_config)
     return []

@@ -52,7 +52,7 @@ class ScheduleSteps:
         self.held = trainer.held_weights
         self.streams = self.held.is_streaming
         self.impurity = why_impure(trainer.model, selection)  # why the prefix can never be skipped, or None
-        self.reads = Reads.LABELLED_POSITIONS if trainer.has_known_loss else Reads.ANYTHING
+        self.reads = Reads.LABELLED_POSITIONS if trainer.behaviour.has_known_loss else Reads.ANYTHING
         self.runner: PrefixRunner | None = None
         self.sweeps: Sweeps | None = None
         self.queue: BatchQueue | None = None  # of the batch that is being computed
@@ -210,7 +210,7 @@ class ScheduleSteps:
             if not prediction_loss_only and self.reads is Reads.LABELLED_POSITIONS:
                 undo.enter_context(replaced(self, "reads", Reads.ALL_POSITIONS))  # the caller gets the logits
             # With no labels Trainer calls the model itself, and not compute_loss. A subclass may generate here.
-            if self.runner and labels_of(inputs) is None and not self.trainer.predicts_its_own_way:
+            if self.runner and labels_of(inputs) is None and not self.trainer.behaviour.predicts_its_own_way:
                 undo.enter_context(_routed_through(self.runner, LossCall(None, self.reads, self.queue)))
                 undo.enter_context(replaced(self, "runner", None))  # so that compute_loss does not serve it twice
             return original(model, inputs, prediction_loss_only, *args, **kwargs)

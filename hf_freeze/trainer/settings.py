@@ -13,12 +13,12 @@ from ..config.settings import RunSettings, known_arguments, truth
 from ..config.sources import SettingsAndFindings
 from ..engines import ranks
 from ..planning import hardware
-from .internals import TrainerAccess
+from .managed import ManagedTrainer
 
 _MEMORY_SAVERS = {"liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy"}
 
 
-def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
+def describe_run(trainer: ManagedTrainer) -> SettingsAndFindings:
     """The settings that the run really has, and what was found wrong while its engine's config was read."""
     args, arguments = trainer.args, _arguments(trainer)
     patchers = _libraries_that_patched(trainer.model)
@@ -32,7 +32,7 @@ def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
         ranks_per_machine=ranks.local_world_size(),
         checkpointed_by_hand=_partial_checkpointing(trainer.model),
         padded=not is_packed,
-        chunked_loss=trainer.chunks_its_loss,
+        chunked_loss=trainer.behaviour.chunks_its_loss,
         old_gpu=hardware.is_old_gpu(args.device),
         not_modelled=tuple(sorted(patchers - {"liger_kernel"})),
         total_steps=_total_steps(trainer),
@@ -40,19 +40,19 @@ def describe_run(trainer: TrainerAccess) -> SettingsAndFindings:
     return trainer.engine.describe(settings)
 
 
-def wishes_for_fsdp(trainer: TrainerAccess) -> bool:
+def wishes_for_fsdp(trainer: ManagedTrainer) -> bool:
     """Whether FSDP was asked for, which does not mean that it is built."""
     return bool(trainer.args.fsdp or truth(os.environ.get("ACCELERATE_USE_FSDP")))
 
 
-def _arguments(trainer: TrainerAccess) -> dict[str, Any]:
+def _arguments(trainer: ManagedTrainer) -> dict[str, Any]:
     """The TrainingArguments, corrected by what the model, the optimizer and the scheduler show."""
     arguments = known_arguments(trainer.args)
     if any(getattr(module, "gradient_checkpointing", False) is True for module in trainer.model.modules()):
         arguments["gradient_checkpointing"] = True
     arguments["use_cpu"] = trainer.args.device.type == "cpu"
     arguments["torch_compile"] = trainer.is_compiled
-    if trainer.own_scheduler is not None or trainer.makes_own_scheduler:
+    if trainer.own_scheduler is not None or trainer.behaviour.makes_own_scheduler:
         del arguments["lr_scheduler_type"]
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's wrapper
     if optimizer is not None and not trainer.engine.casts_weights:
@@ -92,7 +92,7 @@ def _libraries_that_patched(model: nn.Module) -> set[str]:
     return packages & _MEMORY_SAVERS
 
 
-def _total_steps(trainer: TrainerAccess) -> int | None:
+def _total_steps(trainer: ManagedTrainer) -> int | None:
     """The number of optimizer steps in the run, or None if the data set has no length."""
     args = trainer.args
     if args.max_steps > 0:

@@ -197,7 +197,7 @@ class ModelSetup:
             return 3 * item_size  # a gradient and two moments
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes, *notes_on_reference(trainer))
-        tell(*frozen_new_tokens(trainer.model, selection, trainer.tokenizer))
+        tell(*trainer.not_ignored(frozen_new_tokens(trainer.model, selection, trainer.tokenizer)))
         tell(*warn_if_still_frozen(trainer.model, selection), *no_layer_trains(trainer.model, selection))
 
     def prepare_streaming(self, selection: Selection) -> None:
@@ -237,7 +237,7 @@ class ModelSetup:
     def warn_of_losses(self) -> None:
         """Warn of what will train and then be lost in a save, or by a server."""
         tell(*reconcile_untied_head(self.trainer.model), *warn_if_head_not_served(self.trainer.model))
-        if not self.trainer.saves_its_own_way:
+        if not self.trainer.behaviour.saves_its_own_way:
             tell(*lost_in_saves(self.trainer.model))
 
     @tolerating_failure("Our advice on this error")

@@ -34,7 +34,7 @@ def _obstacle(trainer: ManagedTrainer) -> str | None:
     args = trainer.args
     if not frozen_names(trainer.model):
         return "nothing is frozen"
-    if trainer.saves_its_own_way:
+    if trainer.behaviour.saves_its_own_way:
         return "this Trainer saves its own way"
     if not getattr(args, "save_safetensors", True):
         return "save_safetensors is off"

@@ -46,7 +46,7 @@ class Sweeps:
     def _obstacle(self, stack: Stack, reads: Reads) -> str | None:
         """What rules sweeps out before any batch has been seen, or None."""
         trainer = self.trainer
-        if not trainer.has_known_training_step:
+        if not trainer.behaviour.has_known_training_step:
             return "a training_step of your own may read each micro-batch's gradients"
         if reads is Reads.ANYTHING and len(adapter_configs(trainer.model)) > 1:
             return "a loss of your own may switch adapters between micro-batches"

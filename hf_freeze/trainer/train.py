@@ -13,9 +13,11 @@ from ..engines import ranks
 from ..findings import tell
 from ..schedule.runner import labels_of
 from .advice import Advice
+from .data_watch import DataWatch
 from .internals import Step
 from .managed import ManagedTrainer
 from .resume import Resume, ResumeRequest
+from .resume_report import ResumeReport
 from .saves import CheckpointSaves
 from .schedule_steps import ScheduleSteps
 from .setup import ModelSetup
@@ -38,18 +40,20 @@ class TrainCall(TrainerCallback):
         self.saves: CheckpointSaves | None = None
         self.steps: FrozenSteps | None = None
         self.schedule: ScheduleSteps | None = None
+        self.data: DataWatch | None = None
+        self.resume_report: ResumeReport | None = None
         self.divergence = DivergenceWatch()
 
     def run(self, train: Callable[[ResumeRequest], T], resume_from: ResumeRequest) -> T:
         """Call Trainer's train(), with its steps wrapped by our methods of the same names until it ends."""
         with ExitStack() as undo:
-            undo.enter_context(self._wrapping("place_model", "loop"))
+            undo.enter_context(self._wrapping("place_model", "loop", "training_step"))
             if self.trainer.guards_saves:  # it freezes or verifies, and does not only lint
                 resume = self.resume
                 resume_from = resume.choose(resume_from)
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
                 undo.enter_context(self.trainer.around(load_engine=resume.load_engine, load_best=resume.load_best))
-                undo.enter_context(self._wrapping("training_step", "log", "save_checkpoint"))
+                undo.enter_context(self._wrapping("log", "save_checkpoint"))
             # Pushed last, so it runs first on leaving, whether train() returns or raises.
             undo.push(lambda error_type, *_: self._end(finished=error_type is None))
             try:
@@ -92,6 +96,9 @@ class TrainCall(TrainerCallback):
         # Trainer comes here again for each smaller batch under auto_find_batch_size, so all is undone on leaving.
         with ExitStack() as undo, self.trainer.listening(self):
             self._prepare(undo)
+            self.resume_report = ResumeReport(self.trainer, kwargs.get("resume_from_checkpoint"), undo)
+            if self.trainer.linting:
+                self.data = DataWatch(self.trainer, undo)
             return original(*args, **kwargs)
 
     @ranks.failing_together()
@@ -141,7 +148,11 @@ class TrainCall(TrainerCallback):
         if self.saves:
             self.saves.take_starting_weights(self.resume.verified)
             self.resume.confirm()
+        if self.resume_report:
+            self.resume_report.apply_new_rate()
+            self.resume_report.tell()
         self.advice.lint_late_scheduler()
+        self.trainer.history.first_step = self.trainer.state.global_step
         self.trainer.history.engine_built = True
 
     # Each step
@@ -149,12 +160,15 @@ class TrainCall(TrainerCallback):
     def training_step(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Count and check a micro-batch, and train on it. `ScheduleSteps.training_step`, if in use, wraps this one."""
         labels = labels_of(inputs)  # before the loss takes them out
-        self.summary.add_batch(inputs)
+        if self.trainer.guards_saves:
+            self.summary.add_batch(inputs)
         if self.steps:
             self.steps.before_batch(labels)
         loss = original(model, inputs, *args, **kwargs)
         if self.trainer.verifying:
             self.divergence.batches.append((loss, labels))
+        if self.data:
+            self.data.after_batch()
         return loss
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
@@ -183,5 +197,7 @@ class TrainCall(TrainerCallback):
         self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
 
     def on_train_end(self, *_: object, **__: object) -> None:
+        if self.data:
+            self.data.conclude()  # if the run was shorter than the batches that it wanted
         if self.schedule:
             self.schedule.finish()

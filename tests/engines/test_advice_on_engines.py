@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from helpers import tiny, two_ranks
-from helpers.two_ranks import load_base
-from hf_freeze import FreezeTopN, LintConfig, plan_memory
+from helpers.alarms import alarms
+from helpers.two_ranks import launch, load_base, observe
+from hf_freeze import FreezeTopN, LintConfig, VerifyCheckpoints, plan_memory
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +83,22 @@ def test_a_live_engine_is_linted_once_on_the_main_process():
     assert "[zero-init]" in two_ranks.launch(linted_under, "zero3-late")[0][1]
     for engine in ("zero3", "fsdp2"):
         assert "config: no problems found" in two_ranks.launch(linted_under, engine)[0][1]
+
+
+def resumed_at_a_new_rate(engine):
+    """The rates of a resume's steps, and the codes that it and a run with shifted labels are told on this rank."""
+    rates, settings = [], dict(max_steps=4, save_strategy="steps", save_steps=2)
+    observe(engine, load_base, FreezeTopN(2), **settings)
+    noting = tiny.on("pre_optimizer_step", lambda optimizer, **_: rates.append(optimizer.param_groups[0]["lr"]))
+    data = [{**sample, "labels": sample["labels"].roll(-1)} for sample in tiny.samples()]
+    callbacks = FreezeTopN(2), VerifyCheckpoints(resume_at_new_rate=True), noting
+    settings |= dict(resume="out/checkpoint-2", learning_rate=1e-4, data=data)
+    return rates, alarms(lambda: observe(engine, load_base, *callbacks, **settings))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp2"])
+def test_a_resume_takes_a_new_rate_on_every_rank_and_the_data_is_judged_once(engine):
+    tiny.saved_model()
+    (rates, codes), (other_rates, other_codes) = launch(resumed_at_a_new_rate, engine)
+    assert rates == other_rates == pytest.approx([5e-5, 2.5e-5])
+    assert codes == {"shifted-labels"} and not other_codes

@@ -69,6 +69,14 @@ RULE_CASES = [
         scheduled("CosineAnnealingLR", T_max=1e3),
         "--max_steps 1000",
     ),
+    ("long-warmup", None, "--max_steps 100 --warmup_steps 500", None, "--max_steps 100 --warmup_steps 10"),
+    (
+        "long-warmup",
+        scheduled("WarmupDecayLR", warmup_num_steps=500),
+        "--max_steps 100",
+        scheduled("WarmupDecayLR", warmup_num_steps=10),
+        "--max_steps 100",
+    ),
     ("inert-checkpointing", zero(extra={"activation_checkpointing": {}}), "", zero(), "--gradient_checkpointing"),
     ("inert-offload", zero(2, offload_param=CPU), "", zero(2, offload_param={"device": "none"}), ""),
     ("single-process", accelerate("FSDP", 1), "", accelerate("FSDP", 2), ""),
@@ -123,6 +131,66 @@ def test_a_rule_fires_and_its_near_miss_does_not(code, config, flags, sound_conf
     assert tiny.codes(findings) == {code} and all(finding.fix for finding in findings)
     assert lint_config(*filter(None, [config]), args=flags.split(), ignore=[code]) == []
     assert lint_config(*filter(None, [sound_config]), args=sound_flags.split()) == []
+
+
+# A config and flags with a finding, the words of its fix, and the two after following those.
+FIX_CASES = [
+    (zero(offload_optimizer=CPU), "", '"none"', zero(offload_optimizer={"device": "none"}), ""),
+    (scheduled("WarmupLR"), "", 'Delete the "scheduler" block and', zero(), "--lr_scheduler_type cosine"),
+    (scheduled("WarmupDecayLR"), "--lr_scheduler_type cosine", "Delete the", zero(), "--lr_scheduler_type cosine"),
+    (
+        scheduled("WarmupDecayLR", total_num_steps=100),
+        "--max_steps 1000",
+        '"auto"',
+        scheduled("WarmupDecayLR", total_num_steps="auto"),
+        "--max_steps 1000",
+    ),
+    (None, "--max_steps 100 --warmup_steps 500", "about 10", None, "--max_steps 100 --warmup_steps 10"),
+    (zero(extra={"activation_checkpointing": {}}), "", "--gradient_checkpointing", zero(), "--gradient_checkpointing"),
+    (zero(2, offload_param=CPU), "", "Delete it", zero(2), ""),
+    (accelerate("FSDP", 1), "", "drop FSDP", {"distributed_type": "NO", "num_processes": 1}, ""),
+    ({"zero_optimization": {"stage": 3}}, "", "stage3_gather_16bit_weights_on_model_save to true", zero(3), ""),
+    ({"state_dict_type": "SHARDED_STATE_DICT"}, "", "FULL_STATE_DICT", {"state_dict_type": "FULL_STATE_DICT"}, ""),
+    ({"zero_optimization": {"stage": 2}}, "--max_grad_norm 0.3", '"gradient_clipping"', zero(), "--max_grad_norm 0.3"),
+    (
+        zero(extra={"gradient_accumulation_steps": 4}),
+        "--gradient_accumulation_steps 2",
+        '"auto"',
+        zero(extra={"gradient_accumulation_steps": "auto"}),
+        "--gradient_accumulation_steps 2",
+    ),
+    (
+        zero(extra={"fp16": {"enabled": True}, "bf16": {"enabled": True}}),
+        "",
+        'both to "auto"',
+        zero(extra={"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}),
+        "",
+    ),
+    (None, "--fp16 --bf16", "Keep one", None, "--bf16"),
+    (zero(3, stage3_prefetch_bucket_size=0.5), "", "delete it", zero(3), ""),
+    ({"bf16": {"enabled": True}}, "", '"stage": 0', {"bf16": {"enabled": True}, "zero_optimization": {"stage": 0}}, ""),
+    (zero(extra={"amp": {}}), "", "Delete it", zero(), ""),
+    (zero(aio={}), "", "Move it to the top level", zero(extra={"aio": {}}), ""),
+    (zero(overlap_com=True), "", "overlap_comm", zero(overlap_comm=True), ""),
+]
+
+
+@pytest.mark.parametrize(("config", "flags", "words", "fixed_config", "fixed_flags"), FIX_CASES)
+def test_the_printed_fix_cures_its_finding(config, flags, words, fixed_config, fixed_flags):
+    assert any(words in finding.fix for finding in lint_config(*filter(None, [config]), args=flags.split()))
+    assert lint_config(*filter(None, [fixed_config]), args=fixed_flags.split()) == []
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("bfloat16", "bf16-rounding"), ("float16", "fp16-weights")])
+def test_16_bit_weights_are_only_a_note_while_the_launcher_is_unknown(dtype, code):
+    def severities(*launcher, **options):
+        findings = lint_config("job.yaml", *launcher, **options)
+        return [finding.severity for finding in findings if finding.code == code]
+
+    Path("job.yaml").write_text(f"model_name_or_path: a/b\ntorch_dtype: {dtype}\nlearning_rate: 5.0e-6\n")
+    assert severities() == ["note"]
+    assert severities(accelerate("DEEPSPEED", zero_stage=2)) == []
+    assert severities({"distributed_type": "MULTI_GPU", "num_processes": 8}) in (["warning"], ["error"])
 
 
 def test_the_rules_that_need_the_model():

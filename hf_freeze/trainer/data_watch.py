@@ -1,0 +1,134 @@
+"""Showing a run's first batches to the data rules, where the task is known to be causal language modelling."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from ..engines import ranks
+from ..findings import Finding, tolerating_failure
+from ..freezing.new_tokens import unlearnable_tokens
+from ..lint.check import tell_findings
+from ..lint.data_rules import SeenData, judge_data
+from ..lint.samples import Sample, samples_in
+from ..models.autograd_graph import graph_behind
+from ..models.tree import pretrained_models, tensors_in
+from .internals import Step
+from .managed import ManagedTrainer
+
+_ROWS_WANTED, _LEAST_BATCHES = 16, 2
+_MOST_SAMPLES = 256
+_CHECK = "The check of the data"
+
+
+class DataWatch:
+    """Collects the samples of a fixed number of micro-batches, judges them once, and then does nothing."""
+
+    def __init__(self, trainer: ManagedTrainer, undo: ExitStack) -> None:
+        """All ranks call it, before any wrapper of ours is on the loss."""
+        self.trainer = trainer
+        self._batches_left = max(_LEAST_BATCHES, math.ceil(_ROWS_WANTED / trainer.args.per_device_train_batch_size))
+        self._samples: list[Sample] = []
+        self._model: Any = None  # the language model, on the first rank alone, if the task is understood
+        with tolerating_failure(_CHECK):
+            self._model = _causal_language_model(trainer) if ranks.rank() == 0 else None
+        if self._model is not None:
+            undo.enter_context(trainer.around(compute_loss=self._compute_loss))
+
+    @property
+    def _tokenizer(self) -> Any:
+        """The tokenizer that Trainer will save, or None. A processor holds its own."""
+        given = self.trainer.tokenizer or getattr(self.trainer.collator, "tokenizer", None)
+        tokenizer = getattr(given, "tokenizer", given)
+        return tokenizer if hasattr(tokenizer, "added_tokens_decoder") else None
+
+    def _compute_loss(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps the loss: keep the batch's samples if the loss is the model's own."""
+        compute = partial(original, model, inputs, *args, **kwargs)
+        if not (self._batches_left and self._model is not None and self._model.training):
+            return compute()
+        if self.trainer.behaviour.has_plain_loss:
+            self._keep(inputs)  # before label smoothing takes the labels out
+            return compute()
+
+        # A subclass may change the batch, and may or may not use the loss that the model returns for it.
+        calls: list[tuple[dict[str, Any], Any]] = []
+        with self.trainer.model.register_forward_hook(lambda *call: calls.append(call[2:]), with_kwargs=True):
+            loss = compute()
+        if len(calls) == 1 and _is_made_from(loss, getattr(calls[0][1], "loss", None)):
+            self._keep(calls[0][0])
+        return loss
+
+    def _keep(self, batch: object) -> None:
+        if isinstance(batch, Mapping) and len(self._samples) < _MOST_SAMPLES:
+            with tolerating_failure(_CHECK):
+                self._samples += samples_in(batch, getattr(self._tokenizer, "pad_token_id", None))
+
+    def after_batch(self) -> None:
+        """Count a micro-batch, and judge the samples after the last that is wanted. All ranks call it."""
+        if self._batches_left == 1:
+            self.conclude()
+        elif self._batches_left:
+            self._batches_left -= 1
+
+    def conclude(self) -> None:
+        """Judge what has been seen, unless that has been done. All ranks call it."""
+        if not self._batches_left or self.trainer.linting is None:
+            return
+        self._batches_left = 0
+        with ranks.tolerating_together(_CHECK):
+            tell_findings(ranks.gather(self._findings())[0], self.trainer.linting)
+
+    def _findings(self) -> list[Finding]:
+        samples, self._samples = self._samples[:_MOST_SAMPLES], []
+        if not samples:
+            return []
+        tokenizer, selection = self._tokenizer, self.trainer.history.selection
+        # If we have frozen the embedding ourselves, the report of the freeze has spoken of new tokens.
+        is_told = selection is not None and selection.freezes_input
+        data = SeenData(
+            samples=samples,
+            tokenizer=tokenizer,
+            stop_ids=_stop_ids(self._model, tokenizer),
+            has_chat_template=any(
+                getattr(owner, "chat_template", None) for owner in (self.trainer.tokenizer, tokenizer)
+            ),
+            unlearnable_among=lambda used: [] if is_told else unlearnable_tokens(self._model, tokenizer, used),
+        )
+        return judge_data(data)
+
+
+def _causal_language_model(trainer: ManagedTrainer) -> nn.Module | None:
+    """The Trainer's transformers model, if that scores each label as the next token and may be what gives the loss."""
+    models = list(pretrained_models(trainer.model).values())
+    if len(models) != 1 or not trainer.behaviour.may_use_models_loss or models[0].config.is_encoder_decoder:
+        return None
+    if trainer.is_compiled and not trainer.behaviour.has_plain_loss:
+        return None  # the hook that shows whose loss it is would make the model compile again
+    classes = {kind.__name__ for kind in type(models[0]).__mro__}
+    generating = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
+    if not any(classes.intersection(names.values()) for names in generating):
+        return None
+    # Some decoders, such as BART's, expect labels that are shifted already.
+    code = inspect.unwrap(type(models[0]).forward).__code__
+    return models[0] if "loss_function" in code.co_names or "shift_labels" in code.co_varnames else None
+
+
+def _is_made_from(loss: object, models_loss: torch.Tensor | None) -> bool:
+    return models_loss is not None and models_loss.grad_fn in graph_behind(list(tensors_in(loss))[:1])
+
+
+def _stop_ids(model: Any, tokenizer: Any) -> list[int]:
+    """The tokens at which the saved model's generation will stop."""
+    of_model = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ids = [*(of_model if isinstance(of_model, list | tuple) else [of_model]), getattr(tokenizer, "eos_token_id", None)]
+    return [token for token in dict.fromkeys(ids) if token is not None]
