@@ -34,7 +34,7 @@ def tokenizer_of(name):
     return AutoTokenizer.from_pretrained(tiny.from_hub(f"HuggingFaceTB/SmolLM2-135M{name}"))
 
 
-def training(method, rows, words, **changes):
+def training(method, rows, words, *callbacks, **changes):
     """A function that trains a tiny model with this tokenizer's vocabulary, and saves it."""
     import trl
     from datasets import Dataset
@@ -49,7 +49,7 @@ def training(method, rows, words, **changes):
         arguments = tiny.arguments(kind=getattr(trl, f"{method}Config"), **settings)
         data = Dataset.from_list(ROWS[rows])
         run = getattr(trl, f"{method}Trainer")(
-            "base", args=arguments, train_dataset=data, callbacks=[FreezeTopN(0)], **rewards
+            "base", args=arguments, train_dataset=data, callbacks=[FreezeTopN(0), *callbacks], **rewards
         )
         run.train()
         run.save_model()
@@ -79,9 +79,11 @@ def test_a_usual_run_hears_nothing(method, rows, name, changes, capsys):
     assert "not-checked" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("changes", [{}, dict(packing=True, max_length=128)])
+@pytest.mark.parametrize("changes", [{}, dict(packing=True, max_length=128), dict(padding_free=True, max_length=None)])
 def test_a_base_model_with_a_borrowed_template_is_told_until_trl_gets_the_end_token(changes):
     words = tokenizer_of("")
     words.chat_template = tokenizer_of("-Instruct").chat_template
-    assert alarms(training("SFT", "chat", words, **changes)) == {"stop-token-missing"}
+    # A recent TRL adds the template's end of turn to the model's stop tokens by itself.
+    as_before = tiny.on("train_begin", lambda model, **_: model.generation_config.update(eos_token_id=0))
+    assert alarms(training("SFT", "chat", words, as_before, **changes)) == {"stop-token-missing"}
     assert not told(training("SFT", "chat", words, eos_token="<|im_end|>", **changes))
