@@ -28,6 +28,7 @@ class StartingRun:
 
     model: nn.Module
     args: Any  # its TrainingArguments
+    total_steps: int | None
     eval_dataset: object
     saves_as_usual: bool  # no subclass has its own way
     adds_no_metrics: bool  # to those that Trainer computes by itself
@@ -61,8 +62,15 @@ def missing_metric(run: StartingRun) -> Iterator[Finding]:
     if wanted.removeprefix("eval_") not in computed:
         message = f"metric_for_best_model is {wanted!r}, which nothing computes, so the first evaluation will fail."
         fix = f"Pass a compute_metrics that returns it, or set metric_for_best_model={computed[0]!r}."
-        # A later TRL may log more.
-        yield Finding("missing-metric", "warning" if run.is_sft else "error", message, fix)
+        is_proved = _will_evaluate(run) and not run.is_sft  # a later TRL may log more
+        yield Finding("missing-metric", "error" if is_proved else "warning", message, fix)
+
+
+def _will_evaluate(run: StartingRun) -> bool:
+    """Whether an evaluation is sure to come before the run ends."""
+    args = run.args
+    is_due = args.eval_strategy == "epoch" or args.eval_steps <= (run.total_steps or 0)
+    return is_due and not args.eval_delay
 
 
 def best_model_reversed(run: StartingRun) -> Iterator[Finding]:

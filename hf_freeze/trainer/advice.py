@@ -45,7 +45,7 @@ class Advice:
         # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
         is_only_a_wish = settings.world_size == 1 and wishes_for_fsdp(trainer) and settings.fsdp is None
         findings += run_rules(replace(settings, fsdp={}) if is_only_a_wish else settings)
-        findings += judge_start(self._starting_run())
+        findings += judge_start(self._starting_run(settings.total_steps))
         if planner.limit is None or trainer.spans_devices or trainer.history.engine_built:
             return findings, True
 
@@ -56,11 +56,12 @@ class Advice:
             return without_offload + planner.take_prediction(wait=True), True
         return without_offload, without_offload == findings
 
-    def _starting_run(self) -> StartingRun:
+    def _starting_run(self, total_steps: int | None) -> StartingRun:
         trainer = self.trainer
         return StartingRun(
             model=unwrapped(trainer.model),
             args=trainer.args,
+            total_steps=total_steps,
             eval_dataset=trainer.eval_dataset,
             saves_as_usual=not trainer.behaviour.saves_its_own_way,
             adds_no_metrics=trainer.behaviour.adds_no_metrics,

@@ -115,6 +115,11 @@ def test_a_generation_config_stops_no_run_that_will_not_save_it():
     assert not told(make(tiny.with_lora(temperature_without_sampling(None)["subject"]), LintConfig(), **SAVING).train)
 
 
+def test_a_missing_metric_stops_no_run_that_never_evaluates():
+    run = make(tiny.model(), LintConfig(), **best_by("accuracy", eval_delay=100))
+    assert alarms(run.train) == {"missing-metric"} and run.state.global_step == 2
+
+
 def test_a_metric_from_a_subclass_or_a_callback_is_not_missed():
     class Scoring(Trainer):
         def evaluate(self, *args, **kwargs):
