@@ -35,6 +35,7 @@ def test_it_verifies_and_resumes():
 def test_the_released_flags_keep_their_order_and_defaults():
     released = dict(top_layers=None, also=None, keep=None, layers_path=None, verify=True, on_corrupt="stop", lint=True)
     released |= dict(lint_ignore=None, lint_strict=False, slim_checkpoints=False, cache_dir=None, cache_size="100GB")
-    released |= dict(seq_len=None, gpu_memory=None)
+    released |= dict(seq_len=None, gpu_memory=None, store_16bit=True, trainable_dtype=None, untie_head=False)
+    released |= dict(stream_weights=False, train_every=1, resume_at_new_rate=False)
     flags = [(field.name, field.default) for field in dataclasses.fields(FreezeArguments)]
     assert flags[: len(released)] == [(f"freeze_{name}", default) for name, default in released.items()]

@@ -51,7 +51,8 @@ def _field_spec(name: str, option: Field[Any]) -> tuple[str, Any, Any]:
     return name, flag_type, field(default=default, metadata={"help": option.metadata["help"]})
 
 
-FLAGS = _flags_of(FreezeOptions)
+# The dataclass takes its fields by position too, so a new flag must come last.
+FLAGS = dict(sorted(_flags_of(FreezeOptions).items(), key=lambda item: item[1].option.metadata.get("later", 0)))
 # A dataclass with a field for each flag. It is built at run time, so its instances are annotated as Any.
 FreezeFlags: Any = make_dataclass("FreezeFlags", [_field_spec(name, flag.option) for name, flag in FLAGS.items()])
 

@@ -39,7 +39,8 @@ def _option(default: object, parse: Callable[[Any, str], object], help: str, **f
     The keywords in `flag` shape the option's command-line flag:
     - `name`: what follows "--freeze_", if not the field's name;
     - `type`: the flag's type, if the default does not imply it;
-    - `brings`: another class of options, whose flags are declared right after this one.
+    - `brings`: another class of options, whose flags are declared right after this one;
+    - `later`: a number that puts the flag after all those with a lower one, or with none.
     """
     return field(default=default, metadata={"parse": parse, "help": help, **flag})
 
@@ -89,7 +90,9 @@ class VerifyOptions(Options):
     """The options of VerifyCheckpoints."""
 
     on_corrupt: str = _option("stop", _parse_stop_or_warn, "On a corrupt save or a diverged run: stop or warn.")
-    resume_at_new_rate: bool = _option(False, switch, "On resume, use this run's learning rate, not the checkpoint's.")
+    resume_at_new_rate: bool = _option(
+        False, switch, "On resume, use this run's learning rate, not the checkpoint's.", later=1
+    )
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ class Staging:
 class Transfer:
     """One layer's copy to the device. It starts at once, on background threads that end with it."""
 
+    @torch.inference_mode(False)  # the threads, which are not in that mode, could not write to what it makes
     def __init__(self, layer: HostLayer, staging: Staging) -> None:
         """Allocate the layer's memory on the device, and start copying into it."""
         link = staging.link

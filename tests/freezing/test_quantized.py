@@ -37,8 +37,8 @@ def test_it_trains_as_by_hand_saves_and_loads(bits):
     torch.testing.assert_close(loaded(ids).logits, run.model.eval()(ids).logits, atol=1e-2, rtol=0)
 
 
-def test_a_quantized_layer_that_is_to_train_is_refused_and_so_is_streaming():
+def test_a_quantized_layer_that_is_to_train_is_refused_and_so_is_streaming_in_8_bits():
     with pytest.raises(FreezeError, match="Layers 1 are to train.*llm_int8_skip_modules"):
         tiny.trainer(quantized(), FreezeTopN(1))
-    with pytest.raises(FreezeError, match="no quantization_config"):
-        tiny.trainer(quantized(), FreezeTopN(2, stream_weights=True))
+    with pytest.raises(FreezeError, match="quantized this way.*4 bits"):
+        tiny.trainer(quantized(8), FreezeTopN(2, stream_weights=True))

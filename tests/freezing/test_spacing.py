@@ -91,7 +91,8 @@ def test_the_layers_between_stream_in_both_directions(mode, monkeypatch, capsys)
     load, link = streaming.loader(**DEEP), streaming.slow_link(monkeypatch, delay=0.001)
     run = streaming.train(load(), streaming.streamed(2, train_every=2), **tiny.checkpointing(mode))
     streaming.assert_identical(run, streaming.train(spaced_by_hand(load())))
-    assert "0-2 streamed; 4, 6 streamed in both directions" in capsys.readouterr().err and link.most_alive <= 3
+    assert "0-2 streamed; 4, 6 streamed in both directions" in capsys.readouterr().err
+    assert link.most_alive == 2 * streaming.streamer_of(run.model).cost.timed_layer_bytes
 
 
 @pytest.mark.parametrize(

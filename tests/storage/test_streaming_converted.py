@@ -173,6 +173,14 @@ def test_4bit_layers_do_not_pile_up_on_the_card(mode):
     assert peak(12) - peak(6) < packed_layer
 
 
+@pytest.mark.parametrize("form", ["mixtral", "cast"])
+def test_a_converted_layer_streams_in_inference_mode(form):
+    load, ids = saved(form), torch.tensor([[5, 6, 7]], device=tiny.DEVICE)
+    runs = tiny.trainer(load(), streamed(3)), tiny.trainer(load(lazily=False), FreezeTopN(3))
+    with torch.inference_mode():
+        assert torch.equal(*(run.model(ids).logits for run in runs))
+
+
 def test_a_layer_that_is_larger_than_the_gpu_is_refused():
     with pytest.raises(FreezeError, match="Layer 0 alone takes .*, and the GPU has"):
         train(saved("mixtral")(), streamed(3, gpu_memory="50KB"))

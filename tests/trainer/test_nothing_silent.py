@@ -171,7 +171,9 @@ def test_verify_finds_absurd_magnitudes_with_no_base(peak, severities):
 def test_verify_names_the_tensors_of_the_base_that_a_save_has_lost(kind):
     tiny.saved_model("m", kind)
     rewrite(lambda tensors: tensors | {"mtp.fc.weight": torch.ones(4, 4), "model.rotary_emb.inv_freq": torch.ones(4)})
-    AutoModelForCausalLM.from_pretrained("m").save_pretrained("tuned")
+    tuned = AutoModelForCausalLM.from_pretrained("m")
+    tuned.lm_head.weight.data += 0.01
+    tuned.save_pretrained("tuned")
     (finding,) = verify_checkpoint("tuned", base="m").findings
     assert finding.code == "lost-tensors" and "1 tensor(s) (mtp.fc.weight)" in finding.message
 

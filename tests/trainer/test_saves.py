@@ -90,7 +90,8 @@ def test_an_adapter_is_verified_though_an_earlier_model_lies_beside_it():
     spoil = spoiling(4, lambda folder: os.truncate(folder / "adapter_model.safetensors", 99))
     with tiny.warned() as warnings, pytest.raises(FreezeError, match="checkpoint-4 is corrupt"):
         tiny.train(tiny.with_lora(tiny.model()), FreezeTopN(2), kind=spoil, **{**KEEPING_ONE, "save_total_limit": None})
-    assert "side by side" in warnings[0] and verify_checkpoint("out/checkpoint-2").findings == []
+    report = verify_checkpoint("out/checkpoint-2")
+    assert "side by side" in warnings[0] and (report.verdict, tiny.codes(report.findings)) == ("ok", {"stale-file"})
     assert verify_checkpoint("out/_corrupt-checkpoint-4").verdict == "corrupt"
 
 
