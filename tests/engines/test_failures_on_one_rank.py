@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from helpers import tiny, two_ranks
 from helpers.models import from_bf16
+from helpers.streaming import streamed
 from hf_freeze import FreezeTopN
 
 pytestmark = pytest.mark.slow
@@ -55,11 +56,22 @@ TOLERATED = {
     "Writing hf_freeze.json": ["checkpoints.record.asdict"],
     "The check of the resume": ["trainer.resume.Resume._not_restored"],
     "The watch for divergence": ["checkpoints.divergence.DivergenceWatch._count"],
+    "The report of the resume": ["trainer.resume_report.judge_resume", "trainer.resume_report.tell_findings"],
+    "The check of the data": [
+        "trainer.data_watch._causal_language_model",
+        "trainer.data_watch.samples_in",
+        "trainer.data_watch.judge_data",
+        "trainer.data_watch.tell_findings",
+    ],
+    "The check that the save can be served": ["trainer.final_saves.check_serving"],
 }
-ONLY_AFTER_AN_ERROR = {"Our advice on this error"}
+SHARING_COPIES = "Sharing a layer's copy among micro-batches"
+# The run below does not pass these. One follows an error, test_lazy_weights.py breaks one, and one has its own test.
+NOT_IN_THE_RUN = {"Our advice on this error", "Leaving the weights in their files", SHARING_COPIES}
 # Only the rank that saves comes by these.
 ON_THE_FIRST_RANK = {"The check of out", "The check against config.json", "Writing hf_freeze.json"}
 ON_THE_FIRST_RANK |= {"Reading the frozen shards", "Linking to the resumed checkpoint"}
+ON_THE_FIRST_RANK |= {"The check of the data", "The check that the save can be served"}
 
 
 def test_the_table_has_every_place_where_a_failure_is_tolerated():
@@ -70,8 +82,10 @@ def test_the_table_has_every_place_where_a_failure_is_tolerated():
                 places.append(node.args[0])
     literal = {place.value for place in places if isinstance(place, ast.Constant)}
     computed = {ast.unparse(place) for place in places if not isinstance(place, ast.Constant)}
-    assert computed == {"COMPARISON", "f'The check of {folder}'", "f'Writing {RECORD_NAME}'"}
-    assert literal - ONLY_AFTER_AN_ERROR < TOLERATED.keys() and len(literal - ONLY_AFTER_AN_ERROR) + 3 == len(TOLERATED)
+    in_the_table = {"COMPARISON", "_CHECK", "f'The check of {folder}'", "f'Writing {RECORD_NAME}'"}
+    assert computed == in_the_table | {"f'Leaving {name} in its file'"}
+    assert literal - NOT_IN_THE_RUN < TOLERATED.keys()
+    assert len(literal - NOT_IN_THE_RUN) + len(in_the_table) == len(TOLERATED)
 
 
 class OwnScheduler(tiny.Trainer):
@@ -120,6 +134,23 @@ def test_a_check_that_fails_on_one_rank_is_reported_and_both_finish_with_the_sam
     first, second = two_ranks.launch(with_each_failure, engine, places, timeout=400, collective_timeout=30)
     unreported = [key for key in first if not any(f"] {key[0]}" in line for line in first[key] + second[key])]
     assert not unreported
+
+
+def streamed_without_sweeps():
+    def weights_with(freezing):
+        settings = dict(gradient_accumulation_steps=2, optim="sgd", **tiny.checkpointing("default"))
+        run = two_ranks.trainer("ddp", lambda: tiny.with_lora(two_ranks.load_base()), freezing, **settings)
+        run.train()
+        return tiny.weights(run.model)
+
+    with broken("trainer.schedule_steps.Sweeps", on_rank=1):
+        tiny.assert_same_weights(weights_with(streamed(0)), weights_with(FreezeTopN(0)), 1e-6)
+    return two_ranks.printed()
+
+
+def test_if_one_rank_cannot_sweep_both_copy_for_each_micro_batch():
+    tiny.saved_model()
+    assert SHARING_COPIES in "".join(two_ranks.launch(streamed_without_sweeps, collective_timeout=30))
 
 
 NOT_TOLERATED = [

@@ -161,3 +161,13 @@ def test_a_parameter_that_is_made_from_a_state_dict_gets_its_gradient():
         subject.load_state_dict(subject.state_dict(), assign=True)
         subject(IDS).logits.sum().backward()
     torch.testing.assert_close(*([weight.grad for weight in subject.parameters()] for subject in subjects))
+
+
+@needs_v5
+@pytest.mark.parametrize("broken", ["_LazyLoad", "Conversion"])
+def test_if_our_code_fails_the_model_is_loaded_as_usual_and_a_note_says_so(broken, monkeypatch, capsys):
+    load = saved("mixtral")
+    monkeypatch.setattr(f"hf_freeze.storage.lazy_loading.{broken}", lambda *_: 1 / 0)
+    subject = load()
+    assert not lazy_names(subject) and "Leaving" in capsys.readouterr().err
+    tiny.assert_same_weights(subject, load(lazily=False))
