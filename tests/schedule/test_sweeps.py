@@ -406,5 +406,8 @@ def test_a_loss_that_switches_dropout_off_around_its_call_gets_its_own_gradients
             model.train()
             return loss
 
-    assert_close(*run_both(lora(lora_dropout=0.3), kind=WithoutDropout))
-    assert "the loss changes the layers' settings" in capsys.readouterr().err
+    run, twin = run_both(lora(lora_dropout=0.3), kind=WithoutDropout)
+    assert_close(run, twin)
+    assert min(run.passes) > 2
+    if tiny.V5:  # on transformers 4, a model in evaluation keeps its keys and values, which is noticed first
+        assert "the loss changes the layers' settings" in capsys.readouterr().err
