@@ -54,7 +54,7 @@ class Conversion:
         self._operations = [type(operation).__name__ for operation in getattr(transform, "operations", ())]
         self.stored = [item.tensor for items in inputs.values() for item in items]
 
-        on_meta = self._inputs_with([torch.empty_like(tensor, device="meta") for tensor in self.stored])
+        on_meta = self._inputs_on_meta()
         self.outlines = self._run(on_meta)  # each weight's shape and dtype, by its name
         storages = {id(item.tensor.untyped_storage()) for items in on_meta.values() for item in items}
         self.makes_copies = any(id(outline.untyped_storage()) not in storages for outline in self.outlines.values())
@@ -100,7 +100,7 @@ class Conversion:
         outline = next(iter(self.outlines.values()))
         if len(self.outlines) > 1 or outline.ndim < 3 or not set(self._operations) <= set(_BY_EXPERT):
             return False
-        on_meta = self._inputs_with([torch.empty_like(tensor, device="meta") for tensor in self.stored])
+        on_meta = self._inputs_on_meta()
         counts = {len(items) if len(items) > 1 else len(items[0].tensor) for items in on_meta.values()}
         if counts != {len(outline)}:
             return False
@@ -116,6 +116,9 @@ class Conversion:
             experts = slice(start, start + at_once)
             weight[experts] = self._run(_of_experts(inputs, experts))[name]
         return {name: weight}
+
+    def _inputs_on_meta(self) -> Inputs:
+        return self._inputs_with([torch.empty_like(tensor, device="meta") for tensor in self.stored])
 
     def _inputs_with(self, tensors: Sequence[torch.Tensor]) -> Inputs:
         """The inputs with these tensors in place of the stored ones."""

@@ -11,6 +11,7 @@ from accelerate.utils import recursively_apply
 
 from ..models.tensor_bytes import as_bytes
 from . import link
+from .conversions import shaped_like
 
 _ALIGNMENT = 512
 # A batch's last hidden state waits too, and one more stands for its masks, positions and router logits.
@@ -133,4 +134,4 @@ class Parking:
         if end > len(self._buffer):
             return Parked(torch.empty(tensor.shape, dtype=tensor.dtype))
         self._used = math.ceil(end / _ALIGNMENT) * _ALIGNMENT
-        return Parked(self._buffer[start:end].view(tensor.dtype).view(tensor.shape))
+        return Parked(shaped_like(tensor, self._buffer[start:end]))

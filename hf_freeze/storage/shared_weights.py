@@ -32,14 +32,14 @@ class SharedWeights:
     def __init__(self, reference: nn.Module, layers_path: str | None) -> None:
         self.reference = reference
         self._policy = nn.Module()  # until there is one
-        self._stack = find_stack(reference, layers_path)
+        self.stack = find_stack(reference, layers_path)
         self._shared: dict[torch.Tensor, torch.Tensor] = {}  # each weight, with a few of its values
         self._meant_to_train: set[torch.Tensor] = set()  # shared though they need a gradient, as "auto" has no N yet
         self._adapters: list[nn.Module] = []  # the policy's layers that can be merged into a weight
         self._compared_at: object = None  # the stamp when the values were last compared
         modules = modules_by_path(reference)
         self._hooks = []
-        for module in (modules[path] for path in ancestor_paths(self._stack.path)):
+        for module in (modules[path] for path in ancestor_paths(self.stack.path)):
             self._hooks.append(Hook(module, module.register_forward_pre_hook(self._before_call)))
         # A weight may be thawed and trained, by any optimizer, with no call of the reference model in between.
         handle = register_optimizer_step_pre_hook(partial(_before_optimizer_step, weakref.ref(self)))
@@ -102,7 +102,7 @@ class SharedWeights:
         streamed_names = [name for name, weight in shared.items() if weight in streamed]
         stream = StreamPlan()
         if streamed_names:
-            stream = Streamable(self.reference, self._stack).plan(streamed_names, first_crossed=self._stack.depth)
+            stream = Streamable(self.reference, self.stack).plan(streamed_names, first_crossed=self.stack.depth)
         narrowed = {name: weight.dtype for name, weight in shared.items() if weight.dtype != held.loaded_dtype(weight)}
         HeldWeights.of(self.reference).apply_to_borrowed(self.reference, StoragePlan(narrowed, stream=stream), held)
 

@@ -9,7 +9,7 @@ import torch
 
 from ..engines import ranks
 from ..findings import Finding, tell
-from ..freezing.stack import Stack, find_stack
+from ..freezing.stack import Stack
 from ..models.adapters import adapter_configs
 from ..models.patching import around
 from ..schedule.calls import Reads
@@ -55,11 +55,11 @@ class Sweeps:
     def _sweeper_for_reference(self, seed: int | None, undo: ExitStack) -> Sweeper | None:
         """A sweeper for a reference model that shares streamed layers, if there is one."""
         shared = self.trainer.history.shared_with_reference
-        if shared is None or self.trainer.freezing is None or not HeldWeights.of(shared.reference).is_streaming:
+        if shared is None or not HeldWeights.of(shared.reference).is_streaming:
             return None
         reference, held = shared.reference, HeldWeights.of(shared.reference)
         undo.callback(held.cancel_loans)
-        stack = find_stack(reference, self.trainer.freezing.layers_path)
+        stack = shared.stack
         sweeper = Sweeper(LayerChain(reference, stack, stack.depth, undo), held, None, builds_graph=False, seed=seed)
         sweeper.why_off = why_not_a_chain(reference, stack)
         return sweeper
