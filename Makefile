@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 TRANSFORMERS_v4 = 'transformers==4.57.*' 'peft<1'  # peft 1 needs transformers 5
 TRANSFORMERS_v5 = 'transformers>=5,<6'
-FLOORS = $(shell sed -n 's/^    \([A-Za-z_]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
+FLOORS = $(shell sed -n 's/^    \([A-Za-z_.]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
 pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
 	--basetemp=.venv-$(1)/scratch
 # What differs on transformers 4.57: Trainer's phases, saving and loading, and how a model calls its layers.

@@ -4,6 +4,7 @@ python benchmarks/planner_on_h100.py
 """
 
 import json
+import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -12,9 +13,10 @@ from hf_freeze import plan_memory
 
 HERE = Path(__file__).parent
 ROWS = [json.loads(line) for line in (HERE / "h100/memory.jsonl").read_text().splitlines()]
+STEPS = [json.loads(line) for line in (HERE / "h100/steps.jsonl").read_text().splitlines()]
 SHAPES = json.loads((HERE / "h100/shapes.json").read_text())
 _KEYWORDS = {"frozen_layers": "n", "batch_size": "per_device_train_batch_size", "ranks": "gpus"}
-_SHOWN_APART = ("model", "max_allocated", "max_reserved")
+_SHOWN_APART = ("model", "max_allocated", "max_reserved", "name", "step_seconds", "cache_is_filled")
 
 
 def plan_for(row):
@@ -30,7 +32,20 @@ def plan_for(row):
         return plan_memory(folder, gpu_memory="H100", **given)
 
 
-def main():
+def predicted_seconds(row):
+    plan = plan_for(row)
+    if row.get("cache_is_filled"):
+        return float(re.search(r"cache is filled, a step takes (\S+) s", str(plan.assumptions))[1])
+    return plan.step_seconds
+
+
+def compare_times():
+    for row in STEPS:
+        measured, predicted = row["step_seconds"], predicted_seconds(row)
+        print(f"{predicted / measured - 1:+6.1%} of {measured:5.3f} s  {row['name']}", flush=True)
+
+
+def compare_memory():
     errors = []
     for row in ROWS:
         errors.append(plan_for(row).peak_tensor_bytes / row["max_allocated"] - 1)
@@ -42,4 +57,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    compare_times()
+    compare_memory()

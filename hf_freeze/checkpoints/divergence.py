@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..config.dialect import new_rate_option
 from ..engines import ranks
 from ..findings import Finding, tolerating_failure
 
@@ -54,8 +55,8 @@ class DivergenceWatch:
             what, steps = "loss has", NON_FINITE_STEPS
         message = f"The {what} been NaN or inf for {steps} steps in a row, at step {step}. Trainer's log hides this."
         fix = (
-            "Resume from an earlier checkpoint with a lower learning rate and "
-            "VerifyCheckpoints(resume_at_new_rate=True) (--freeze_resume_at_new_rate); prefer --bf16 to fp16."
+            f"Resume from an earlier checkpoint with a lower learning rate and {new_rate_option()}; "
+            "prefer bf16 to fp16."
         )
         return Finding("non-finite", "error", message, fix)
 

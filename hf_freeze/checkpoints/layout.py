@@ -172,6 +172,14 @@ def is_checkpoint_name(folder: Path) -> bool:
     return bool(_CHECKPOINT.fullmatch(folder.resolve().name))
 
 
+def holds_no_part_of_a_save(folder: Path) -> bool:
+    """Return whether nothing shows that a model was ever meant to be saved in this folder."""
+    patterns = (*_JSON_FILES, RECORD_NAME, "*.safetensors*", "*.bin*", "*.pt", "*.distcp", f"*/{ADAPTER_CONFIG}")
+    has_files = any(any(folder.glob(pattern)) for pattern in patterns)
+    has_state = any(is_training_state(path) for path in folder.iterdir())
+    return not (has_files or has_state or is_checkpoint_name(folder))
+
+
 def is_training_state(path: Path) -> bool:
     """Return whether Trainer or an engine writes this file or folder only for a resume."""
     patterns = (*_STATE_FILES, TRAINER_STATE, "global_step*", "latest*", "zero_to_*.py", "optimizer_*", "*_fsdp_*")

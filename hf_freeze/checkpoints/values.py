@@ -29,7 +29,7 @@ _SMALLEST_MATRIX = 65
 # Each number between two dots, as the 3 and the 7 in layers.3.experts.7.weight.
 _INDEX = re.compile(r"\.\d+(?=\.)")
 _MEANT = "Check that this is meant."
-_FP16_FIX = "Go back to an earlier checkpoint. Do not train after model.half(); use --bf16, or --fp16 on fp32 weights."
+_FP16_FIX = "Go back to an earlier checkpoint. Do not train after model.half(); use bf16, or fp16 on fp32 weights."
 
 
 @dataclass(frozen=True)

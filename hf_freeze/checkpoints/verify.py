@@ -15,6 +15,7 @@ from .layout import (
     TRAINER_STATE,
     adapter_folders,
     checkpoints_in,
+    holds_no_part_of_a_save,
     is_checkpoint_name,
     loaded_first,
     survey,
@@ -163,6 +164,10 @@ class Verification:
         known = self.known
         self.whole_folder = self.path.is_dir()
         scanned = self._read_files()
+        if self.whole_folder and not known.in_run and holds_no_part_of_a_save(self.folder):
+            self.findings.clear()
+            self._not_checked("It holds no model, adapter or checkpoint. Give the folder that the run saved to.")
+            return
         record = None
         if self.whole_folder:
             self._check_other_adapters()

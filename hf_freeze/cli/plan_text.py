@@ -1,83 +1,45 @@
-"""The text that `hf-freeze plan` prints."""
+"""The answer that `hf-freeze plan` prints: the verdict and the best recipes, on one screen."""
 
-import math
+import textwrap
 from typing import TYPE_CHECKING
 
-from ..text import count, size, some, spans
+from ..config.frameworks import FRAMEWORKS
+from ..findings import Finding
+from ..text import size, some
 
 if TYPE_CHECKING:
     from ..planning.plan import Plan
     from ..planning.recipes import Recipe
 
-_CHART_ROWS, _CHART_WIDTH = 12, 44
-_HOW_TO_PASTE = (
-    "Add the flags to your command, under `hf-freeze run`. LoRA and few layers want a higher rate than full tuning.\n"
-    "--dtype, --use_peft, --lora_* and --load_in_4bit are TRL's flags; in a script of your own, load the model so."
-)
+_DRAWBACK_WIDTH = 36
+_MEASURED_CARD = "H100"
 
 
-def describe(plan: "Plan") -> list[str]:
-    """The plan as lines of text: assumptions, memory, a chart, whether it fits, and what to run."""
-    lines = ["Assumed:"]
-    lines += [f"  {assumption}" for assumption in plan.assumptions]
-    lines += ["", *_memory_table(plan)]
-    lines += ["", *_chart(plan)]
-    lines += ["", _verdict(plan)]
+def answer(plan: "Plan", chosen: int) -> list[str]:
+    """Return the verdict, the table of recipes, and more about the recipe with the number `chosen`."""
+    lines = [_verdict(plan), *_about_the_run(plan)]
     if plan.recipes:
-        lines += _recipe_list(plan)
+        lines += ["", "The best recipes that fit, by the quality that they keep:", *_table(plan.recipes)]
+        lines += ["", *recipe_details(chosen, plan.recipes[chosen - 1])]
     else:
         lines += _offload_advice(plan)
+    if plan.tokens_per_second and (plan.fits or plan.recipes):
+        kind = "predictions" if plan.card == _MEASURED_CARD else "estimates"
+        lines += ["", f"Speeds are {kind} for the {plan.card}, with samples of full length. --gpu_memory names a card."]
     return lines
 
 
-def _memory_table(plan: "Plan") -> list[str]:
-    """Lines that say what trains, and what that takes on each GPU, on the host and on disk."""
-    spacing = ""
-    if plan.train_every > 1:
-        trainable_layers = range(plan.depth - 1, plan.n - 1, -plan.train_every)  # counted down from the last layer
-        spacing = f" and train_every={plan.train_every} (layers {spans(trainable_layers)} train)"
-    lines = [
-        f"With {plan.n} of {plan.depth} layers frozen{spacing}, {count(plan.trainable_parameters)} of "
-        f"{count(plan.total_parameters)} parameters train. On each GPU (the parts do not all peak together):"
-    ]
-    rows = {name.replace("_", " "): n_bytes for name, n_bytes in plan.parts.items()}
-    rows |= {"peak of the tensors": plan.peak_tensor_bytes, "overhead": plan.overhead_bytes, "in all": plan.total}
-    for name, n_bytes in rows.items():
-        lines.append(f"  {name:24}{size(n_bytes):>11}")
-    lines.append(f"On the host: {size(plan.host_bytes)}. Disk for each checkpoint: {size(plan.checkpoint_bytes)}.")
-    return lines
-
-
-def _chart(plan: "Plan") -> list[str]:
-    """A bar chart of GPU memory against the number of frozen layers, with a mark at the GPU's capacity."""
-    columns_per_byte = _CHART_WIDTH / max(plan.gpu_memory_bytes, *plan.by_n.values(), 1)
-    capacity_column = round(plan.gpu_memory_bytes * columns_per_byte)
-    lines = [f"Memory against frozen layers (| is the card's {size(plan.gpu_memory_bytes)}):"]
-    for n in _charted_layer_counts(plan):
-        n_bytes = plan.by_n[n]
-        length = max(1, round(n_bytes * columns_per_byte))
-        bar = ("#" * length).ljust(_CHART_WIDTH)
-        line = f"  {n:>4} {bar[:capacity_column]}|{bar[capacity_column:]}{size(n_bytes):>11}"
-        if n == plan.smallest_n:
-            line += "  <- fewest that fit"
-        lines.append(line)
-    return lines
-
-
-def _charted_layer_counts(plan: "Plan") -> list[int]:
-    """Choose the numbers of frozen layers that get a bar in the chart.
-
-    They are about _CHART_ROWS evenly spaced ones, plus the largest, the smallest that fits, and the one planned for.
-    """
-    counts = list(plan.by_n)  # `by_n` maps a number of frozen layers to the bytes needed on each GPU
-    stride = max(1, math.ceil(len(counts) / _CHART_ROWS))
-    shown = {*counts[::stride], *counts[-1:], plan.smallest_n, plan.n}
-    return [n for n in counts if n in shown]
+def other_findings(plan: "Plan") -> list[Finding]:
+    """Return the findings, without those that the verdict and the recipes already say."""
+    said = ("does-not-fit", "narrow-fit") if plan.recipes else ()
+    return [finding for finding in plan.findings if finding.code not in said]
 
 
 def _verdict(plan: "Plan") -> str:
     """One line that says whether the run fits."""
     need = f"{size(plan.total)} of {size(plan.gpu_memory_bytes)}"
+    if plan.loading_bytes == plan.peak_tensor_bytes:
+        need += " while the model loads"
     if plan.not_modelled:
         verdict = "It should fit" if plan.fits else "Whether it fits is not known"
         return f"{verdict}: {need}, leaving out {some(plan.not_modelled, 9)}, which is not modelled."
@@ -96,30 +58,59 @@ def _verdict(plan: "Plan") -> str:
     return f"{verdict}: {need}. Fewest frozen layers that fit: {plan.smallest_n}."
 
 
-def _recipe_list(plan: "Plan") -> list[str]:
-    """The recipes that fit, numbered from the best, and how to use them."""
-    lines = ["", "The best recipes that fit, by the quality that they keep and then by speed:"]
-    for number, recipe in enumerate(plan.recipes, 1):
-        lines += _recipe_lines(number, recipe)
-    lines.append(_HOW_TO_PASTE)
-    best = plan.recipes[0]
-    is_lora_on_every_layer = not best.whole_layers and len(best.layers) == plan.depth
-    if is_lora_on_every_layer:
-        lines.append("Here LoRA on every layer is the better choice: freezing more would only cost quality.")
+def _about_the_run(plan: "Plan") -> list[str]:
+    """Say how the run was read, which is a guess, and how fast it is if it fits."""
+    lines = [f"Read as {FRAMEWORKS[plan.framework].name}'s {plan.task} training; --verbose has the assumptions."]
+    if plan.fits and plan.tokens_per_second:
+        in_all = f", {_duration(plan.hours)} in all" if plan.hours else ""
+        lines.append(f"A step takes {plan.step_seconds:.3g} s: {plan.tokens_per_second:,.0f} tokens a second{in_all}.")
+        lines.append(f"The bottleneck is {plan.bottleneck}.")
     return lines
 
 
-def _recipe_lines(number: int, recipe: "Recipe") -> list[str]:
-    """The lines of one numbered recipe: its name, what trains, the memory it needs, its caveats and its flags."""
-    lines = [
-        f"  {number}. {recipe.name}",
-        f"     {count(recipe.trainable_parameters)} parameters train, in layers {spans(recipe.layers)}",
-        f"     {size(recipe.gpu_bytes)} on each GPU, {size(recipe.host_bytes)} on the host, "
-        f"{size(recipe.disk_bytes)} of disk",
-    ]
-    lines += [f"     - {caveat}" for caveat in recipe.caveats]
-    lines.append(f"     {recipe.flags}")
-    return lines
+def _table(recipes: list["Recipe"]) -> list[str]:
+    """One row for each recipe, under a heading. A column that no recipe has a value for is left out."""
+    columns = {
+        "": [f"{number}." for number in range(1, len(recipes) + 1)],
+        "What trains": [_what_trains(recipe) for recipe in recipes],
+        "Each GPU": [size(recipe.gpu_bytes) for recipe in recipes],
+        "Host": [size(recipe.host_bytes) if recipe.host_bytes else "-" for recipe in recipes],
+        "Tokens/s": [f"{recipe.tokens_per_second:,.0f}" if recipe.tokens_per_second else "" for recipe in recipes],
+        "Time": [_duration(recipe.hours) if recipe.hours else "" for recipe in recipes],
+        "Main drawback": [_main_drawback(recipe) for recipe in recipes],
+    }
+    padded = []
+    for heading, cells in columns.items():
+        if any(cells):
+            width = max(map(len, [heading, *cells]))
+            align = str.ljust if heading in ("What trains", "Main drawback") else str.rjust
+            padded.append([align(cell, width) for cell in (heading, *cells)])
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _what_trains(recipe: "Recipe") -> str:
+    name = recipe.name.replace("with nothing frozen", "on every layer")
+    return f"{name}, streamed" if recipe._keys["freeze_stream_weights"] else name
+
+
+def _main_drawback(recipe: "Recipe") -> str:
+    return textwrap.shorten(recipe.caveats[0], _DRAWBACK_WIDTH, placeholder="...") if recipe.caveats else "none"
+
+
+def _duration(hours: float) -> str:
+    if hours < 1:
+        return f"{max(1, round(hours * 60))} min"
+    return f"{hours:.1f} h" if hours < 72 else f"{hours / 24:,.0f} days"
+
+
+def recipe_details(number: int, recipe: "Recipe") -> list[str]:
+    """Lines with a recipe's learning rate, its bottleneck, its caveats and its flags."""
+    lines = [f"Recipe {number}: learning rate {recipe.learning_rate:g} ({recipe.learning_rate_source})."]
+    if recipe.bottleneck:
+        lines.append(f"  The bottleneck is {recipe.bottleneck}.")
+    if recipe.caveats:
+        lines.append(f"  Note: {'; '.join(recipe.caveats)}.")
+    return [*lines, f"  {recipe.flags}"]
 
 
 def _offload_advice(plan: "Plan") -> list[str]:

@@ -13,9 +13,10 @@ from ..config.options import Options
 from ..config.request import requested_options
 from ..findings import Finding, FreezeError, tell
 from ..launching import processes
-from ..launching.job_files import names_device_map, take_job_keys
+from ..launching.job_files import dialect_of, names_device_map, take_job_keys
 from ..launching.reach import check_reach
 from ..launching.request import new_request
+from ..launching.signals import end_by_signal
 from ..versions import require_extra
 from .output import Parser
 
@@ -42,6 +43,7 @@ def main(words: list[str], stdout: TextIO) -> int | str:
         require_extra("deepspeed", "--deepspeed")
 
     with new_request() as request:
+        dialect = dialect_of(command)
         flags_from_files, command = take_job_keys(command, request, script_names)
         flags, _ = take_flags(words, flags_from_files)
         options = options_from(flags)
@@ -51,7 +53,7 @@ def main(words: list[str], stdout: TextIO) -> int | str:
             raise _nothing_to_freeze_error(command)
 
         is_new_request = bool(options) and not outer_options
-        environment = request.environment(flags, names_device_map(command)) if is_new_request else {}
+        environment = request.environment(flags, names_device_map(command), dialect) if is_new_request else {}
         if is_script:
             status = processes.run_script(command, environment)
         else:
@@ -67,7 +69,7 @@ def main(words: list[str], stdout: TextIO) -> int | str:
 
     # A negative status is the signal that ended the child. We end by it too, now that the request's folder is gone.
     if not is_script and isinstance(status, int) and status < 0:
-        return processes.end_by_signal(-status)
+        return end_by_signal(-status)
     return status
 
 

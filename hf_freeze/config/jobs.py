@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..findings import Finding, FreezeError
-from .commands import Flags, as_flags, as_words, is_trl_command, read_command
+from .commands import detect_framework, read_command
 from .files import ConfigFile
 from .flags import FLAGS, misspelt_flag, options_from, take_flags
+from .frameworks import AXOLOTL, TRL
 from .settings import split_flags
+from .words import Flags, as_flags, as_words
 
 SUFFIXES = (".yaml", ".yml", ".json")
 # Options that people write without the "freeze_" that their flags have.
@@ -23,7 +25,8 @@ _TYPICAL_JOB_KEYS = {
     lr_scheduler_type max_steps finetuning_type use_peft""".split(),
 }
 _OTHER_CONFIG_KEYS = {"zero_optimization", "distributed_type", "model_type"}  # DeepSpeed's, accelerate's, a model's
-_PATH_KEYS = ("deepspeed", "fsdp_config", "accelerate_config", "config_file")
+LAUNCHER_KEYS = ("accelerate_config", "config_file")
+_PATH_KEYS = ("deepspeed", "fsdp_config", *LAUNCHER_KEYS)
 # A file may have come from anywhere, so only the command line can ask for a model's code to be run.
 _IGNORED_KEYS = ("trust_remote_code", "env")
 
@@ -39,7 +42,7 @@ class Job:
     @property
     def accelerate_config(self) -> str | None:
         """The path of the accelerate config that the job names, if that file exists."""
-        for key in ("accelerate_config", "config_file"):
+        for key in LAUNCHER_KEYS:
             for path in self.flags.get(key, ()):
                 if os.path.isfile(path):
                     return path
@@ -57,7 +60,11 @@ class Job:
 
 def is_job(file: ConfigFile) -> bool:
     """Whether a file describes a training job, and is not the config of an engine or of a model."""
-    keys = {str(key).replace("-", "_") for key in file.data}
+    return are_keys_of_a_job({str(key).replace("-", "_") for key in file.data})
+
+
+def are_keys_of_a_job(keys: set[str]) -> bool:
+    """Whether a file with these keys describes a training job."""
     if "model_type" in keys and keys & {"architectures", "hidden_size", "transformers_version"}:
         return False  # a model's config
     if keys & _MODEL_NAME_KEYS:
@@ -82,21 +89,17 @@ def read_job(file: ConfigFile) -> Job:
     findings += keys_without_effect(file)
     lora_note = _note_on_inactive_lora(file, flags)
     if lora_note:
-        flags["use_peft"] = ["false"]
         findings.append(lora_note)
+    if lora_note and detect_framework(flags) is TRL:
+        flags["use_peft"] = ["false"]  # among typed flags, those keys would imply it
     return Job(file, flags, findings)
 
 
 def _note_on_inactive_lora(file: ConfigFile, flags: Flags) -> Finding | None:
     """Return a note if the job has lora_* keys, but not the key with which its framework turns LoRA on."""
-    if is_trl_command(flags):
-        enabling_key = "use_peft"
-    elif "base_model" in flags:  # axolotl
-        enabling_key = "adapter"
-    else:
-        return None
+    enabling_key = {TRL.key: "use_peft", AXOLOTL.key: "adapter"}.get(detect_framework(flags).key)
     lora_keys = [key for key in flags if key.startswith("lora_")]
-    if enabling_key in flags or not lora_keys:
+    if enabling_key is None or enabling_key in flags or not lora_keys:
         return None
     message = f"{lora_keys[0]} has no effect without {enabling_key}, so every weight trains."
     return Finding("idle-key", "note", message, f"Set {enabling_key} if you meant LoRA.", *file.place_of(lora_keys[0]))

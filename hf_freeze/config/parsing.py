@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..findings import FreezeError
-from .cards import CARD_NAMES, card_sold_as, named_card
+from .cards import CARDS, card_sold_as, named_card
 
 AUTO = "auto"
 TRUE_WORDS = ("true", "1", "yes", "y", "t", "on")
@@ -118,13 +118,13 @@ def parse_size(given: object, option: str, *, card: bool = False) -> int:
         return given
     match = None
     if isinstance(given, str):
-        if card and (card_bytes := named_card(given)):
-            return card_bytes
+        if card and (named := named_card(given)):
+            return named.usable_bytes
         match = _SIZE.fullmatch(given.strip())
     if match is None or float(match["number"]) == 0:
         examples = "80GB"
         if card:
-            examples += f", or one of {', '.join(CARD_NAMES)}"
+            examples += f", or one of {', '.join(CARDS)}"
         raise FreezeError(
             f"{option} cannot be read as a size: {given!r}. Give a number and a unit, such as {examples}."
         )

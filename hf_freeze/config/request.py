@@ -21,6 +21,8 @@ class _Request(TypedDict):
     flags: dict[str, Any]  # the fields of a FreezeFlags
     mark: str  # the path of the file to create once a model is frozen
     names_device_map: bool  # the command or its job file does
+    framework: str  # the key of the one that the command is written for
+    has_job_file: bool
 
 
 def requested_options() -> list[Options]:
@@ -35,6 +37,14 @@ def command_names_device_map() -> bool:
     """Whether the command that `hf-freeze run` started has a device map, among its flags or in its job file."""
     request = _read_request()
     return bool(request and request.get("names_device_map"))
+
+
+def requested_dialect() -> tuple[str, bool] | None:
+    """Return the framework of the command that `hf-freeze run` started, and whether that has a job file."""
+    request = _read_request()
+    if not request or "framework" not in request:
+        return None
+    return request["framework"], request["has_job_file"]
 
 
 def mark_as_frozen() -> None:

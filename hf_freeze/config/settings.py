@@ -9,6 +9,7 @@ from typing import Any
 
 from ..findings import Finding, FreezeError, Severity
 from .parsing import TRUE_WORDS, positive_int, switch, to_number
+from .tasks import SFT, Task
 
 _MAX_PATTERN_LENGTH = 4096  # more layers than any model has
 _LONG_FLAG = re.compile(r"--[A-Za-z]")  # two dashes and a letter
@@ -161,6 +162,7 @@ class RunSettings:
     data_parallel: bool = False  # one process drives several GPUs through nn.DataParallel
     ranks_per_machine: int | None = None
     checkpointed_by_hand: tuple[bool, ...] = ()  # for each layer, where the model has some switched off
+    task: Task = SFT
     padded: bool = False  # a batch of several samples mixes lengths
     chunked_loss: bool = False  # TRL computes the loss in chunks, without the full logits
     old_gpu: bool = False  # before Ampere: no bf16, and no flash attention
@@ -179,6 +181,16 @@ class RunSettings:
     def with_arguments(self, **changes: object) -> "RunSettings":
         """Return a copy with some of Trainer's arguments changed."""
         return replace(self, arguments={**self.arguments, **changes})
+
+    @property
+    def sequences_per_batch(self) -> int:
+        """The sequences that train in one micro-batch of one rank."""
+        return int(self.argument("per_device_train_batch_size") * self.task.sequences)
+
+    @property
+    def samples_per_step(self) -> int:
+        """The samples in one optimizer step of one rank."""
+        return int(self.argument("per_device_train_batch_size") * self.argument("gradient_accumulation_steps"))
 
     def ds(self, key: str) -> Any:
         """Return the value at a dotted key of the DeepSpeed config, or None."""

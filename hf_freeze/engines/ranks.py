@@ -46,6 +46,11 @@ class _Failure:
         return kind(f"On rank {self.rank}: {self.text}")
 
 
+# Those of torchrun, deepspeed, Open MPI, MPICH or Intel MPI, MVAPICH and Slurm.
+_LOCAL_SIZE_VARIABLES = """LOCAL_WORLD_SIZE LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS
+    MV2_COMM_WORLD_LOCAL_SIZE SLURM_NTASKS_PER_NODE""".split()
+
+
 class _FailedElsewhere(BaseException):
     """Carries another rank's failure out to `failing_together`, past any `except Exception` on the way."""
 
@@ -67,8 +72,11 @@ def rank() -> int:
 
 
 def local_world_size() -> int:
-    """The number of ranks on this machine, as torchrun or the deepspeed launcher gives it."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size())
+    """The number of ranks on this machine, as the launcher gives it."""
+    for variable in _LOCAL_SIZE_VARIABLES:
+        if os.environ.get(variable, "").isdecimal():
+            return int(os.environ[variable])
+    return world_size()
 
 
 def on_any(condition: bool) -> bool:

@@ -115,7 +115,7 @@ class _CheckpointGate:
         self.checkpoint = function
         if overrides and isinstance(function, partial):
             self.checkpoint = partial(function, **overrides)
-        self.is_reentrant = getattr(self.checkpoint, "keywords", {}).get("use_reentrant") is not False
+        self.may_be_reentrant = not _is_surely_non_reentrant(self.checkpoint)
         # Listed once, for speed. Were one added later, the layer would only go without its checkpoint.
         self.weights = list(module.parameters())
         inner_modules = list(module.modules())[1:]
@@ -128,7 +128,7 @@ class _CheckpointGate:
         if not kwargs and not self._needs_backward(forward, args):
             return self._run_without_checkpoint(forward, args)
         # A reentrant checkpoint builds no graph, not even for its own weights, unless an input asks for a gradient.
-        if self.is_reentrant:
+        if self.may_be_reentrant:
             args = _require_grad_on_hidden_state(args)
         return self.checkpoint(forward, *args, **kwargs)
 
@@ -149,6 +149,14 @@ class _CheckpointGate:
             for part in self.parts_with_flag:
                 undo.enter_context(replaced(part, "gradient_checkpointing", False))
             return forward(*args)
+
+
+def _is_surely_non_reentrant(function: Callable[..., Any]) -> bool:
+    """Whether this is torch's own checkpoint with use_reentrant=False. ms-swift's wrapper overrules that keyword."""
+    if not isinstance(function, partial) or function.keywords.get("use_reentrant") is not False:
+        return False
+    home = getattr(function.func, "__globals__", {}).get("__name__", "")  # functools.wraps copies __module__
+    return bool(home.startswith("torch."))
 
 
 def _require_grad_on_hidden_state(args: Args) -> Args:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
+from ..config.dialect import name_of, option
 from ..engines.tensors import gathered, is_dtensor
 from ..findings import Finding, FreezeError, tell
 from ..models.adapters import has_adapters
@@ -189,9 +190,9 @@ class TwinTokens:
         with gathered(weight):
             self.rows = _centered_sample(weight)
         if has_adapters(model):
-            self.fix = "Name the head in PEFT's modules_to_save."
+            self.fix = f"Name the head in PEFT's {name_of('modules_to_save')}."
         elif is_head_tied(model):
-            self.fix = "Pass untie_head=True (--freeze_untie_head)."
+            self.fix = f"Pass {option('untie_head=True', freeze_untie_head=True)}."
         else:
             self.fix = "Let the head train."
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ..config.dialect import option
 from ..engines.tensors import full_shape, is_dtensor, is_zero3
 from ..findings import Finding
 from ..models.hub import read_saved_json
@@ -40,10 +41,8 @@ def frozen_new_tokens(
         return []
     path = next(path for path, module in modules.items() if module is embedding)
     message = f"{subject} are frozen with {path}, so they can never learn."
-    fix = (
-        f"Pass keep=[{path!r}] (--freeze_keep {path}); backward then crosses the frozen layers. "
-        "With PEFT, use trainable_token_indices."
-    )
+    keep = option(f"keep=[{path!r}]", freeze_keep=path)
+    fix = f"Pass {keep}; backward then crosses the frozen layers. With PEFT, use trainable_token_indices."
     return [Finding("new-tokens-frozen", "warning", message, fix)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from ..config.dialect import python_or_setting
 from ..engines.tensors import full_numel, full_shape
 from ..findings import Finding
 from ..models.adapters import has_adapters
@@ -85,7 +86,8 @@ def _remarks(model: nn.Module, selection: Selection) -> Iterator[str]:
     """Yield the report's optional lines: what else is frozen or kept, what backward crosses, and advice."""
     # Under LoRA the head cannot be untied.
     if selection.tied and not has_adapters(model):
-        yield f"frozen, as it is tied to the embeddings: {some(selection.tied)} (untie_head=True lets it train)"
+        untie = python_or_setting("untie_head=True", freeze_untie_head=True)
+        yield f"frozen, as it is tied to the embeddings: {some(selection.tied)} ({untie} lets it train)"
     if selection.request.also:
         yield f"also: {some(selection.request.also, 6)}"
     if selection.request.keep:

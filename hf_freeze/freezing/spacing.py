@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ..config.dialect import python_or_setting
 from ..models.adapters import has_adapters
 from ..models.tree import modules_by_path, text_config
 from ..text import some
@@ -99,7 +100,7 @@ def single_kind_advice(model: nn.Module, selection: Selection) -> str | None:
     )
     better = _nearest_step_mixing_kinds(eligible_kinds, selection.train_every, selection.stack.depth)
     if better is not None:
-        line += f"; train_every={better} takes in more"
+        line += f"; {python_or_setting(f'train_every={better}', freeze_train_every=better)} takes in more"
     return line
 
 
@@ -134,4 +135,6 @@ def spacing_advice(model: nn.Module, selection: Selection) -> str | None:
     n, train_every = _spacings_of_at_most(count, depth)[0]
     spaced_count = len(range(n, depth, train_every))
     how_many = "as many" if spaced_count == count else spaced_count
-    return f"{advice}: FreezeTopN({n}, train_every={train_every}) trains {how_many}"
+    in_python = f"FreezeTopN({n}, train_every={train_every})"
+    spaced = python_or_setting(in_python, freeze_top_layers=n, freeze_train_every=train_every)
+    return f"{advice}: {spaced} trains {how_many}"

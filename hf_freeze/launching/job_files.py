@@ -7,9 +7,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import cast
 
+from ..config.dialect import Dialect
 from ..config.files import MAX_BYTES, read_config, read_text
 from ..config.flags import FLAGS, misspelt_flag
-from ..config.jobs import SUFFIXES, UNPREFIXED, freeze_keys, keys_without_effect
+from ..config.frameworks import FRAMEWORKS, framework_of
+from ..config.jobs import SUFFIXES, UNPREFIXED, are_keys_of_a_job, freeze_keys, keys_without_effect
+from ..config.settings import split_flags
 from ..findings import Finding, FreezeError, tell
 from .request import Request
 
@@ -75,6 +78,22 @@ def names_device_map(words: Sequence[str]) -> bool:
     return any(map(_DEVICE_MAP.search, texts))
 
 
+def dialect_of(words: Sequence[str]) -> Dialect:
+    """Return the framework that a command starts, or else looks written for, and whether it has a job file."""
+    job_keys: set[str] = set()
+    for word in words:
+        _, path = _split_off_path(word)
+        keys = _keys_in_text(path) if _is_readable_yaml_or_json(path) else set()
+        if are_keys_of_a_job(keys):
+            job_keys |= keys
+    # As in `trl`, `llamafactory-cli` and `python -m axolotl.cli.train`.
+    programs = {re.split(r"[.-]", Path(word).name)[0] for word in words if not word.endswith((".py", *SUFFIXES))}
+    for framework in FRAMEWORKS.values():
+        if framework.program and framework.program in programs:
+            return Dialect(framework, has_job_file=bool(job_keys))
+    return Dialect(framework_of({*job_keys, *dict(split_flags(words))}), has_job_file=bool(job_keys))
+
+
 def _split_off_path(word: str) -> tuple[str, Path]:
     """Split "--config=job.yaml" into "--config=" and the path. A word that is only a path has the prefix ""."""
     if "=" not in word or os.path.isfile(word):  # a file's name may have "=" in it
@@ -93,15 +112,19 @@ def _is_our_key(key: object) -> bool:
 
 
 def _mentions_our_keys(path: Path) -> bool:
-    """Whether the file's text has one of our keys, or a near miss of one. The file is not parsed."""
+    """Whether the file's text has one of our keys, or a near miss of one."""
+    return any(_is_our_key(key) or key in UNPREFIXED or misspelt_flag(key) for key in _keys_in_text(path))
+
+
+def _keys_in_text(path: Path) -> set[str]:
+    """The words that look like keys, at any depth. The file is not parsed, and a data set has none."""
     try:
         text = read_text(path)[0]
     except FreezeError:
-        return False
+        return set()
     if path.suffix.lower() == ".json" and _JSON_ROWS.match(text):
-        return False
-    keys = set(_KEY.findall(_COMMENT_LINE.sub("", text)))
-    return any(_is_our_key(key) or key in UNPREFIXED or misspelt_flag(key) for key in keys)
+        return set()
+    return set(_KEY.findall(_COMMENT_LINE.sub("", text)))
 
 
 def _yaml_without_our_keys(path: Path) -> str:

@@ -3,16 +3,19 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..config.commands import as_flags, as_words
+from ..config.commands import detect_framework
+from ..config.dialect import Dialect, option, speaking
 from ..config.files import ConfigFile
 from ..config.jobs import Job, is_job, read_job
 from ..config.options import LintOptions
 from ..config.parsing import Patterns
 from ..config.settings import RunSettings, SettingsAndFindings, known_arguments
 from ..config.sources import Config, from_arguments, load, with_config
+from ..config.words import as_flags, as_words
 from ..findings import Finding, tell
 from . import memory_rules, refusal_rules, result_rules, schedule_rules
 from .job_settings import settings_of
@@ -73,13 +76,14 @@ def lint_config(
         ignored |= _parse_codes(job.flags.get("freeze_lint_ignore"))
 
     findings = []
-    for settings, reading_findings in runs:
+    for index, (settings, reading_findings) in enumerate(runs):
         if model is not None:
             from .observed import model_facts  # imports torch
 
             settings = replace(settings, model=model_facts(model))
         findings += reading_findings
-        findings += _lint_with_each_engine(settings, engine_files)
+        with speaking(Dialect(detect_framework(jobs[index].flags), has_job_file=True)) if jobs else nullcontext():
+            findings += _lint_with_each_engine(settings, engine_files)
     without_repeats = dict.fromkeys(findings)
     return [finding for finding in without_repeats if finding.code not in ignored]
 
@@ -129,7 +133,8 @@ def tell_findings(findings: list[Finding], options: LintOptions) -> bool:
         else:
             tell(finding, stop=False)  # only shown, even if it is an error
     codes = sorted({finding.code for finding in stopping})
-    heading = f"The run is stopped. To go on, use LintConfig(ignore={codes}) or --freeze_lint_ignore."
+    how_to_ignore = option(f"LintConfig(ignore={codes})", freeze_lint_ignore=",".join(codes))
+    heading = f"The run is stopped. To go on, use {how_to_ignore}."
     tell(*stopping, heading=heading)  # raises them as one FreezeError; does nothing if there are none
     return bool(findings)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..config.dialect import name_of_length
 from ..findings import Finding
 from ..text import some
 from .samples import IGNORED, Sample, excerpt, quoted
@@ -79,8 +80,8 @@ def no_labels(data: SeenData) -> Fault | None:
     return Fault(
         f"{len(idle)} of the first {len(data.samples)} samples have no label, or only an end token, so they teach "
         f"nothing. {data.show(idle[0], len(idle[0].ids))}",
-        "If truncation cuts the answers off, raise max_length. If a collator looks for a response template, check "
-        "that the samples have it.",
+        f"If truncation cuts the answers off, raise {name_of_length()}. If a collator looks for a response template, "
+        "check that the samples have it.",
     )
 
 

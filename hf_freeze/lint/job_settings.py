@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..config.commands import Command, read_command
 from ..config.files import ConfigFile
+from ..config.flag_names import our_name
 from ..config.flags import options_from, take_flags
 from ..config.jobs import Job
+from ..config.options import FreezeOptions, Options
 from ..config.parsing import dtype_name
-from ..config.settings import ModelFacts, SettingsAndFindings, split_flags
+from ..config.settings import ModelFacts, SettingsAndFindings, lookup, split_flags
 from ..config.sources import from_arguments, misspelt_flags, with_config
+from ..findings import Finding
 
 
 def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> SettingsAndFindings:
@@ -21,7 +25,7 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
     `typed` are the words of the user's command line, which override the file's keys.
     """
     freeze_flags, other_words = take_flags(job.before(typed))
-    options_from(freeze_flags)  # raises for a bad value
+    options = options_from(freeze_flags)  # raises for a bad value
     command = read_command(dict(split_flags(other_words)), needs_rank=False)
     settings, findings = from_arguments(command.arguments, world_size or command.gpus)
     if job.accelerate_config:
@@ -40,6 +44,7 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
 
     # Let findings point to the job's lines. A place in an engine's own file wins.
     settings = replace(settings, places={**_places_in_job(job.file, typed), **settings.places})
+    findings += _check_depth(options, command.model, job.file)
     return settings, [*job.findings, *findings, *misspelt_flags(other_words)]
 
 
@@ -49,17 +54,41 @@ def _places_in_job(file: ConfigFile, typed: Sequence[str]) -> dict[str, tuple[st
     places: dict[str, tuple[str, int | None]] = {"": (file.name, None)}
     for key, line in file.lines.items():
         if key not in overridden:
-            places[f"--{key}"] = (file.name, line)
+            places[f"--{our_name(key)}"] = (file.name, line)
         if key.startswith("deepspeed."):
             places[key.removeprefix("deepspeed.")] = (file.name, line)
     return places
 
 
+def _check_depth(options: list[Options], model: str | None, file: ConfigFile) -> list[Finding]:
+    """Report a job that freezes more layers than its model has, if the model's config is on this disk."""
+    freezing = next((item for item in options if isinstance(item, FreezeOptions)), None)
+    if freezing is None or freezing.layers_path or not isinstance(freezing.n, int):
+        return []
+    config = _saved_config(model)
+    if config.get("is_encoder_decoder"):
+        return []
+    depth = lookup(config, "text_config.num_hidden_layers") or config.get("num_hidden_layers") or config.get("n_layer")
+    if not isinstance(depth, int) or abs(freezing.n) <= depth:
+        return []
+    message = f"freeze_top_layers is {freezing.n}, and the model has {depth} layers. The run will refuse that."
+    fix = f"Give a number from -{depth} to {depth}."
+    return [Finding("bad-value", "error", message, fix, *file.place_of("freeze_top_layers"))]
+
+
 def _loaded_dtype(command: Command) -> str:
     """Return the dtype that the job loads its model in, or "none". "auto" is resolved only for a model on disk."""
     dtype = dtype_name(command.loading.dtype)
-    if dtype == "auto" and command.model:
-        with suppress(OSError, ValueError, AttributeError, RecursionError):
-            config = json.loads(Path(command.model, "config.json").read_bytes())
-            return dtype_name(config.get("dtype") or config.get("torch_dtype"))
-    return dtype
+    if dtype != "auto":
+        return dtype
+    config = _saved_config(command.model)
+    keys = ("dtype", "torch_dtype", "text_config.dtype", "text_config.torch_dtype")
+    return dtype_name(next(filter(None, (lookup(config, key) for key in keys)), None))
+
+
+def _saved_config(model: str | None) -> dict[str, Any]:
+    """Return the config.json of a model's folder, or nothing if it cannot be read."""
+    if model:
+        with suppress(OSError, ValueError, TypeError, RecursionError):
+            return dict(json.loads(Path(model, "config.json").read_bytes()))
+    return {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..config.dialect import option, setting
 from ..config.settings import RunSettings, lookup
 from ..findings import Finding, Severity
 from ..text import size
@@ -23,7 +24,9 @@ def offload(settings: RunSettings) -> Iterator[Finding]:
             fix = f"The run fits without offload, so remove it: {turn_off}."
         elif verdict.n_without is not None:
             n = verdict.n_without
-            fix = f"The run fits without it if you freeze {n} layers: pass --freeze_top_layers {n} and {turn_off}."
+            fix = (
+                f"The run fits without it if you freeze {n} layers: pass {setting(freeze_top_layers=n)} and {turn_off}."
+            )
         else:
             severity = "note"
             message += " It is needed here: without it the run does not fit, however many layers are frozen."
@@ -73,7 +76,8 @@ def inert_checkpointing(settings: RunSettings) -> Iterator[Finding]:
         else:
             severity = "warning"
             message += " It saves no memory."
-            fix = "Delete the block, and pass --gradient_checkpointing or call model.gradient_checkpointing_enable()."
+            turn_on = option("model.gradient_checkpointing_enable()", gradient_checkpointing=True)
+            fix = f"Delete the block, and use {turn_on}."
         yield settings.finding("inert-checkpointing", severity, "activation_checkpointing", message, fix)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..config.dialect import option, setting
 from ..config.settings import RunSettings, lookup, number, truth
 from ..findings import Finding, Severity
 
@@ -39,6 +40,10 @@ def _unless_launcher_helps(settings: RunSettings, finding: Finding) -> Finding:
     return replace(finding, severity="note", message=f"{doubt} {finding.message}")
 
 
+def _masters_option() -> str:
+    return option('trainable_dtype="float32"', freeze_trainable_dtype="float32")
+
+
 def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
     """Report fp16 weights that train with no fp32 master. With torch's AdamW and a usual epsilon, it is an error."""
     if not _trains_in(settings, "float16"):
@@ -51,8 +56,8 @@ def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
         outcome = "updates are lost"
     message = f"Trainable weights are fp16 with no fp32 master copy, as after model.half(): {outcome}."
     fix = (
-        "Load in fp32 (no model.half(); --dtype float32 in a plan) with --bf16 or --fp16. If that does not fit, "
-        'freeze layers, and pass --fp16 with trainable_dtype="float32".'
+        f"Load in fp32 (no model.half()) with {setting(bf16=True)} or {setting(fp16=True)}. If that does not fit, "
+        f"freeze layers, and pass {setting(fp16=True)} with {_masters_option()}."
     )
     yield _unless_launcher_helps(settings, settings.finding("fp16-weights", severity, "--dtype", message, fix))
 
@@ -68,7 +73,7 @@ def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
     min_rate = settings.model.typical_weight / 2**9
     if 0 < rate < min_rate:
         message = f"Trainable weights are bf16 with no fp32 master. At a rate of {rate:g}, most updates round away."
-        fix = f'Pass trainable_dtype="float32" (--freeze_trainable_dtype float32), or a rate well above {min_rate:.1g}.'
+        fix = f"Pass {_masters_option()}, or a rate well above {min_rate:.1g}."
         finding = settings.finding("bf16-rounding", "warning", "--learning_rate", message, fix)
         yield _unless_launcher_helps(settings, finding)
 
@@ -94,8 +99,8 @@ def clipping_ignored(settings: RunSettings) -> Iterator[Finding]:
     was_chosen = asked is not None and (asked != 1 or settings.typed_by_user)
     if settings.deepspeed is not None and settings.ds("gradient_clipping") is None and was_chosen:
         message = (
-            f"--max_grad_norm {asked:g} is ignored, as the DeepSpeed config has no gradient_clipping. DeepSpeed's "
-            "default applies: 1.0, or no clipping in older releases."
+            f"{setting(max_grad_norm=asked)} is ignored, as the DeepSpeed config has no gradient_clipping. "
+            "DeepSpeed's default applies: 1.0, or no clipping in older releases."
         )
         yield settings.finding("clipping-ignored", "warning", "", message, 'Add "gradient_clipping": "auto".')
 

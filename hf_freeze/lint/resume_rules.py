@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..config.dialect import name_of, new_rate_option
 from ..findings import Finding
 
-NEW_RATE = "VerifyCheckpoints(resume_at_new_rate=True) (--freeze_resume_at_new_rate)"
 _AS_A_NEW_RUN = "load the checkpoint with from_pretrained(), and start a new run"
 
 
@@ -41,7 +41,7 @@ def already_finished(run: Resumed) -> Iterator[Finding]:
         message = (
             f"{run.checkpoint} is at step {run.step} and this run has {run.last_step}, so nothing will be trained."
         )
-        fix = f"Raise max_steps or num_train_epochs. For new data, {_AS_A_NEW_RUN}."
+        fix = f"Raise max_steps or {name_of('num_train_epochs')}. For new data, {_AS_A_NEW_RUN}."
         yield Finding("resume-finished", "warning", message, fix)
 
 
@@ -53,7 +53,7 @@ def another_rate(run: Resumed) -> Iterator[Finding]:
         f"The learning rate {run.rate_asked:g} is ignored: {run.checkpoint} has restored its own, and the schedule "
         f"goes on from a peak of {run.rate_in_force:g}."
     )
-    yield Finding("resume-rate", "warning", message, f"To use the new rate, add {NEW_RATE}.")
+    yield Finding("resume-rate", "warning", message, f"To use the new rate, add {new_rate_option()}.")
 
 
 def another_batch(run: Resumed) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..config.dialect import setting
 from ..config.settings import RunSettings, number
 from ..findings import Finding
 
@@ -31,18 +32,19 @@ def constant_lr(settings: RunSettings) -> Iterator[Finding]:
     trainer_type = settings.argument("lr_scheduler_type")
     final_share = _final_share_of_peak(settings)
     key = "--lr_scheduler_type"
+    cosine = setting(lr_scheduler_type="cosine")
     if deepspeed_type is not None:
         if not _deepspeed_rate_is_constant(settings):
             return
         key = "scheduler.type"
         source = f"DeepSpeed's {deepspeed_type} scheduler"
-        fix = 'Delete the "scheduler" block and pass --lr_scheduler_type cosine.'
+        fix = f'Delete the "scheduler" block and pass {cosine}.'
     elif final_share is not None and final_share >= _FLAT_SHARE:
         source = "Your scheduler"
         fix = "Pass one that decays, such as get_cosine_schedule_with_warmup."
     elif trainer_type in ("constant", "constant_with_warmup"):
-        source = f"--lr_scheduler_type {trainer_type}"
-        fix = "Pass --lr_scheduler_type cosine."
+        source = setting(lr_scheduler_type=trainer_type)
+        fix = f"Pass {cosine}."
     else:
         return
     message = f"{source} holds the learning rate constant after warm-up. The loss ends higher, and can rise each epoch."
@@ -67,7 +69,8 @@ def scheduler_override(settings: RunSettings) -> Iterator[Finding]:
     asked = settings.arguments.get("lr_scheduler_type")
     was_chosen = asked is not None and (asked != "linear" or settings.typed_by_user)  # linear is Trainer's default
     if isinstance(kind, str) and was_chosen and asked not in _EQUIVALENT_TYPES.get(kind, ()):
-        message = f"DeepSpeed's {kind} scheduler silently overrides --lr_scheduler_type {asked}, which has no effect."
+        overridden = setting(lr_scheduler_type=asked)
+        message = f"DeepSpeed's {kind} scheduler silently overrides {overridden}, which has no effect."
         fix = 'Delete the "scheduler" block.'
         yield settings.finding("scheduler-override", "warning", "scheduler.type", message, fix)
 

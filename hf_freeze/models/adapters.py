@@ -67,6 +67,13 @@ def adapted_paths(model: "nn.Module") -> list[str]:
     return paths
 
 
+def adapts_fused_weights(model: "nn.Module") -> bool:
+    """Whether an adapter is on a bare weight, such as fused experts, and not on a module."""
+    return any(
+        hasattr(type(module), "get_base_layer") and hasattr(module, "parameter_name") for module in model.modules()
+    )
+
+
 def belongs_to_adapter(model: "nn.Module", name: str) -> bool:
     """Whether the named weight is an adapter's, which shows in the adapter's name being one part of it."""
     adapter_names = adapter_configs(model)
@@ -194,15 +201,15 @@ def with_adapters(model: "nn.Module", configs: dict[str, "PeftConfig"], wrapped:
     return model
 
 
-def with_lora(model: "nn.Module", rank: int, targets: Sequence[str]) -> "PeftModel":
-    """Wrap a model in LoRA adapters of this rank. With no `targets`, PEFT picks its default modules."""
+def with_lora(model: "nn.Module", rank: int, targets: Sequence[str] | str) -> "PeftModel":
+    """Wrap a model in LoRA adapters of this rank. With no `targets`, PEFT picks. A text is a regular expression."""
     require_extra("peft", "Planning a LoRA run")
     from peft import LoraConfig, get_peft_model
 
-    target_modules: list[str] | str | None = list(targets) or None
+    target_modules: list[str] | str | None = targets if isinstance(targets, str) else list(targets) or None
     if target_modules == ["all-linear"]:
         target_modules = "all-linear"  # PEFT knows this keyword only as a bare string
     try:
         return get_peft_model(model, LoraConfig(r=rank, target_modules=target_modules))
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise FreezeError(f"Cannot place the LoRA adapters ({cause(error)}). See --lora_target_modules.") from error

@@ -16,7 +16,8 @@ from ..engines.tensors import full_shape
 from ..freezing.selection import Selection
 from ..models.tree import is_within, join, modules_by_path, text_config
 from ..text import cause
-from .allocations import Event
+from .allocations import Event, TracedStep
+from .work import Operations, Work
 
 PACKED = torch.uint8  # stands for the dtype of a quantized weight
 # The segments outside the layers. A layer's are ("forward", role) and ("backward", role).
@@ -42,6 +43,11 @@ class Step:
         """Whether this layer uses gradient checkpointing."""
         return self.checkpointed[layer % len(self.checkpointed)]
 
+    def item_size(self, dtypes: dict[str, torch.dtype]) -> int:
+        """The bytes of an activation's element, with weights of these dtypes."""
+        first_dtype = next(iter(dtypes.values()))
+        return 2 if self.autocast else max(2, first_dtype.itemsize)
+
 
 @dataclass(frozen=True)
 class Peak:
@@ -61,7 +67,7 @@ class Role(NamedTuple):
     is_first: bool
 
 
-Trace = Callable[[nn.Module, Step, Selection, list[Role], dict[str, torch.dtype]], list[Event]]
+Trace = Callable[[nn.Module, Step, Selection, list[Role], dict[str, torch.dtype]], TracedStep]
 
 
 def layer_roles(selection: Selection, kinds: list[Hashable]) -> list[Role]:
@@ -101,7 +107,7 @@ class Peaks:
         self.trace = trace
         self.failure: str | None = None  # why tracing failed
         self._layer_shapes: list[dict[str, tuple[int, ...]]] = []
-        self._traces: dict[Hashable, list[Event]] = {}
+        self._traces: dict[Hashable, TracedStep] = {}
 
     @property
     def are_traced(self) -> bool:
@@ -114,18 +120,37 @@ class Peaks:
         `gradient_share` is the share of each new gradient that stays allocated: 1 as a rule, less if it is sharded,
         and 0 if it is added to a gradient that exists already.
         """
-        if self.are_traced:
-            try:
-                roles = layer_roles(selection, self._layer_kinds(step, selection, dtypes))
-                events = self._cached_trace(step, selection, roles, dtypes)
-                return _peak_of_all_layers(events, roles, gradient_share)
-            except Exception as error:
-                self.failure = cause(error)
-        item_size = 2
-        if not step.autocast:
-            first_dtype = next(iter(dtypes.values()))
-            item_size = max(2, first_dtype.itemsize)
-        return rough_peak(self.model, selection, step, item_size)
+        traced = self._traced(step, selection, dtypes)
+        if traced is None:
+            return rough_peak(self.model, selection, step, step.item_size(dtypes))
+        trace, roles = traced
+        return _peak_of_all_layers(trace.events, roles, gradient_share)
+
+    def work(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype]) -> Work | None:
+        """Return the operations of that same step, or None if it is not traced."""
+        traced = self._traced(step, selection, dtypes)
+        if traced is None:
+            return None
+        trace, roles = traced
+        operations: dict[Hashable, Operations] = defaultdict(Counter, trace.operations)
+        return Work(
+            forward=[operations["forward", role] for role in roles],
+            backward=[operations["backward", role] for role in roles],
+            outside=operations[BEFORE] + operations[HEAD] + operations[AFTER],
+        )
+
+    def _traced(
+        self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype]
+    ) -> tuple[TracedStep, list[Role]] | None:
+        """Return the step's trace and each layer's role, or None once a trace has failed."""
+        if not self.are_traced:
+            return None
+        try:
+            roles = layer_roles(selection, self._layer_kinds(step, selection, dtypes))
+            return self._cached_trace(step, selection, roles, dtypes), roles
+        except Exception as error:
+            self.failure = cause(error)
+            return None
 
     def _layer_kinds(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype]) -> list[Hashable]:
         """Return for each layer its weights' shapes and dtypes, and whether it is checkpointed."""
@@ -139,8 +164,8 @@ class Peaks:
 
     def _cached_trace(
         self, step: Step, selection: Selection, roles: list[Role], dtypes: dict[str, torch.dtype]
-    ) -> list[Event]:
-        """Return the step's events, reusing a trace with the same roles and the same weights outside the layers."""
+    ) -> TracedStep:
+        """Return the traced step, reusing a trace with the same roles and the same weights outside the layers."""
         assert self.trace is not None
         trainable = set(selection.trainable)
         layer_prefix = f"{selection.stack.path}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from ..config.dialect import option
 from ..config.parsing import AUTO
 from ..config.settings import OffloadVerdict, RunSettings
 from ..findings import Finding
@@ -33,7 +34,7 @@ def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str
     if n is None:
         return f"Freezing alone is not enough. {_OTHER_RECIPES}."
     last_layers = estimator.select(n)
-    how_to_freeze_n = f"{n} layers: FreezeTopN({n}) or --freeze_top_layers {n}."
+    how_to_freeze_n = f"{n} layers: {option(f'FreezeTopN({n})', freeze_top_layers=n)}."
     if not is_short_tail(estimator.model, last_layers):
         return f"Freeze {how_to_freeze_n}"
 
@@ -42,7 +43,7 @@ def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str
     # Spaced layers were measured to learn more than the last layers only when about as many of them train.
     if len(spread_out.trainable_layers) < max(2, 0.75 * len(last_layers.trainable_layers)):
         return f"{_OTHER_RECIPES}. For a run that learns less than those, freeze {how_to_freeze_n}"
-    spacing = f"FreezeTopN({first}, train_every={k}) or --freeze_top_layers {first} --freeze_train_every {k}"
+    spacing = option(f"FreezeTopN({first}, train_every={k})", freeze_top_layers=first, freeze_train_every=k)
     return (
         f"Space the trainable layers: {spacing}. {_OTHER_RECIPES}. "
         f"For a faster step that learns less, freeze {how_to_freeze_n}"
@@ -56,6 +57,9 @@ def fit_findings(
     limit = machine.gpu
     gaps = estimator.not_modelled(settings)
     need = f"With {estimate.n} layers frozen this run is predicted to need {size(estimate.total)} on each device"
+    if estimate.loading_bytes == estimate.peak_tensor_bytes:
+        dtype = "in fp32 " if estimator.loading.dtype == "float32" else ""
+        need = f"Before anything is frozen, loading the model {dtype}needs {size(estimate.total)} on each device"
     if gaps:
         message = f"{need}, of {size(limit)}. That leaves out what is not modelled: {some(gaps, 9)}."
         yield Finding("not-modelled", "warning", message)

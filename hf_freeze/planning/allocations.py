@@ -5,6 +5,7 @@ routing) are computed for real, because models branch on them.
 """
 
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
+
+from .work import Operation, Operations, describe_call
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -41,6 +44,13 @@ class Event:
     is_finished_gradient: bool = False  # no release: from here on the memory counts as a gradient
 
 
+class TracedStep(NamedTuple):
+    """What a traced step allocated and released, and by segment what it computed."""
+
+    events: list[Event]
+    operations: dict[Hashable, Operations]
+
+
 class _Allocation(NamedTuple):
     """A storage that is still alive."""
 
@@ -49,14 +59,19 @@ class _Allocation(NamedTuple):
 
 
 class AllocationLog(TorchDispatchMode):
-    """A dispatch mode that runs operators on fake tensors, and records in `events` what they allocate and release."""
+    """A dispatch mode that runs operators on fake tensors, and records what they allocate, release and compute."""
 
     def __init__(self) -> None:
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.events: list[Event] = []
+        self.operations: dict[Hashable, Operations] = defaultdict(Counter)  # by segment
         self.segment: Hashable = None  # the caller sets it as the step goes on
         self._live: dict[int, _Allocation] = {}  # by the storage's id
+
+    def add_operation(self, operation: Operation) -> None:
+        """Record a kernel in the current segment."""
+        self.operations[self.segment][operation] += 1
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a fake tensor of this shape and dtype. It exists before the step, and so is not counted."""
@@ -88,7 +103,10 @@ class AllocationLog(TorchDispatchMode):
         has_fakes = any(isinstance(tensor, FakeTensor) for tensor in inputs)
         result = self._run(func, args, kwargs, has_fakes)
         input_storages = {_storage_id(tensor) for tensor in inputs}
-        for tensor in _tensors_in(result):
+        outputs = _tensors_in(result)
+        if operation := describe_call(func, args, kwargs, inputs, outputs):
+            self.add_operation(operation)
+        for tensor in outputs:
             storage = tensor.untyped_storage()
             if id(storage) not in input_storages and id(storage) not in self._live:
                 self._allocate(storage)

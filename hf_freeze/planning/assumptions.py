@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ..config.cards import smaller_card_note
-from ..config.commands import Loading
+from ..config.dialect import setting
+from ..config.loading import Loading
 from ..config.parsing import dtype_name
 from ..config.settings import RunSettings
 from ..config.sources import zero_config
@@ -11,18 +12,24 @@ from ..models.meta import attention_of
 from ..models.tree import pretrained_models
 from ..text import size, some
 from .estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate, Estimator
+from .gpu_time import ATTENTION_EFFICIENCY, LINK_EFFICIENCY, MATMUL_EFFICIENCY, MEMORY_EFFICIENCY
 from .hardware import Machine
-from .loading import loading_peak
 from .quantization import method_of
 from .request import Request
 from .sharding import fsdp_shards
 from .source import ModelSource
+from .speed import DISK_BYTES_PER_SECOND, Speed
 from .states import engine_name
 from .streaming import Streaming
 
 
 def list_assumptions(
-    request: Request, source: ModelSource, estimator: Estimator, estimate: Estimate, streaming: Streaming | None
+    request: Request,
+    source: ModelSource,
+    estimator: Estimator,
+    estimate: Estimate,
+    streaming: Streaming | None,
+    speed: Speed,
 ) -> list[str]:
     """Return one line for each assumption."""
     loading, settings = request.run.loading, request.run.settings
@@ -30,12 +37,13 @@ def list_assumptions(
     attention = loading.attention or attention_of(model.config)
     lines = []
     if request.implied:
-        lines.append(f"the command is TRL's, whose defaults are {' '.join(request.implied)}")
+        lines.append(f"the command is {request.framework.name}'s, whose defaults are {' '.join(request.implied)}")
     lines += _about_model(type(model).__name__, loading, source, estimator)
     lines += _about_devices(settings, source.machine)
     lines += _about_step(settings, request.seq_len, attention)
     lines += _about_other_memory(settings, source.machine)
-    lines += _about_storage(settings, estimator, estimate, streaming)
+    lines += _about_storage(settings, estimator, estimate, streaming, speed)
+    lines += _about_time(settings, source.machine, estimator, speed)
     if request.without_bearing:
         lines.append(f"no bearing on a step's memory: {some(request.without_bearing, 30)}")
     if estimator.peaks.failure:
@@ -44,13 +52,15 @@ def list_assumptions(
 
 
 def _about_model(class_name: str, loading: Loading, source: ModelSource, estimator: Estimator) -> Iterator[str]:
-    origin = "as from_pretrained would; --dtype changes it" if loading.dtype in (None, "auto") else "as asked"
+    origin = "as from_pretrained would" if loading.dtype in (None, "auto") else "as asked"
+    if loading.upcasts == "everything":
+        origin = "cast by the framework, unless pure_bf16 is set"
     yield f"{class_name}, loaded in {dtype_name(source.dtype(loading))} ({origin})"
     if estimator.quantization and estimator.packed:
         yield f"frozen linear layers are quantized by {method_of(estimator.quantization)}; all else keeps that dtype"
     if source.is_unpacked:
         yield "the checkpoint is unpacked to that dtype, as TRL does; elsewhere give its quantizer dequantize=True"
-    peak = loading_peak(estimator)
+    peak = source.loading_peak(estimator)
     if peak.plain > peak.lazy:
         yield (
             f"loading converts weights, which takes {size(peak.plain)} of host memory unless a device_map puts them on "
@@ -59,8 +69,8 @@ def _about_model(class_name: str, loading: Loading, source: ModelSource, estimat
     elif peak.plain:
         yield f"loading converts weights, which takes {size(peak.plain)} of host memory"
     if loading.lora_rank:
-        targets = ", ".join(loading.lora_targets) or "the modules that PEFT picks"
-        yield f"LoRA of rank {loading.lora_rank} on {targets}"
+        targets = loading.lora_targets if isinstance(loading.lora_targets, str) else ", ".join(loading.lora_targets)
+        yield f"LoRA of rank {loading.lora_rank} on {targets or 'the modules that PEFT picks'}"
 
 
 def _about_devices(settings: RunSettings, machine: Machine) -> Iterator[str]:
@@ -88,7 +98,25 @@ def _about_step(settings: RunSettings, seq_len: int, attention: str | None) -> I
         yield f"{settings.fused_loss}'s fused loss"
     else:
         yield "the model's own loss over all the logits (for TRL's SFTTrainer, give --chunked_loss)"
-    yield "no images, evaluation or reference model, which would add to this"
+    task = settings.task
+    if task.sequences > 1 or task.extra_passes:
+        passes = f"{task.extra_passes} more forward pass(es)"
+        yield f"{task.name} training: {task.sequences} sequence(s) for each sample, and {passes}"
+    yield "no images or evaluation, which would add to this"
+
+
+def _about_time(settings: RunSettings, machine: Machine, estimator: Estimator, speed: Speed) -> Iterator[str]:
+    if settings.argument("use_cpu"):
+        return
+    card = machine.card
+    yield (
+        f"times are for the {card.name}: {MATMUL_EFFICIENCY:.0%} of {card.half_tflops:g} TFLOPS "
+        f"({ATTENTION_EFFICIENCY:.0%} in attention), {MEMORY_EFFICIENCY:.0%} of {card.memory_gb_per_second:g} GB/s in "
+        f"its memory, {LINK_EFFICIENCY:.0%} of {card.host_gb_per_second:g} GB/s from the host, and a disk of "
+        f"{DISK_BYTES_PER_SECOND / 1e9:g} GB/s"
+    )
+    if estimator.options.cache_dir:
+        yield f"once the cache is filled, a step takes {speed.cached_step_seconds:.3g} s"
 
 
 def _checkpointing_text(settings: RunSettings) -> str:
@@ -111,19 +139,14 @@ def _about_other_memory(settings: RunSettings, machine: Machine) -> Iterator[str
 
 
 def _about_storage(
-    settings: RunSettings, estimator: Estimator, estimate: Estimate, streaming: Streaming | None
+    settings: RunSettings, estimator: Estimator, estimate: Estimate, streaming: Streaming | None, speed: Speed
 ) -> Iterator[str]:
     if streaming:
+        yield f"{size(streaming.in_memory + streaming.in_files)} of frozen weights are {streaming.place}"
+    if streaming and speed.accumulation_to_hide:
         yield (
-            f"{size(streaming.in_memory + streaming.in_files)} of frozen weights are {streaming.place}; from pinned "
-            f"memory on an H100, a layer needs {estimate.visit_tokens:,} tokens to hide its copy"
-        )
-    if streaming and streaming.disk_limit:
-        yield streaming.disk_limit
-    if streaming and streaming.accumulation_to_hide:
-        yield (
-            f"{streaming.batches_per_copy} micro-batch(es) share each copy of a layer that backward crosses; on that "
-            f"link, --gradient_accumulation_steps {streaming.accumulation_to_hide} hides the copies"
+            f"{streaming.batches_per_copy} micro-batch(es) share each copy of a layer that backward crosses; "
+            f"{setting(gradient_accumulation_steps=speed.accumulation_to_hide)} hides the copies"
         )
     storage = estimator.storage(settings, estimate.n)
     if not estimator.packed:

@@ -23,7 +23,7 @@ def tokens_to_hide_copy(
     if not stream.in_transit:
         return 0
     # A copy moves every expert, and a token computes with a few.
-    expert_share = _share_of_experts_per_token(model)
+    expert_share = share_of_experts_per_token(model)
     copied_bytes = 0
     active_elements = 0.0
     for part in stream.parts:
@@ -37,7 +37,8 @@ def tokens_to_hide_copy(
     return round(FLOPS_PER_LINK_BYTE * copied_bytes / flops_per_token)
 
 
-def _share_of_experts_per_token(model: nn.Module) -> float:
+def share_of_experts_per_token(model: nn.Module) -> float:
+    """Return the share of a layer's experts that one token goes to. 1 if the config does not say."""
     config = text_config(model)
     chosen = getattr(config, "num_experts_per_tok", None)
     experts = None

@@ -1,37 +1,26 @@
-"""A run that the planner proposes: what it changes in the user's own, and the flags that say so."""
+"""A run that the planner proposes: what it changes in the user's own, and the keys of a job that say so."""
 
-import shlex
+import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
-from ..config.commands import Loading
+from ..config.commands import read_command
+from ..config.frameworks import ALL_LINEAR, LLAMA_FACTORY
+from ..config.job_keys import overridden
+from ..config.jobs import LAUNCHER_KEYS
 from ..config.options import FreezeOptions
 from ..config.settings import DEFAULTS, RunSettings
 from ..config.sources import zero_config
-from .alternatives import deepspeed_flag
+from .request import Request, Run
+from .sharding import shards_everything
+from .states import engine_name
 
 USUAL_OPTIMIZER = DEFAULTS["optim"]
 EIGHT_BIT = "adamw_bnb_8bit"
 ADAFACTOR = "adafactor"
-_LORA_RANK = 16
-_TRAINER_FLAGS = (
-    "bf16",
-    "fp16",
-    "gradient_checkpointing",
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "optim",
-    "use_liger_kernel",
-)
-
-
-@dataclass(frozen=True)
-class Run:
-    """A training run: how the model is loaded, what is frozen, and the Trainer's settings."""
-
-    loading: Loading
-    options: FreezeOptions
-    settings: RunSettings
+# As in the quality benchmark. Dropout in a frozen layer's adapter would also keep its copies from being shared.
+_NEW_LORA = {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
+_ENGINE_KEYS = ("deepspeed", "fsdp", "fsdp_config", "fsdp_version", *LAUNCHER_KEYS)
 
 
 @dataclass(frozen=True)
@@ -39,7 +28,7 @@ class Draft:
     """The choices that make up one candidate recipe."""
 
     lora: bool = False
-    lora_targets: tuple[str, ...] = ("all-linear",)  # unless the user has LoRA already
+    lora_targets: tuple[str, ...] = ALL_LINEAR  # unless the user has LoRA already
     four_bit: bool = False
     masters: bool = True  # trainable weights are kept in fp32
     n: int = 0
@@ -49,22 +38,44 @@ class Draft:
     optim: str = USUAL_OPTIMIZER
     zero_stage: int = 0  # above 0, a user of FSDP keeps FSDP instead
     batch_of_one: bool = True
+    samples_per_step: int | None = None  # on each rank, if not as many as the user's
     liger: bool = False
     checkpointing: bool = True
     slim: bool = False
 
-    def applied_to(self, asked: Run) -> Run:
+    def applied_to(self, request: Request) -> Run:
         """Return the user's run with these choices made."""
-        return Run(self._loading(asked), self._options(asked.options), self._settings(asked.settings))
+        # It is read back from the job's keys, since each framework loads the model in its own way.
+        flags = overridden(request.flags, self.keys(request))
+        loading = read_command(flags, framework=request.framework).loading
+        settings = request.run.settings.with_arguments(**self._arguments(request.run.settings))
+        return Run(loading, self._options(request.run.options), self._with_engine(settings, request))
 
-    def _loading(self, asked: Run) -> Loading:
-        """Return how to load the model: in 16 bits, and with this draft's quantization and LoRA."""
-        dtype = "float16" if asked.settings.old_gpu else "bfloat16"
-        bits = 4 if self.four_bit else None
-        loading = replace(asked.loading, dtype=dtype, bits=bits)
-        if self.lora and loading.lora_rank is None:
-            return replace(loading, lora_rank=_LORA_RANK, lora_targets=self.lora_targets)
-        return loading
+    def keys(self, request: Request) -> dict[str, Any]:
+        """Return every key, in the user's framework, by which a job can differ from this draft."""
+        asked = request.run
+        options = self._options(asked.options)
+        settings: dict[str, Any] = {
+            "freeze_top_layers": options.n,
+            "freeze_train_every": options.train_every,
+            "freeze_stream_weights": options.stream_weights,
+            "freeze_also": ",".join(options.also) or None,
+            "freeze_trainable_dtype": options.trainable_dtype,
+            "freeze_slim_checkpoints": options.slim_checkpoints,
+            "method": "qlora" if self.four_bit else "lora" if self.lora else "full",
+        }
+        if self.lora and asked.loading.lora_rank is None:
+            settings |= {**_NEW_LORA, "lora_targets": self.lora_targets}
+        elif self.lora:
+            settings["lora_rank"] = asked.loading.lora_rank
+            if asked.loading.lora_targets and isinstance(asked.loading.lora_targets, tuple):
+                settings["lora_targets"] = asked.loading.lora_targets
+        settings["dtype"] = "float16" if asked.settings.old_gpu else "bfloat16"
+        settings |= self._arguments(asked.settings)
+        if request.framework is LLAMA_FACTORY and not self.lora:
+            # Otherwise it casts every weight to fp32 on the GPU, before any is frozen.
+            settings["pure_bf16"] = not asked.settings.old_gpu and self.zero_stage < 3
+        return request.framework.spell(settings) | self._engine_keys(request)
 
     def _options(self, asked: FreezeOptions) -> FreezeOptions:
         """Return the user's freezing options with this draft's choices in them."""
@@ -84,82 +95,51 @@ class Draft:
             slim_checkpoints=self.slim or asked.slim_checkpoints,
         )
 
-    def _settings(self, asked: RunSettings) -> RunSettings:
-        """Return the user's Trainer settings with mixed precision on, and this draft's savings and engine."""
-        batch_size = asked.argument("per_device_train_batch_size")
-        accumulation_steps = asked.argument("gradient_accumulation_steps")
-        if self.batch_of_one:
-            accumulation_steps *= batch_size  # keeps the effective batch size
-            batch_size = 1
-        settings = asked.with_arguments(
-            bf16=not asked.old_gpu,
-            fp16=asked.old_gpu,
-            gradient_checkpointing=self.checkpointing,
-            per_device_train_batch_size=batch_size,
-            gradient_accumulation_steps=accumulation_steps,
-            optim=self.optim,
-            use_liger_kernel=self.liger,
-        )
-        if not self.zero_stage:
-            return replace(settings, deepspeed=None, fsdp=None)
-        # The draft shards. A user of FSDP keeps it, with its default options; anyone else gets DeepSpeed.
-        if asked.fsdp is not None:
+    def _arguments(self, asked: RunSettings) -> dict[str, Any]:
+        """Return the arguments of Trainer's for mixed precision and for this draft's savings."""
+        batch_size = 1 if self.batch_of_one else asked.argument("per_device_train_batch_size")
+        return {
+            "bf16": not asked.old_gpu,
+            "fp16": asked.old_gpu,
+            "gradient_checkpointing": self.checkpointing,
+            "per_device_train_batch_size": batch_size,
+            "gradient_accumulation_steps": math.ceil((self.samples_per_step or asked.samples_per_step) / batch_size),
+            "optim": self.optim,
+            "use_liger_kernel": self.liger,
+        }
+
+    def uses_fsdp(self, request: Request) -> bool:
+        """Whether it shards by FSDP, which a user of FSDP keeps. Anyone else gets DeepSpeed."""
+        if not self.zero_stage or request.run.settings.fsdp is None:
+            return False
+        return request.framework.takes_fsdp_flag or self._keeps_engine(request)
+
+    def _keeps_engine(self, request: Request) -> bool:
+        """Whether the job's own engine is the one that this draft wants."""
+        asked = request.run.settings
+        if (
+            not any(key in request.flags for key in _ENGINE_KEYS)
+            or asked.offloaded("optimizer")
+            or asked.offloaded("param")
+        ):
+            return False
+        if engine_name(asked) == "FSDP":
+            return self.zero_stage == 3 and shards_everything(asked)
+        return self.zero_stage > 0 and self.zero_stage == asked.zero_stage and "deepspeed" in request.flags
+
+    def _with_engine(self, settings: RunSettings, request: Request) -> RunSettings:
+        if self._keeps_engine(request):
+            return settings
+        if self.uses_fsdp(request):
             return replace(settings, deepspeed=None, fsdp={})
-        return replace(settings, deepspeed=zero_config(self.zero_stage), fsdp=None)
+        return replace(settings, deepspeed=zero_config(self.zero_stage) if self.zero_stage else None, fsdp=None)
 
-
-class _Flag(NamedTuple):
-    """A flag's value in one run, and the value that it has if it is left out."""
-
-    value: object
-    default: object
-
-
-def _flags_of(run: Run) -> dict[str, _Flag]:
-    """Return each flag that a draft can set, but for the engine's."""
-    loading, options = run.loading, run.options
-    flags = {
-        "freeze_top_layers": _Flag(options.n, None),
-        "freeze_train_every": _Flag(options.train_every, 1),
-        "freeze_stream_weights": _Flag(options.stream_weights, False),
-        "freeze_also": _Flag(",".join(options.also) or None, None),
-        "freeze_trainable_dtype": _Flag(options.trainable_dtype, None),
-        "freeze_slim_checkpoints": _Flag(options.slim_checkpoints, False),
-        "use_peft": _Flag(loading.lora_rank is not None, False),
-        "lora_r": _Flag(loading.lora_rank, None),
-        "lora_target_modules": _Flag(loading.lora_targets or None, None),
-        "load_in_4bit": _Flag(loading.bits == 4, False),
-        "load_in_8bit": _Flag(loading.bits == 8, False),
-        "dtype": _Flag(loading.dtype, None),
-    }
-    for name in _TRAINER_FLAGS:
-        flags[name] = _Flag(run.settings.argument(name), DEFAULTS[name])
-    return flags
-
-
-def flags_for(run: Run, asked: Run) -> str:
-    """Return the command-line flags for `run`, to use alone or to append to the user's own command, `asked`.
-
-    A flag at its default is left out, unless it has to override the user's value.
-    """
-    users_flags = _flags_of(asked)
-    words = []
-    for name, flag in _flags_of(run).items():
-        is_default_in_both = flag.value == flag.default and users_flags[name].value == flag.default
-        if flag.value is not None and not is_default_in_both:
-            words += [f"--{name}", *_as_words(flag.value)]
-    if run.settings.fsdp is not None:
-        words += ["--fsdp", "full_shard auto_wrap"]
-    flags = shlex.join(words)
-    if run.settings.deepspeed:
-        flags += f" {deepspeed_flag(run.settings.deepspeed)}"
-    return flags
-
-
-def _as_words(value: object) -> list[str]:
-    """Spell a flag's value for the command line."""
-    if isinstance(value, tuple):
-        return [str(item) for item in value]
-    if isinstance(value, bool):
-        return [str(value).lower()]  # a switch gets its value too, since TRL's --bf16 needs one
-    return [str(value)]
+    def _engine_keys(self, request: Request) -> dict[str, Any]:
+        if self._keeps_engine(request):
+            return {}
+        keys: dict[str, Any] = dict.fromkeys(_ENGINE_KEYS)
+        if self.uses_fsdp(request):
+            keys["fsdp"] = "full_shard auto_wrap"
+        elif self.zero_stage:
+            keys["deepspeed"] = zero_config(self.zero_stage)
+        return keys

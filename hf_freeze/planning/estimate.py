@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..checkpoints.slim import why_not_slim
+from ..config.loading import Loading
 from ..config.options import FreezeOptions
 from ..config.parsing import AUTO, layer_count
 from ..config.settings import RunSettings
@@ -17,7 +18,7 @@ from ..engines.tensors import full_shape
 from ..freezing.experts import find_expert_blocks
 from ..freezing.selection import Selection, Selector
 from ..models.adapters import has_adapters
-from ..models.tree import text_config
+from ..models.tree import modules_by_path, text_config
 from ..storage.choose_storage import LoadedWeights, plan_storage
 from ..storage.narrowing import AUTOCAST
 from ..storage.storage_plan import StoragePlan
@@ -26,9 +27,12 @@ from .copy_time import tokens_to_hide_copy
 from .fused_kernels import LIGER_MODELS
 from .limits import auto_limit
 from .optimizers import optimizer_family
+from .placement import bytes_while_loading, loads_onto_gpu, reference_bytes
 from .quantization import method_of, packed_size, packed_weights
+from .rough_work import rough_work
 from .state_bytes import StateBytes, Weight
 from .states import checkpoint_bytes, engine_name, host_bytes, model_states
+from .work import Work
 
 # Measured on an H100: the CUDA context, and the median of what the allocator reserved beyond its tensors in 43 runs.
 CONTEXT_BYTES = int(0.6 * 2**30)
@@ -50,6 +54,7 @@ class Estimate:
     trainable_parameters: int
     streamed_bytes: int  # of each rank; they take the host's memory only where it has room to pin them
     visit_tokens: int  # how many a streamed layer must compute to hide the time of its copy to the GPU
+    loading_bytes: int  # what the framework puts on the GPU before we see the model; the peak is at least this
 
     @property
     def total(self) -> int:
@@ -73,7 +78,7 @@ class Estimator:
         self.peaks = Peaks(model, trace)
         # Whoever creates the estimator sets these afterwards.
         self.limit: int | None = None  # the device's bytes; it keeps as many streamed layers as it has room for
-        self.attention: str | None = None  # the implementation that was asked for
+        self.loading = Loading()
         self.quantization: Mapping[str, Any] | None = None
         # Bytes per element as each weight is copied to the device, where that is known to differ from its final form.
         self.stored: Mapping[str, float] = {}
@@ -90,6 +95,8 @@ class Estimator:
         # `experts` are the names of the weights of all mixture-of-experts experts.
         expert_prefixes = tuple(f"{block.experts_path}." for block in find_expert_blocks(model, selector.stack))
         self.experts = {name for name in selector.weights if name.startswith(expert_prefixes)}
+        embeddings = [module for module in modules_by_path(model).values() if isinstance(module, nn.Embedding)]
+        self._embedding_ids = {id(weight) for module in embeddings for weight in module.parameters()}
 
     @property
     def selector(self) -> Selector:
@@ -196,6 +203,18 @@ class Estimator:
         """Estimate the run's memory."""
         return self._estimate(settings, n, self.storage(settings, n))
 
+    def work(self, settings: RunSettings, n: int) -> Work:
+        """Return the operations of one micro-batch, from the trace that the estimate has."""
+        selection, storage = self.select(n), self.storage(settings, n)
+        step = self._step(settings, storage)
+        dtypes = self._compute_dtypes(_weight_dtypes(self.loaded, settings, selection, storage), selection)
+        traced = self.peaks.work(step, selection, dtypes)
+        return traced or rough_work(self.model, self.selector, self.experts, selection, step, step.item_size(dtypes))
+
+    def _compute_dtypes(self, dtypes: "_Dtypes", selection: Selection) -> dict[str, torch.dtype]:
+        """Return the dtype that each weight is traced with."""
+        return dtypes.computed | dict.fromkeys(self.packed.keys() - selection.trainable, PACKED)
+
     def without_activations(self, settings: RunSettings, n: int) -> Estimate:
         """Estimate a lower bound that needs no trace, by leaving out activations and logits."""
         return self._estimate(settings, n, self._smallest_storage(settings, n), Peak(0, 0, 0))
@@ -210,7 +229,7 @@ class Estimator:
 
         Only logits are compared. Evaluation is taken to build them all, even if training uses a fused loss.
         """
-        training_tokens = self.seq_len * settings.argument("per_device_train_batch_size")
+        training_tokens = self.seq_len * settings.sequences_per_batch
         without_fused_loss = replace(settings.with_arguments(use_liger_kernel=False), chunked_loss=False)
         full_logits = self.estimate(without_fused_loss, n).parts["logits"]
         training_logits = self.estimate(settings, n).parts["logits"]
@@ -244,11 +263,16 @@ class Estimator:
         states = model_states(weights, settings, hidden_size, selection.first_crossed)
         states.frozen_weights -= storage.stream.n_bytes
         states.gathered_layers += storage.stream.in_transit
+        states.reference_model = reference_bytes(self.loaded, self.loading, settings, selection.trainable)
         if peak is None:
-            compute_dtypes = dtypes.computed | dict.fromkeys(packed, PACKED)
+            compute_dtypes = self._compute_dtypes(dtypes, selection)
             peak = self.peaks.peak(self._step(settings, storage), selection, compute_dtypes, states.gradient_share)
 
-        tensor_bytes = self._peak_tensor_bytes(states, peak)
+        loading_bytes = 0
+        if loads_onto_gpu(self.loading, settings) and not self.options.stream_weights:
+            held_bytes = states.frozen_weights + states.trainable_weights
+            loading_bytes = bytes_while_loading(self.loaded, self.loading, settings, self._layer_of, held_bytes)
+        tensor_bytes = max(loading_bytes, self._peak_tensor_bytes(states, peak))
         overhead = 0 if settings.argument("use_cpu") else int(CONTEXT_BYTES + ALLOCATOR_SHARE * tensor_bytes)
         slim = self.options.slim_checkpoints and not why_not_slim(self.model, settings)
         return Estimate(
@@ -262,10 +286,14 @@ class Estimator:
             trainable_parameters=selection.trainable_parameters,
             streamed_bytes=storage.stream.n_bytes,
             visit_tokens=tokens_to_hide_copy(self.model, self.loaded, self.experts, storage.stream, self.stored_bytes),
+            loading_bytes=loading_bytes,
         )
 
     def _describe_weight(self, name: str, item_size: float, trainable: bool) -> Weight:
-        return Weight(full_shape(self.selector.weights[name]), item_size, trainable, self._layer_of.get(name))
+        weight = self.selector.weights[name]
+        return Weight(
+            full_shape(weight), item_size, trainable, self._layer_of.get(name), id(weight) in self._embedding_ids
+        )
 
     def _peak_tensor_bytes(self, states: StateBytes, peak: Peak) -> int:
         """Return the most bytes of tensors on the device at once: in the backward pass, or in the optimizer's step."""
@@ -282,9 +310,9 @@ class Estimator:
         """Describe one micro-batch of this run, for tracing."""
         engine = engine_name(settings)
         trainers_autocast = None if engine.startswith("ZeRO") else AUTOCAST.get(settings.precision or "")
-        batch_size = settings.argument("per_device_train_batch_size")
+        batch_size = settings.sequences_per_batch
         uses_liger = settings.argument("use_liger_kernel") and self.liger_applies
-        needs_mask = self.attention in (None, "sdpa", "eager")  # the other kernels take the samples' lengths
+        needs_mask = self.loading.attention in (None, "sdpa", "eager")  # the other kernels take the samples' lengths
         return Step(
             batch_size=batch_size,
             seq_len=self.seq_len,

@@ -1,7 +1,7 @@
-"""Stand-ins for the kernels of Liger, TRL and the quantizers. They allocate what those do, and compute nothing."""
+"""Stand-ins for the kernels of Liger, TRL and the quantizers. They log what those allocate and compute."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from ..models.patching import around
+from .allocations import AllocationLog
+from .work import Operation, matmul, moving
 
 # For any other model_type, --use_liger_kernel does nothing, or came after Liger 0.8.
 LIGER_MODELS = """deepseek_v2 deepseek_v3 exaone4 falcon_h1 gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm4
@@ -26,21 +28,25 @@ _Forward = Callable[..., torch.Tensor]
 
 @dataclass(frozen=True)
 class _Footprint:
-    """What a kernel allocates."""
+    """What a kernel allocates and computes."""
 
     shape: tuple[int, ...]  # of the result
     dtype: torch.dtype
+    forward: Sequence[Operation]
+    backward: Sequence[Operation]
     scratch: int = 0  # bytes, during each pass
     keeps_inputs: bool = True  # for the backward pass
 
 
 class _Kernel(torch.autograd.Function):
-    """An operation that only allocates its footprint."""
+    """An operation that only logs its footprint."""
 
     @staticmethod
-    def forward(ctx: Any, footprint: _Footprint, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, log: AllocationLog, footprint: _Footprint, *inputs: torch.Tensor) -> torch.Tensor:
         """Allocate the scratch space and the result."""
-        ctx.footprint = footprint
+        ctx.log, ctx.footprint = log, footprint
+        for operation in footprint.forward:
+            log.add_operation(operation)
         ctx.input_layouts = [(tensor.shape, tensor.dtype) for tensor in inputs]
         if footprint.keeps_inputs:
             ctx.save_for_backward(*inputs)
@@ -51,9 +57,11 @@ class _Kernel(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         """Allocate the scratch space, and a gradient for each input that needs one."""
         template = _first_saved_tensor(ctx, default=gradient)
+        for operation in ctx.footprint.backward:
+            ctx.log.add_operation(operation)
         scratch = template.new_empty(ctx.footprint.scratch, dtype=torch.uint8)
-        gradients: list[torch.Tensor | None] = [None]  # the footprint has none
-        for (shape, dtype), is_needed in zip(ctx.input_layouts, ctx.needs_input_grad[1:], strict=True):
+        gradients: list[torch.Tensor | None] = [None, None]  # the log and the footprint have none
+        for (shape, dtype), is_needed in zip(ctx.input_layouts, ctx.needs_input_grad[2:], strict=True):
             gradients.append(scratch.new_empty(shape, dtype=dtype) if is_needed else None)
         return tuple(gradients)
 
@@ -63,14 +71,20 @@ def _first_saved_tensor(ctx: Any, default: torch.Tensor) -> torch.Tensor:
     return saved[0] if saved else default
 
 
-def fused_loss(kind: str, hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
+def fused_loss(log: AllocationLog, kind: str, hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
     """Stand in for the loss of "TRL" or "Liger", which applies the `head` weight and never holds all the logits."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
     if kind == "TRL":
         scratch = _trl_scratch_bytes(hidden, head, dtype.itemsize)
     else:
         scratch = _liger_scratch_bytes(hidden, head, dtype.itemsize)
-    return _Kernel.apply(_Footprint((), torch.float32, scratch), hidden, head)
+    tokens = math.prod(hidden.shape[:-1])
+    vocabulary, width = head.shape
+    product = matmul(tokens, width, vocabulary, dtype.itemsize)
+    forward = [product, moving(2 * tokens * vocabulary * dtype.itemsize)]
+    gradients = [product for tensor in (hidden, head) if tensor.requires_grad]
+    backward = [*forward, *gradients] if kind == "TRL" else gradients  # TRL computes the logits again
+    return _Kernel.apply(log, _Footprint((), torch.float32, forward, backward, scratch), hidden, head)
 
 
 def _trl_scratch_bytes(hidden: torch.Tensor, head: torch.Tensor, item_size: int) -> int:
@@ -99,14 +113,14 @@ def _liger_scratch_bytes(hidden: torch.Tensor, head: torch.Tensor, item_size: in
 
 
 @contextmanager
-def liger_layers(model: nn.Module) -> Iterator[None]:
+def liger_layers(log: AllocationLog, model: nn.Module) -> Iterator[None]:
     """Make the norms and gated MLPs allocate as Liger's do, which keep their inputs and nothing in between."""
     with ExitStack() as undo:
         for module in model.modules():
             if _is_rms_norm(module):
-                undo.enter_context(around(module, "forward", partial(_liger_norm, module)))
+                undo.enter_context(around(module, "forward", partial(_liger_norm, log, module)))
             elif _is_gated_mlp(module):
-                undo.enter_context(around(module, "forward", partial(_liger_mlp, module)))
+                undo.enter_context(around(module, "forward", partial(_liger_mlp, log, module)))
         yield
 
 
@@ -118,20 +132,27 @@ def _is_gated_mlp(module: nn.Module) -> bool:
     return {"gate_proj", "up_proj", "down_proj"}.issubset(dict(module.named_children()))
 
 
-def _liger_norm(module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
-    return _Kernel.apply(_Footprint(hidden.shape, hidden.dtype), hidden, module.weight)
+def _one_pass_over(tensor: torch.Tensor, forward: int, backward: int) -> _Footprint:
+    """Describe a kernel whose result is like `tensor`, and which reads or writes so many of that size each way."""
+    return _Footprint(tensor.shape, tensor.dtype, [moving(forward * tensor.nbytes)], [moving(backward * tensor.nbytes)])
 
 
-def _liger_mlp(module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
+def _liger_norm(log: AllocationLog, module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
+    return _Kernel.apply(log, _one_pass_over(hidden, forward=2, backward=3), hidden, module.weight)
+
+
+def _liger_mlp(log: AllocationLog, module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
     gate = module.gate_proj(hidden)
     up = module.up_proj(hidden)
-    activated = _Kernel.apply(_Footprint(gate.shape, gate.dtype), gate, up)
+    activated = _Kernel.apply(log, _one_pass_over(gate, forward=3, backward=5), gate, up)
     return module.down_proj(activated)
 
 
-def quantized_matmul(module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
+def quantized_matmul(log: AllocationLog, module: nn.Module, _original: _Forward, hidden: torch.Tensor) -> torch.Tensor:
     """Stand in for a quantized linear layer's forward. Its weight is unpacked for each pass, and dropped after it."""
     out_features = module.weight.numel() // hidden.shape[-1]
     unpacked_bytes = 2 * module.weight.numel()
-    footprint = _Footprint((*hidden.shape[:-1], out_features), hidden.dtype, unpacked_bytes, keeps_inputs=False)
-    return _Kernel.apply(footprint, hidden)
+    each_way = [moving(1.25 * unpacked_bytes), matmul(math.prod(hidden.shape[:-1]), hidden.shape[-1], out_features)]
+    shape = (*hidden.shape[:-1], out_features)
+    footprint = _Footprint(shape, hidden.dtype, each_way, each_way, unpacked_bytes, keeps_inputs=False)
+    return _Kernel.apply(log, footprint, hidden)

@@ -1,10 +1,11 @@
-"""The memory of this machine."""
+"""The memory and the GPU of this machine, or of one that is planned for."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 
+from ..config.cards import Card, card_like
 from ..storage import host_memory as host
 
 
@@ -15,6 +16,14 @@ def memory_limit(given: int | None, on_gpu: bool) -> int | None:
     if on_gpu:
         return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
     return None
+
+
+def card_here(given: int | None) -> Card:
+    """Return the known card that is most like this machine's GPU, or without one like a GPU of `given` bytes."""
+    if not torch.cuda.is_available():
+        return card_like(given or 0)
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return card_like(properties.total_memory, properties.name)
 
 
 def room_left(given: int | None, device: torch.device, in_use: int) -> float:
@@ -42,6 +51,7 @@ def is_old_gpu(device: torch.device) -> bool:
 class Machine:
     """The memory and disk that a run has, in bytes. What is None is not checked."""
 
+    card: Card  # whose rates the GPUs are taken to have
     gpu: int  # of each
     host: int | None = None  # of all machines together
     disk: int | None = None

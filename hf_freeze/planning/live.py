@@ -24,10 +24,12 @@ from ..schedule.side_loader import is_plain_dataset, random_state_kept
 from ..storage.link import link_to
 from ..text import cause, size, some
 from . import advice, hardware, trace_process
-from .allocations import Event
+from .allocations import TracedStep
 from .estimate import CONTEXT_BYTES, Estimator
 from .limits import auto_limit, comfortable_limit
 from .sharding import without_offload
+from .speed import Speed, predict_speed
+from .streaming import plan_streaming
 from .twin import estimator_for
 
 # After a real out-of-memory error, aim at least this far below what was predicted for the run that failed.
@@ -51,6 +53,7 @@ class LivePlanner:
 
     def __post_init__(self) -> None:
         self.limit = hardware.memory_limit(self.options.gpu_memory, self.device.type == "cuda")
+        self.predicted_speed: str | None = None  # in tokens a second, once the prediction has been made
         self._prediction: Future[list[Finding]] | None = None
         self._is_prediction_awaited = False
         self._is_closed = False
@@ -89,7 +92,7 @@ class LivePlanner:
             return replace(settings, padded=False)
         return settings
 
-    def _trace(self, *arguments: Any) -> list[Event]:
+    def _trace(self, *arguments: Any) -> TracedStep:
         """Trace a step in the child process, unless the run has ended."""
         if self._is_closed:
             raise RuntimeError("the run has ended")
@@ -192,7 +195,11 @@ class LivePlanner:
             # With room to spare, no process is started.
             if rough.estimate(without_offload(settings), n).total < self.limit * _SHARE_WORTH_TRACING:
                 estimator = rough
-            findings = _findings_for_live_run(estimator, settings, n, self.limit)
+            machine = _this_machine(self.limit)
+            findings = _findings_for_live_run(estimator, settings, n, machine)
+            if self.device.type == "cuda":
+                speed = _speed_of_live_run(estimator, settings, n, machine)
+                self.predicted_speed = f"{speed.tokens_per_second:,.0f} predicted for the {machine.card.name}"
             settings = replace(settings, offload_verdict=advice.offload_verdict(estimator, settings, n, self.limit))
         except Exception as error:
             findings = [Finding("does-not-fit", "note", f"Memory was not predicted. {cause(error)}")]
@@ -236,11 +243,28 @@ class LivePlanner:
         return f"out of memory with {n} layers frozen. {hint}"
 
 
-def _findings_for_live_run(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Finding]:
-    """Return the findings on whether a run that is starting fits."""
+def _this_machine(limit: int) -> hardware.Machine:
+    """Describe the machines of this run, whose GPUs have `limit` bytes."""
     # What the ranks of other machines offload is not in this one's memory.
     local_ranks = min(ranks.world_size(), ranks.local_world_size())
-    machine = hardware.Machine(gpu=limit, host=hardware.host_memory() * ranks.world_size() // local_ranks)
+    return hardware.Machine(
+        hardware.card_here(limit), limit, hardware.host_memory() * ranks.world_size() // local_ranks
+    )
+
+
+def _speed_of_live_run(estimator: Estimator, settings: RunSettings, n: int, machine: hardware.Machine) -> Speed:
+    estimate = estimator.estimate(settings, n)
+    streaming = None
+    if estimate.streamed_bytes:
+        streaming = plan_streaming(estimator, settings, estimate, machine.host, can_stay_in_files=True)
+    return predict_speed(machine.card, estimator, settings, estimate, streaming)
+
+
+def _findings_for_live_run(
+    estimator: Estimator, settings: RunSettings, n: int, machine: hardware.Machine
+) -> list[Finding]:
+    """Return the findings on whether a run that is starting fits."""
+    limit = machine.gpu
     estimate = estimator.estimate(settings, n)
     has_room = estimate.total <= comfortable_limit(settings, limit)
     fix = partial(advice.how_to_fit, estimator, settings, limit)

@@ -30,6 +30,9 @@ _FAMILIES = {
     "grokadamw": _State(3),
     "adafactor": _State(0, item_size=4),  # counted by `_adafactor_elements`
 }
+# Trainer has these of bitsandbytes keep an embedding's state in 32 bits.
+_FP32_FOR_EMBEDDINGS = """adamw_bnb_8bit adamw_8bit paged_adamw_8bit lion_8bit paged_lion_8bit rmsprop_bnb_8bit
+    ademamix_8bit paged_ademamix_8bit""".split()
 
 
 def optimizer_family(name: str) -> str | None:
@@ -59,7 +62,13 @@ def optimizer_bytes(name: str, weights: list[Weight], item_size: int | None = No
     for bits in (4, 8, 32):
         if name.endswith(f"_{bits}bit"):
             state_item_size = bits / 8
-    return state.tensors * sum(weight.numel * (state_item_size or weight.item_size) for weight in weights)
+    total = 0.0
+    for weight in weights:
+        if weight.is_embedding and name in _FP32_FOR_EMBEDDINGS:
+            total += weight.numel * 4
+        else:
+            total += weight.numel * (state_item_size or weight.item_size)
+    return state.tensors * total
 
 
 def _adafactor_elements(weight: Weight) -> float:

@@ -2,12 +2,13 @@
 
 import os
 import shutil
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 
-from ..config.options import FreezeOptions
+from ..config.dialect import Dialect, setting, speaking
+from ..config.frameworks import Framework
 from ..config.parsing import Amount, Patterns, parse_size, split_names
 from ..config.settings import RunSettings
 from ..config.sources import Config
@@ -16,18 +17,23 @@ from ..lint.check import run_rules
 from ..lint.observed import model_facts
 from ..text import size
 from . import advice, hardware, trace_process
+from .activations import Trace
 from .alternatives import Alternative, alternatives
 from .assumptions import list_assumptions
 from .estimate import Estimate, Estimator
+from .learning_rates import method_of
 from .limits import auto_limit, comfortable_limit
 from .quantization import can_stream
-from .recipes import Recipe, RecipeSearch
+from .recipe_search import RecipeSearch
+from .recipes import Recipe, recipe_of
 from .request import Request, read_request
 from .source import ModelSource
+from .speed import predict_speed
+from .timing import Timing, timing_of
 
 
 @dataclass(frozen=True)
-class Plan(Estimate):
+class Plan(Timing, Estimate):
     """The result of `plan_memory`. Sizes are bytes on each device, but for the host's and the checkpoint's."""
 
     fits: bool
@@ -42,10 +48,23 @@ class Plan(Estimate):
     findings: list[Finding]
     recipes: list[Recipe]
     not_modelled: list[str]  # with any, `fits` is no verdict
+    card: str  # whose rates the times are for
+    framework: str  # that the run was read as
+    task: str
+    _gpus: int = field(repr=False)  # on each machine
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain dicts and lists."""
-        return asdict(self)
+        return asdict(self, dict_factory=lambda items: {name: value for name, value in items if name[0] != "_"})
+
+
+class CommandLine(NamedTuple):
+    """What `hf-freeze plan` adds to the public arguments of `plan_memory`."""
+
+    trace: Trace
+    framework: Framework | None = None  # in place of the one that the flags look written for
+    has_job_file: bool = False
+    wants_recipes: bool = False  # even for a run that is fine as it is
 
 
 def plan_memory(
@@ -70,21 +89,22 @@ def plan_memory(
     The other keywords are FreezeTopN's arguments (`gpu_memory="80GB"`) and the flags of `hf-freeze plan` (`bf16=True`,
     `load_in_4bit=True`). Those may also come in `args`: a TrainingArguments, a dict or a list of flags.
     """
-    trace = keywords.pop("_trace", trace_process.shared.trace)
+    command = keywords.pop("_command", CommandLine(trace_process.shared.trace))
     keywords.update(seq_len=seq_len, gpus=gpus, dtype=dtype, lora_rank=lora_rank)
     if n is not None:
         keywords["n"] = n
     if lora_rank is not None:
         keywords["lora_targets"] = split_names(lora_targets, "lora_targets")
-    request = read_request(args, keywords, config, zero_stage)
+    request = read_request(args, keywords, config, zero_stage, command.framework)
     options = request.run.options
-    machine = _machine(options, host_memory, disk)
-    source = ModelSource(os.fspath(model), trust_remote_code, options, request.seq_len, machine, trace)
-    return _make_plan(request, source)
+    machine = _machine(request, host_memory, disk)
+    source = ModelSource(os.fspath(model), trust_remote_code, options, request.seq_len, machine, command.trace)
+    with speaking(Dialect(request.framework, command.has_job_file)):
+        return _make_plan(request, source, command.wants_recipes)
 
 
-def _make_plan(request: Request, source: ModelSource) -> Plan:
-    """Estimate the requested run, and add findings, alternatives and, unless it fits unfrozen, better recipes."""
+def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Plan:
+    """Estimate the requested run, and add findings, alternatives and, unless it is fine as it is, better recipes."""
     run, machine = request.run, source.machine
     settings = run.settings
     estimator = source.estimator(run.loading)
@@ -96,38 +116,56 @@ def _make_plan(request: Request, source: ModelSource) -> Plan:
     n, train_every = estimator.choose(settings, auto_limit(settings, machine.gpu))
     estimator = estimator.with_options(train_every=train_every)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
-    fitting_choices = [choice for choice, total in by_n.items() if total <= machine.gpu]
     estimate, streaming = source.estimate(estimator, settings, n)
     fits_gpu = estimate.total <= machine.gpu
     fits_host = machine.host is None or estimate.host_bytes <= machine.host
 
     has_room = fits_host and estimate.total <= comfortable_limit(settings, machine.gpu)
-    trains_every_layer = n == 0 and train_every == 1
-    search = RecipeSearch(source, run)
-    recipes = [] if has_room and trains_every_layer else search.best()
+    speed = predict_speed(machine.card, estimator, settings, estimate, streaming)
+    is_fine = has_room and n == 0 and train_every == 1 and not (streaming or settings.offloaded("optimizer"))
+    search = RecipeSearch(source, request)
+    candidates = search.best() if wants_recipes or not is_fine else []
+    recipes = [recipe_of(candidate, method_of(estimator, n)) for candidate in candidates]
 
     findings = list(request.findings)
     findings += advice.fit_findings(estimator, settings, estimate, machine, lambda: _recommend(recipes, search))
     findings += _disk_findings(source, estimator, estimate)
     return Plan(
         **vars(estimate),
+        **vars(timing_of(speed, request, settings)),
         fits=fits_gpu and fits_host,
         depth=estimator.selector.stack.depth,
-        smallest_n=min(fitting_choices, default=None),
+        smallest_n=_smallest_n(source, estimator, settings, by_n),
         gpu_memory_bytes=machine.gpu,
         total_parameters=estimator.select(n).total_parameters,
         traced=estimator.peaks.failure is None,
         by_n=by_n,
         alternatives=[] if fits_gpu else alternatives(estimator, settings, n, machine),
-        assumptions=list_assumptions(request, source, estimator, estimate, streaming),
+        assumptions=list_assumptions(request, source, estimator, estimate, streaming, speed),
         findings=findings + _lint_findings(estimator, settings, n, machine.gpu),
         recipes=recipes,
         not_modelled=estimator.not_modelled(settings),
+        card=machine.card.name,
+        framework=request.framework.key,
+        task=settings.task.name,
+        _gpus=settings.ranks_per_machine or settings.world_size or 1,
     )
 
 
-def _machine(options: FreezeOptions, host: str | int | None, disk: str | int | None) -> hardware.Machine:
+def _smallest_n(source: ModelSource, estimator: Estimator, settings: RunSettings, by_n: dict[int, int]) -> int | None:
+    """Return the fewest frozen layers that fit both the GPU and the host, or None."""
+    machine = source.machine
+    for n, on_gpu in by_n.items():
+        if on_gpu > machine.gpu:
+            continue
+        if machine.host is None or source.estimate(estimator, settings, n)[0].host_bytes <= machine.host:
+            return n
+    return None
+
+
+def _machine(request: Request, host: str | int | None, disk: str | int | None) -> hardware.Machine:
     """Return the machine to plan for. Sizes that are not given are this machine's, unless a GPU is named."""
+    options = request.run.options
     gpu_bytes = hardware.memory_limit(options.gpu_memory, torch.cuda.is_available())
     if gpu_bytes is None:
         raise FreezeError("There is no GPU here to measure. Say what the run will have, such as --gpu_memory 80GB.")
@@ -141,7 +179,7 @@ def _machine(options: FreezeOptions, host: str | int | None, disk: str | int | N
         disk_bytes = parse_size(disk, "disk")
     elif is_this_machine:
         disk_bytes = shutil.disk_usage(".").free
-    return hardware.Machine(gpu_bytes, host_bytes, disk_bytes)
+    return hardware.Machine(request.card, gpu_bytes, host_bytes, disk_bytes)
 
 
 def _recommend(recipes: list[Recipe], search: RecipeSearch) -> str:
@@ -159,7 +197,14 @@ def _disk_findings(source: ModelSource, estimator: Estimator, estimate: Estimate
     if needed <= disk:
         return []
     message = f"The model, its checkpoints and the final save take {size(needed)}, of {size(disk)}."
-    return [Finding("disk-space", "warning", message, "Pass --freeze_slim_checkpoints or --save_only_model.")]
+    return [
+        Finding(
+            "disk-space",
+            "warning",
+            message,
+            f"Pass {setting(freeze_slim_checkpoints=True)} or {setting(save_only_model=True)}.",
+        )
+    ]
 
 
 def _lint_findings(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Finding]:

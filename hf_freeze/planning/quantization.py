@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..config.commands import Loading
+from ..config.loading import Loading
 from ..config.settings import lookup, number
 from ..models.adapters import belongs_to_adapter
 from ..models.tree import modules_by_path, parameters_by_name

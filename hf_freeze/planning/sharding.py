@@ -7,7 +7,7 @@ from ..config.settings import RunSettings, lookup, number, truth
 from .optimizers import optimizer_bytes
 from .state_bytes import StateBytes, Weight, total_bytes, total_elements, trainable_among
 
-_USUAL_GPUS_PER_MACHINE = 8
+USUAL_GPUS_PER_MACHINE = 8
 _SHARDED_BY_FSDP = ("frozen_weights", "trainable_weights", "gradients", "optimizer_state", "optimizer_step")
 
 
@@ -19,7 +19,7 @@ def fsdp_shards(settings: RunSettings) -> int:
         return int(min(shard_size, world_size))
     if "hybrid" in _fsdp_strategy(settings):
         # Hybrid sharding splits the weights within a machine, and repeats them between machines.
-        return min(settings.ranks_per_machine or _USUAL_GPUS_PER_MACHINE, world_size)
+        return min(settings.ranks_per_machine or USUAL_GPUS_PER_MACHINE, world_size)
     return world_size
 
 
@@ -28,15 +28,23 @@ def _fsdp_strategy(settings: RunSettings) -> str:
     return f"{lookup(settings.fsdp, 'sharding_strategy')} {lookup(settings.fsdp, 'reshard_after_forward')}".lower()
 
 
+def _stays_gathered(settings: RunSettings) -> bool:
+    """Whether FSDP keeps the weights whole from the forward pass to the backward."""
+    return any(word in _fsdp_strategy(settings) for word in ("shard_grad_op", "zero2", "false"))
+
+
+def shards_everything(settings: RunSettings) -> bool:
+    """Whether FSDP is set to save as much memory as it can without an offload."""
+    return fsdp_shards(settings) == settings.world_size and not _stays_gathered(settings)
+
+
 def shard_like_fsdp(states: StateBytes, weights: list[Weight], settings: RunSettings) -> None:
     """Turn `states` from one process's bytes into those of one FSDP rank."""
     trainable = trainable_among(weights)
     compute_size = 2 if settings.precision else max(weight.item_size for weight in weights)
     states.shard(*_SHARDED_BY_FSDP, ranks=fsdp_shards(settings))
 
-    strategy = _fsdp_strategy(settings)
-    stays_gathered = any(word in strategy for word in ("shard_grad_op", "zero2", "false"))
-    if stays_gathered:
+    if _stays_gathered(settings):
         states.gathered_layers = total_elements(weights) * compute_size
     else:
         # The layer at work, the next one arriving, and what lies outside the layers.

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from torch import nn
 
 from ..checkpoints.layout import safetensors_in
-from ..config.commands import Loading
+from ..config.loading import Loading
 from ..config.options import FreezeOptions
 from ..config.parsing import dtype_name
-from ..config.settings import RunSettings
+from ..config.settings import RunSettings, lookup, truth
 from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
 from ..models.adapters import base_model_name, belongs_to_adapter, has_adapters, with_lora
@@ -24,7 +25,10 @@ from ..versions import is_transformers_4
 from .activations import Trace
 from .estimate import Estimate, Estimator
 from .hardware import Machine
+from .loading import LoadingPeak, loading_peak
+from .placement import loads_onto_gpu
 from .quantization import is_unpacked_for_training, packed_weights, quantization_config
+from .sharding import USUAL_GPUS_PER_MACHINE
 from .streaming import Streaming, plan_streaming
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -46,10 +50,12 @@ class ModelSource:
         self._file_of_weight: dict[str, Path] = {}  # empty unless the weights are on this disk
         if Path(name).is_dir():
             self._file_of_weight = {tensor.name: tensor.path for tensor in safetensors_in(Path(name))}
-        self._config_dtype = _DTYPES.get(dtype_name(self.config.dtype))
+        # A multimodal model may have it in its text config alone.
+        self._config_dtype = _DTYPES.get(dtype_name(self.config.dtype or self.config.get_text_config().dtype))
         self._file_dtype = self._config_dtype or torch.bfloat16
         self._unquantized_estimator = cache(self._build)
         self._estimator = cache(self._build_and_quantize)
+        self._loading_peaks = cache(lambda loading: loading_peak(self._estimator(loading)))
 
     @property
     def is_unpacked(self) -> bool:
@@ -74,7 +80,13 @@ class ModelSource:
     def _build_and_quantize(self, loading: Loading) -> Estimator:
         estimator = self._unquantized_estimator(replace(loading, bits=None, double_quant=False))
         quantization = quantization_config(self.config, loading)
-        return estimator.quantized(None if is_unpacked_for_training(quantization) else quantization)
+        estimator = estimator.quantized(None if is_unpacked_for_training(quantization) else quantization)
+        estimator.loading = loading
+        return estimator
+
+    def loading_peak(self, estimator: Estimator) -> LoadingPeak:
+        """Return what loading the estimator's model takes of the host's memory."""
+        return self._loading_peaks(estimator.loading)
 
     def _build(self, loading: Loading) -> Estimator:
         """Build the model on the meta device, and return an estimator for it."""
@@ -85,6 +97,8 @@ class ModelSource:
         # transformers 5's Trainer switches the key-value cache off; 4's leaves it as the config has it.
         if not is_transformers_4():
             model.config.get_text_config().use_cache = False
+        if loading.upcasts == "embeddings":
+            _upcast_embeddings_and_norms(model)
         if loading.lora_rank is not None:
             with on_meta():
                 model = with_lora(model, loading.lora_rank, loading.lora_targets)
@@ -93,7 +107,6 @@ class ModelSource:
         loaded = LoadedWeights(model, self._casts_exactly)
         estimator = Estimator(model, loaded, self._options, self._seq_len, self._trace)
         estimator.limit = self.machine.gpu
-        estimator.attention = loading.attention
         estimator.stored = self._stored_in_another_form(estimator, self.dtype(loading))
         return estimator
 
@@ -123,16 +136,30 @@ class ModelSource:
             return is_lossless(matrix[:rows], dtype)
 
     def estimate(self, estimator: Estimator, settings: RunSettings, n: int) -> tuple[Estimate, Streaming | None]:
-        """Return an estimate that includes the host memory of any streaming, and how the run streams."""
+        """Return an estimate that includes the host memory of loading and of streaming, and how the run streams."""
         estimate = estimator.estimate(settings, n)
+        ranks = settings.world_size or 1
         if not estimate.streamed_bytes:
-            return estimate, None
+            while_loading = self._copies_loaded_on_host(estimator, settings) * self.loading_peak(estimator).plain
+            return replace(estimate, host_bytes=max(estimate.host_bytes, while_loading)), None
+        loading = self.loading_peak(estimator)
         is_quantized_on_loading = bool(estimator.packed) and quantization_config(self.config) is None
+        is_cast_after_loading = estimator.loading.upcasts == "everything"
         is_cast_for_good = is_transformers_4() and bool(estimator.stored)  # lazy_weights() does nothing there
-        can_stay_in_files = not (is_quantized_on_loading or is_cast_for_good)
+        can_stay_in_files = not (is_quantized_on_loading or is_cast_after_loading or is_cast_for_good)
         streaming = plan_streaming(estimator, settings, estimate, self.machine.host, can_stay_in_files)
-        on_host = max(streaming.host_bytes, streaming.loading.lazy) * (settings.world_size or 1)
+        on_host = max(streaming.host_bytes, loading.plain if is_cast_after_loading else loading.lazy) * ranks
         return replace(estimate, host_bytes=estimate.host_bytes + on_host), streaming
+
+    def _copies_loaded_on_host(self, estimator: Estimator, settings: RunSettings) -> int:
+        """Count the ranks that are known to load the whole model on the host. A user's script may do anything."""
+        loading = estimator.loading
+        if loading.onto_gpu == "never" or loads_onto_gpu(loading, settings) or settings.zero_stage == 3:
+            return 0
+        ranks = settings.world_size or 1
+        if truth(lookup(settings.fsdp, "cpu_ram_efficient_loading")):
+            return math.ceil(ranks / (settings.ranks_per_machine or USUAL_GPUS_PER_MACHINE))
+        return ranks
 
     def disk_bytes(self, estimator: Estimator, estimate: Estimate) -> int:
         """Return the disk space for the download, the checkpoints that exist at once, and the final save."""
@@ -153,3 +180,11 @@ class ModelSource:
         item_sizes = {**estimator.stored, **packed_in_files}
         sizes = estimator.loaded.sizes
         return sum(elements * item_sizes.get(name, self._file_dtype.itemsize) for name, elements in sizes.items())
+
+
+def _upcast_embeddings_and_norms(model: nn.Module) -> None:
+    """Cast to fp32 what axolotl leaves so when every weight trains."""
+    norms = [module for path, module in model.named_modules() if "norm" in path]
+    for module in (model.get_input_embeddings(), model.get_output_embeddings(), *norms):
+        if module is not None:
+            module.float()

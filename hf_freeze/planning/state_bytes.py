@@ -13,6 +13,7 @@ class Weight:
     item_size: float  # bytes an element; under 1 in 4 bits
     trainable: bool
     layer: int | None  # None outside the layers
+    is_embedding: bool = False
 
     @cached_property
     def numel(self) -> int:
@@ -46,6 +47,7 @@ class StateBytes:
     communication_buffers: float = 0
     gathered_layers: float = 0
     optimizer_step: float = 0  # temporaries, which never meet the activations
+    reference_model: float = 0
     gradient_share: float = 1  # of each finished gradient, what the backward pass adds; 0 if they are there already
     on_host: dict[str, float] = field(default_factory=dict)  # what one rank offloads, by the part's name
 

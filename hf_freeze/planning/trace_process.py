@@ -18,7 +18,7 @@ from torch import nn
 
 from ..models.recipe import ModelRecipe
 from ..text import cause
-from .allocations import Event
+from .allocations import TracedStep
 from .tracing import trace_step
 
 _TIMEOUT_SECONDS = 180
@@ -46,7 +46,7 @@ class TraceProcess:
         """Whether the child is alive."""
         return self._child is not None and self._child.poll() is None
 
-    def trace(self, model: nn.Module, *arguments: Any) -> list[Event]:
+    def trace(self, model: nn.Module, *arguments: Any) -> TracedStep:
         """Run `trace_step` with these arguments in the child, on a model that it builds like this one."""
         pickled_recipe = pickle.dumps(ModelRecipe.of(model))  # as bytes, it is the key of the child's cache
         request = pickle.dumps((pickled_recipe, *arguments))
@@ -64,7 +64,7 @@ class TraceProcess:
             self._stop_after(_IDLE_SECONDS)
         if isinstance(answer, str):
             raise RuntimeError(answer)
-        return list(answer)
+        return TracedStep(*answer)
 
     def _start(self) -> "subprocess.Popen[bytes]":
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_PREFIXES)}
@@ -100,13 +100,13 @@ atexit.register(shared.stop)
 
 
 def serve() -> None:
-    """Answer requests from stdin, in the child, until the parent ends. An answer is the events, or an error's text."""
+    """Answer requests from stdin, in the child, until the parent ends. An answer is the trace, or an error's text."""
     # Answers get the real stdout to themselves, and whatever the model prints goes to stderr.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         pickled_recipe, *arguments = pickle.load(sys.stdin.buffer)
-        answer: list[Event] | str
+        answer: TracedStep | str
         try:
             answer = trace_step(_build_model(pickled_recipe), *arguments)
         except Exception as error:

@@ -19,15 +19,15 @@ from ..models.torch_internals import own_parameters
 from ..models.tree import hidden_state, parameters_by_name, text_config
 from ..storage.recast_weights import RecastWeights
 from .activations import AFTER, BEFORE, HEAD, PACKED, Role, Step
-from .allocations import AllocationLog, Event
+from .allocations import AllocationLog, TracedStep
 from .fused_kernels import fused_loss, liger_layers, quantized_matmul
 from .gpu_kernels import as_on_a_gpu
 
 
 def trace_step(
     model: nn.Module, step: Step, selection: Selection, roles: list[Role], dtypes: dict[str, torch.dtype]
-) -> list[Event]:
-    """Return the allocations and releases of one step of a model on the meta device.
+) -> TracedStep:
+    """Return the allocations, releases and operations of one step of a model on the meta device.
 
     The model's code runs on fake tensors, so a process that trains must not call this.
     """
@@ -49,7 +49,7 @@ def trace_step(
         if any(step.checkpointed):
             _enable_checkpointing(model, stack, step, undo)
         if step.liger_layers:
-            undo.enter_context(liger_layers(model))
+            undo.enter_context(liger_layers(log, model))
         if step.autocast and PACKED in dtypes.values():
             undo.enter_context(without_input_casts(model))
         if selection.frozen:
@@ -68,7 +68,7 @@ def trace_step(
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.enter_context(torch.enable_grad())
         _run_step(model, step, log)
-        return list(log.events)
+        return TracedStep(list(log.events), dict(log.operations))
 
 
 def _enable_checkpointing(model: nn.Module, stack: nn.Module, step: Step, undo: ExitStack) -> None:
@@ -104,7 +104,7 @@ def _use_fake_weights(
             if dtype == PACKED:
                 dtype = weight.dtype
                 if weight.ndim == 2:
-                    undo.enter_context(around(module, "forward", partial(quantized_matmul, module)))
+                    undo.enter_context(around(module, "forward", partial(quantized_matmul, log, module)))
             if name not in fakes:
                 fakes[name] = _fake_weight(weight.to(dtype), name in trainable, log)
             table[attribute] = fakes[name]
@@ -148,7 +148,7 @@ def _run_step(model: nn.Module, step: Step, log: AllocationLog) -> None:
     with log:
         with torch.autocast("cpu", step.autocast, enabled=step.autocast is not None):
             if step.fused_loss:
-                outputs = _forward_with_fused_loss(model, step.fused_loss, inputs)
+                outputs = _forward_with_fused_loss(log, model, step.fused_loss, inputs)
             else:
                 outputs = model(**inputs, labels=ids.clone())
         fp32_logits = None
@@ -159,13 +159,15 @@ def _run_step(model: nn.Module, step: Step, log: AllocationLog) -> None:
         loss.backward()
 
 
-def _forward_with_fused_loss(model: nn.Module, kind: str, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _forward_with_fused_loss(
+    log: AllocationLog, model: nn.Module, kind: str, inputs: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
     """Run the model with a fused loss in place of its head."""
     head = model.get_output_embeddings()
     losses = []
 
     def loss_in_place_of_logits(_original: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
-        losses.append(fused_loss(kind, hidden, head.weight))
+        losses.append(fused_loss(log, kind, hidden, head.weight))
         return hidden[..., :1].detach()  # a placeholder for the logits, which allocates nothing
 
     with around(head, "forward", loss_in_place_of_logits):

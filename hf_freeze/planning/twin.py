@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ..config.loading import Loading
 from ..config.options import FreezeOptions
 from ..engines.tensors import full_shape
 from ..models.meta import attention_of
@@ -36,7 +37,7 @@ def estimator_for(
         twin = _twin_by_copying(model, were_trainable)
         loaded = LoadedWeights.sampled(model, twin)
     estimator = Estimator(twin, loaded, options, seq_len, trace)
-    estimator.attention = attention_of(config)
+    estimator.loading = Loading(attention=attention_of(config))
     estimator.quantization = quantization
     return estimator
 

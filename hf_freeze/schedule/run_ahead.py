@@ -16,7 +16,7 @@ from .layer_chain import LayerChain, PostponedBatch, UnsafeCall
 
 # The shares of free memory that a window may take. It runs as a micro-batch enters the decoder, before that has any
 # activations, and its results wait on the host.
-_SHARE_OF_DEVICE, _SHARE_OF_HOST = 0.25, 0.05
+SHARE_OF_DEVICE, SHARE_OF_HOST = 0.25, 0.05
 _LEAST_TOKENS = 2048  # since a small layer's times are mostly noise
 Forward = Callable[..., Any]  # the decoder's
 
@@ -85,8 +85,8 @@ class RunAhead:
         self, forward: Forward, candidates: Iterable[Candidate], at_least: int
     ) -> list[tuple[Candidate, PostponedBatch]]:
         """Embed one candidate after another and record its layer calls, until there are enough tokens or no room."""
-        device_room = _SHARE_OF_DEVICE * self.link.room(self.memory_limit)
-        host_room = _SHARE_OF_HOST * self.link.host_room()
+        device_room = SHARE_OF_DEVICE * self.link.room(self.memory_limit)
+        host_room = SHARE_OF_HOST * self.link.host_room()
         room = self._share_of_room * min(device_room, host_room)
         tokens_wanted = self.window_tokens()
         window = []

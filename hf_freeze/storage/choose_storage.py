@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 import torch
 from torch import nn
 
+from ..config.dialect import setting
 from ..config.options import FreezeOptions
 from ..config.settings import RunSettings
 from ..engines import engine_for
@@ -171,7 +172,7 @@ def _with_masters(plan: StoragePlan, masters: dict[str, torch.dtype], settings: 
         raise FreezeError(f"trainable_dtype {NOT_UNDER_DATA_PARALLEL}")
     # fp16 gradients underflow without a loss scaler, and an engine that shards makes masters only in mixed precision.
     if settings.precision is None and (loaded_dtype == torch.float16 or engine.shards_weights):
-        flag = "--fp16" if loaded_dtype == torch.float16 else "--bf16"
+        flag = setting(fp16=True) if loaded_dtype == torch.float16 else setting(bf16=True)
         raise FreezeError(f"trainable_dtype needs mixed precision in this run. Pass {flag}.")
 
     dtypes = dict(plan.dtypes)

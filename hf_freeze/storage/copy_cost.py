@@ -2,6 +2,7 @@
 
 import math
 
+from ..config.dialect import python_or_setting
 from ..findings import Finding, tell
 from ..text import size
 
@@ -52,8 +53,9 @@ class CopyCost:
         needed = math.ceil(self.tokens_to_hide_a_copy / tokens_per_batch)
         if accumulated >= needed:
             return
+        more = python_or_setting(f"gradient_accumulation_steps={needed}", gradient_accumulation_steps=needed)
         message = (
             f"Frozen layers are copied for each optimizer step, and its {accumulated * tokens_per_batch:,} tokens are "
-            f"too few to hide that. gradient_accumulation_steps={needed} would hide it."
+            f"too few to hide that. {more} would hide it."
         )
         tell(Finding("stream", "note", message))

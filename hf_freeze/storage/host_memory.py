@@ -16,14 +16,14 @@ PINNABLE_SHARE = 0.7
 class _GroupFiles(NamedTuple):
     """What one version of control groups calls things."""
 
-    limit: str
+    limits: tuple[str, ...]  # above memory.high a process is throttled, and above the others killed
     unevictable: tuple[str, ...]  # lines of memory.stat
 
 
 # By the controller that a line of the membership file names. Version 2 names none.
 _FILES = {
-    "": _GroupFiles("memory.max", ("anon", "shmem")),
-    "memory": _GroupFiles("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    "": _GroupFiles(("memory.max", "memory.high"), ("anon", "shmem")),
+    "memory": _GroupFiles(("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
 }
 
 
@@ -55,15 +55,17 @@ def _limits() -> Iterator[_Limit]:
             continue
         own_group = Path(path.lstrip("/"))
         for group in (own_group, *own_group.parents):
-            if limit := _limit_of(GROUPS / controller / group, _FILES[controller]):
-                yield limit
+            files = _FILES[controller]
+            for name in files.limits:
+                if limit := _read_limit(GROUPS / controller / group / name, files.unevictable):
+                    yield limit
 
 
-def _limit_of(folder: Path, files: _GroupFiles) -> _Limit | None:
-    """None if the group is not visible here, or has no limit."""
+def _read_limit(path: Path, unevictable: tuple[str, ...]) -> _Limit | None:
+    """Read one limit of a group. None if the group is not visible here, or does not set that limit."""
     try:
-        limit = int((folder / files.limit).read_text())
-        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        return _Limit(limit, sum(int(statistics.get(kind, 0)) for kind in files.unevictable))
+        limit = int(path.read_text())
+        statistics = dict(line.split() for line in path.with_name("memory.stat").read_text().splitlines())
+        return _Limit(limit, sum(int(statistics.get(kind, 0)) for kind in unevictable))
     except (OSError, ValueError):
         return None

@@ -82,6 +82,11 @@ class Advice:
         if self._is_linted:
             self._tell_of_memory(lambda: self.setup.planner.take_prediction())
 
+    @property
+    def predicted_speed(self) -> str | None:
+        """Words for the tokens a second that the planner predicted, if it has."""
+        return self.setup.planner.predicted_speed if "planner" in vars(self.setup) else None
+
     def close(self, finished: bool) -> None:
         """End the prediction if one was begun, and show what it has still to say."""
         if "planner" in vars(self.setup):

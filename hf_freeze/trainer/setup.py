@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..checkpoints.unsaved_weights import lost_in_saves
+from ..config.dialect import option, setting
 from ..config.options import FreezeOptions
 from ..config.request import mark_as_frozen
 from ..config.settings import RunSettings
@@ -179,7 +180,7 @@ class ModelSetup:
             layers = spans({part.layer or 0 for part in plan.stream.kept})
             raise FreezeError(
                 f"Backward crosses frozen weights in layers {layers}, and they can be streamed only under gradient "
-                "checkpointing of every layer. Pass --gradient_checkpointing, with no every_n_layers."
+                f"checkpointing of every layer. Pass {setting(gradient_checkpointing=True)}, with no every_n_layers."
             )
         if room is None or room <= 0:
             return plan
@@ -247,10 +248,8 @@ class ModelSetup:
         if isinstance(error, torch.OutOfMemoryError):
             advice = self.planner.out_of_memory_advice(self.settings, *self.choice)
         elif has_narrowed and _DTYPE_CLASH.search(str(error)):
-            advice = (
-                "frozen weights are held in 16 bits. If that is the cause, pass store_16bit=False "
-                "(--freeze_store_16bit false)."
-            )
+            turn_off = option("store_16bit=False", freeze_store_16bit=False)
+            advice = f"frozen weights are held in 16 bits. If that is the cause, pass {turn_off}."
         else:
             return
         error.args = (f"{error}\nhf_freeze: {advice}",)

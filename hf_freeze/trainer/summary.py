@@ -41,7 +41,7 @@ class RunSummary:
             self._seconds += time.perf_counter() - self._step_began
             self._step_began = None
 
-    def tell(self, selection: Selection | None) -> None:
+    def tell(self, selection: Selection | None, predicted_speed: str | None) -> None:
         """Print the line. All ranks call it: tokens are added up, and the memory is that of the fullest."""
         tokens = sum(ranks.gather(int(self._tokens)))
         peak = max(ranks.gather(self._peak_bytes()))
@@ -51,7 +51,8 @@ class RunSummary:
             parts.append(f"trained {layers} ({count(selection.trainable_parameters)} parameters)")
         parts.append(f"peak {'GPU' if self._device.type == 'cuda' else 'host'} memory {size(peak)}")
         if tokens and self._seconds:
-            parts.append(f"{tokens / self._seconds:,.0f} tokens a second")
+            beside = f" ({predicted_speed})" if predicted_speed else ""
+            parts.append(f"{tokens / self._seconds:,.0f} tokens a second{beside}")
         parts.append(f"verified {some(self.verified[::-1])}" if self.verified else "no checkpoint verified")
         tell(f"finished: {'; '.join(parts)}")
 

@@ -74,7 +74,7 @@ class TrainCall(TrainerCallback):
             self.advice.close(finished)
             if finished and self.trainer.guards_saves:
                 with ranks.tolerating_together("The summary"):
-                    self.summary.tell(self.trainer.history.selection)
+                    self.summary.tell(self.trainer.history.selection, self.advice.predicted_speed)
 
     # Before the first batch
 

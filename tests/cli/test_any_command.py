@@ -7,8 +7,10 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -90,6 +92,70 @@ def test_a_signal_reaches_the_command_and_its_end_comes_back(number, handled, te
         process.send_signal(number)
         assert process.wait(30) == (9 if handled else -number)
     assert not list(temporary.iterdir())
+
+
+WORKER = """
+import os, signal, sys, time
+def save_and_end(*_):
+    time.sleep(0.5)
+    open("saved", "a").write("x")
+    sys.exit(0)
+signal.signal(getattr(signal, sys.argv[1]), save_and_end)
+print(os.getpid(), flush=True)
+time.sleep(60)
+"""
+
+
+def started(script):
+    """`hf-freeze run` of a shell script that prints the id of a process, and that process."""
+    Path("worker.py").write_text(WORKER)
+    line = [*RUN, "bash", "-c", script.replace("python", sys.executable), *N]
+    run = subprocess.Popen(line, stdout=subprocess.PIPE, start_new_session=True)
+    with run.stdout:
+        return run, psutil.Process(int(run.stdout.readline()))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        ("SIGTERM", "python worker.py SIGTERM; true"),
+        ("SIGHUP", "bash -c 'python worker.py SIGHUP; true'; true"),
+        ("SIGTERM", "setsid python worker.py SIGTERM & wait"),
+    ],
+)
+def test_a_signal_reaches_a_worker_behind_a_shell_once_and_the_run_ends_after_it(name, script, temporary):
+    run, worker = started(script)
+    run.send_signal(getattr(signal, name))
+    assert run.wait(30) == -getattr(signal, name)
+    assert has_ended(worker) and Path("saved").read_text() == "x" and not list(temporary.iterdir())
+
+
+def test_a_request_for_a_checkpoint_reaches_the_process_that_handles_it_and_kills_no_other():
+    run, _ = started("python worker.py SIGUSR1; exit 7")
+    run.send_signal(signal.SIGUSR1)
+    assert run.wait(30) == 7 and Path("saved").read_text() == "x"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_script_that_is_killed_leaves_no_files(number, temporary):
+    Path("wait.py").write_text(WAIT.format("pass"))
+    Path("job.yaml").write_text("freeze_top_layers: 2\nseed: 1")
+    with subprocess.Popen([*RUN, "wait.py", "job.yaml"], stdout=subprocess.PIPE, start_new_session=True) as run:
+        run.stdout.readline()
+        helpers = psutil.Process(run.pid).children()
+        assert list(temporary.iterdir())
+        os.killpg(run.pid, number)
+    deadline = time.monotonic() + 30
+    while not all(map(has_ended, helpers)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert run.returncode == -number and not list(temporary.iterdir())
 
 
 def test_ctrl_c_at_a_terminal_reaches_the_command_once():

@@ -60,13 +60,15 @@ def test_import_help_version_and_lint_do_not_import_torch():
 
 def test_json_is_one_object_with_findings(capsys):
     tiny.saved_model()
+    Path("run/checkpoint-1").mkdir(parents=True)
     Path("ds.json").write_text(RUN_5)
     plan = f"plan {reported('llama-7b')} --gpus 8 --gpu-memory 80GB --seq_len 512 --bf16 --output_dir x"
     plan += " --freeze_top_layers"
     capsys.readouterr()
     for words, status, key in [
         ("verify base", 0, "verdict"),
-        ("verify .", 1, "verdict"),
+        ("verify .", 2, "verdict"),
+        ("verify run/checkpoint-1", 1, "verdict"),
         ("verify gone", 2, "findings"),
         ("lint ds.json --bf16 True --output_dir x", 1, "findings"),
         ("lint ds.json --freeze_lint_ignore offload,constant-lr,unloadable-save", 0, "findings"),
@@ -75,10 +77,18 @@ def test_json_is_one_object_with_findings(capsys):
     ]:
         assert main([*words.split(), "--json"]) == status, words
         assert {key, "findings"} <= json.loads(capsys.readouterr().out).keys()
-    main([*plan.split(), "0"])
+    main([*plan.split(), "0", "--verbose"])
     text = capsys.readouterr().out
     for part in ("no bearing on a step's memory: --output_dir", "#|#", "<- fewest that fit", "The best recipes"):
         assert part in text
+
+
+def test_a_folder_with_nothing_of_a_model_is_not_called_corrupt_but_one_with_a_part_is(capsys):
+    Path("folder").mkdir()
+    Path("folder/notes.txt").write_text("to do")
+    assert main(["verify", "folder"]) == 2 and "corrupt" not in capsys.readouterr().out
+    Path("folder/training_args.bin").touch()
+    assert main(["verify", "folder"]) == 1
 
 
 def test_plan_owns_up_to_what_it_does_not_model_and_fails_a_run_that_is_ruined(capsys):

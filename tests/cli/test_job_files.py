@@ -47,7 +47,8 @@ def test_a_job_is_planned_as_its_flags_are_with_its_deepspeed_config_and_its_lor
     write("jobs/ds.json", "")
     Path("jobs/ds.json").write_text((tiny.ROOT / "examples/zero3.json").read_text())
     lora = "use_peft: true\nlora_r: 4\nlora_target_modules:\n- q_proj\n- v_proj\ndeepspeed: ds.json\n"
-    expected = plan(f"{FLAGS} --lora_r 4 --lora_target_modules q_proj v_proj --deepspeed jobs/ds.json")
+    flags = "--lora_r 4 --lora_target_modules q_proj v_proj --deepspeed jobs/ds.json --for trl --learning_rate 2e-5"
+    expected = plan(f"{FLAGS} {flags}")
     assert plan(write("jobs/sft.yaml", JOB + lora)) == plan("--config jobs/sft.yaml") == expected
     assert expected["trainable_parameters"] == 2 * 4 * (64 + 48) and expected["parts"]["gathered_layers"]
 
@@ -68,7 +69,8 @@ def test_what_a_framework_does_unasked_is_planned(plan):
     axolotl = (
         "base_model: m\nsequence_len: 64\nadapter:\nlora_r: 4\nfsdp_version: 2\nfsdp_config: {offload_params: true}"
     )
-    assert plan(write("axolotl.yaml", axolotl))["parts"] == plan("m --seq_len 64 --fsdp full_shard offload")["parts"]
+    flags = "m --seq_len 64 --fsdp full_shard offload --per_device_train_batch_size 1 --dtype bfloat16 --bf16"
+    assert plan(write("axolotl.yaml", axolotl + "\nflash_attention: true"))["parts"] == plan(flags)["parts"]
 
 
 def test_trl_takes_every_flag_of_a_recipe_and_plans_the_same(plan):
@@ -139,3 +141,10 @@ def test_a_bad_job_gets_a_clear_error(line, message):
 def test_the_note_on_an_idle_key_can_be_ignored():
     job = write("trl.yaml", JOB + "lora_r: 4")
     assert tiny.codes(lint_config(job)) - tiny.codes(lint_config(job, ignore="idle-key")) == {"idle-key"}
+
+
+@pytest.mark.parametrize(("n", "is_found"), [(4, False), (-4, False), (5, True), (-5, True), (0.9, False)])
+def test_lint_finds_more_frozen_layers_than_a_local_model_has(n, is_found):
+    tiny.config().save_pretrained("m")
+    job = write("job.yaml", JOB.replace("freeze_top_layers: 2", f"freeze_top_layers: {n}"))
+    assert places(job) == ({("bad-value", "job.yaml", 8)} if is_found else set())

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from hf_freeze import FreezeError
-from hf_freeze.config.commands import NAMES, Loading, read_command
+from hf_freeze.config.commands import read_command
+from hf_freeze.config.flag_names import NAMES
 from hf_freeze.config.settings import DEFAULTS, split_flags
 
 ALL = ("all-linear",)
@@ -30,7 +31,8 @@ def read(words):
 )
 def test_how_the_model_is_loaded(words, expected):
     command = read(words)
-    assert command.loading == Loading(**{"double_quant": True, **expected})
+    usual = dict(attention=None, lora_rank=None, lora_targets=(), bits=None, double_quant=True)
+    assert vars(command.loading).items() >= {**usual, **expected}.items()
     assert not command.unread and not command.not_modelled
 
 

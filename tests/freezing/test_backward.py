@@ -1,6 +1,7 @@
 """Backward stops where it can, goes on where it must, and the first step proves which."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from helpers import lookalikes, tiny
 from helpers.models import from_bf16, narrow_share
 from hf_freeze import FreezeError, FreezeTopN, freeze
+from hf_freeze.models.torch_internals import CHECKPOINT_FUNCTION
 
 MODES = ["off", "reentrant", "non-reentrant"]
 
@@ -194,3 +196,18 @@ def test_freeze_leaves_a_model_that_copies_and_its_hooks_come_out():
     assert hooks_in(subject)
     frozen.remove_hooks()
     assert not hooks_in(subject)
+
+
+def test_a_framework_that_forces_reentrant_checkpoints_loses_no_gradient():
+    from torch.utils.checkpoint import checkpoint
+
+    @functools.wraps(checkpoint)
+    def as_in_ms_swift(*args, use_reentrant=None, **kwargs):
+        return checkpoint(*args, use_reentrant=True, **kwargs)
+
+    subject = switch_on(tiny.model(), "non-reentrant")
+    for layer in subject.model.layers:
+        setattr(layer, CHECKPOINT_FUNCTION, functools.partial(as_in_ms_swift, use_reentrant=False))
+    freeze(subject, 2)
+    assert one_step(subject)[1] == [1, 1, 2, 2]
+    assert all(weight.grad is not None for weight in subject.parameters() if weight.requires_grad)

@@ -65,7 +65,7 @@ REPORTED = {
 ONE = dict(per_device_train_batch_size=1, bf16=True, gradient_checkpointing=True, seq_len=2048, gpu_memory="80GB")
 
 
-def reported(name):
+def reported(name, **changes):
     """Save the config of a model in REPORTED to a folder of that name, and return the name."""
     kind, layers, hidden, ffn, heads, kv_heads, vocabulary = REPORTED[name]
     config = AutoConfig.for_model(
@@ -77,6 +77,7 @@ def reported(name):
         num_key_value_heads=kv_heads,
         vocab_size=vocabulary,
         tie_word_embeddings=name == "chatglm-6b",
+        **changes,
     )
     config.save_pretrained(name)
     return name

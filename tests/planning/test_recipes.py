@@ -12,7 +12,7 @@ BF16 = "--bf16 --per_device_train_batch_size 2"
 def recipes_of(name, flags=BF16, **machine):
     machine = {"seq_len": 2048, "gpus": 1, **machine}
     recipes = plan_memory(reported(name), args=flags, **machine).recipes
-    assert 1 <= len(recipes) <= 3
+    assert 1 <= len(recipes) <= 6
     for recipe in recipes:
         pasted = plan_memory(name, args=f"{flags} {recipe.flags}", **machine)
         assert pasted.fits and not tiny.codes(pasted.findings) & {"narrow-fit", "disk-space", "not-understood"}
@@ -22,6 +22,7 @@ def recipes_of(name, flags=BF16, **machine):
             recipe.host_bytes,
             recipe.trainable_parameters,
         )
+        assert pasted.step_seconds == recipe.step_seconds and f"--learning_rate {recipe.learning_rate}" in recipe.flags
     return recipes
 
 
@@ -29,6 +30,10 @@ def recipes_of(name, flags=BF16, **machine):
 def test_7b_on_24_gb_gets_plain_lora_first_and_a_way_to_train_12_whole_layers():
     recipes = recipes_of("qwen2.5-7b", gpu_memory="24GB", host_memory="64GB")
     assert recipes[0].name == "LoRA with nothing frozen" and max(recipe.whole_layers for recipe in recipes) >= 12
+    assert {recipe.name: recipe.learning_rate for recipe in recipes if "LoRA" in recipe.name} == {
+        "LoRA with nothing frozen": 2e-4,
+        "QLoRA with nothing frozen": 2e-4,
+    }
     for recipe in recipes:
         alone = plan_memory("qwen2.5-7b", args=recipe.flags, seq_len=2048, gpus=1, gpu_memory="24GB")
         assert alone.peak_tensor_bytes + alone.overhead_bytes == recipe.gpu_bytes
@@ -41,6 +46,26 @@ def test_a_model_far_larger_than_the_card_gets_a_recipe_that_a_small_host_can_ho
     recipes = recipes_of(name, gpu_memory=card, host_memory="64GB")
     assert any("--freeze_stream_weights" in recipe.flags for recipe in recipes)
     assert all(recipe.host_bytes <= 64 * 2**30 for recipe in recipes)
+
+
+@pytest.mark.slow
+def test_a_recipe_that_waits_for_the_disk_is_shown_with_the_qlora_that_is_several_times_faster():
+    flags = "--bf16 --per_device_train_batch_size 1"
+    best, *others = recipes_of("llama-3-70b", flags, gpu_memory="H100", host_memory="32GB")
+    qlora = next(recipe for recipe in others if recipe.name.startswith("QLoRA"))
+    assert best.name == "LoRA with nothing frozen" and best.caveats[0].startswith("waits for the disk")
+    assert qlora.tokens_per_second > 3 * best.tokens_per_second and "stream" not in qlora.flags
+
+
+def test_streaming_gets_a_larger_batch_only_if_the_user_chose_none_and_then_says_so():
+    def best(**changes):
+        tiny.config(hidden_size=2048, intermediate_size=16384, num_hidden_layers=10).save_pretrained("m")
+        return plan_memory("m", seq_len=64, gpus=1, gpu_memory="1.5GiB", lora_rank=4, **changes).recipes[0]
+
+    chosen, unchosen = best(per_device_train_batch_size=8), best()
+    assert "--gradient_accumulation_steps 8 " in chosen.flags and "samples a step" not in str(chosen.caveats)
+    assert "--gradient_accumulation_steps 32 " in unchosen.flags and "32 samples a step, not 8" in unchosen.caveats
+    assert unchosen.tokens_per_second > chosen.tokens_per_second
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_the_plan_gives_the_accumulation_that_hides_the_copies_and_the_inputs_th
         return plan_memory(reported("llama-3-70b"), **settings, **SMALL_CARD)
 
     one, many, tight = plan(1, "512GB"), plan(16, "512GB"), plan(16, "32GB")
-    assert "--gradient_accumulation_steps 6 hides" in str(one.assumptions)
+    assert "--gradient_accumulation_steps 2 hides" in str(one.assumptions)
     inputs = 16 * 82 * 2048 * 8192 * 2
     assert one.host_bytes == one.streamed_bytes and many.host_bytes == many.streamed_bytes + inputs
     assert tight.fits and "8 micro-batch(es) share" in str(tight.assumptions)
@@ -123,7 +123,7 @@ def test_a_large_mixture_gets_a_recipe_and_the_truth_about_loading(kind, sizes, 
     best = plan.recipes[0]
     assert best.name == "LoRA with nothing frozen" and "--freeze_stream_weights" in best.flags
     assert best.host_bytes <= 64 * 2**30 and f"otherwise loading takes {loading}" in str(best.caveats)
-    assert ("tokens a second from a drive" in str(best.caveats)) == (gpu_memory == "24GB")
+    assert ("from their files" in str(best.caveats)) == (gpu_memory == "24GB")
 
 
 @needs_v5

@@ -4,6 +4,7 @@ import copy
 import random
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -202,6 +203,8 @@ def test_any_weights_are_spread_over_within_the_room():
                 "pod/memory.stat": "anon 1500\nshmem 500\nfile 7000",
             },
         ),
+        ("0::/", {"memory.max": "max", "memory.high": "9000", "memory.stat": "anon 2000"}),
+        ("0::/", {"memory.max": "9000", "memory.high": "12000", "memory.stat": "anon 2000"}),
         ("4:memory:/elsewhere", {"memory/memory.limit_in_bytes": "9000", "memory/memory.stat": "total_rss 2000"}),
     ],
 )
@@ -212,3 +215,14 @@ def test_a_containers_limit_is_heeded(membership, files, monkeypatch):
     monkeypatch.setattr(host_memory, "MEMBERSHIP", Path("membership"))
     monkeypatch.setattr(host_memory, "GROUPS", Path())
     assert (host_memory.total(), host_memory.room()) == (9000, 7000)
+
+
+@pytest.mark.parametrize(
+    "variable", ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE"]
+)
+def test_the_hosts_memory_is_shared_among_the_ranks_of_one_machine_under_any_launcher(variable, monkeypatch):
+    monkeypatch.setattr(host_memory, "MEMBERSHIP", Path("none"))
+    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=4000))
+    monkeypatch.setattr(host_memory.ranks, "world_size", lambda: 16)
+    monkeypatch.setenv(variable, "4")
+    assert host_memory.room() == 1000

@@ -89,6 +89,7 @@ def _memory_functions(counters):
         **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda *_, **__: counters.allocated),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), lambda *_, **__: counters.peak),
         "mem_get_info": lambda *_: (counters.capacity - counters.allocated, counters.capacity),
+        "memory_stats": _returning({}),
         "reset_peak_memory_stats": reset_peak,
     }
 

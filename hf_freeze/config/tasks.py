@@ -1,0 +1,82 @@
+"""What a run trains for, as far as that changes a step's memory and time."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from .frameworks import LLAMA_FACTORY, TRL, Framework
+
+if TYPE_CHECKING:
+    from .words import FlagReader
+
+
+@dataclass(frozen=True)
+class Task:
+    """What one sample costs."""
+
+    name: str
+    sequences: int = 1  # that train: 2 for a chosen and a rejected answer
+    extra_passes: int = 0  # forward passes without a graph, for each that trains
+    has_reference: bool = False  # a second model, unless an adapter can be switched off instead
+    shares_frozen_weights: bool = False  # with that model
+
+    def with_precomputed_reference(self) -> "Task":
+        """Return the task as it is if the reference's part is computed once, before training."""
+        return replace(self, has_reference=False, extra_passes=self.extra_passes // 2)
+
+    def sharing_frozen_weights(self) -> "Task":
+        """Return the task with a reference model that holds only what trains."""
+        return replace(self, shares_frozen_weights=self.has_reference)
+
+
+SFT = Task("sft")
+TASKS = {
+    "sft": SFT,
+    "pt": Task("pt"),
+    "dpo": Task("dpo", sequences=2, extra_passes=1, has_reference=True),
+    "ipo": Task("ipo", sequences=2, extra_passes=1, has_reference=True),
+    # Both models also read a mismatched answer.
+    "kto": Task("kto", extra_passes=3, has_reference=True),
+    **{name: Task(name, sequences=2) for name in ("orpo", "simpo", "cpo", "rm", "reward")},
+}
+
+# TRL names its task on the command line, so in a job's file only the keys can tell. The first match counts.
+_TASK_BY_TRL_KEY = {
+    "num_generations": "grpo",
+    "max_completion_length": "grpo",
+    "reward_funcs": "grpo",
+    "desirable_weight": "kto",
+    "undesirable_weight": "kto",
+    "center_rewards_coefficient": "reward",
+    "beta": "dpo",
+    "precompute_ref_log_probs": "dpo",
+    "sync_ref_model": "dpo",
+    "f_divergence_type": "dpo",
+}
+_TASK_BY_TRL_LOSS = {
+    **dict.fromkeys(("nll", "dft", "chunked_nll"), "sft"),
+    **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
+    **dict.fromkeys(("grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo"), "grpo"),
+}
+TASK_KEYS = (*_TASK_BY_TRL_KEY, "loss_type", "stage", "pref_loss", "rl", "rlhf_type")
+
+
+def task_name(given: "FlagReader", framework: Framework) -> str:
+    """Return the name of the command's task, which is not in TASKS if the planner does not know it."""
+    if framework is TRL:
+        return _task_in_trl(given)
+    name = "sft"
+    for key in framework.task_keys:
+        name = str(given.text(key, default=name)).lower()
+    if framework is LLAMA_FACTORY and name == "dpo" and given.text("pref_loss") in ("orpo", "simpo"):
+        return str(given.text("pref_loss"))
+    return name
+
+
+def _task_in_trl(given: "FlagReader") -> str:
+    loss = given.text("loss_type")
+    if loss in _TASK_BY_TRL_LOSS:
+        return _TASK_BY_TRL_LOSS[loss]
+    for key, name in _TASK_BY_TRL_KEY.items():
+        if key in given:
+            return name
+    return "dpo" if loss else "sft"  # DPO has too many losses to list

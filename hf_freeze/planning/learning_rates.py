@@ -1,0 +1,69 @@
+"""A learning rate for a recipe, and where it comes from."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from ..config.settings import RunSettings
+from ..config.tasks import Task
+from .estimate import Estimator
+
+_LARGE_MODEL = 30e9  # parameters
+
+
+class Method(Enum):
+    """The ways to train that want different rates."""
+
+    FULL = "full tuning"  # or half of the layers and more
+    FEW_LAYERS = "a few whole layers"
+    LORA = "LoRA"
+    NO_MASTERS = "bf16 without fp32 masters"
+
+
+class Rate(NamedTuple):
+    value: float
+    source: str
+
+
+_SUPERVISED_RATES = {
+    Method.FULL: Rate(2e-5, "TRL's default for full tuning"),
+    Method.FEW_LAYERS: Rate(6e-5, "3 times TRL's for full tuning; our quality benchmark found 3 to 10 times best"),
+    Method.LORA: Rate(
+        2e-4, "10 times TRL's for full tuning, as in the QLoRA paper; our quality benchmark found 10 to 30"
+    ),
+    Method.NO_MASTERS: Rate(3e-4, "about 10 times the rate below which bf16 rounds most updates away"),
+}
+_LORA_ON_A_LARGE_MODEL = Rate(1e-4, "the QLoRA paper's for 33B and 65B")
+_PREFERENCE_RATES = {
+    Method.FULL: Rate(1e-6, "TRL's default for DPO and KTO"),
+    Method.FEW_LAYERS: Rate(3e-6, "3 times TRL's default for DPO and KTO, as our quality benchmark found for SFT"),
+    Method.LORA: Rate(1e-5, "10 times TRL's default for DPO and KTO, as is usual for LoRA"),
+}
+
+
+def can_do_without_masters(task: Task) -> bool:
+    """False for preference training, whose rates are so low that bf16 would lose the updates."""
+    return task.name in ("sft", "pt")
+
+
+def method_of(estimator: Estimator, n: int) -> Method:
+    """Return a run's method, leaving aside whether it has masters."""
+    selection = estimator.select(n)
+    if estimator.loading.lora_rank is not None:
+        return Method.LORA
+    return Method.FULL if 2 * len(selection.trainable_layers) >= selection.stack.depth else Method.FEW_LAYERS
+
+
+def rate_for(method: Method, parameters: int, asked: RunSettings, own_method: Method | None) -> Rate:
+    """Return the rate for a recipe. `own_method` is that of the user's run, if the user has chosen a rate for it."""
+    own_rate = asked.argument("learning_rate")
+    if method is own_method:
+        return Rate(own_rate, "yours")
+    if not can_do_without_masters(asked.task):
+        rate = _PREFERENCE_RATES[method]
+    elif method is Method.LORA and parameters >= _LARGE_MODEL:
+        rate = _LORA_ON_A_LARGE_MODEL
+    else:
+        rate = _SUPERVISED_RATES[method]
+    if own_method is None or own_rate == rate.value:
+        return rate
+    return Rate(rate.value, f"not your {own_rate:g}, which was for {own_method.value}: {rate.source}")
