@@ -11,6 +11,7 @@ import hf_freeze
 from helpers import tiny
 from helpers.configs import RUN_5
 from hf_freeze import verify_checkpoint
+from hf_freeze.cli import main
 
 TUTORIAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -38,6 +39,8 @@ def follow_the_tutorial(capsys):
     assert names["after"] != names["before"]
     assert "verdict: ok" in printed.out and "verified the model in out/final" in printed.err
     assert "hf_freeze: finished: trained layers 26-29" in printed.err
+    commands = re.findall(r"(?m)^hf-freeze (export .*)", (tiny.ROOT / "docs/tutorial.md").read_text())
+    assert [main(command.split()) for command in commands] == [0, 0] and "29: " in capsys.readouterr().out
     return printed.err
 
 

@@ -31,6 +31,7 @@ NAMES = [
             "transformers.modeling_utils:revert_weight_conversion",
             "transformers.modeling_utils:convert_and_load_state_dict_in_model",
             "transformers.modeling_utils:get_hf_quantizer",
+            "transformers.core_model_loading:revert_weight_conversion",
             "transformers.core_model_loading:spawn_materialize",
             "transformers.core_model_loading:WeightConverter.collected_tensors",
             "transformers.core_model_loading:WeightRenaming.quantization_operation",

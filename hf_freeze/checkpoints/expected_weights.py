@@ -60,6 +60,11 @@ class ExpectedWeights:
         self._prefix = getattr(model, "base_model_prefix", "")
         self._translate = _key_translator(model)
 
+    def add_saved_buffers(self, model: nn.Module) -> None:
+        """Count the buffers that a save holds as weights too."""
+        for name, tensor in model.state_dict().items():
+            self.shapes.setdefault(name, tuple(tensor.shape))
+
     def groups(self, keys: Iterable[str]) -> list[KeyGroup]:
         """Group keys on disk by the weights that they fill. Keys that fill no weight are left out."""
         groups: dict[tuple[str, ...], KeyGroup] = {}

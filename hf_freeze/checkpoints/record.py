@@ -16,6 +16,7 @@ from .stored import Damaged, read_json
 FORMAT_VERSION = 1
 HEADER = ""  # in `digests`, the entry for all of a file that is not a tensor
 STATE = "its tensors"  # and the one for all tensors of a file of optimizer or engine state
+_BASE_FIELDS = {"name": str, "revision": str, "samples": dict}
 Digests = dict[str, dict[str, str]]  # by file, then by tensor
 
 
@@ -28,6 +29,7 @@ class Record:
     frozen_layers: int | None = None
     digests: Digests = field(default_factory=dict)  # by file, then by tensor
     train_every: int = 1  # absent from the first release's records
+    base: dict[str, Any] = field(default_factory=dict)  # see `base_samples.py`; absent from the first two releases'
 
     def write(self, folder: Path) -> None:
         """Write the record into a folder. A failure is tolerated, and leaves no record."""
@@ -48,6 +50,7 @@ def read_record(folder: Path) -> Record | None:
         return None
     raw = read_json(folder / RECORD_NAME)
     raw.setdefault("train_every", 1)
+    raw.setdefault("base", {})
     if raw.get("format_version") != FORMAT_VERSION:
         raise Damaged("record", f"has format_version {raw.get('format_version')!r:.20}; upgrade hf_freeze to read it")
     names = [item.name for item in fields(Record)]
@@ -79,6 +82,8 @@ def _well_formed(raw: dict[str, Any]) -> bool:
         and raw["train_every"] > 0
         and isinstance(raw["digests"], dict)
         and all(isinstance(entries, dict) for entries in raw["digests"].values())
+        and isinstance(raw["base"], dict)
+        and all(isinstance(raw["base"].get(key), kind | None) for key, kind in _BASE_FIELDS.items())
     )
 
 

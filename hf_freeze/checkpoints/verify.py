@@ -104,6 +104,7 @@ class VerifyContext:
     adapter: bool = False  # an adapter is meant, if a model lies there too
     is_standard: bool = True  # it is to hold every weight, as transformers or PEFT names them
     has_weights: bool = True  # if not, any weights that lie there are another save's
+    reads_state: bool = True  # if not, what only a resume needs is left unread
     # Tells which files this save did not write. By default, the record tells.
     is_foreign: Callable[[Path], bool] | None = None
     expected: "ExpectedWeights | None" = None  # of the model in memory; by default, config.json tells
@@ -194,6 +195,8 @@ class Verification:
         """Find the folder's files and scan every tensor in them. Set the attributes that the later checks read."""
         is_foreign = self.known.is_foreign or self._foreign_by_record()
         self.layout = survey(self.path, self.known.adapter, is_foreign, self.known.has_weights)
+        if not self.known.reads_state:
+            self.layout.state.clear()
         self.folder = self.layout.folder
         # Shared with the layout, to which later steps add too.
         self.findings = self.layout.findings

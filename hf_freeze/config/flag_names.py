@@ -19,6 +19,7 @@ _OTHER_SPELLINGS = {
     "nnodes": ["num_machines", "num_nodes"],
     "use_liger_kernel": ["use_liger"],
 }
+RARE_SPELLINGS = {spelling for spellings in _OTHER_SPELLINGS.values() for spelling in spellings}
 _ONLY_NAMED_IN_ADVICE = ("num_train_epochs", "modules_to_save")
 
 

@@ -1,10 +1,11 @@
 """Putting a recipe's keys on top of a user's own, and leaving out those that change nothing."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from .commands import Command, read_command
-from .flag_names import LENGTHS, NAMES, our_name
+from .flag_names import LENGTHS, NAMES, RARE_SPELLINGS, our_name
 from .flags import FLAGS
 from .frameworks import Framework, Keys
 from .parsing import dtype_name
@@ -12,7 +13,7 @@ from .settings import DEFAULTS
 from .words import Flags, as_flags
 
 
-def in_users_spelling(keys: Keys, flags: Flags) -> dict[str, Any]:
+def in_users_spelling(keys: Keys, flags: Collection[str]) -> dict[str, Any]:
     """Rename each key to what the user calls that setting, such as an older release's `train_type`."""
     users_spelling = {_setting_of(name): name for name in flags}
     return {key if key in flags else users_spelling.get(_setting_of(key), key): value for key, value in keys.items()}
@@ -35,7 +36,8 @@ def needed_keys(keys: Keys, flags: Flags, framework: Framework, repeats: bool = 
     A key is left out if the run is the same without it, and it is at its default or the user has it already. With
     `repeats`, one that the user has already stays, so that the keys also work alone.
     """
-    needed = in_users_spelling(keys, flags)
+    # Typed flags may be in the planner's own spelling, or in another framework's.
+    needed = in_users_spelling(keys, flags.keys() & RARE_SPELLINGS if repeats else flags)
     meaning = _meaning(overridden(flags, needed), framework)
     for key, value in list(needed.items()):
         others = {name: item for name, item in needed.items() if name != key}

@@ -23,6 +23,8 @@ LOAD_FOR_TRAINING = "Pass is_trainable=True to PeftModel.from_pretrained or load
 _PEFT_PREFIX = "base_model.model."
 # ".default" or ".modules_to_save.default" as whole parts of a name. "default" is the adapter's name.
 _DEFAULT_ADAPTER_PART = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
+# What modules_to_save and trainable tokens put into a weight's name.
+_COPYING_WRAPPER_PART = re.compile(r"\.(original_module|token_adapter|modules_to_save\.default)(?=\.|$)")
 # A saved LoRA matrix, such as "...q_proj.lora_A.weight".
 _LORA_MATRIX_KEY = re.compile(r"(?P<stem>.*\.lora_)(?P<half>[AB])\.weight")
 
@@ -110,12 +112,26 @@ def is_read_by_save(name: str) -> bool:
     return any(part in name for part in ("modules_to_save", "original_module", "token_adapter"))
 
 
+def is_adapter_weight(name: str) -> bool:
+    """Whether this is the name, in the model, of a weight of the default adapter."""
+    return saved_key(name) != name
+
+
+def is_spare_copy(key: str) -> bool:
+    """Whether PEFT may have saved this key a second time, with resized embeddings, and ignores it on loading."""
+    return ".modules_to_save." in key or ".token_adapter." in key
+
+
+def saved_key(name: str) -> str:
+    """Return the key that PEFT saves a weight under, which leaves the default adapter's own name out."""
+    return _DEFAULT_ADAPTER_PART.sub("", name)
+
+
 def names_by_saved_key(names: Iterable[str]) -> dict[str, str]:
     """Map each key under which PEFT may save an adapter's weight to that weight's name in the model."""
     names_by_key = {}
     for name in names:
-        # PEFT leaves the adapter's own name out of the keys that it saves.
-        key = _DEFAULT_ADAPTER_PART.sub("", name)
+        key = saved_key(name)
         if key != name:
             names_by_key[key] = name
             names_by_key[_PEFT_PREFIX + key] = name
@@ -125,6 +141,11 @@ def names_by_saved_key(names: Iterable[str]) -> dict[str, str]:
 def base_model_name(name: str) -> str:
     """Return the name that a base weight had before PEFT wrapped the model."""
     return name.removeprefix(_PEFT_PREFIX).replace(".base_layer", "")  # fused experts have a wrapper for each weight
+
+
+def name_after_merge(name: str) -> str:
+    """Return the name of the base's weight that this one is, or that it replaces when the adapter is merged."""
+    return _COPYING_WRAPPER_PART.sub("", base_model_name(name))
 
 
 def other_lora_half(key: str) -> str | None:

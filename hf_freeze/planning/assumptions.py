@@ -9,12 +9,12 @@ from ..config.parsing import dtype_name
 from ..config.settings import RunSettings
 from ..config.sources import zero_config
 from ..models.meta import attention_of
+from ..models.quantizers import method_of
 from ..models.tree import pretrained_models
 from ..text import size, some
 from .estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate, Estimator
 from .gpu_time import ATTENTION_EFFICIENCY, LINK_EFFICIENCY, MATMUL_EFFICIENCY, MEMORY_EFFICIENCY
 from .hardware import Machine
-from .quantization import method_of
 from .request import Request
 from .sharding import fsdp_shards
 from .source import ModelSource

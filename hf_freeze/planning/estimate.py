@@ -18,6 +18,7 @@ from ..engines.tensors import full_shape
 from ..freezing.experts import find_expert_blocks
 from ..freezing.selection import Selection, Selector
 from ..models.adapters import has_adapters
+from ..models.quantizers import method_of
 from ..models.tree import modules_by_path, text_config
 from ..storage.choose_storage import LoadedWeights, plan_storage
 from ..storage.narrowing import AUTOCAST
@@ -28,7 +29,7 @@ from .fused_kernels import LIGER_MODELS
 from .limits import auto_limit
 from .optimizers import optimizer_family
 from .placement import bytes_while_loading, loads_onto_gpu, reference_bytes
-from .quantization import method_of, packed_size, packed_weights
+from .quantization import packed_size, packed_weights
 from .rough_work import rough_work
 from .state_bytes import StateBytes, Weight
 from .states import checkpoint_bytes, engine_name, host_bytes, model_states

@@ -45,7 +45,7 @@ def can_do_without_masters(task: Task) -> bool:
     return task.name in ("sft", "pt")
 
 
-def method_of(estimator: Estimator, n: int) -> Method:
+def training_method(estimator: Estimator, n: int) -> Method:
     """Return a run's method, leaving aside whether it has masters."""
     selection = estimator.select(n)
     if estimator.loading.lora_rank is not None:

@@ -21,7 +21,7 @@ from .activations import Trace
 from .alternatives import Alternative, alternatives
 from .assumptions import list_assumptions
 from .estimate import Estimate, Estimator
-from .learning_rates import method_of
+from .learning_rates import training_method
 from .limits import auto_limit, comfortable_limit
 from .quantization import can_stream
 from .recipe_search import RecipeSearch
@@ -125,7 +125,7 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
     is_fine = has_room and n == 0 and train_every == 1 and not (streaming or settings.offloaded("optimizer"))
     search = RecipeSearch(source, request)
     candidates = search.best() if wants_recipes or not is_fine else []
-    recipes = [recipe_of(candidate, method_of(estimator, n)) for candidate in candidates]
+    recipes = [recipe_of(candidate, training_method(estimator, n)) for candidate in candidates]
 
     findings = list(request.findings)
     findings += advice.fit_findings(estimator, settings, estimate, machine, lambda: _recommend(recipes, search))

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from ..config.loading import Loading
 from ..config.settings import lookup, number
 from ..models.adapters import belongs_to_adapter
+from ..models.quantizers import method_of, own_quantization
 from ..models.tree import modules_by_path, parameters_by_name
 
 if TYPE_CHECKING:
@@ -22,11 +23,9 @@ _NESTED_BLOCK = 256
 
 def quantization_config(config: "PretrainedConfig", loading: Loading | None = None) -> Mapping[str, Any] | None:
     """Return the quantization_config that the model is loaded with, as a dict. None if it is not quantized."""
-    # The model's own wins over the flags, as in from_pretrained. It may be its language model's.
-    for holder in (config, config.get_text_config(decoder=True)):
-        own = getattr(holder, "quantization_config", None)
-        if own:
-            return own if isinstance(own, Mapping) else own.to_dict()
+    own = own_quantization(config)
+    if own:
+        return own  # it wins over the flags, as in from_pretrained
     if loading is None or loading.bits is None:
         return None
     return {
@@ -34,17 +33,6 @@ def quantization_config(config: "PretrainedConfig", loading: Loading | None = No
         "load_in_8bit": loading.bits > 4,
         "bnb_4bit_use_double_quant": loading.double_quant,
     }
-
-
-def method_of(quantization: Mapping[str, Any]) -> str:
-    """Return the quantizer's name in lower case, such as "awq"."""
-    method = quantization.get("quant_method") or "bitsandbytes"
-    return str(getattr(method, "value", method)).lower()  # it may be an enum
-
-
-def is_unpacked_for_training(quantization: Mapping[str, Any] | None) -> bool:
-    """Whether such a checkpoint is loaded with dequantize=True, as TRL does, and so is packed only in its files."""
-    return quantization is not None and method_of(quantization) in ("fp8", "mxfp4")
 
 
 def can_stream(quantization: Mapping[str, Any] | None) -> bool:

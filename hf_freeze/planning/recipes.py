@@ -8,16 +8,14 @@ from ..config.dialect import as_command_line
 from ..config.frameworks import ALL_LINEAR, AXOLOTL
 from ..config.job_keys import needed_keys
 from ..models.adapters import adapts_fused_weights
+from ..models.quantizers import UNPACKING_CONFIGS, method_of
 from ..text import size, some, spans
 from .candidates import Candidate, Quality
 from .drafts import ADAFACTOR, EIGHT_BIT
 from .gpu_time import Cause
-from .learning_rates import Method, Rate, method_of, rate_for
-from .quantization import method_of as quantizer_of
+from .learning_rates import Method, Rate, rate_for, training_method
 from .quantization import quantization_config
 from .timing import Timing, timing_of
-
-_UNPACKING_IN_AXOLOTL = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ def recipe_of(candidate: Candidate, own_method: Method) -> Recipe:
 
 def _rate(candidate: Candidate, own_method: Method) -> Rate:
     draft, request = candidate.draft, candidate.request
-    method = method_of(candidate.estimator, draft.n) if draft.masters else Method.NO_MASTERS
+    method = training_method(candidate.estimator, draft.n) if draft.masters else Method.NO_MASTERS
     parameters = candidate.estimator.select(draft.n).total_parameters
     return rate_for(method, parameters, request.run.settings, own_method if request.has_own_rate else None)
 
@@ -76,7 +74,7 @@ def _keys_for_the_model(candidate: Candidate) -> dict[str, Any]:
         keys["lora_dropout"] = 0.0  # peft refuses any other on fused experts
     quantization = quantization_config(source.config)
     if quantization and source.is_unpacked and candidate.request.framework is AXOLOTL:
-        keys["model_quantization_config"] = _UNPACKING_IN_AXOLOTL[quantizer_of(quantization)]
+        keys["model_quantization_config"] = UNPACKING_CONFIGS[method_of(quantization)]
         keys["model_quantization_config_kwargs"] = {"dequantize": True}
     return keys
 

@@ -19,6 +19,7 @@ from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
 from ..models.adapters import base_model_name, belongs_to_adapter, has_adapters, with_lora
 from ..models.meta import build_on_meta, load_config, on_meta, use_eager_attention
+from ..models.quantizers import is_unpacked_for_training
 from ..storage.choose_storage import SAMPLED_ELEMENTS, LoadedWeights
 from ..storage.narrowing import is_lossless
 from ..versions import is_transformers_4
@@ -27,7 +28,7 @@ from .estimate import Estimate, Estimator
 from .hardware import Machine
 from .loading import LoadingPeak, loading_peak
 from .placement import loads_onto_gpu
-from .quantization import is_unpacked_for_training, packed_weights, quantization_config
+from .quantization import packed_weights, quantization_config
 from .sharding import USUAL_GPUS_PER_MACHINE
 from .streaming import Streaming, plan_streaming
 

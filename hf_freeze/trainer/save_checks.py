@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoints.base_samples import describe_base
 from ..checkpoints.fingerprints import take_fingerprints
 from ..checkpoints.fresh_save import FilesBefore, verify_and_record
 from ..checkpoints.layout import is_checkpoint_name
@@ -68,8 +69,10 @@ def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -
 
 
 def record_of(trainer: ManagedTrainer) -> Record:
-    """Make the Record that is saved with a checkpoint: the frozen names, N and train_every. Digests come later."""
+    """Make the Record that is saved with a checkpoint: the frozen names, N, train_every and the base."""
     record, selection = Record(frozen=frozen_names(trainer.model)), trainer.history.selection
+    with tolerating_failure("Describing the base model"):
+        record.base = describe_base(trainer.model, has_first_elements=ranks.rank() == 0)
     if selection is None:
         return record
     return replace(record, frozen_layers=selection.n, train_every=selection.train_every)

@@ -49,9 +49,11 @@ def replace_by_stand_in(name):
 
 
 def with_own_data(path, framework, output_dir):
-    """Edit a written job as its user would. Liger's kernels are taken out too, since they need a real GPU."""
+    """Edit a written job as its user would. Triton's kernels are turned off too, since they need a real GPU."""
     keys = yaml.safe_load(Path(path).read_text())
     keys = {key: value for key, value in keys.items() if "liger" not in key and key != "plugins"}
+    if framework == "axolotl":
+        keys |= dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), False)
     Path(path).write_text(yaml.safe_dump(keys | OWN_DATA[framework] | {"output_dir": output_dir}, sort_keys=False))
     if framework == "llamafactory":
         Path("data/dataset_info.json").write_text(json.dumps({"own": {"file_name": "train.jsonl"}}))

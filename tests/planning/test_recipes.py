@@ -64,8 +64,8 @@ def test_streaming_gets_a_larger_batch_only_if_the_user_chose_none_and_then_says
 
     chosen, unchosen = best(per_device_train_batch_size=8), best()
     assert "--gradient_accumulation_steps 8 " in chosen.flags and "samples a step" not in str(chosen.caveats)
-    assert "--gradient_accumulation_steps 32 " in unchosen.flags and "32 samples a step, not 8" in unchosen.caveats
-    assert unchosen.tokens_per_second > chosen.tokens_per_second
+    assert "--gradient_accumulation_steps 16 " in unchosen.flags and "16 samples a step, not 8" in unchosen.caveats
+    assert "--lora_r 4 " in chosen.flags and unchosen.tokens_per_second > chosen.tokens_per_second
 
 
 @pytest.mark.slow

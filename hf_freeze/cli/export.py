@@ -1,0 +1,69 @@
+"""Turn a checkpoint or an adapter into a folder to serve or share."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from ..config.parsing import dtype_name
+from ..findings import Finding
+from ..text import printable
+from .output import EXIT_OK, Parser, print_json, print_lines
+
+if TYPE_CHECKING:
+    from ..export.export import Report
+
+_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_LAYERS_IN_A_LINE = 8
+
+
+def _parser() -> Parser:
+    about = f"{__doc__}\nCHECKPOINT is a checkpoint, a LoRA adapter, or a run's output folder. OUT is new or empty."
+    parser = Parser("export CHECKPOINT OUT [options]", about)
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT")
+    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.flag("changes_only", action="store_true", help="write just what trained, as a peft adapter")
+    parser.flag("base", metavar="MODEL", help="the model that it was tuned from, if not the one that it names")
+    parser.flag("dtype", type=dtype_name, choices=list(_DTYPES), help="of the weights (default: the base's)")
+    parser.flag("trust_remote_code", action="store_true", help="run the model's own code, or the checkpoint's")
+    return parser
+
+
+def main(words: list[str], stdout: TextIO) -> int:
+    """Run `hf-freeze export`, and return its exit status."""
+    options = _parser().parse_args(words)
+
+    from ..export.export import Request, export
+
+    dtype = _DTYPES.get(options.dtype)
+    report = export(
+        Request(options.checkpoint, options.out, options.base, options.changes_only, dtype, options.trust_remote_code)
+    )
+    if options.json:
+        print_json(stdout, asdict(report))
+    else:
+        print_lines(stdout, _describe(report))
+    return EXIT_OK
+
+
+def _describe(report: "Report") -> list[Finding | str]:
+    reason = f", {report.reason}" if report.reason else ""
+    base = f" Its base is {report.base}." if report.base else ""
+    lines = [f"Exported {report.checkpoint}{reason}.{base}", *_movement(report.moved)]
+    return [*map(printable, lines), *report.findings, printable(f"Verified {report.path}. It loads without hf_freeze.")]
+
+
+def _movement(moved: dict[str, float]) -> list[str]:
+    """List how far each layer and module moved, with the layers of one stack side by side."""
+    cells_by_stack: dict[str, list[str]] = {}
+    for part, share in moved.items():
+        stack, _, index = part.rpartition(".")
+        if index.isdecimal():
+            cells_by_stack.setdefault(stack, []).append(f"{index:>3}: {100 * share:.2g}%".ljust(12))
+        else:
+            cells_by_stack[f"{part}: {100 * share:.2g}%"] = []
+    lines = ["How far the changed weights moved, against their size in the base:"] if moved else []
+    for heading, cells in cells_by_stack.items():
+        lines.append(f"  {heading}")
+        for start in range(0, len(cells), _LAYERS_IN_A_LINE):
+            lines.append("  " + " ".join(cells[start : start + _LAYERS_IN_A_LINE]).rstrip())
+    return lines

@@ -1,0 +1,216 @@
+"""A LoRA adapter on a model with no weights, into which one weight at a time is put for peft to merge."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from ..checkpoints.layout import loaded_first
+from ..checkpoints.stored import Damaged, StoredTensor, read_json
+from ..findings import FreezeError
+from ..models.adapters import (
+    ADAPTER_CONFIG,
+    is_adapter_weight,
+    is_spare_copy,
+    merging_layers,
+    name_after_merge,
+    with_adapters,
+)
+from ..models.meta import on_meta, without_upstream_logs
+from ..models.patching import replaced
+from ..models.torch_internals import own_parameters
+from ..text import cause, some
+from ..versions import require_extra
+from .bases import GIVE_BASE
+from .model_files import ModelFiles, State, stored_tensors
+from .tensor_files import FLOATS, read_tensor
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+# Settings with which a merge would not give the model that trained.
+_CANNOT_BE_MERGED = ("layer_replication", "alora_invocation_tokens", "arrow_config", "megatron_config", "use_qalora")
+# These change the base's weights, so the adapter belongs to a base that was never saved.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Return an adapter's settings."""
+    try:
+        return read_json(folder / ADAPTER_CONFIG)
+    except (Damaged, OSError) as problem:
+        raise FreezeError(f"{folder / ADAPTER_CONFIG} {problem}.") from problem
+
+
+def _lora_config(settings: dict[str, Any]) -> "LoraConfig":
+    """Build peft's config, or refuse by name what cannot be merged."""
+    require_extra("peft", "Merging an adapter")
+    from peft import LoraConfig
+
+    if settings.get("peft_type") != "LORA":
+        raise FreezeError(f"The adapter is of the kind {settings.get('peft_type')}, and export merges only LoRA.")
+    for name in _CANNOT_BE_MERGED:
+        if settings.get(name):
+            raise FreezeError(f"An adapter with {name} cannot be merged. Serve it as an adapter.")
+    start = str(settings.get("init_lora_weights")).lower()
+    if start.startswith(_CHANGE_THE_BASE):
+        raise FreezeError(
+            f"init_lora_weights={start!r} changed the base model, so this adapter cannot be merged into it. "
+            "Convert it to plain LoRA with peft's path_initial_model_for_weight_conversion, or merge it with peft."
+        )
+    unknown = [name for name, value in settings.items() if value and name not in LoraConfig.__dataclass_fields__]
+    if set(unknown) - {"peft_version"}:
+        raise FreezeError(f"The adapter has {some(unknown)}, which this peft does not know. Upgrade peft.")
+    return LoraConfig(**{name: value for name, value in settings.items() if name in LoraConfig.__dataclass_fields__})
+
+
+class AdapterModel:
+    """An adapter on its base. Its weights go by the base model's names, and each name of a tied one is its own."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any], base: ModelFiles) -> None:
+        self._base = base
+        config = _lora_config(settings)
+        stored = stored_tensors(folder, adapter=True)
+        skeleton = base.new_skeleton(FLOATS[base.main_dtype])
+        try:
+            with on_meta():
+                self.vocabulary_size = _resize_as_saved(skeleton, stored)
+                self.shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+                config.task_type = None  # its wrappers add nothing to a merge
+                self._model = with_adapters(skeleton, {"default": config}, wrapped=True)
+            self._saved = self._saved_weights(folder, stored)
+        except FreezeError:
+            raise
+        except Exception as error:
+            raise FreezeError(f"The adapter does not fit {base.folder} ({cause(error)}). {GIVE_BASE}") from error
+
+        self._replacements: dict[str, torch.Tensor] = {}  # the placeholders of weights that are saved whole
+        for name, placeholder in self._model.state_dict(keep_vars=True).items():
+            in_base = name_after_merge(name)
+            if id(placeholder) in self._saved and in_base in self.shapes and ".original_module." not in name:
+                self._replacements[in_base] = placeholder
+        self._layer_of = self._layers_by_weight()
+        self._refuse_lost_rows()
+
+    @property
+    def changed(self) -> set[str]:
+        """The names of the weights that the adapter changes or replaces."""
+        return {*self._replacements, *self._layer_of}
+
+    @property
+    def merged(self) -> list[str]:
+        """The names of those that take arithmetic."""
+        return list(self._layer_of)
+
+    def _saved_weights(self, folder: Path, stored: dict[str, StoredTensor]) -> dict[int, StoredTensor | torch.Tensor]:
+        """Have peft sort the file's tensors into the model, and return them by the id of their placeholder there."""
+        from peft import set_peft_model_state_dict
+
+        path = loaded_first(folder, adapter=True)
+        assert path is not None
+        # These are mapped from the file and never read, unless peft has to convert one.
+        mapped = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        stored_by_id = {id(tensor): stored[key] for key, tensor in mapped.items()}
+        by_name: State = {}
+        with (
+            without_upstream_logs(),
+            replaced(self._model, "load_state_dict", lambda state, **_: by_name.update(state)),
+        ):
+            set_peft_model_state_dict(self._model, dict(mapped))
+
+        placeholders = self._model.state_dict(keep_vars=True)
+        by_name = {name: value for name, value in by_name.items() if name in placeholders or not is_spare_copy(name)}
+        misfits = [
+            name for name in by_name if name not in placeholders or placeholders[name].shape != by_name[name].shape
+        ]
+        if misfits:
+            names = some(dict.fromkeys(map(name_after_merge, misfits)))
+            raise FreezeError(f"{self._base.folder} has no place for the adapter's {names}. {GIVE_BASE}")
+        saved = {id(placeholders[name]): stored_by_id.get(id(tensor), tensor) for name, tensor in by_name.items()}
+        weights = self._model.named_parameters()
+        missing = [name for name, weight in weights if is_adapter_weight(name) and id(weight) not in saved]
+        missing = [name for name in missing if "trainable_tokens_original" not in name]
+        if missing:
+            raise FreezeError(f"On {self._base.folder} the adapter lacks {some(missing)}. {GIVE_BASE}")
+        return saved
+
+    def _layers_by_weight(self) -> dict[str, nn.Module]:
+        """Return the adapter layer that merges into each weight."""
+        layers = set(merging_layers(self._model))
+        by_weight = {}
+        for path, layer in self._model.named_modules():
+            if layer not in layers:
+                continue
+            if isinstance(layer.get_base_layer(), nn.MultiheadAttention):
+                raise FreezeError(f"LoRA on the nn.MultiheadAttention {name_after_merge(path)} cannot be exported.")
+            for attribute in _attributes_changed_by(layer):
+                by_weight[name_after_merge(f"{path}.{attribute}")] = layer
+        absent = [name for name in by_weight if name not in self._base.group_of]
+        if absent:
+            raise FreezeError(f"{self._base.folder} lacks {some(absent)}, which the adapter changes. {GIVE_BASE}")
+        return by_weight
+
+    def _refuse_lost_rows(self) -> None:
+        """Raise if tokens were added, and peft saved only one of the embeddings and the head."""
+        for name, shape in self.shapes.items():
+            stored = self._base.stored_as_it_is(name) if name in self._base.group_of else None
+            if self.vocabulary_size and stored and stored.shape != shape and name not in self._replacements:
+                raise FreezeError(
+                    f"The model had {self.vocabulary_size} tokens, but the adapter holds no {name} of that size, so "
+                    "its added rows are lost. Train with the embeddings and the head in modules_to_save."
+                )
+
+    def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """Return a weight as it is after peft's merge into a base that was loaded in `dtype`."""
+        layer = self._layer_of.get(name)
+        if layer is None:
+            return self._before_merge(name, dtype)
+        path, _, attribute = name.rpartition(".")
+        base_layer = layer.get_base_layer()
+        with ExitStack() as undo, torch.no_grad(), without_upstream_logs():
+            for module in layer.modules():
+                for own_name, placeholder in module.named_parameters(recurse=False):
+                    if module is not base_layer and id(placeholder) in self._saved:
+                        _put(module, own_name, self._read_saved(placeholder, placeholder.dtype), undo)
+            for own_name in _attributes_changed_by(layer):
+                _put(base_layer, own_name, self._before_merge(f"{path}.{own_name}", dtype), undo)
+            undo.callback(layer.merged_adapters.clear)
+            layer.merge()
+            return getattr(base_layer, attribute).data
+
+    def _before_merge(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        if name in self._replacements:
+            return self._read_saved(self._replacements[name], dtype)
+        return self._base.read(name).to(dtype)
+
+    def _read_saved(self, placeholder: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        saved = self._saved[id(placeholder)]
+        return read_tensor(saved).to(dtype) if isinstance(saved, StoredTensor) else saved.to(dtype, copy=True)
+
+
+def _attributes_changed_by(layer: nn.Module) -> list[str]:
+    """Name the weights of its base layer that an adapter layer's merge writes to."""
+    if hasattr(layer, "parameter_name"):
+        return [layer.parameter_name]
+    return ["weight", "bias"] if any(getattr(layer, "lora_bias", {}).values()) else ["weight"]
+
+
+def _put(module: nn.Module, name: str, value: torch.Tensor, undo: ExitStack) -> None:
+    """Give a module a real weight in place of its placeholder, until `undo` closes."""
+    table = own_parameters(module)
+    undo.callback(table.__setitem__, name, table[name])
+    table[name] = nn.Parameter(value, requires_grad=False)
+
+
+def _resize_as_saved(skeleton: nn.Module, stored: dict[str, StoredTensor]) -> int | None:
+    """Give the model as many tokens as the adapter's copy of the embeddings has. Return that number, if new."""
+    ends = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+    names = [f"{path}.weight" for path, module in skeleton.named_modules() if module in ends]
+    rows = next((tensor.shape[0] for key, tensor in stored.items() if name_after_merge(key) in names), None)
+    if rows is None or rows == ends[0].weight.shape[0]:
+        return None
+    skeleton.resize_token_embeddings(rows, mean_resizing=False)
+    return rows

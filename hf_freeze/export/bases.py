@@ -1,0 +1,101 @@
+"""Finding the base model, and making sure that it is the one that was trained on."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+
+from ..checkpoints.base_samples import SAMPLE_LENGTH, digest_of, evenly_picked, roundings_of
+from ..checkpoints.layout import loaded_first
+from ..findings import FreezeError
+from ..models.hub import explaining_hub_errors, local_folder
+from ..text import some
+from .comparing import is_base_there, paired, values_of
+from .model_files import ModelFiles
+from .side_files import CARRIED_FILES
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_IN_HUB_CACHE = re.compile(r"models--(?P<id>[\w.-]+)/snapshots/\w+/?$")
+_COMPARED_ELEMENTS = 4096  # from the start of each frozen weight
+_MOST_CONVERTED = 4  # of the weights that have to be read whole to be compared
+GIVE_BASE = "Give the model that it was trained on with --base."
+
+
+def hub_id(name: str) -> str | None:
+    """Return the Hub id that a model's name stands for, or None if it is a path of this machine's own."""
+    cached = _IN_HUB_CACHE.search(Path(name).as_posix())
+    if cached:
+        return cached["id"].replace("--", "/")
+    return name if _HUB_ID.fullmatch(name) and not Path(name).exists() else None
+
+
+def folder_on_disk(name: str) -> Path | None:
+    """Return the folder of a model whose weights are on this disk already, or None."""
+    folder = local_folder(name)
+    return folder if folder and loaded_first(folder) and (folder / "config.json").exists() else None
+
+
+def fetched_folder(name: str, revision: str | None) -> Path:
+    """Return the folder of a model, downloading it if it is not a local path."""
+    if Path(name).is_dir():
+        return Path(name)
+    if not _HUB_ID.fullmatch(name):
+        raise FreezeError(f"The base model {name} is not there. {GIVE_BASE}")
+    wanted = ["*config.json", *CARRIED_FILES]
+    try:
+        with explaining_hub_errors(name):
+            for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
+                folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*wanted, weights]))
+                if loaded_first(folder):
+                    break
+    except FreezeError as error:
+        raise FreezeError(f"{error} {GIVE_BASE}") from error
+    return folder
+
+
+def frozen_weights_that_differ(tuned: ModelFiles, base: ModelFiles, frozen: Iterable[str]) -> list[str]:
+    """Return the weights that were frozen in a checkpoint, and whose first elements are not the base's."""
+    names = [name for name in frozen if name in tuned.group_of]
+    differing = [name for name in names if name not in base.group_of]
+    for name in _cheap_to_compare(base, [name for name in names if name in base.group_of]):
+        ours, theirs = next(paired(tuned, base, name))
+        start = range(min(_COMPARED_ELEMENTS, ours.numel, theirs.numel))
+        # An embedding may have gained rows.
+        if ours.shape[1:] != theirs.shape[1:] or not is_base_there(ours, theirs, start):
+            differing.append(name)
+    return differing
+
+
+def samples_that_differ(base: ModelFiles, samples: Mapping[str, str]) -> list[str]:
+    """Return the weights of which an adapter's record has a sample that is not the base's."""
+    differing = []
+    # Another release of transformers may have had other names for some.
+    for name in _cheap_to_compare(base, [name for name in samples if name in base.group_of]):
+        if samples[name] not in map(digest_of, roundings_of(_start_of(base, name))):
+            differing.append(name)
+    return differing
+
+
+def samples_of(base: ModelFiles, names: list[str]) -> dict[str, str]:
+    """Return samples of some of these weights, for the record of an adapter."""
+    samples = {}
+    for name in evenly_picked(_cheap_to_compare(base, [name for name in names if name in base.group_of])):
+        samples[name] = digest_of(_start_of(base, name))
+    return samples
+
+
+def _start_of(base: ModelFiles, name: str) -> torch.Tensor:
+    values = values_of(base, name)
+    return values.read([range(min(SAMPLE_LENGTH, values.numel))])
+
+
+def _cheap_to_compare(base: ModelFiles, names: list[str]) -> list[str]:
+    """Leave out the weights that loading has to convert, but for a few if it has to convert them all."""
+    return [name for name in names if base.stored_as_it_is(name)] or evenly_picked(names, _MOST_CONVERTED)
+
+
+def not_the_base(base_name: str, differing: list[str]) -> str:
+    """Say that a model is not the base, as these weights show."""
+    return f"{base_name} is not the model that was trained on: it differs in {some(differing)}, which did not train."

@@ -1,0 +1,176 @@
+"""An exported adapter is what peft's own merge gives."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import checkpoints_to_convert, tiny
+from helpers.exports import codes, digests_under, export, layout_of, load, logits, saved_base, tensors_in
+from hf_freeze import FreezeError, FreezeTopN
+
+peft = pytest.importorskip("peft")
+needs_v5 = pytest.mark.skipif(not tiny.V5, reason="transformers 4 does not stack experts")
+ATTENTION = dict(target_modules=["q_proj", "v_proj"])
+
+
+def save_adapter(base, config, folder="adapter", **saving):
+    """Give a model an adapter with random values, save that, and return the model."""
+    torch.manual_seed(1)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, **config) if isinstance(config, dict) else config)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    model.save_pretrained(folder, **saving)
+    return model
+
+
+def assert_same_state(ours, theirs):
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "sizes", "config"),
+    [
+        pytest.param("llama", {}, dict(target_modules="all-linear"), marks=pytest.mark.smoke),
+        ("llama", {}, dict(**ATTENTION, rank_pattern={"1.self_attn.q_proj": 2}, alpha_pattern={"v_proj": 64})),
+        ("llama", {}, dict(**ATTENTION, use_rslora=True, layers_to_transform=[1, 3])),
+        ("llama", {}, dict(target_modules=["up_proj", "embed_tokens"], use_dora=True)),
+        ("llama", {}, dict(**ATTENTION, modules_to_save=["lm_head", "norm"])),
+        ("llama", {}, dict(**ATTENTION, trainable_token_indices=[3, 7])),
+        ("llama", {"tie_word_embeddings": True}, dict(**ATTENTION, trainable_token_indices=[3, 7])),
+        ("qwen2", {}, dict(**ATTENTION, bias="all")),
+        ("qwen2", {}, dict(**ATTENTION, lora_bias=True)),
+        ("gpt2", {}, dict(target_modules=["c_attn"], fan_in_fan_out=True)),
+        ("mixtral", {}, ATTENTION),
+        ("mixtral", {}, dict(target_modules="all-linear")),
+        pytest.param("qwen3_moe", {}, dict(target_modules=[], target_parameters=["experts.down_proj"]), marks=needs_v5),
+    ],
+)
+def test_the_export_has_the_bits_of_pefts_merge_in_the_bases_layout(kind, sizes, config, dtype):
+    save_adapter(load(saved_base(kind=kind, dtype=dtype, **sizes)), config)
+    before = digests_under(".")
+    export("adapter", "out")
+    assert_same_state(load("out"), peft.PeftModel.from_pretrained(load("base"), "adapter").merge_and_unload())
+    assert layout_of("out") == layout_of("base") and digests_under(".").items() >= before.items()
+    assert not torch.equal(logits(load("out")), logits(load("base")))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "config",
+    [
+        ATTENTION,
+        dict(target_modules=["embed_tokens"]),
+        dict(target_modules=["lm_head"]),
+        dict(**ATTENTION, modules_to_save=["embed_tokens", "lm_head"]),
+        dict(**ATTENTION, modules_to_save=["lm_head"]),
+        dict(**ATTENTION, trainable_token_indices=[tiny.VOCAB + 1]),
+    ],
+)
+def test_added_tokens_and_tied_heads_give_the_logits_of_the_model_that_trained(config, tied):
+    base = load(saved_base(tie_word_embeddings=tied))
+    base.resize_token_embeddings(tiny.VOCAB + 8)
+    trained = save_adapter(base, config)
+    if len(config["target_modules"]) == 1 and not tied:
+        with pytest.raises(FreezeError, match="added rows are lost"):
+            export("adapter", "out")
+        return
+    report = export("adapter", "out")
+    exported = load("out")
+    torch.testing.assert_close(logits(exported), logits(trained))
+    stays_tied = (
+        tied and config.keys() != {"target_modules", "modules_to_save"} and "q_proj" in config["target_modules"]
+    )
+    assert exported.config.tie_word_embeddings == stays_tied and ("untied" in codes(report)) == (
+        tied and not stays_tied
+    )
+
+
+@needs_v5
+@pytest.mark.parametrize("form", ["fp8", "gpt_oss"])
+def test_a_base_in_fp8_or_mxfp4_is_unpacked_as_it_was_for_training(form):
+    load_unpacked = checkpoints_to_convert.saved(form)
+    save_adapter(load_unpacked(lazily=False), dict(**ATTENTION, target_parameters=["experts.down_proj"]))
+    assert "quantized-base" in codes(export("adapter", "out"))
+    merged = peft.PeftModel.from_pretrained(load_unpacked(lazily=False).bfloat16(), "adapter").merge_and_unload()
+    assert_same_state(load("out"), merged)
+
+
+@pytest.mark.cpu
+def test_qlora_is_merged_into_the_unquantized_base_with_a_note_and_never_into_a_packed_one():
+    saved_base("plain")
+    tiny.train(tiny.with_lora(checkpoints_to_convert.saved("nf4")()), FreezeTopN(0), save_strategy="steps")
+    with pytest.raises(FreezeError, match="quantized by bitsandbytes.*unquantized model with --base"):
+        export("out", "served")
+    assert codes(export("out", "served", "--base", "plain")) == {"quantized-base"}
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
+        (lambda: dict(**ATTENTION, init_lora_weights="pissa"), "pissa"),
+        (lambda: dict(**ATTENTION, layer_replication=[[0, 3], [2, 4]]), "layer_replication"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused_by_name(config, name):
+    save_adapter(load(saved_base()), config())
+    with pytest.raises(FreezeError, match=name):
+        export("adapter", "out")
+
+
+@pytest.mark.parametrize("sizes", [dict(num_hidden_layers=3), dict(num_hidden_layers=5), dict(hidden_size=64)])
+def test_a_base_of_another_shape_is_refused_without_any_record(sizes):
+    save_adapter(load(saved_base()), ATTENTION)
+    with pytest.raises(FreezeError, match="--base"):
+        export("adapter", "out", "--base", saved_base("other", **sizes))
+
+
+@pytest.mark.parametrize("loaded_in", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_base_of_other_values_is_refused_by_our_record(streams, loaded_in):
+    subject = tiny.with_lora(load(saved_base(), dtype=loaded_in))
+    tiny.train(subject, FreezeTopN(0, stream_weights=streams), save_strategy="steps", **tiny.checkpointing("default"))
+    assert codes(export("out", "served")) == set()
+    export("out", "shared", "--changes_only")
+    for adapter in ("out", "shared"):
+        with pytest.raises(FreezeError, match="other is not the model that was trained on"):
+            export(adapter, "wrong", "--base", saved_base("other", seed=1))
+
+
+def test_a_base_that_has_moved_is_asked_for_and_older_files_are_read():
+    trained = save_adapter(load(saved_base()), ATTENTION, safe_serialization=False)
+    Path("adapter/adapter_config.json").write_text(
+        json.dumps(json.loads(Path("adapter/adapter_config.json").read_text()) | {"base_model_name_or_path": "./gone"})
+    )
+    with pytest.raises(FreezeError, match="./gone is not there.*--base"):
+        export("adapter", "out")
+    state = {key: value.t().contiguous().t() for key, value in tensors_in("base").items()}  # views, as .bin files allow
+    for path in Path("base").glob("model*"):
+        path.unlink()
+    torch.save(state, "base/pytorch_model.bin")
+    export("adapter", "out", "--base", "base")
+    torch.testing.assert_close(logits(load("out")), logits(trained))
+
+
+@pytest.mark.parametrize(("scale", "is_told"), [(1, False), (1e-3, True)])
+def test_an_update_that_rounding_would_lose_is_told_and_fp32_keeps_it(scale, is_told):
+    save_adapter(load(saved_base(dtype=torch.bfloat16)), dict(**ATTENTION, lora_alpha=4 * scale))
+    assert ("update-rounded" in codes(export("adapter", "out"))) == is_told
+    assert "update-rounded" not in codes(export("adapter", "exact", "--dtype", "float32"))
+    merged = peft.PeftModel.from_pretrained(load("base", dtype=torch.float32), "adapter").merge_and_unload()
+    assert_same_state(load("exact"), merged)
+
+
+def test_the_tokenizer_that_trained_is_served_with_a_template_and_a_stop_at_its_end_token():
+    save_adapter(load(saved_base()), ATTENTION)
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.eos_token = "<s>"
+    tokenizer.save_pretrained("adapter")
+    assert codes(export("adapter", "out")) >= {"lost-template", "lost-stop-token"}
+    served = tiny.transformers.AutoTokenizer.from_pretrained("out")
+    assert served.eos_token == "<s>" and served.apply_chat_template([{"content": "hi"}], tokenize=False) == "hi"
+    assert load("out").generation_config.eos_token_id == [1, 2]
