@@ -115,7 +115,7 @@ def main():
     for depth in (options.layers, 2 * options.layers):
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             os.chdir(folder)
-            compare(depth, options.rounds, with_peft=depth == options.layers)
+            compare(depth, options.rounds if depth == options.layers else 1, with_peft=depth == options.layers)
             os.chdir("..")
 
 

@@ -1,5 +1,6 @@
 """Turn a checkpoint or an adapter into a folder to serve or share."""
 
+import gc
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
@@ -32,8 +33,13 @@ def main(words: list[str], stdout: TextIO) -> int:
     """Run `hf-freeze export`, and return its exit status."""
     options = _parser().parse_args(words)
 
+    gc.set_threshold(100_000)  # the imports make many objects, and little garbage
+
+    import torch
+
     from ..export.export import Request, export
 
+    torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the writing needs a core
     dtype = _DTYPES.get(options.dtype)
     report = export(
         Request(options.checkpoint, options.out, options.base, options.changes_only, dtype, options.trust_remote_code)

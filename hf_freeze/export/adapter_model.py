@@ -1,5 +1,6 @@
 """A LoRA adapter on a model with no weights, into which one weight at a time is put for peft to merge."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ from ..text import cause, some
 from ..versions import require_extra
 from .bases import GIVE_BASE
 from .model_files import ModelFiles, State, stored_tensors
-from .tensor_files import FLOATS, read_tensor
+from .tensor_files import FLOATS, read_elements, read_tensor
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 _CANNOT_BE_MERGED = ("layer_replication", "alora_invocation_tokens", "arrow_config", "megatron_config", "use_qalora")
 # These change the base's weights, so the adapter belongs to a base that was never saved.
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_ELEMENTS_IN_A_BLOCK = 2**20
+_LEAST_ROWS = 64  # a product of only a few has another kernel, and so other last bits
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -180,6 +183,40 @@ class AdapterModel:
             undo.callback(layer.merged_adapters.clear)
             layer.merge()
             return getattr(base_layer, attribute).data
+
+    def merges_by_rows(self, name: str) -> bool:
+        """Whether each row of this weight's merge needs only that row of the base's file and of lora_B."""
+        from peft.tuners.lora import Linear
+
+        layer: Any = self._layer_of.get(name)
+        if type(layer) is not Linear or name in self._replacements:
+            return False
+        stored = self._base.stored_as_it_is(name)
+        if stored is None or not stored.in_order:
+            return False
+        return not (layer.lora_variant or layer.fan_in_fan_out or _attributes_changed_by(layer) != ["weight"])
+
+    def read_by_rows(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """Yield what `read` returns, in blocks of rows. They stay in the processor's cache, which is far faster."""
+        layer, stored = self._layer_of[name], self._base.stored_as_it_is(name)
+        assert stored is not None
+        lora_a, lora_b = layer.lora_A["default"], layer.lora_B["default"]
+        matrix_a = self._read_saved(lora_a.weight, lora_a.weight.dtype)
+        matrix_b = self._read_saved(lora_b.weight, lora_b.weight.dtype)
+        rows, columns = stored.shape
+        start = 0
+        for rows_of_b in matrix_b.tensor_split(max(1, min(rows // _LEAST_ROWS, stored.numel // _ELEMENTS_IN_A_BLOCK))):
+            span = range(start, start + len(rows_of_b) * columns)
+            start = span.stop
+            block = read_elements(stored, [span]).view(-1, columns).to(dtype)
+            with ExitStack() as undo, torch.no_grad():
+                _put(lora_a, "weight", matrix_a, undo)
+                _put(lora_b, "weight", rows_of_b, undo)
+                _put(layer.get_base_layer(), "weight", block, undo)
+                undo.callback(layer.merged_adapters.clear)
+                layer.merge()
+                merged = layer.get_base_layer().weight.data
+            yield merged
 
     def _before_merge(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         if name in self._replacements:

@@ -23,7 +23,7 @@ from .destination import Destination
 from .model_files import ModelFiles, stored_tensors
 from .movement import Movement, part_of
 from .tensor_files import FLOATS, Piece, main_dtype, write_files, write_model
-from .whole_model import WholeModel, check_is_complete, from_adapter, from_checkpoint
+from .whole_model import WholeModel, check_is_complete, from_adapter, from_checkpoint, measure_merged
 
 
 @dataclass(frozen=True)
@@ -92,18 +92,20 @@ class _Export:
         else:
             record = self._write_from_model(weights)
 
-        homes = [self.chosen.folder]
-        if is_checkpoint_name(self.chosen.folder):
-            homes.append(self.chosen.folder.parent)  # a run saves its tokenizer, and a user their card, there too
-        with_base = [*homes, self.base.folder] if self.base else homes
-        self.findings += side_files.copy_tokenizer(self.target, with_base)
+        self.findings += side_files.copy_tokenizer(self.target, self._homes(with_base=True))
         if not self.request.changes_only:
-            side_files.copy_model_files(self.target, with_base)
             self.findings += side_files.mend_generation_config(self.target)
         self.report.moved = self.movement.by_part()
         self.findings += self.movement.findings()
-        self.findings += write_card(self.target, homes, self._facts())
+        self.findings += write_card(self.target, self._homes(with_base=False), self._facts())
         self._verify(record)
+
+    def _homes(self, with_base: bool) -> list[Path]:
+        """Return the folders in which to look for the files beside the weights, in order."""
+        homes = [self.chosen.folder]
+        if is_checkpoint_name(self.chosen.folder):
+            homes.append(self.chosen.folder.parent)  # a run saves its tokenizer, and a user their card, there too
+        return [*homes, self.base.folder] if self.base and with_base else homes
 
     def _plain_weights(self) -> Path:
         """Return a folder with the weights in plain files, joining an engine's shards if need be."""
@@ -223,7 +225,9 @@ class _Export:
                 "but the result is not quite the model that trained: evaluate it again."
             )
             self.findings.append(Finding("quantized-base", "note", message))
-        return self._write_whole(from_adapter(adapter, base, self.request.dtype, self.movement), config_home=base)
+        record = self._write_whole(from_adapter(adapter, base, self.request.dtype, self.movement), config_home=base)
+        measure_merged(adapter, base, ModelFiles(self.target, self.request.trust_remote_code), self.movement)
+        return record
 
     def _check_base_of_adapter(self, base: ModelFiles) -> None:
         samples = self.recorded_base.get("samples")
@@ -263,6 +267,7 @@ class _Export:
             dtype = main_dtype((piece.dtype, piece.shape) for piece in whole.pieces)
             changes["dtype"] = str(FLOATS[dtype]).removeprefix("torch.")
         side_files.write_config(self.target, config_home.folder, changes, keeps_quantization=config_home.is_packed)
+        side_files.copy_model_files(self.target, self._homes(with_base=True))
         return Record(frozen_keys=whole.unchanged_keys, digests=digests)
 
     def _name_for_sharing(self) -> str:

@@ -15,7 +15,7 @@ from .comparing import Values, in_chunks
 _LAYER = re.compile(r"(?P<stack>.*?)\.(?P<index>\d+)(?=\.|$)")
 # A layer's larger tensors are sampled: so many stretches of so many elements.
 _STRETCHES, _STRETCH_LENGTH = 256, 256
-_MUCH_OF_THE_UPDATE = 0.3
+_MUCH_OF_THE_UPDATE = 0.5
 
 
 def part_of(name: str) -> str:
@@ -31,6 +31,11 @@ def describe_parts(parts: Iterable[str]) -> list[str]:
         layer = _LAYER.fullmatch(part)
         indices.setdefault(layer["stack"] if layer else part, []).extend([int(layer["index"])] if layer else [])
     return [f"{path} {spans(numbers)}".strip() for path, numbers in indices.items()]
+
+
+def _in_order(part: str) -> tuple[str, int]:
+    layer = _LAYER.fullmatch(part)
+    return (layer["stack"], int(layer["index"])) if layer else (part, 0)
 
 
 class Movement:
@@ -63,7 +68,7 @@ class Movement:
         moved = {
             part: math.sqrt(change / (self._size[part] or change)) for part, change in self._change.items() if change
         }
-        return dict(sorted(moved.items(), key=lambda item: [word.zfill(9) for word in item[0].split(".")]))
+        return {part: moved[part] for part in sorted(moved, key=_in_order)}
 
     def findings(self) -> list[Finding]:
         """Return a warning if the rounding is large beside the update."""

@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +38,7 @@ class Piece:
     key: str
     dtype: str
     shape: tuple[int, ...]
-    source: StoredTensor | Callable[[], torch.Tensor]
+    source: StoredTensor | Callable[[], torch.Tensor | Iterable[torch.Tensor]]  # whole, or in blocks of rows
     shard: Path | None = None  # pieces that name the same one share a file; any others fill files of 5 GB
 
     @property
@@ -151,13 +151,22 @@ def _write_safetensors(file: IO[bytes], pieces: list[Piece], advance: Callable[[
     pieces = sorted(pieces, key=lambda piece: -ITEM_SIZES.get(piece.dtype, 1))
     file.write(_header(pieces))
     digests = {}
-    for piece in pieces:
-        digest = xxhash.xxh3_64()
-        for chunk in _bytes_of(piece):
-            digest.update(chunk)
-            file.write(chunk)
-            advance(len(chunk))
-        digests[piece.key] = digest.hexdigest()
+    with ThreadPoolExecutor(1) as writer:
+        for piece in pieces:
+            digest = xxhash.xxh3_64()
+            writing = None
+            for chunk in _bytes_of(piece):
+                digest.update(chunk)
+                advance(len(chunk))
+                if writing:
+                    writing.result()
+                if piece.is_copy:
+                    file.write(chunk)  # at once, since the next chunk overwrites it
+                else:
+                    writing = writer.submit(file.write, chunk)  # while the next is computed
+            if writing:
+                writing.result()
+            digests[piece.key] = digest.hexdigest()
     return digests
 
 
@@ -176,13 +185,17 @@ def _header(pieces: list[Piece]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _bytes_of(piece: Piece) -> Iterable[memoryview]:
+def _bytes_of(piece: Piece) -> Iterator[memoryview]:
     source = piece.source
     if not piece.n_bytes:
-        return []
+        return
     if isinstance(source, StoredTensor) and piece.is_copy:
-        return chunks(source)
-    tensor = read_tensor(source) if isinstance(source, StoredTensor) else source()
-    if tuple(tensor.shape) != piece.shape:
-        raise FreezeError(f"{piece.key} came out as {list(tensor.shape)}, where {list(piece.shape)} was expected.")
-    return [_buffer_of(tensor.detach().to(TORCH_DTYPES[piece.dtype]).contiguous())]
+        yield from chunks(source)
+        return
+    made = read_tensor(source) if isinstance(source, StoredTensor) else source()
+    elements = 0
+    for block in [made] if isinstance(made, torch.Tensor) else made:
+        elements += block.numel() if tuple(block.shape[1:]) == piece.shape[1:] else 0
+        yield _buffer_of(block.detach().to(TORCH_DTYPES[piece.dtype]).contiguous())
+    if elements != math.prod(piece.shape):
+        raise FreezeError(f"{piece.key} did not come out in its shape, {list(piece.shape)}.")

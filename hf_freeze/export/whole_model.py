@@ -162,25 +162,25 @@ def from_adapter(adapter: AdapterModel, base: ModelFiles, dtype: str | None, mov
     """Lay the base out with the adapter merged into it. Each merge waits until its piece is written."""
     layout, whole = _Layout(base, dtype), WholeModel()
     changed = adapter.changed
-
-    def read(name: str, as_dtype: torch.dtype) -> torch.Tensor:
-        weight = adapter.read(name, as_dtype)
-        if name in changed:
-            movement.add(name, Values(weight), values_of(base, name))
-        return weight
-
     for group in base.groups:
+        name, key = group.names[0], group.keys[0]
         if changed.isdisjoint(group.names):
             whole.pieces += layout.copied(group)
             whole.unchanged_keys += group.keys
+        elif adapter.merges_by_rows(name) and len(group.keys) == 1:
+            as_dtype = FLOATS[layout.dtype(base.dtype_of(name))]
+            whole.pieces.append(layout.piece(key, partial(adapter.read_by_rows, name, as_dtype)))
         else:
-            whole.pieces += layout.computed(group, read, adapter.shapes[group.names[0]])
+            whole.pieces += layout.computed(group, adapter.read, adapter.shapes[name])
     whole.pieces += [layout.piece(key, base.slots[key].stored) for key in base.other_keys]
 
     main_dtype = layout.dtype(base.main_dtype)
     untied = _no_longer_tied(adapter, base, FLOATS[main_dtype])
     have_keys = {name for group in base.groups for name in group.names}
-    added = [Piece(name, main_dtype, adapter.shapes[name], partial(read, name, FLOATS[main_dtype])) for name in untied]
+    added = [
+        Piece(name, main_dtype, adapter.shapes[name], partial(adapter.read, name, FLOATS[main_dtype]))
+        for name in untied
+    ]
     whole.pieces = layout.with_added(whole.pieces, [piece for piece in added if piece.key not in have_keys])
     if untied:
         whole.config_changes["tie_word_embeddings"] = False
@@ -190,6 +190,15 @@ def from_adapter(adapter: AdapterModel, base: ModelFiles, dtype: str | None, mov
         whole.config_changes["vocab_size"] = adapter.vocabulary_size
     _measure_rounding(adapter, base, FLOATS[main_dtype], movement)
     return whole
+
+
+def measure_merged(adapter: AdapterModel, base: ModelFiles, merged: ModelFiles, movement: Movement) -> None:
+    """Count how far the weights of a written merge are from the base's."""
+    # One name of each group, and of each weight that is still tied.
+    names = {merged.group_of[name].names[0] for name in adapter.changed if name in merged.group_of}
+    for name in names:
+        for after, before in paired(merged, base, name):
+            movement.add(name, after, before)
 
 
 def _no_longer_tied(adapter: AdapterModel, base: ModelFiles, dtype: torch.dtype) -> list[str]:

@@ -35,6 +35,11 @@ def assert_same_state(ours, theirs):
     ("kind", "sizes", "config"),
     [
         pytest.param("llama", {}, dict(target_modules="all-linear"), marks=pytest.mark.smoke),
+        (
+            "llama",
+            dict(hidden_size=512, intermediate_size=9001, num_hidden_layers=1),
+            dict(target_modules="all-linear"),
+        ),
         ("llama", {}, dict(**ATTENTION, rank_pattern={"1.self_attn.q_proj": 2}, alpha_pattern={"v_proj": 64})),
         ("llama", {}, dict(**ATTENTION, use_rslora=True, layers_to_transform=[1, 3])),
         ("llama", {}, dict(target_modules=["up_proj", "embed_tokens"], use_dora=True)),
