@@ -11,7 +11,7 @@ from ..text import printable
 from .output import EXIT_OK, Parser, print_json, print_lines
 
 if TYPE_CHECKING:
-    from ..export.export import Report
+    from ..export.request import Report
 
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _LAYERS_IN_A_LINE = 8
@@ -37,7 +37,8 @@ def main(words: list[str], stdout: TextIO) -> int:
 
     import torch
 
-    from ..export.export import Request, export
+    from ..export.export import export
+    from ..export.request import Request
 
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the writing needs a core
     dtype = _DTYPES.get(options.dtype)

@@ -27,7 +27,7 @@ from ..text import cause, some
 from ..versions import require_extra
 from .bases import GIVE_BASE
 from .model_files import ModelFiles, State, stored_tensors
-from .tensor_files import FLOATS, read_elements, read_tensor
+from .tensor_files import FLOATS, read_in_turn, read_tensor
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -204,11 +204,10 @@ class AdapterModel:
         matrix_a = self._read_saved(lora_a.weight, lora_a.weight.dtype)
         matrix_b = self._read_saved(lora_b.weight, lora_b.weight.dtype)
         rows, columns = stored.shape
-        start = 0
-        for rows_of_b in matrix_b.tensor_split(max(1, min(rows // _LEAST_ROWS, stored.numel // _ELEMENTS_IN_A_BLOCK))):
-            span = range(start, start + len(rows_of_b) * columns)
-            start = span.stop
-            block = read_elements(stored, [span]).view(-1, columns).to(dtype)
+        parts_of_b = matrix_b.tensor_split(max(1, min(rows // _LEAST_ROWS, stored.numel // _ELEMENTS_IN_A_BLOCK)))
+        parts_of_weight = read_in_turn(stored, [len(part) * columns for part in parts_of_b])
+        for rows_of_b, elements in zip(parts_of_b, parts_of_weight, strict=True):
+            block = elements.view(-1, columns).to(dtype)
             with ExitStack() as undo, torch.no_grad():
                 _put(lora_a, "weight", matrix_a, undo)
                 _put(lora_b, "weight", rows_of_b, undo)

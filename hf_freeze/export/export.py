@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES
 from ..text import cause, some
 from . import bases, side_files
 from .adapter_model import AdapterModel, read_adapter_config
+from .base_choice import BaseChoice
 from .card import Facts, write_card
 from .changes import changes_of
 from .choosing import Chosen, choose
@@ -22,32 +22,9 @@ from .consolidation import consolidate, shards_bytes
 from .destination import Destination
 from .model_files import ModelFiles, stored_tensors
 from .movement import Movement, part_of
+from .request import Report, Request
 from .tensor_files import FLOATS, Piece, main_dtype, write_files, write_model
 from .whole_model import WholeModel, check_is_complete, from_adapter, from_checkpoint, measure_merged
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `hf-freeze export`."""
-
-    checkpoint: Path
-    out: Path
-    base: str | None = None
-    changes_only: bool = False
-    dtype: str | None = None  # as safetensors spells it
-    trust_remote_code: bool = False
-
-
-@dataclass
-class Report:
-    """What an export did."""
-
-    path: str
-    checkpoint: str = ""
-    reason: str = ""  # why that one, if there was a choice
-    base: str | None = None
-    moved: dict[str, float] = field(default_factory=dict)  # by layer, as a share of its changed weights' size
-    findings: list[Finding] = field(default_factory=list)
 
 
 def export(request: Request) -> Report:
@@ -73,10 +50,9 @@ class _Export:
         self.target = destination.files
         self.findings = report.findings
         self.record = usable_record(chosen.folder)
-        self.recorded_base: dict[str, Any] = self.record.base if self.record else {}
         self.frozen = set(self.record.frozen) if self.record else set()
         self.movement = Movement()
-        self.base: ModelFiles | None = None
+        self.base = BaseChoice(request, self.record, self.findings)
         # These are for the card.
         self.model_class = ""
         self.lora_settings: dict[str, Any] = {}
@@ -95,7 +71,7 @@ class _Export:
         self.findings += side_files.copy_tokenizer(self.target, self._homes(with_base=True))
         if not self.request.changes_only:
             self.findings += side_files.mend_generation_config(self.target)
-        self.report.moved = self.movement.by_part()
+        self.report.base, self.report.moved = self.base.name, self.movement.by_part()
         self.findings += self.movement.findings()
         self.findings += write_card(self.target, self._homes(with_base=False), self._facts())
         self._verify(record)
@@ -105,7 +81,7 @@ class _Export:
         homes = [self.chosen.folder]
         if is_checkpoint_name(self.chosen.folder):
             homes.append(self.chosen.folder.parent)  # a run saves its tokenizer, and a user their card, there too
-        return [*homes, self.base.folder] if self.base and with_base else homes
+        return [*homes, self.base.files.folder] if self.base.files and with_base else homes
 
     def _plain_weights(self) -> Path:
         """Return a folder with the weights in plain files, joining an engine's shards if need be."""
@@ -115,94 +91,37 @@ class _Export:
         consolidate(self.chosen.folder, self.destination.scratch, self.request.trust_remote_code)
         return self.destination.scratch
 
-    # The base
-
-    def _open_base(self, name: str | None, revision: str | None) -> ModelFiles:
-        """Open the base that the user named, or else this one, downloading it if need be."""
-        if self.request.base:
-            name, revision = self.request.base, None
-        if not name:
-            raise FreezeError(f"{self.chosen.folder} does not name its base. {bases.GIVE_BASE}")
-        base = ModelFiles(bases.fetched_folder(name, revision), self.request.trust_remote_code, unpack=True)
-        if base.is_packed:
-            raise FreezeError(
-                f"{name} is quantized by {base.quantizer}. A merge into it would be rounded again, which loses most of "
-                "an adapter. Give the unquantized model with --base."
-            )
-        if base.is_unpacked:
-            message = (
-                f"{name} is stored in {base.quantizer}. It is unpacked to bf16, as for training, and so is larger."
-            )
-            self.findings.append(Finding("quantized-base", "note", message))
-        self.base, self.report.base = base, name
-        return base
-
-    def _open_base_of_model(self, is_needed: bool) -> ModelFiles | None:
-        """Open a whole checkpoint's base. One that is not needed is not downloaded, and may be missing."""
-        name = self.recorded_base.get("name")
-        if is_needed or self.request.base:
-            return self._open_base(name, self.recorded_base.get("revision"))
-        folder = bases.folder_on_disk(name) if name else None
-        try:
-            if folder and not folder.samefile(self.chosen.folder):
-                self.base = ModelFiles(folder, self.request.trust_remote_code, unpack=True)
-        except FreezeError:  # as when only a part of it has been downloaded
-            return None
-        self.report.base = name if self.base else None
-        return self.base
-
-    def _go_on_without_base(self, why: str) -> None:
-        self.base = self.report.base = None
-        message = f"{why} So the export has the checkpoint's own layout and dtype, and no movement was measured."
-        self.findings.append(Finding("not-checked", "note", message, bases.GIVE_BASE))
-
     # From a whole model
 
     def _write_from_model(self, weights: Path) -> Record:
         request = self.request
         has_config = (self.chosen.folder / "config.json").exists()
-        base = self._open_base_of_model(is_needed=request.changes_only or not has_config)
+        self.base.open_for_model(is_needed=request.changes_only or not has_config)
         if self.chosen.is_in_shards:
-            config_home = self.chosen.folder if has_config or base is None else base.folder
+            config_home = self.base.files.folder if self.base.files and not has_config else self.chosen.folder
             shutil.copyfile(config_home / "config.json", weights / "config.json")
         tuned = ModelFiles(weights, request.trust_remote_code)
         self.model_class = type(tuned.skeleton).__name__
-        self.trained = (
-            [name for name, _ in tuned.skeleton.named_parameters() if name not in self.frozen] if self.record else []
-        )
-        self._check_base_of_model(tuned)
+        if self.record:
+            self.trained = [name for name, _ in tuned.skeleton.named_parameters() if name not in self.frozen]
+        self.base.check_against(tuned, is_needed=request.changes_only or self.chosen.is_in_shards)
         if self.chosen.is_in_shards:
-            check_is_complete(tuned, self.base, self.frozen if self.record else None)
+            check_is_complete(tuned, self.base.files, self.frozen if self.record else None)
 
         if request.changes_only:
             return self._write_changes(tuned)
         if tuned.is_packed and request.dtype:
             raise FreezeError(f"The checkpoint is quantized by {tuned.quantizer}, so --dtype cannot apply.")
-        whole = from_checkpoint(tuned, self.base, self.frozen, request.dtype, self.movement)
+        whole = from_checkpoint(tuned, self.base.files, self.frozen, request.dtype, self.movement)
         return self._write_whole(whole, config_home=tuned)
 
-    def _check_base_of_model(self, tuned: ModelFiles) -> None:
-        """Raise if a base that is needed or was named is the wrong one. Any other is then done without."""
-        base = self.base
-        if tuned.is_packed:
-            return
-        if base is None or base.is_packed:
-            self._go_on_without_base("The base model is not known, or not on this disk.")
-            return
-        differing = bases.frozen_weights_that_differ(tuned, base, self.record.frozen if self.record else [])
-        if differing:
-            problem = bases.not_the_base(str(self.report.base), differing)
-            if self.request.base or self.request.changes_only or self.chosen.is_in_shards:
-                raise FreezeError(f"{problem} {bases.GIVE_BASE}")
-            self._go_on_without_base(problem)
-
     def _write_changes(self, tuned: ModelFiles) -> Record:
-        base = self.base
+        base = self.base.files
         assert base is not None
         changes = changes_of(tuned, base, self.request.dtype, self.movement)
         self.vocabulary_size, self.trained = changes.vocabulary_size, []
         digests = self._write_adapter(changes.pieces)
-        changes.config.base_model_name_or_path = self._name_for_sharing()
+        changes.config.base_model_name_or_path = self.base.name_for_sharing
         changes.config.task_type = "CAUSAL_LM" if self.model_class.endswith(("ForCausalLM", "LMHeadModel")) else None
         changes.config.save_pretrained(str(self.target))
         return Record(digests=digests, base={"samples": bases.samples_of(base, changes.unchanged)})
@@ -211,15 +130,13 @@ class _Export:
 
     def _write_from_adapter(self, weights: Path) -> Record:
         settings = read_adapter_config(self.chosen.folder)
-        name = settings.get("base_model_name_or_path") or self.recorded_base.get("name")
-        base = self._open_base(name, settings.get("revision") or self.recorded_base.get("revision"))
+        base = self.base.open_for_adapter(settings)
         self.model_class = type(base.skeleton).__name__
         self.lora_settings = settings
-        self._check_base_of_adapter(base)
         adapter = AdapterModel(weights, settings, base)
         if self.request.changes_only:
             return self._copy_adapter(weights, settings, adapter, base)
-        if self.recorded_base.get("is_quantized"):
+        if self.base.recorded.get("is_quantized"):
             message = (
                 "The adapter was trained on a quantized base, and is merged into the unquantized one. That is usual, "
                 "but the result is not quite the model that trained: evaluate it again."
@@ -229,15 +146,6 @@ class _Export:
         measure_merged(adapter, base, ModelFiles(self.target, self.request.trust_remote_code), self.movement)
         return record
 
-    def _check_base_of_adapter(self, base: ModelFiles) -> None:
-        samples = self.recorded_base.get("samples")
-        differing = bases.samples_that_differ(base, samples or {})
-        if differing:
-            raise FreezeError(f"{bases.not_the_base(str(self.report.base), differing)} {bases.GIVE_BASE}")
-        if not samples:
-            message = f"The adapter records no values of its base, so only {self.report.base}'s shapes were checked."
-            self.findings.append(Finding("not-checked", "note", message))
-
     def _copy_adapter(self, weights: Path, settings: dict[str, Any], adapter: AdapterModel, base: ModelFiles) -> Record:
         """Write an adapter as it is, since it holds only changes already."""
         pieces = []
@@ -245,12 +153,12 @@ class _Export:
             dtype = self.request.dtype if self.request.dtype and stored.dtype in FLOATS else stored.dtype
             pieces.append(Piece(key, dtype, stored.shape, stored))
         digests = self._write_adapter(pieces)
-        shared = settings | {"base_model_name_or_path": self._name_for_sharing()}
+        shared = settings | {"base_model_name_or_path": self.base.name_for_sharing}
         (self.target / ADAPTER_CONFIG).write_text(json.dumps(shared, indent=2) + "\n")
         self.vocabulary_size = adapter.vocabulary_size
         for name in adapter.changed:
             self.movement.add(name, Values(adapter.read(name, FLOATS["F32"])), values_of(base, name))
-        return Record(digests=digests, base={key: self.recorded_base.get(key) for key in ("samples", "is_quantized")})
+        return Record(digests=digests, base={key: self.base.recorded.get(key) for key in ("samples", "is_quantized")})
 
     # Writing
 
@@ -270,23 +178,11 @@ class _Export:
         side_files.copy_model_files(self.target, self._homes(with_base=True))
         return Record(frozen_keys=whole.unchanged_keys, digests=digests)
 
-    def _name_for_sharing(self) -> str:
-        """Return the base's id on the Hub, or else its whole path, by which peft and a later export can find it."""
-        name = str(self.report.base)
-        return self._base_id() or str(Path(name).resolve())
-
-    def _base_id(self) -> str | None:
-        """Return the base's id on the Hub, if it is known to have one."""
-        if self.report.base:
-            return bases.hub_id(self.report.base)
-        # A name that is not on this disk may as well be a relative path, unless the Hub gave it a revision.
-        return bases.hub_id(str(self.recorded_base["name"])) if self.recorded_base.get("revision") else None
-
     def _facts(self) -> Facts:
         return Facts(
             name=self.request.out.resolve().name,
             model_class=self.model_class,
-            base_id=self._base_id(),
+            base_id=self.base.hub_id,
             is_adapter=self.request.changes_only,
             vocabulary_size=self.vocabulary_size,
             lora=self.lora_settings,
@@ -301,7 +197,7 @@ class _Export:
         problems = [item.message for item in check.findings if item.severity == "error" or item.code == "not-checked"]
         unchanged = set(record.frozen_keys)
         broken = [key for key, scanned in check.tensors.items() if not scanned.finite and key not in unchanged]
-        if broken and not (self.base is None and self.request.dtype is None):
+        if broken and (self.base.files or self.request.dtype):
             problems.append(f"{some(broken)} came out with NaN or inf. If float16 overflowed, give --dtype bfloat16.")
         if usable_record(self.target) is None:
             problems.append("Its record could not be written.")

@@ -10,6 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from io import BufferedReader
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
@@ -74,17 +76,28 @@ def read_elements(stored: StoredTensor, spans: list[range]) -> torch.Tensor:
     if not stored.in_order:
         flat = read_tensor(stored).flatten()
         return torch.cat([flat[span.start : span.stop] for span in spans])
+    with stored.path.open("rb") as file:
+        return _read_spans(file, stored, spans)
+
+
+def read_in_turn(stored: StoredTensor, lengths: list[int]) -> Iterator[torch.Tensor]:
+    """Yield a stored tensor's elements in parts of these lengths. The file stays open, so the system reads ahead."""
+    with stored.path.open("rb") as file:
+        for length, end in zip(lengths, accumulate(lengths), strict=True):
+            yield _read_spans(file, stored, [range(end - length, end)])
+
+
+def _read_spans(file: BufferedReader, stored: StoredTensor, spans: list[range]) -> torch.Tensor:
     if stored.dtype not in TORCH_DTYPES:
         raise FreezeError(f"{stored.name} in {stored.path} has the dtype {stored.dtype}, which export cannot change.")
     values = torch.empty(sum(map(len, spans)), dtype=TORCH_DTYPES[stored.dtype])
     remaining = _buffer_of(values)
-    with stored.path.open("rb") as file:
-        for span in spans:
-            n_bytes = len(span) * values.itemsize
-            file.seek(stored.offset + span.start * values.itemsize)
-            if file.readinto(remaining[:n_bytes]) != n_bytes:
-                raise FreezeError(f"{stored.path} ends inside {stored.name}. Was it changed during the export?")
-            remaining = remaining[n_bytes:]
+    for span in spans:
+        n_bytes = len(span) * values.itemsize
+        file.seek(stored.offset + span.start * values.itemsize)
+        if file.readinto(remaining[:n_bytes]) != n_bytes:
+            raise FreezeError(f"{stored.path} ends inside {stored.name}. Was it changed during the export?")
+        remaining = remaining[n_bytes:]
     return values
 
 

@@ -1,0 +1,30 @@
+"""What `hf-freeze export` is asked for, and what it answers."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..findings import Finding
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `hf-freeze export`."""
+
+    checkpoint: Path
+    out: Path
+    base: str | None = None
+    changes_only: bool = False
+    dtype: str | None = None  # as safetensors spells it
+    trust_remote_code: bool = False
+
+
+@dataclass
+class Report:
+    """What an export did."""
+
+    path: str
+    checkpoint: str = ""
+    reason: str = ""  # why that one, if there was a choice
+    base: str | None = None
+    moved: dict[str, float] = field(default_factory=dict)  # by layer, as a share of its changed weights' size
+    findings: list[Finding] = field(default_factory=list)
