@@ -28,11 +28,11 @@ _SUPERVISED_RATES = {
     Method.FULL: Rate(2e-5, "TRL's default for full tuning"),
     Method.FEW_LAYERS: Rate(6e-5, "3 times TRL's for full tuning; our quality benchmark found 3 to 10 times best"),
     Method.LORA: Rate(
-        2e-4, "10 times TRL's for full tuning, as in the QLoRA paper; our quality benchmark found 10 to 30"
+        2e-4, "10 times TRL's for full tuning, as its PEFT guide advises; our quality benchmark found 10 to 30"
     ),
     Method.NO_MASTERS: Rate(3e-4, "about 10 times the rate below which bf16 rounds most updates away"),
 }
-_LORA_ON_A_LARGE_MODEL = Rate(1e-4, "the QLoRA paper's for 33B and 65B")
+_LORA_ON_A_LARGE_MODEL = Rate(1e-4, "what QLoRA's authors advise for models larger than 13B")
 _PREFERENCE_RATES = {
     Method.FULL: Rate(1e-6, "TRL's default for DPO and KTO"),
     Method.FEW_LAYERS: Rate(3e-6, "3 times TRL's default for DPO and KTO, as our quality benchmark found for SFT"),
