@@ -59,6 +59,7 @@ class ExpectedWeights:
         self.harmless = _patterns(model, "_keys_to_ignore_on_load_unexpected")
         self._prefix = getattr(model, "base_model_prefix", "")
         self._translate = _key_translator(model)
+        self.heads_that_files_untie = heads_that_files_untie(model)
 
     def add_saved_buffers(self, model: nn.Module) -> None:
         """Count the buffers that a save holds as weights too."""
@@ -113,6 +114,13 @@ def _first_names(weights: dict[str, nn.Parameter]) -> dict[str, str]:
     for name, weight in weights.items():
         first_names[name] = first_by_id.setdefault(id(weight), name)
     return first_names
+
+
+def heads_that_files_untie(model: nn.Module) -> set[str]:
+    """Name an encoder-decoder's head on transformers 5, which ties every T5's config and lets the files decide."""
+    if is_transformers_4() or not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return set()
+    return {"lm_head.weight"} if hasattr(model, "lm_head") else set()
 
 
 def _natural_order(key: str) -> list[str]:

@@ -250,7 +250,7 @@ def _check_ties(expected: "ExpectedWeights", groups: list["KeyGroup"], tensors: 
     first_copies: dict[str, Scanned] = {}
     differing = []
     for group in groups:
-        if group.reshaped:
+        if group.reshaped or group.names[0] in expected.heads_that_files_untie:
             continue
         copy = tensors[group.keys[0]]
         first = first_copies.setdefault(expected.first_name[group.names[0]], copy)

@@ -1,7 +1,8 @@
 """A LoRA adapter on a model with no weights, into which one weight at a time is put for peft to merge."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from ..checkpoints.layout import loaded_first
-from ..checkpoints.stored import Damaged, StoredTensor, read_json
+from ..checkpoints.stored import StoredTensor
 from ..findings import FreezeError
 from ..models.adapters import (
-    ADAPTER_CONFIG,
     is_adapter_weight,
     is_spare_copy,
     merging_layers,
@@ -24,7 +24,7 @@ from ..models.meta import on_meta, without_upstream_logs
 from ..models.patching import replaced
 from ..models.torch_internals import own_parameters
 from ..text import cause, some
-from ..versions import require_extra
+from .adapter_settings import lora_config
 from .bases import GIVE_BASE
 from .model_files import ModelFiles, State, stored_tensors
 from .tensor_files import FLOATS, read_in_turn, read_tensor
@@ -32,57 +32,40 @@ from .tensor_files import FLOATS, read_in_turn, read_tensor
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-# Settings with which a merge would not give the model that trained.
-_CANNOT_BE_MERGED = ("layer_replication", "alora_invocation_tokens", "arrow_config", "megatron_config", "use_qalora")
-# These change the base's weights, so the adapter belongs to a base that was never saved.
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_TASKS_WITH_A_NEW_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_FIX_A_MISFIT = f"{GIVE_BASE} Some models also need the major version of transformers that trained them."
 _ELEMENTS_IN_A_BLOCK = 2**20
 _LEAST_ROWS = 64  # a product of only a few has another kernel, and so other last bits
 
 
-def read_adapter_config(folder: Path) -> dict[str, Any]:
-    """Return an adapter's settings."""
+def fitted_adapter(folder: Path, settings: dict[str, Any], base: ModelFiles) -> "AdapterModel":
+    """Put an adapter on its base, or on the part of it that another class loads, such as its language model."""
+    config = lora_config(settings)
     try:
-        return read_json(folder / ADAPTER_CONFIG)
-    except (Damaged, OSError) as problem:
-        raise FreezeError(f"{folder / ADAPTER_CONFIG} {problem}.") from problem
-
-
-def _lora_config(settings: dict[str, Any]) -> "LoraConfig":
-    """Build peft's config, or refuse by name what cannot be merged."""
-    require_extra("peft", "Merging an adapter")
-    from peft import LoraConfig
-
-    if settings.get("peft_type") != "LORA":
-        raise FreezeError(f"The adapter is of the kind {settings.get('peft_type')}, and export merges only LoRA.")
-    for name in _CANNOT_BE_MERGED:
-        if settings.get(name):
-            raise FreezeError(f"An adapter with {name} cannot be merged. Serve it as an adapter.")
-    start = str(settings.get("init_lora_weights")).lower()
-    if start.startswith(_CHANGE_THE_BASE):
-        raise FreezeError(
-            f"init_lora_weights={start!r} changed the base model, so this adapter cannot be merged into it. "
-            "Convert it to plain LoRA with peft's path_initial_model_for_weight_conversion, or merge it with peft."
-        )
-    unknown = [name for name, value in settings.items() if value and name not in LoraConfig.__dataclass_fields__]
-    if set(unknown) - {"peft_version"}:
-        raise FreezeError(f"The adapter has {some(unknown)}, which this peft does not know. Upgrade peft.")
-    return LoraConfig(**{name: value for name, value in settings.items() if name in LoraConfig.__dataclass_fields__})
+        return AdapterModel(folder, deepcopy(config), base)
+    except FreezeError as misfit:
+        for auto_class in ("AutoModelForCausalLM", "AutoModel"):
+            with suppress(FreezeError):
+                return AdapterModel(folder, deepcopy(config), base.loaded_by(auto_class))
+        if settings.get("task_type") in _TASKS_WITH_A_NEW_HEAD:
+            raise FreezeError(
+                f"{misfit} If that is the model, it lacks this {settings['task_type']} head: load it as you did for "
+                "training, save it with save_pretrained, and give that folder."
+            ) from misfit
+        raise
 
 
 class AdapterModel:
     """An adapter on its base. Its weights go by the base model's names, and each name of a tied one is its own."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any], base: ModelFiles) -> None:
-        self._base = base
-        config = _lora_config(settings)
+    def __init__(self, folder: Path, config: "LoraConfig", base: ModelFiles) -> None:
+        self.base = base
         stored = stored_tensors(folder, adapter=True)
         skeleton = base.new_skeleton(FLOATS[base.main_dtype])
         try:
             with on_meta():
                 self.vocabulary_size = _resize_as_saved(skeleton, stored)
                 self.shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
-                config.task_type = None  # its wrappers add nothing to a merge
                 self._model = with_adapters(skeleton, {"default": config}, wrapped=True)
             self._saved = self._saved_weights(folder, stored)
         except FreezeError:
@@ -117,27 +100,28 @@ class AdapterModel:
         # These are mapped from the file and never read, unless peft has to convert one.
         mapped = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         stored_by_id = {id(tensor): stored[key] for key, tensor in mapped.items()}
-        by_name: State = {}
+        # peft renames the keys and then loads them. Only its renaming is wanted, so the load is caught.
+        renamed: State = {}
         with (
             without_upstream_logs(),
-            replaced(self._model, "load_state_dict", lambda state, **_: by_name.update(state)),
+            replaced(self._model, "load_state_dict", lambda state, **_: renamed.update(state)),
         ):
             set_peft_model_state_dict(self._model, dict(mapped))
 
         placeholders = self._model.state_dict(keep_vars=True)
-        by_name = {name: value for name, value in by_name.items() if name in placeholders or not is_spare_copy(name)}
+        by_name = {name: value for name, value in renamed.items() if name in placeholders or not is_spare_copy(name)}
         misfits = [
             name for name in by_name if name not in placeholders or placeholders[name].shape != by_name[name].shape
         ]
         if misfits:
             names = some(dict.fromkeys(map(name_after_merge, misfits)))
-            raise FreezeError(f"{self._base.folder} has no place for the adapter's {names}. {GIVE_BASE}")
+            raise FreezeError(f"{self.base.folder} has no place for the adapter's {names}. {_FIX_A_MISFIT}")
         saved = {id(placeholders[name]): stored_by_id.get(id(tensor), tensor) for name, tensor in by_name.items()}
         weights = self._model.named_parameters()
         missing = [name for name, weight in weights if is_adapter_weight(name) and id(weight) not in saved]
         missing = [name for name in missing if "trainable_tokens_original" not in name]
         if missing:
-            raise FreezeError(f"On {self._base.folder} the adapter lacks {some(missing)}. {GIVE_BASE}")
+            raise FreezeError(f"On {self.base.folder} the adapter lacks {some(missing)}. {_FIX_A_MISFIT}")
         return saved
 
     def _layers_by_weight(self) -> dict[str, nn.Module]:
@@ -151,15 +135,15 @@ class AdapterModel:
                 raise FreezeError(f"LoRA on the nn.MultiheadAttention {name_after_merge(path)} cannot be exported.")
             for attribute in _attributes_changed_by(layer):
                 by_weight[name_after_merge(f"{path}.{attribute}")] = layer
-        absent = [name for name in by_weight if name not in self._base.group_of]
+        absent = [name for name in by_weight if name not in self.base.group_of]
         if absent:
-            raise FreezeError(f"{self._base.folder} lacks {some(absent)}, which the adapter changes. {GIVE_BASE}")
+            raise FreezeError(f"{self.base.folder} lacks {some(absent)}, which the adapter changes. {GIVE_BASE}")
         return by_weight
 
     def _refuse_lost_rows(self) -> None:
         """Raise if tokens were added, and peft saved only one of the embeddings and the head."""
         for name, shape in self.shapes.items():
-            stored = self._base.stored_as_it_is(name) if name in self._base.group_of else None
+            stored = self.base.stored_as_it_is(name) if name in self.base.group_of else None
             if self.vocabulary_size and stored and stored.shape != shape and name not in self._replacements:
                 raise FreezeError(
                     f"The model had {self.vocabulary_size} tokens, but the adapter holds no {name} of that size, so "
@@ -191,14 +175,14 @@ class AdapterModel:
         layer: Any = self._layer_of.get(name)
         if type(layer) is not Linear or name in self._replacements:
             return False
-        stored = self._base.stored_as_it_is(name)
+        stored = self.base.stored_as_it_is(name)
         if stored is None or not stored.in_order:
             return False
         return not (layer.lora_variant or layer.fan_in_fan_out or _attributes_changed_by(layer) != ["weight"])
 
     def read_by_rows(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """Yield what `read` returns, in blocks of rows. They stay in the processor's cache, which is far faster."""
-        layer, stored = self._layer_of[name], self._base.stored_as_it_is(name)
+        layer, stored = self._layer_of[name], self.base.stored_as_it_is(name)
         assert stored is not None
         lora_a, lora_b = layer.lora_A["default"], layer.lora_B["default"]
         matrix_a = self._read_saved(lora_a.weight, lora_a.weight.dtype)
@@ -220,7 +204,7 @@ class AdapterModel:
     def _before_merge(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         if name in self._replacements:
             return self._read_saved(self._replacements[name], dtype)
-        return self._base.read(name).to(dtype)
+        return self.base.read(name).to(dtype)
 
     def _read_saved(self, placeholder: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         saved = self._saved[id(placeholder)]

@@ -22,9 +22,12 @@ class BaseChoice:
         self._frozen = record.frozen if record else []
 
     def open_for_adapter(self, settings: dict[str, Any]) -> ModelFiles:
-        """Open the base of an adapter with this config, and raise if our record shows it to be another."""
+        """Open the base of an adapter with this config."""
         name = settings.get("base_model_name_or_path") or self.recorded.get("name")
-        base = self._open(name, settings.get("revision") or self.recorded.get("revision"))
+        return self._open(str(name or ""), settings.get("revision") or self.recorded.get("revision"))
+
+    def check_samples(self, base: ModelFiles) -> None:
+        """Raise if our record of an adapter shows the base to be another. `base` is as the adapter's run read it."""
         samples = self.recorded.get("samples")
         differing = bases.samples_that_differ(base, samples or {})
         if differing:
@@ -32,7 +35,6 @@ class BaseChoice:
         if not samples:
             message = f"The adapter records no values of its base, so only {self.name}'s shapes were checked."
             self._findings.append(Finding("not-checked", "note", message))
-        return base
 
     def open_for_model(self, is_needed: bool) -> None:
         """Open a whole checkpoint's base. One that is not needed is not downloaded, and may be missing."""
@@ -54,6 +56,8 @@ class BaseChoice:
         if base is None or base.is_packed or was_saved_over:
             self._do_without("The base model is not known, or not on this disk.")
             return
+        if type(tuned.config) is not type(base.config) and type(tuned.config) is type(base.config.get_text_config()):
+            base = self.files = base.loaded_by("AutoModelForCausalLM")  # only its language model was loaded
         differing = bases.frozen_weights_that_differ(tuned, base, self._frozen)
         if differing:
             problem = bases.not_the_base(str(self.name), differing)

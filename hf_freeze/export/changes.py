@@ -1,6 +1,7 @@
 """What trained in a whole checkpoint, as a peft adapter: its `modules_to_save` hold the changed modules exactly."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # peft cannot wrap these
+# Settings that trainers change, and that do not bear on the logits. A new size of vocabulary is carried.
+_HARMLESS_SETTING = re.compile(
+    r"_.*|.*(dropout|pdrop|_token_id|dtype|_coef|_version).*|output_.*|use_cache|vocab_size|architectures"
+    r"|tie_word_embeddings|return_dict|id2label|label2id|problem_type"
+)
 _WITHOUT_CHANGES_ONLY = "Export it without --changes_only."
 
 
@@ -43,6 +49,12 @@ def changes_of(tuned: ModelFiles, base: ModelFiles, dtype: str | None, movement:
     new = [name for name in tuned.group_of if name not in base.group_of]
     if new:
         raise FreezeError(f"The base has no {some(new)}. {_WITHOUT_CHANGES_ONLY}")
+    settings = _changed_settings(tuned.skeleton.config.to_dict(), base.skeleton.config.to_dict())
+    if settings:
+        raise FreezeError(
+            f"The checkpoint's config has another {some(settings)} than the base's, which an adapter cannot carry. "
+            f"{_WITHOUT_CHANGES_ONLY}"
+        )
     changed = _changed_weights(tuned, base, movement)
 
     skeleton = base.new_skeleton()
@@ -59,6 +71,19 @@ def changes_of(tuned: ModelFiles, base: ModelFiles, dtype: str | None, movement:
     pieces = [_piece(key, tuple(outline.shape), tuned, base, dtype) for key, outline in outlines.items()]
     config.inference_mode = True
     return Changes(pieces, config, rows if is_resized else None, [name for name in base.names if name not in changed])
+
+
+def _changed_settings(tuned: dict[str, Any], base: dict[str, Any]) -> list[str]:
+    """Name the settings that both configs have, and in which they differ so that the logits may."""
+    changed = []
+    for name in sorted(tuned.keys() & base.keys()):
+        if _HARMLESS_SETTING.fullmatch(name):
+            continue
+        if name.endswith("_config") and isinstance(tuned[name], dict) and isinstance(base[name], dict):
+            changed += _changed_settings(tuned[name], base[name])
+        elif tuned[name] != base[name]:
+            changed.append(name)
+    return changed
 
 
 def _changed_weights(tuned: ModelFiles, base: ModelFiles, movement: Movement) -> list[str]:

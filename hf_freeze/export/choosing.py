@@ -3,10 +3,19 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoints.layout import TRAINER_STATE, checkpoints_in, is_training_state, loaded_first, survey
+from ..checkpoints.layout import (
+    TRAINER_STATE,
+    checkpoints_in,
+    is_checkpoint_name,
+    is_training_state,
+    loaded_first,
+    survey,
+)
 from ..checkpoints.stored import Damaged, read_json
 from ..checkpoints.verify import Verification, VerifyContext
 from ..findings import Finding, FreezeError
+from ..models.adapters import ADAPTER_CONFIG
+from ..text import some
 
 
 class Chosen(NamedTuple):
@@ -26,14 +35,19 @@ def choose(path: Path, trust_remote_code: bool, findings: list[Finding]) -> Chos
     newest_state = next(filter(None, map(trainer_state, reversed(checkpoints))), {})
     problems: list[str] = []
     for folder, reason in _candidates(path, checkpoints, newest_state).items():
-        problem = (
-            _why_unsound(folder, trust_remote_code, as_shards=False) if loaded_first(folder) else "It has no weights."
-        )
+        if loaded_first(folder):
+            problem = _why_unsound(folder, trust_remote_code, as_shards=False)
+        elif _named_adapters(folder):
+            problem = f"It has only named adapters. Give the folder of one: {some(_named_adapters(folder))}."
+        else:
+            problem = "It has no weights."
         is_in_shards = bool(problem) and _has_engine_shards(folder)
         if is_in_shards:
             problem = _why_unsound(folder, trust_remote_code, as_shards=True)
         if not problem:
             findings += [Finding("skipped-checkpoint", "warning", f"Passed over {text}") for text in problems]
+            findings += _adapters_left_out(folder)
+            findings += _sign_of_two_runs(checkpoints) if folder != path else []
             return Chosen(folder, reason, is_in_shards, trainer_state(folder) or newest_state)
         problems.append(f"{folder}: {problem}")
     raise FreezeError("There is nothing sound to export.\n" + "\n".join(problems))
@@ -54,6 +68,35 @@ def _candidates(path: Path, checkpoints: list[Path], newest_state: dict[str, Any
     for checkpoint in reversed(checkpoints):
         candidates.setdefault(checkpoint, "the run's newest sound checkpoint")
     return candidates
+
+
+def _sign_of_two_runs(checkpoints: list[Path]) -> list[Finding]:
+    """Warn if an earlier step was saved after the last one. A copy can look so too, so the times do not choose."""
+    last_written = max(reversed(checkpoints), key=lambda folder: _written_at(folder / TRAINER_STATE))
+    if last_written == checkpoints[-1] or not (checkpoints[-1] / TRAINER_STATE).exists():
+        return []
+    message = f"{last_written} was written after {checkpoints[-1].name}, so this folder may hold two runs."
+    return [Finding("stale-file", "warning", message, "If the wrong one was taken, name the checkpoint itself.")]
+
+
+def _named_adapters(folder: Path) -> list[str]:
+    """Return the subfolders in which peft has saved adapters that are not called "default"."""
+    subfolders = sorted(path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}"))
+    return [str(subfolder) for subfolder in subfolders if not is_checkpoint_name(subfolder)]
+
+
+def _adapters_left_out(folder: Path) -> list[Finding]:
+    """Warn of the adapters that a folder holds beside the weights that are exported."""
+    adapter = loaded_first(folder, adapter=True)
+    if adapter and adapter != loaded_first(folder):
+        message = f"{folder} holds a model and an adapter. The model is exported, and the adapter is not merged."
+        return [Finding("stale-file", "warning", message, "To merge it, move its files to a folder, and give that.")]
+    # TRL's "ref" is its frozen reference.
+    others = [subfolder for subfolder in _named_adapters(folder) if Path(subfolder).name != "ref"]
+    if adapter and others:
+        message = f'The adapter called "default" is exported, and not {some(others)}.'
+        return [Finding("stale-file", "warning", message, "If another one trained, give its folder.")]
+    return []
 
 
 def _written_at(path: Path) -> float:

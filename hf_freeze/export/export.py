@@ -12,7 +12,8 @@ from ..findings import Finding, FreezeError
 from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES
 from ..text import cause, some
 from . import bases, side_files
-from .adapter_model import AdapterModel, read_adapter_config
+from .adapter_model import AdapterModel, fitted_adapter
+from .adapter_settings import read_adapter_config
 from .base_choice import BaseChoice
 from .card import Facts, write_card
 from .changes import changes_of
@@ -96,13 +97,14 @@ class _Export:
     def _write_from_model(self, weights: Path) -> Record:
         request = self.request
         has_config = (self.chosen.folder / "config.json").exists()
+        # Changes are found by comparing with the base, and shards may lack a config or the frozen weights.
         self.base.open_for_model(is_needed=request.changes_only or not has_config)
         if self.chosen.is_in_shards:
             config_home = self.base.files.folder if self.base.files and not has_config else self.chosen.folder
             shutil.copyfile(config_home / "config.json", weights / "config.json")
         tuned = ModelFiles(weights, request.trust_remote_code)
         self.model_class = type(tuned.skeleton).__name__
-        if self.record:
+        if self.frozen:
             self.trained = [name for name, _ in tuned.skeleton.named_parameters() if name not in self.frozen]
         self.base.check_against(tuned, is_needed=request.changes_only or self.chosen.is_in_shards)
         if self.chosen.is_in_shards:
@@ -124,16 +126,18 @@ class _Export:
         changes.config.base_model_name_or_path = self.base.name_for_sharing
         changes.config.task_type = "CAUSAL_LM" if self.model_class.endswith(("ForCausalLM", "LMHeadModel")) else None
         changes.config.save_pretrained(str(self.target))
+        side_files.copy_generation_config(self.target, self._homes(with_base=False))
         return Record(digests=digests, base={"samples": bases.samples_of(base, changes.unchanged)})
 
     # From an adapter
 
     def _write_from_adapter(self, weights: Path) -> Record:
         settings = read_adapter_config(self.chosen.folder)
-        base = self.base.open_for_adapter(settings)
+        adapter = fitted_adapter(weights, settings, self.base.open_for_adapter(settings))
+        base = adapter.base
+        self.base.check_samples(base)
         self.model_class = type(base.skeleton).__name__
         self.lora_settings = settings
-        adapter = AdapterModel(weights, settings, base)
         if self.request.changes_only:
             return self._copy_adapter(weights, settings, adapter, base)
         if self.base.recorded.get("is_quantized"):
@@ -143,7 +147,11 @@ class _Export:
             )
             self.findings.append(Finding("quantized-base", "note", message))
         record = self._write_whole(from_adapter(adapter, base, self.request.dtype, self.movement), config_home=base)
-        measure_merged(adapter, base, ModelFiles(self.target, self.request.trust_remote_code), self.movement)
+        merged = ModelFiles(self.target, self.request.trust_remote_code, auto_class=base.auto_class)
+        measure_merged(adapter, base, merged, self.movement)
+        if not self.movement.by_part():
+            message = "The merge changed nothing that was measured, so the export seems to equal its base."
+            self.findings.append(Finding("equals-base", "warning", message, "Give the adapter that trained."))
         return record
 
     def _copy_adapter(self, weights: Path, settings: dict[str, Any], adapter: AdapterModel, base: ModelFiles) -> Record:
@@ -155,6 +163,7 @@ class _Export:
         digests = self._write_adapter(pieces)
         shared = settings | {"base_model_name_or_path": self.base.name_for_sharing}
         (self.target / ADAPTER_CONFIG).write_text(json.dumps(shared, indent=2) + "\n")
+        side_files.copy_generation_config(self.target, self._homes(with_base=False))
         self.vocabulary_size = adapter.vocabulary_size
         for name in adapter.changed:
             self.movement.add(name, Values(adapter.read(name, FLOATS["F32"])), values_of(base, name))
@@ -197,8 +206,11 @@ class _Export:
         problems = [item.message for item in check.findings if item.severity == "error" or item.code == "not-checked"]
         unchanged = set(record.frozen_keys)
         broken = [key for key, scanned in check.tensors.items() if not scanned.finite and key not in unchanged]
-        if broken and (self.base.files or self.request.dtype):
-            problems.append(f"{some(broken)} came out with NaN or inf. If float16 overflowed, give --dtype bfloat16.")
+        is_plain_copy = not (self.base.files or self.request.dtype)  # whose values were verified as they were chosen
+        if broken and not is_plain_copy:
+            fix = " If float16 overflowed, give --dtype bfloat16."
+            has_float16 = any(check.tensors[key].tensor.dtype == "F16" for key in broken)
+            problems.append(f"{some(broken)} came out with NaN or inf.{fix if has_float16 else ''}")
         if usable_record(self.target) is None:
             problems.append("Its record could not be written.")
         if problems:

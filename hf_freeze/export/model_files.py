@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from ..checkpoints.expected_weights import ExpectedWeights, KeyGroup
+from ..checkpoints.expected_weights import ExpectedWeights, KeyGroup, heads_that_files_untie
 from ..checkpoints.layout import read_weight_file, survey
 from ..checkpoints.stored import StoredTensor
 from ..findings import FreezeError
@@ -43,19 +43,25 @@ def stored_tensors(folder: Path, adapter: bool = False) -> dict[str, StoredTenso
 
 
 class ModelFiles:
-    """A folder with a config and weights. With `unpack`, FP8 and MXFP4 weights appear as the 16-bit ones they give."""
+    """A folder with a config and weights. With `unpack`, FP8 and MXFP4 weights appear as the 16-bit ones they give.
 
-    def __init__(self, folder: Path, trust_remote_code: bool, unpack: bool = False) -> None:
-        self.folder, self._trust_remote_code = folder, trust_remote_code
+    With `auto_class`, the model is the part that this class of transformers loads, and the rest is in `other_keys`.
+    """
+
+    def __init__(
+        self, folder: Path, trust_remote_code: bool, unpack: bool = False, auto_class: str | None = None
+    ) -> None:
+        self.folder, self._trust_remote_code, self.auto_class = folder, trust_remote_code, auto_class
         self.config = load_config(folder, trust_remote_code)
         quantization = own_quantization(self.config)
         self.quantizer = method_of(quantization) if quantization else None
         self.is_unpacked = unpack and is_unpacked_for_training(quantization) and not is_transformers_4()
+        stored = stored_tensors(folder)
+        self._stored_keys = set(stored)
         self.skeleton = self.new_skeleton()
         self._expected = ExpectedWeights(self.skeleton)
         self._expected.add_saved_buffers(self.skeleton)
 
-        stored = stored_tensors(folder)
         self.slots = {key: Slot(tensor.dtype, tensor.shape, tensor) for key, tensor in stored.items()}
         if self.is_unpacked:
             self.slots = self._unpacked_slots()
@@ -74,7 +80,18 @@ class ModelFiles:
 
     def new_skeleton(self, dtype: torch.dtype = torch.float32) -> nn.Module:
         """Build its model on the meta device."""
-        return build_on_meta(load_config(self.folder, self._trust_remote_code), self._trust_remote_code, dtype)
+        config = load_config(self.folder, self._trust_remote_code)
+        skeleton = build_on_meta(config, self._trust_remote_code, dtype, self.auto_class)
+        if heads_that_files_untie(skeleton) & self._stored_keys:
+            head: Any = skeleton.lm_head
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
+        return skeleton
+
+    def loaded_by(self, auto_class: str) -> "ModelFiles":
+        """Return the same files, as another class of transformers reads them."""
+        if self.is_unpacked:
+            raise FreezeError(f"{self.folder} is quantized, so it can be read only as the class that it names.")
+        return ModelFiles(self.folder, self._trust_remote_code, auto_class=auto_class)
 
     @cached_property
     def names(self) -> list[str]:
@@ -152,6 +169,8 @@ class ModelFiles:
             dtypes = {self.slots[group.keys[0]].dtype for group in self.groups if group.reshaped}
             options["dtype"] = FLOATS[dtypes.pop()] if len(dtypes) == 1 else torch.float32
         config = load_config(self.folder, self._trust_remote_code)
+        if type(config) is not type(self.skeleton.config):
+            config = config.get_text_config()
         with lazy_weights(), without_upstream_logs():
             model = type(self.skeleton).from_pretrained(self.folder, config=config, **options)
         state: State = model.state_dict()

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,22 @@ _TOKENIZER = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+_SIGNS_OF_A_TOKENIZER = "tokenizer_config.json tokenizer.json tokenizer.model spiece.model vocab.json vocab.txt".split()
 _TEMPLATES = ("chat_template*", "additional_chat_templates/*")
 _PROCESSORS = ("*processor_config.json",)
 _LICENCES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 _OWN_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
-CARRIED_FILES = [*_TOKENIZER, *_TEMPLATES, *_PROCESSORS, *_LICENCES, *_OWN_CODE]
+CARRIED_FILES = [*_TOKENIZER, *_TEMPLATES, *_PROCESSORS, *_LICENCES, "*.py"]
+_TOKEN_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id")
 _GENERATION_CONFIG = "generation_config.json"
 
 
 def copy_tokenizer(target: Path, folders: Sequence[Path]) -> Iterator[Finding]:
     """Copy the tokenizer and the processor, each from the first of the folders that has one."""
-    home = _copy_from_first(target, folders, _TOKENIZER)
-    _copy_from_first(target, folders, _PROCESSORS)
+    with_one = [folder for folder in folders if any((folder / name).exists() for name in _SIGNS_OF_A_TOKENIZER)]
+    home = _copy_from_first(target, with_one, _TOKENIZER)
+    for folder in reversed(folders):  # a processor has several files, of which a run may have saved only some
+        _copy_from_first(target, [folder], _PROCESSORS)
     if home is None:
         message = "No tokenizer was saved with the model, and no base has one, so the export has none."
         yield Finding("no-tokenizer", "warning", message, "Give --base, or save your tokenizer into the export.")
@@ -49,8 +54,22 @@ def copy_tokenizer(target: Path, folders: Sequence[Path]) -> Iterator[Finding]:
 
 def copy_model_files(target: Path, folders: Sequence[Path]) -> None:
     """Copy the generation config, the licence and the model's own code, each from the first folder that has it."""
-    for patterns in ((_GENERATION_CONFIG,), _LICENCES, _OWN_CODE):
-        _copy_from_first(target, folders, patterns)
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    copy_generation_config(target, folders)
+    _copy_from_first(target, folders, _LICENCES)
+    for folder in reversed(folders):  # a save has only some of its base's code
+        for module in {path for pattern in _OWN_CODE for path in folder.glob(pattern)}:
+            files = [module]
+            with suppress(FileNotFoundError):  # it is not loadable from here either
+                files += map(Path, get_relative_import_files(module))
+            for file in files:
+                shutil.copyfile(file, target / file.name)
+
+
+def copy_generation_config(target: Path, folders: Sequence[Path]) -> None:
+    """Copy the generation config of the first folder that has one."""
+    _copy_from_first(target, folders, [_GENERATION_CONFIG])
 
 
 def _copy_from_first(target: Path, folders: Sequence[Path], patterns: Sequence[str]) -> Path | None:
@@ -95,7 +114,10 @@ def mend_generation_config(target: Path) -> Iterator[Finding]:
         _edit_json(path, {"use_cache": True})
     end_token = saved.tokenizers_end_token()
     if end_token and saved.stop_ids and end_token[1] not in saved.stop_ids:
-        _edit_json(path, {"eos_token_id": [end_token[1], *sorted(saved.stop_ids)]})
+        stop_ids = sorted(saved.stop_ids)
+        if not path.exists():  # a new one hides the tokens that config.json names
+            _write_json(path, {key: token for key, token in saved.json("config.json").items() if key in _TOKEN_IDS})
+        _edit_json(path, {"eos_token_id": [end_token[1], *stop_ids]})
         yield Finding("lost-stop-token", "note", f"Generation now also stops at the tokenizer's {end_token[0]!r}.")
 
 

@@ -97,25 +97,25 @@ def from_checkpoint(
     layout, whole = _Layout(base, dtype), WholeModel()
     covered: set[str] = set()
     for group in base.groups:
-        names = [name for name in group.names if name in tuned.group_of]
-        if not names and tuned.first_name(group.names[0]) not in tuned.names:
+        name = group.names[0]
+        is_in_checkpoint = any(each in tuned.group_of for each in group.names)
+        if not is_in_checkpoint and tuned.first_name(name) not in tuned.names:
             continue  # the tuned model is of another class, without this weight
-        if not names:
-            whole.pieces += layout.copied(group)  # frozen, and so left out of an engine's shards
-        else:
-            whole.pieces += _from_tuned(tuned, layout, group)
         covered.update(map(tuned.first_name, group.names))
-        if not names or all(tuned.first_name(name) in frozen for name in names):
+        # An engine's shards may leave frozen weights out.
+        pieces = _from_tuned(tuned, layout, group) if is_in_checkpoint else layout.copied(group)
+        whole.pieces += pieces
+        if not is_in_checkpoint or all(tuned.first_name(each) in frozen for each in group.names):
             whole.unchanged_keys += group.keys
-        elif whole.pieces[-1].dtype in FLOATS:
-            _measure(tuned, base, names[0], FLOATS[whole.pieces[-1].dtype], movement)
+        elif pieces[0].dtype in FLOATS:
+            _measure(tuned, base, name, FLOATS[pieces[0].dtype], movement)
 
     added = []
     for group in tuned.groups:
         if tuned.first_name(group.names[0]) not in covered:
             covered.add(tuned.first_name(group.names[0]))
             added += _Layout(tuned, dtype or base.main_dtype).copied(group)
-    if type(base.skeleton) is type(tuned.skeleton):
+    if type(base.skeleton) is type(tuned.skeleton) and not base.auto_class:
         whole.pieces += [layout.piece(key, base.slots[key].stored) for key in base.other_keys]
     whole.pieces = layout.with_added(whole.pieces, added)
     return whole
@@ -124,11 +124,13 @@ def from_checkpoint(
 def _from_tuned(tuned: ModelFiles, layout: _Layout, group: KeyGroup) -> list[Piece]:
     """Return the pieces for one of the base's groups, straight from the checkpoint's files where they have them."""
     own = tuned.group_of[group.names[0]]
-    if own.keys == group.keys or not (own.reshaped or group.reshaped):
-        own_keys = own.keys if own.keys == group.keys else own.keys[:1] * len(group.keys)
-        slots = [tuned.slots[key] for key in own_keys]
-        return [layout.piece(key, slot.stored, slot.shape) for key, slot in zip(group.keys, slots, strict=True)]
-    return layout.computed(group, lambda name, _: tuned.read(name))
+    if own.keys == group.keys:
+        slots = [tuned.slots[key] for key in own.keys]
+    elif not (own.reshaped or group.reshaped):
+        slots = [tuned.slots[own.keys[0]]] * len(group.keys)  # the same tensor, under the base's key or keys
+    else:
+        return layout.computed(group, lambda name, _: tuned.read(name))
+    return [layout.piece(key, slot.stored, slot.shape) for key, slot in zip(group.keys, slots, strict=True)]
 
 
 def _measure(tuned: ModelFiles, base: ModelFiles, name: str, dtype: torch.dtype, movement: Movement) -> None:
@@ -152,9 +154,8 @@ def _by_itself(tuned: ModelFiles, frozen: Collection[str], dtype: str | None) ->
             whole.pieces += layout.copied(group)
             whole.unchanged_keys += group.keys if first_name in frozen else []
     whole.pieces += [layout.piece(key, tuned.slots[key].stored) for key in tuned.other_keys]
-    whole.pieces = [
-        replace(piece, shard=None) for piece in whole.pieces
-    ]  # a slim checkpoint's shards mean nothing here
+    # A slim checkpoint's shards mean nothing here.
+    whole.pieces = [replace(piece, shard=None) for piece in whole.pieces]
     return whole
 
 
@@ -176,6 +177,11 @@ def from_adapter(adapter: AdapterModel, base: ModelFiles, dtype: str | None, mov
 
     main_dtype = layout.dtype(base.main_dtype)
     untied = _no_longer_tied(adapter, base, FLOATS[main_dtype])
+    if untied and (base.config.is_encoder_decoder or base.auto_class):
+        # In a T5, for one, the setting that unties them also changes the logits' scale.
+        raise FreezeError(
+            f"The adapter sets {some(untied)} apart, and this kind of model cannot be untied. Serve it as an adapter."
+        )
     have_keys = {name for group in base.groups for name in group.names}
     added = [
         Piece(name, main_dtype, adapter.shapes[name], partial(adapter.read, name, FLOATS[main_dtype]))

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -55,33 +55,40 @@ def load_config(source: str | Path, trust_remote_code: bool = False) -> "Pretrai
 
 
 def build_on_meta(
-    config: "PretrainedConfig", trust_remote_code: bool = False, dtype: torch.dtype = torch.float32
+    config: "PretrainedConfig",
+    trust_remote_code: bool = False,
+    dtype: torch.dtype = torch.float32,
+    auto_class: str | None = None,
 ) -> nn.Module:
-    """Build a model on the meta device, as the class that the config names or else the usual one for training it."""
+    """Build a model on the meta device: with `auto_class`, as the class that the config names, or as is usual."""
     import transformers
 
     class_name = str(config.architectures[0]) if config.architectures else ""
     named_class: Any = getattr(transformers, class_name, None)
     try:
         with on_meta():
-            if hasattr(named_class, "_from_config"):
+            if auto_class:
+                model = _build_with_auto_class(config, trust_remote_code, dtype, [auto_class])
+            elif hasattr(named_class, "_from_config"):
                 model = named_class._from_config(config, dtype=dtype)
             else:
-                model = _build_with_auto_class(config, trust_remote_code, dtype)
+                model = _build_with_auto_class(config, trust_remote_code, dtype, _AUTO_CLASSES)
         model.tie_weights()
     except Exception as error:
         raise FreezeError(f"Cannot build a {config.model_type} model from its config: {cause(error)}") from error
     return model
 
 
-def _build_with_auto_class(config: "PretrainedConfig", trust_remote_code: bool, dtype: torch.dtype) -> nn.Module:
-    """Build the model with the first auto class that supports the config."""
+def _build_with_auto_class(
+    config: "PretrainedConfig", trust_remote_code: bool, dtype: torch.dtype, names: Sequence[str]
+) -> nn.Module:
+    """Build the model with the first of these auto classes that supports the config."""
     import transformers
 
     remote_classes: dict[str, str] = {}
     if trust_remote_code:
         remote_classes = getattr(config, "auto_map", None) or {}
-    for name in _AUTO_CLASSES:
+    for name in names:
         auto_class = getattr(transformers, name)
         if name in remote_classes or type(config) in auto_class._model_mapping:
             return auto_class.from_config(config, trust_remote_code=bool(remote_classes), dtype=dtype)

@@ -7,7 +7,18 @@ import pytest
 import torch
 
 from helpers import checkpoints_to_convert, tiny
-from helpers.exports import codes, digests_under, export, layout_of, load, logits, saved_base, tensors_in
+from helpers.exports import (
+    codes,
+    digests_under,
+    disturbed,
+    edit_json,
+    export,
+    layout_of,
+    load,
+    logits,
+    saved_base,
+    tensors_in,
+)
 from hf_freeze import FreezeError, FreezeTopN
 
 peft = pytest.importorskip("peft")
@@ -18,10 +29,8 @@ ATTENTION = dict(target_modules=["q_proj", "v_proj"])
 def save_adapter(base, config, folder="adapter", **saving):
     """Give a model an adapter with random values, save that, and return the model."""
     torch.manual_seed(1)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, **config) if isinstance(config, dict) else config)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.05 * torch.randn_like(weight)
+    config = peft.LoraConfig(r=4, **config) if isinstance(config, dict) else config
+    model = disturbed(peft.get_peft_model(base, config))
     model.save_pretrained(folder, **saving)
     return model
 
@@ -118,6 +127,11 @@ def test_qlora_is_merged_into_the_unquantized_base_with_a_note_and_never_into_a_
     [
         (lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
         (lambda: dict(**ATTENTION, init_lora_weights="pissa"), "pissa"),
+        pytest.param(
+            lambda: dict(**ATTENTION, kasa_config=peft.KasaConfig()),
+            "kasa",
+            marks=pytest.mark.skipif(not hasattr(peft, "KasaConfig"), reason="this peft has no KaSA"),
+        ),
         (lambda: dict(**ATTENTION, layer_replication=[[0, 3], [2, 4]]), "layer_replication"),
     ],
 )
@@ -179,3 +193,53 @@ def test_the_tokenizer_that_trained_is_served_with_a_template_and_a_stop_at_its_
     served = tiny.transformers.AutoTokenizer.from_pretrained("out")
     assert served.eos_token == "<s>" and served.apply_chat_template([{"content": "hi"}], tokenize=False) == "hi"
     assert load("out").generation_config.eos_token_id == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (dict(init_lora_weights="astra"), "'astra' may have changed the base"),
+        (dict(target_modules=".*q_proj", layers_to_transform=[0]), "peft refuses"),
+        (dict(base_model_name_or_path=[5]), "is not there"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_named(edit, message):
+    save_adapter(load(saved_base()), ATTENTION)
+    edit_json("adapter/adapter_config.json", **edit)
+    with pytest.raises(FreezeError, match=message):
+        export("adapter", "out")
+
+
+def test_of_several_adapters_the_one_that_is_left_out_is_named():
+    model = peft.get_peft_model(load(saved_base()), peft.LoraConfig(**ATTENTION))
+    model.add_adapter("second", peft.LoraConfig(**ATTENTION))
+    model.set_adapter("second")
+    tiny.train(model, FreezeTopN(0), save_strategy="steps", save_steps=2, max_steps=2)
+    report = export("out", "wrong")
+    assert codes(report) >= {"equals-base", "stale-file"} and "checkpoint-2/second" in str(report["findings"])
+    assert not codes(export("out/checkpoint-2/second", "right")) & {"equals-base", "stale-file"}
+    torch.testing.assert_close(logits(load("right")), logits(model))
+    model.save_pretrained("only", selected_adapters=["second"])
+    with pytest.raises(FreezeError, match="Give the folder of one: only/second"):
+        export("only", "none")
+
+
+def test_an_adapter_beside_a_model_is_said_not_to_be_merged():
+    save_adapter(load(saved_base()), ATTENTION, folder="base")
+    assert "the adapter is not merged" in str(export("base", "out")["findings"])
+
+
+def test_a_stray_file_does_not_hide_the_bases_tokenizer_or_processor():
+    save_adapter(load(saved_base()), ATTENTION)
+    for name in ("adapter/vocab_notes.txt", "adapter/preprocessor_config.json", "base/processor_config.json"):
+        Path(name).write_text("{}")
+    export("adapter", "out")
+    assert all(Path("out", name).exists() for name in ("tokenizer.json", "processor_config.json"))
+
+
+def test_a_models_own_code_comes_with_the_modules_that_it_imports_and_no_other():
+    save_adapter(load(saved_base()), ATTENTION)
+    for name, text in {"modeling_x": "from .rotary import K", "rotary": "K = 1", "my_script": ""}.items():
+        Path(f"base/{name}.py").write_text(text + "\n")
+    export("adapter", "out")
+    assert {path.name for path in Path("out").glob("*.py")} == {"modeling_x.py", "rotary.py"}

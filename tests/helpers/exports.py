@@ -68,3 +68,16 @@ def saved_base(folder="base", kind="llama", dtype=torch.float32, seed=0, **chang
     tokenizer.chat_template = "{{ messages[0].content }}"
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def disturbed(model):
+    """Add noise to the weights that would train."""
+    torch.manual_seed(1)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    return model
