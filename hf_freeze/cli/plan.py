@@ -22,7 +22,7 @@ from ..findings import Finding, FreezeError
 from .output import EXIT_FOUND_PROBLEM, EXIT_OK, Parser, print_json, print_lines
 from .plan_details import details
 from .plan_text import answer, other_findings
-from .plan_writing import Source, check_target, write_job
+from .plan_writing import Source, check_target, errors_in_job, write_job
 
 if TYPE_CHECKING:
     from ..planning.plan import Plan
@@ -57,7 +57,7 @@ MODEL is a Hub id, a folder or a config.json; JOB is a YAML or JSON that names o
     parser.flag("trust_remote_code", nargs="?", const=True, default=False, metavar="true", help="run its own code")
     parser.flag("verbose", action="store_true", help="add the assumptions, the parts and a chart")
     parser.flag("write", type=Path, metavar="FILE", help="write a recipe as a complete job")
-    parser.flag("recipe", type=int, default=1, metavar="K", help="which one (default: the best)")
+    parser.flag("recipe", type=int, metavar="K", help="which one (default: the best)")
     parser.flag("for", choices=list(FRAMEWORKS), metavar="FRAMEWORK", help=f"one of {', '.join(FRAMEWORKS)}")
     parser.flag("overwrite", action="store_true", help="let --write replace a file")
     return parser
@@ -68,34 +68,47 @@ def main(words: list[str], stdout: TextIO) -> int:
     parser = _parser()
     options, words = parser.parse_known_args(words)
     source, words = _read_source(parser, options, words)
+    options.recipe = 1 if options.recipe is None else options.recipe
     if options.write:
         check_target(options.write, source.framework, options.overwrite)
 
     plan = _make_plan(source, words, options)
     if not 1 <= options.recipe <= max(1, len(plan.recipes)):
         raise FreezeError(f"There is no recipe {options.recipe}: this plan has {len(plan.recipes)}.")
-    written = []
+    written: list[str] = []
+    errors: list[Finding] = []
     if options.write and plan.recipes:
         written = write_job(options.write, source, plan, plan.recipes[options.recipe - 1], options.overwrite)
+        errors = errors_in_job(options.write, plan)
 
     if options.json:
+        plan = replace(plan, findings=plan.findings + errors)
         print_json(stdout, plan.to_dict() | ({"command": written[-1]} if written else {}))
     else:
-        print_lines(stdout, _report(plan, options, written))
+        print_lines(stdout, _report(plan, source, options, written))
+        if errors:
+            print_lines(stdout, ["", "It will not start until you mend this:", *errors])
     if options.write:
-        return EXIT_OK if written else EXIT_FOUND_PROBLEM
+        return EXIT_OK if written and not errors else EXIT_FOUND_PROBLEM
     has_error = any(finding.severity == "error" for finding in plan.findings)
     return EXIT_FOUND_PROBLEM if has_error or not plan.fits else EXIT_OK
 
 
-def _report(plan: "Plan", options: argparse.Namespace, written: list[str]) -> list[Finding | str]:
+def _report(plan: "Plan", source: Source, options: argparse.Namespace, written: list[str]) -> list[Finding | str]:
     """Return all that is printed, with the answer first."""
     lines: list[Finding | str] = [*answer(plan, options.recipe)]
     if plan.recipes and not options.write:
-        lines.append("--write FILE makes a job of it, and --recipe K of another.")
+        needs_framework = source.framework is TRAINER and not (source.job or vars(options)["for"])
+        if needs_framework:
+            lines.append("--for FRAMEWORK gives that framework's recipes, and --write FILE makes a job of one.")
+        else:
+            lines.append("--write FILE makes a job of it, and --recipe K of another.")
     if options.verbose:
         lines += details(plan)
-    lines += plan.findings if options.verbose else other_findings(plan)
+    findings = plan.findings if options.verbose else other_findings(plan)
+    if findings and written:
+        lines.append("Of the run as you gave it:")
+    lines += findings
     if options.write:
         lines += ["", *written] if written else ["No recipe fits, so nothing was written."]
     return lines
@@ -125,7 +138,10 @@ def _read_source(parser: Parser, options: argparse.Namespace, words: list[str]) 
     command = read_command(flags, framework=framework)
     model = named_model or command.model
     lengths = [length for name, length in command.lengths.items() if name not in command.implied]
-    seq_len = max(lengths, default=freeze_flags.freeze_seq_len or command.lengths.get("seq_len"))
+    # In TRL, "max_length: null" turns the default off, and nothing is cut.
+    has_no_limit = job is not None and any(job.file.data.get(name, 0) is None for name in LENGTHS)
+    default_length = None if has_no_limit and framework is TRL else command.lengths.get("seq_len")
+    seq_len = max(lengths, default=freeze_flags.freeze_seq_len or default_length)
     origin = job.file.name if job else "The command"
     if not model:
         parser.error(f"{origin} does not say the model: name it first, and give --seq_len")
@@ -151,6 +167,8 @@ def _framework(flags: Flags, job: Job | None, options: argparse.Namespace) -> Fr
             f"To get one for {named.name}, name the model in its place."
         )
     if named is None and detected is TRAINER and options.write and not job:
+        if options.recipe is not None:
+            raise FreezeError("Each framework has its own recipes, so --recipe needs --for. Plan with that first.")
         return TRL  # which needs no script
     return named or detected
 

@@ -16,7 +16,7 @@ from ..config.jobs import Job
 from ..config.loading import is_pattern
 from ..config.parsing import split_names
 from ..config.words import Flags, as_flags
-from ..findings import FreezeError
+from ..findings import Finding, FreezeError
 from ..text import cause, printable, some
 
 if TYPE_CHECKING:
@@ -69,27 +69,41 @@ def write_job(path: Path, source: Source, plan: "Plan", recipe: "Recipe", overwr
         text = f"{heading}\n{edited_yaml(_yaml_text(job), changes, remarks)}"
     _write(path, text, overwrite)
 
-    lines = [f"Wrote {path}" + (f", with changes to {some(changes, 30)}." if job and changes else ".")]
+    lines = [f"Wrote {path} ({recipe.name})" + (f", with changes to {some(changes, 30)}." if job and changes else ".")]
     if has_sample_data:
         lines.append(f"It names sample data: set {next(iter(framework.sample_data))} to your own.")
     if framework is TRAINER:
         lines.append("train.py stands for your script, which has to read these keys, as examples/from_job.py does.")
+    if own.get("resume_from_checkpoint") and changes:
+        lines.append("It still has resume_from_checkpoint. Take that out if the recipe trains other weights.")
+    if plan._all_gpus > 1:
+        lines.append(
+            f"It is planned for {plan._all_gpus} GPUs. See that the command finds just those; on several machines, "
+            "add your launcher's settings for them."
+        )
     return [*lines, "Start it with:", command]
 
 
-def _changes(source: Source, recipe: "Recipe", own: Flags) -> dict[str, Any]:
-    """Return the keys to set in a job that has the keys `own`: the model, the length, typed flags and the recipe."""
+def errors_in_job(path: Path, plan: "Plan") -> list[Finding]:
+    """Lint a written job, which may conflict with a config of the user's that it still names."""
+    from ..lint.check import lint_config
+
+    return [finding for finding in lint_config(path, world_size=plan._all_gpus) if finding.severity == "error"]
+
+
+def _changes(source: Source, recipe: "Recipe", in_job: Flags) -> dict[str, Any]:
+    """Return the keys to set in a job that has these: the model, the length, typed flags and the recipe."""
     framework = source.framework
     wanted = framework.spell({"model": source.model, "seq_len": source.seq_len})
     if source.job is None:
         wanted |= framework.new_job
     wanted |= _typed_keys(source.typed, framework)
-    wanted = in_users_spelling(wanted, own)
-    wanted |= in_users_spelling(recipe._keys, {**own, **as_flags(wanted)})
-    changed = {
-        key: value for key, value in wanted.items() if value is None or as_flags({key: value})[key] != own.get(key)
-    }
-    return needed_keys(changed, own, framework)
+    wanted = in_users_spelling(wanted, in_job)
+    # The recipe comes last, so it overrules the rest, under whichever name that has a setting.
+    wanted |= in_users_spelling(recipe._keys, {**in_job, **as_flags(wanted)})
+    as_words = as_flags(wanted)
+    changed = {key: value for key, value in wanted.items() if value is None or as_words[key] != in_job.get(key)}
+    return needed_keys(changed, in_job, framework)
 
 
 def _typed_keys(typed: Flags, framework: Framework) -> Keys:
@@ -99,6 +113,8 @@ def _typed_keys(typed: Flags, framework: Framework) -> Keys:
         name = our_name(flag)
         if name in _ONLY_FOR_THE_PLAN | _SAID_BY_METHOD:
             continue
+        if name == "dataset_name" and name not in framework.sample_data:
+            raise FreezeError(f"{framework.name} has no {name}. Its key is {next(iter(framework.sample_data))}.")
         if name == "lora_targets" and words == ["all"]:
             words = ["all-linear"]
         if name == "lora_targets" and not is_pattern(words):

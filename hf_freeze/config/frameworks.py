@@ -32,6 +32,7 @@ class Framework:
     all_linear: Keys | None = None  # LoRA on every linear layer, if that is not a list with peft's word for it
     joins_lists: bool = False  # it takes names as one text, with commas
     switches: Mapping[tuple[str, bool], Keys] = field(default_factory=dict)  # those that it says in another way
+    words: Mapping[tuple[str, str], str] = field(default_factory=dict)  # its own for a setting's value
     # When it loads the model straight onto the GPU, which no framework does under ZeRO-3 or FSDP.
     loads_onto_gpu: Literal["never", "in one process", "always"] = "always"
     takes_json: bool = True
@@ -54,12 +55,19 @@ class Framework:
                 keys |= self.all_linear
             elif spelling and isinstance(value, tuple):
                 keys[spelling] = ",".join(value) if self.joins_lists else list(value)
+            elif spelling and isinstance(value, str):
+                keys[spelling] = self.words.get((name, value), value)
             elif spelling:
                 keys[spelling] = value
         return keys
 
 
-_TRL_SPELLINGS = {"model": "model_name_or_path", "lora_rank": "lora_r", "lora_targets": "lora_target_modules"}
+_TRL_SPELLINGS = {
+    "model": "model_name_or_path",
+    "lora_rank": "lora_r",
+    "lora_targets": "lora_target_modules",
+    "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
+}
 _TRL_METHODS = {
     "full": {"use_peft": False, "load_in_4bit": False, "load_in_8bit": False},
     "lora": {"use_peft": True, "load_in_4bit": False, "load_in_8bit": False},
@@ -140,6 +148,11 @@ LLAMA_FACTORY = Framework(
     switches={
         ("gradient_checkpointing", True): {"disable_gradient_checkpointing": False},
         ("gradient_checkpointing", False): {"disable_gradient_checkpointing": True, "gradient_checkpointing": False},
+    },
+    words={
+        ("attn_implementation", "eager"): "disabled",
+        ("attn_implementation", "flash_attention_2"): "fa2",
+        ("attn_implementation", "flash_attention_3"): "fa3",
     },
     takes_json=False,
     takes_fsdp_flag=True,
@@ -241,7 +254,9 @@ def framework_of(keys: Collection[str]) -> Framework:
         return SWIFT
     if {"model", "dataset"} <= names and names.intersection(_USUAL_IN_SWIFT):
         return SWIFT
-    if names & {"base_model", "adapter"}:
+    # A script after alpaca-lora's has a --base_model and a --lora_r too, and needs no `adapter` to turn LoRA on.
+    is_lora_script = "lora_r" in names and not names & {"sequence_len", "datasets"}
+    if "adapter" in names or ("base_model" in names and not is_lora_script):
         return AXOLOTL
     if names & ONLY_IN_TRL:
         return TRL

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,10 +16,14 @@ from ..text import cause, printable
 from .frameworks import Keys
 
 MARK = "hf-freeze"
+_DOCUMENT_START = re.compile(r"( *(#.*)?\n)*---( +#.*| *)\n")
 
 
 def edited_yaml(text: str, changes: Keys, remarks: Mapping[str, str]) -> str:
     """Return YAML text with these top-level keys set, or commented out if None. `remarks` go in the keys' comments."""
+    start = _DOCUMENT_START.match(text)
+    if start:  # ruamel drops the comments before it
+        return start[0] + edited_yaml(text[start.end() :], changes, remarks)
     try:
         old = _round_trip().load(text) or CommentedMap()
         # A list or a block owns the comments that follow it, which would be lost with it.

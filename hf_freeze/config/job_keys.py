@@ -35,6 +35,9 @@ def needed_keys(keys: Keys, flags: Flags, framework: Framework, repeats: bool = 
 
     A key is left out if the run is the same without it, and it is at its default or the user has it already. With
     `repeats`, one that the user has already stays, so that the keys also work alone.
+
+    So `fp16: false` goes for Trainer, but `gradient_checkpointing: false` stays for TRL, where the default is true.
+    The keys are tried one at a time, since two may say the same and one of them has to stay.
     """
     # Typed flags may be in the planner's own spelling, or in another framework's.
     needed = in_users_spelling(keys, flags.keys() & RARE_SPELLINGS if repeats else flags)

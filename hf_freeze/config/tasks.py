@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from .frameworks import LLAMA_FACTORY, TRL, Framework
+from .frameworks import LLAMA_FACTORY, SWIFT, TRL, Framework
 
 if TYPE_CHECKING:
     from .words import FlagReader
@@ -51,6 +51,8 @@ _TASK_BY_TRL_KEY = {
     "precompute_ref_log_probs": "dpo",
     "sync_ref_model": "dpo",
     "f_divergence_type": "dpo",
+    "rpo_alpha": "dpo",
+    "max_prompt_length": "dpo",
 }
 _TASK_BY_TRL_LOSS = {
     **dict.fromkeys(("nll", "dft", "chunked_nll"), "sft"),
@@ -64,7 +66,8 @@ def task_name(given: "FlagReader", framework: Framework) -> str:
     """Return the name of the command's task, which is not in TASKS if the planner does not know it."""
     if framework is TRL:
         return _task_in_trl(given)
-    name = "sft"
+    # `swift rlhf` means DPO unless the job says otherwise.
+    name = "dpo" if framework is SWIFT and ("beta" in given or "rpo_alpha" in given) else "sft"
     for key in framework.task_keys:
         name = str(given.text(key, default=name)).lower()
     if framework is LLAMA_FACTORY and name == "dpo" and given.text("pref_loss") in ("orpo", "simpo"):
@@ -79,4 +82,6 @@ def _task_in_trl(given: "FlagReader") -> str:
     for key, name in _TASK_BY_TRL_KEY.items():
         if key in given:
             return name
+    if given.text("lora_task_type") == "SEQ_CLS":
+        return "reward"
     return "dpo" if loss else "sft"  # DPO has too many losses to list

@@ -1,15 +1,16 @@
 """A run that the planner proposes: what it changes in the user's own, and the keys of a job that say so."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..config.commands import read_command
-from ..config.frameworks import ALL_LINEAR, LLAMA_FACTORY
+from ..config.frameworks import ALL_LINEAR, AXOLOTL, LLAMA_FACTORY
 from ..config.job_keys import overridden
 from ..config.jobs import LAUNCHER_KEYS
 from ..config.options import FreezeOptions
-from ..config.settings import DEFAULTS, RunSettings
+from ..config.settings import DEFAULTS, RunSettings, lookup, truth
 from ..config.sources import zero_config
 from .request import Request, Run
 from .sharding import shards_everything
@@ -48,7 +49,7 @@ class Draft:
         # It is read back from the job's keys, since each framework loads the model in its own way.
         flags = overridden(request.flags, self.keys(request))
         loading = read_command(flags, framework=request.framework).loading
-        settings = request.run.settings.with_arguments(**self._arguments(request.run.settings))
+        settings = request.run.settings.with_arguments(**self._arguments(request))
         return Run(loading, self._options(request.run.options), self._with_engine(settings, request))
 
     def keys(self, request: Request) -> dict[str, Any]:
@@ -71,11 +72,22 @@ class Draft:
             if asked.loading.lora_targets and isinstance(asked.loading.lora_targets, tuple):
                 settings["lora_targets"] = asked.loading.lora_targets
         settings["dtype"] = "float16" if asked.settings.old_gpu else "bfloat16"
-        settings |= self._arguments(asked.settings)
+        settings |= self._arguments(request)
+        if request.framework is AXOLOTL:
+            settings = self._for_axolotl(settings, request)
         if request.framework is LLAMA_FACTORY and not self.lora:
             # Otherwise it casts every weight to fp32 on the GPU, before any is frozen.
             settings["pure_bf16"] = not asked.settings.old_gpu and self.zero_stage < 3
         return request.framework.spell(settings) | self._engine_keys(request)
+
+    def _for_axolotl(self, settings: dict[str, Any], request: Request) -> dict[str, Any]:
+        """Return the settings with what axolotl demands beside them."""
+        settings = settings | {"batch_size": None}  # which it refuses beside an accumulation
+        if self.lora and "lora_alpha" not in request.flags:  # it has no default
+            settings.setdefault("lora_alpha", 2 * settings["lora_rank"])
+        if self.liger and "--plugins" in request.run.settings.not_modelled:
+            del settings["use_liger_kernel"]  # it is on already, and our keys would replace the other plugins
+        return settings
 
     def _options(self, asked: FreezeOptions) -> FreezeOptions:
         """Return the user's freezing options with this draft's choices in them."""
@@ -95,13 +107,16 @@ class Draft:
             slim_checkpoints=self.slim or asked.slim_checkpoints,
         )
 
-    def _arguments(self, asked: RunSettings) -> dict[str, Any]:
+    def _arguments(self, request: Request) -> dict[str, Any]:
         """Return the arguments of Trainer's for mixed precision and for this draft's savings."""
+        asked = request.run.settings
+        # Trainer refuses its own checkpointing beside FSDP's.
+        has_fsdps = self._keeps_engine(request) and truth(lookup(asked.fsdp, "activation_checkpointing"))
         batch_size = 1 if self.batch_of_one else asked.argument("per_device_train_batch_size")
         return {
             "bf16": not asked.old_gpu,
             "fp16": asked.old_gpu,
-            "gradient_checkpointing": self.checkpointing,
+            "gradient_checkpointing": self.checkpointing and not has_fsdps,
             "per_device_train_batch_size": batch_size,
             "gradient_accumulation_steps": math.ceil((self.samples_per_step or asked.samples_per_step) / batch_size),
             "optim": self.optim,
@@ -123,6 +138,9 @@ class Draft:
             or asked.offloaded("param")
         ):
             return False
+        if asked.fsdp is None and asked.deepspeed is None:  # a launcher's file for plain DDP, with its machines
+            launcher_files = [path for key in LAUNCHER_KEYS for path in request.flags.get(key, ())]
+            return not self.zero_stage and any(map(os.path.isfile, launcher_files))
         if engine_name(asked) == "FSDP":
             return self.zero_stage == 3 and shards_everything(asked)
         return self.zero_stage > 0 and self.zero_stage == asked.zero_stage and "deepspeed" in request.flags

@@ -52,6 +52,7 @@ class Plan(Timing, Estimate):
     framework: str  # that the run was read as
     task: str
     _gpus: int = field(repr=False)  # on each machine
+    _all_gpus: int = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain dicts and lists."""
@@ -149,6 +150,7 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
         framework=request.framework.key,
         task=settings.task.name,
         _gpus=settings.ranks_per_machine or settings.world_size or 1,
+        _all_gpus=settings.world_size or 1,
     )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..config.words import FlagReader
 from ..freezing.experts import find_expert_blocks
 from ..freezing.spacing import spacings
 from ..models.tree import is_within, modules_by_path
@@ -29,6 +30,7 @@ from .ranking import in_order, is_beaten, worth_showing
 from .request import Request
 from .source import ModelSource
 
+_OTHER_LOSSES_OF_AXOLOTL = ("liger_cross_entropy", "chunked_cross_entropy", "cut_cross_entropy")
 _MOST_SAMPLES_PER_STEP = 32  # to hide copies, where the user has not chosen a batch size
 
 
@@ -106,7 +108,9 @@ class RecipeSearch:
         asked, settings = self.asked, self.asked.settings
         stored_quantization = self.source.estimator(replace(asked.loading, bits=None)).quantization
         is_stored_quantized = stored_quantization is not None
-        has_other_kernels = settings.chunked_loss or "--plugins" in settings.not_modelled
+        has_other_plugins = "--plugins" in settings.not_modelled and not settings.argument("use_liger_kernel")
+        has_other_loss = any(map(FlagReader(self.request.flags).is_on, _OTHER_LOSSES_OF_AXOLOTL))
+        has_other_kernels = settings.chunked_loss or has_other_plugins or has_other_loss
         can_use_liger = self.base.liger_applies and not (has_other_kernels or settings.argument("use_cpu"))
         lean = Draft(liger=can_use_liger)  # the other savings on activations are a Draft's defaults
         can_be_streamed = can_stream(stored_quantization) and not settings.compiles

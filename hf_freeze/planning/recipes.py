@@ -14,6 +14,7 @@ from .candidates import Candidate, Quality
 from .drafts import ADAFACTOR, EIGHT_BIT
 from .gpu_time import Cause
 from .learning_rates import Method, Rate, rate_for, training_method
+from .optimizers import optimizer_family
 from .quantization import quantization_config
 from .timing import Timing, timing_of
 
@@ -63,7 +64,17 @@ def _rate(candidate: Candidate, own_method: Method) -> Rate:
     draft, request = candidate.draft, candidate.request
     method = training_method(candidate.estimator, draft.n) if draft.masters else Method.NO_MASTERS
     parameters = candidate.estimator.select(draft.n).total_parameters
-    return rate_for(method, parameters, request.run.settings, own_method if request.has_own_rate else None)
+    asked = request.run.settings
+    if request.has_own_rate and _replaces_optimizer(candidate) and method is own_method:
+        rate = rate_for(method, parameters, asked, None)
+        own = f"not your {asked.argument('learning_rate'):g}, which was for another optimizer"
+        return Rate(rate.value, f"{own}: {rate.source}")
+    return rate_for(method, parameters, asked, own_method if request.has_own_rate else None)
+
+
+def _replaces_optimizer(candidate: Candidate) -> bool:
+    """Whether the recipe's optimizer is of another family than the user's, and so wants another rate."""
+    return optimizer_family(candidate.draft.optim) != optimizer_family(candidate.request.run.settings.argument("optim"))
 
 
 def _keys_for_the_model(candidate: Candidate) -> dict[str, Any]:
@@ -114,6 +125,8 @@ def _drawbacks(candidate: Candidate) -> Iterator[str]:
         yield "the head is frozen"
     if draft.optim == ADAFACTOR:
         yield "Adafactor in place of Adam"
+    elif _replaces_optimizer(candidate):
+        yield f"AdamW in place of your {asked.settings.argument('optim')}"
 
 
 def _how_to_run(candidate: Candidate, keys: dict[str, Any]) -> Iterator[str]:
@@ -138,6 +151,13 @@ def _how_to_run(candidate: Candidate, keys: dict[str, Any]) -> Iterator[str]:
     asked = candidate.request.run.settings
     if not draft.zero_stage and (asked.fsdp is not None or asked.deepspeed is not None):
         yield f"run it without {'FSDP' if asked.fsdp is not None else 'DeepSpeed'}"
-    going = [key for key, value in keys.items() if value is None]
+    if keys.get("deepspeed") and asked.deepspeed is not None:
+        yield "your DeepSpeed config is replaced, with any optimizer, schedule or clipping in it"
+    if keys.get("fsdp") and asked.fsdp is not None:
+        yield "your FSDP settings are replaced"
+    if asked.precision == "fp16" and not asked.old_gpu:
+        yield "bf16 in place of your fp16, which needs a GPU from Ampere on"
+    # The planner itself gives axolotl's "adapter" the value "full" in a new job.
+    going = [key for key, value in keys.items() if value is None and candidate.request.flags.get(key) != ["full"]]
     if going:
         yield f"leave out your {some(going, 9)}"

@@ -12,7 +12,8 @@ from helpers import card, jobs, tiny
 from helpers.models import reported
 from hf_freeze.cli import main
 from hf_freeze.config.flags import FLAGS, take_flags
-from hf_freeze.config.frameworks import FRAMEWORKS
+from hf_freeze.config.frameworks import FRAMEWORKS, LIGER_PLUGIN
+from hf_freeze.config.job_editing import edited_yaml
 
 # Full tuning of this takes 4.2 GiB, and its weights 0.5 GiB in 16 bits.
 MEDIUM = dict(hidden_size=1024, intermediate_size=8192, num_hidden_layers=10, dtype="bfloat16")
@@ -149,7 +150,7 @@ def test_a_users_rate_and_adapter_stay_where_the_method_does():
     assert {(recipe["learning_rate"], recipe["learning_rate_source"]) for recipe in plan["recipes"]} == {
         (7e-4, "yours")
     }
-    assert read("new.yaml") == keys | {"freeze_top_layers": 0, "sequence_len": 512, "micro_batch_size": 1}
+    assert read("new.yaml") == keys | dict(freeze_top_layers=0, sequence_len=512, micro_batch_size=1, lora_alpha=8)
 
 
 def test_json_stays_json_and_an_older_spelling_stays():
@@ -236,3 +237,100 @@ def test_a_job_for_7b_on_24_gb_passes_its_parser_and_trains_only_what_it_says(fr
     result = jobs.start(command, Path(sys.executable).parent)
     assert result.returncode == 0, result.stderr[-3000:]
     assert jobs.what_changed("out", "qwen2.5-7b") == jobs.what_should_change(plan["recipes"][number - 1])
+
+
+TRL_JOB = dict(model_name_or_path="m", dataset_name="d", max_length=128)
+AXOLOTL_JOB = dict(base_model="m", sequence_len=128, learning_rate=2e-5, datasets=[{"path": "d"}])
+
+
+def rewritten(keys, gpus=1, memory="32GB"):
+    """Write a job with these keys, and return its best recipe and the job that --write makes of it."""
+    Path("own.yaml").write_text(yaml.safe_dump(keys))
+    plan = jobs.plan("own.yaml", "--gpus", gpus, "--gpu_memory", memory, "--write", "new.yaml")
+    return plan["recipes"][0] | {"command": plan["command"]}, read("new.yaml")
+
+
+@pytest.mark.parametrize(
+    ("keys", "words", "message"),
+    [
+        (None, "m --seq_len 128 --recipe 2", "--recipe needs --for"),
+        (None, "m --seq_len 128 --for llamafactory --dataset_name d", "Its key is dataset"),
+        (TRL_JOB | {"max_length": None, "packing": False}, "own.yaml", "does not say the longest sequence"),
+    ],
+)
+def test_no_job_is_written_on_a_guess(keys, words, message, capsys):
+    Path("own.yaml").write_text(yaml.safe_dump(keys))
+    assert main(["plan", *words.split(), *SMALL_CARD, "--write", "new.yaml"]) == 2
+    assert message in "".join(capsys.readouterr()) and not Path("new.yaml").exists()
+
+
+def test_a_replaced_optimizer_and_precision_are_told_and_the_rate_follows():
+    recipe, job = rewritten(TRL_JOB | dict(optim="lion_32bit", learning_rate=3e-6, fp16=True, bf16=False))
+    assert recipe["caveats"][0] == "AdamW in place of your lion_32bit" and "your fp16" in str(recipe["caveats"])
+    assert job["learning_rate"] == 2e-5 and "for another optimizer" in recipe["learning_rate_source"]
+
+
+def test_a_launchers_file_for_ddp_stays_with_its_machines():
+    Path("ddp.yaml").write_text("distributed_type: MULTI_GPU\nnum_machines: 2\nnum_processes: 16\n")
+    assert rewritten(TRL_JOB | {"accelerate_config": "ddp.yaml"}, gpus=16)[1]["accelerate_config"] == "ddp.yaml"
+
+
+def test_fsdps_checkpointing_does_not_turn_trainers_on():
+    fsdp = dict(fsdp="full_shard auto_wrap", fsdp_config={"activation_checkpointing": True})
+    _, job = rewritten(TRL_JOB | fsdp | {"gradient_checkpointing": False}, gpus=4)
+    assert job.items() >= fsdp.items() and job["gradient_checkpointing"] is False
+
+
+def test_a_replaced_deepspeed_config_is_told():
+    deepspeed = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}, "gradient_clipping": 0.3}
+    recipe, _ = rewritten(TRL_JOB | {"deepspeed": deepspeed}, gpus=4)
+    assert "your DeepSpeed config is replaced" in str(recipe["caveats"])
+
+
+def test_a_written_job_that_conflicts_with_a_config_that_it_keeps_says_so(capsys):
+    Path("ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}, "fp16": {"enabled": True}}))
+    Path("own.yaml").write_text(yaml.safe_dump(TRL_JOB | dict(deepspeed="ds.json", fp16=True, bf16=False)))
+    assert main("plan own.yaml --gpus 4 --gpu_memory 32GB --write new.yaml".split()) == 1
+    printed = capsys.readouterr().out
+    assert "planned for 4 GPUs" in printed and "conflict" in printed.partition("will not start until")[2]
+
+
+def test_axolotl_keeps_its_plugins_and_gets_only_keys_that_it_takes_together():
+    liger = dict(plugins=[LIGER_PLUGIN, "other.Plugin"], liger_fused_linear_cross_entropy=True)
+    own = dict(batch_size=32, micro_batch_size=16, adapter="lora", lora_r=8, lora_target_linear=True)
+    _, job = rewritten(AXOLOTL_JOB | liger | own)
+    assert job.items() >= liger.items() and job["lora_alpha"] == 16 and "batch_size" not in job
+    assert job["micro_batch_size"] * job["gradient_accumulation_steps"] == 32
+
+
+@pytest.mark.parametrize(
+    ("keys", "start"),
+    [
+        (dict(model="m", tuner_type="lora", max_length=128, beta=0.1), "swift rlhf"),
+        (TRL_JOB | {"max_prompt_length": 64}, "trl dpo"),
+        (TRL_JOB | dict(use_peft=True, lora_task_type="SEQ_CLS"), "trl reward"),
+    ],
+)
+def test_the_command_starts_the_task_that_the_keys_show(keys, start):
+    assert start in rewritten(keys)[0]["command"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "keys"),
+    [
+        ("--for trl --bnb_4bit_use_double_quant", {"use_bnb_nested_quant": True}),
+        ("--for llamafactory --attn_implementation eager", {"flash_attn": "disabled"}),
+    ],
+)
+def test_a_typed_flag_is_written_in_the_frameworks_own_words(typed, keys):
+    jobs.plan("m", *f"--gpus 1 --gpu_memory 32GB --seq_len 128 {typed} --write new.yaml".split())
+    assert read("new.yaml").items() >= keys.items()
+
+
+def test_comments_above_the_start_of_the_document_stay():
+    assert edited_yaml("# top\n\n---\na: 1\n", {"a": 2}, {}).startswith("# top\n\n---\n")
+
+
+def test_a_script_with_a_base_model_and_a_rank_is_planned_as_lora():
+    words = "--base_model m --lora_r 8 --seq_len 128 --gpus 1 --gpu_memory 32GB".split()
+    assert jobs.plan(*words)["trainable_parameters"] == 10 * 8 * (1024 + 1024 + 1024 + 512)  # on q_proj and v_proj
