@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -110,7 +111,8 @@ def started(script):
     """`hf-freeze run` of a shell script that prints the id of a process, and that process."""
     Path("worker.py").write_text(WORKER)
     line = [*RUN, "bash", "-c", script.replace("python", sys.executable), *N]
-    run = subprocess.Popen(line, stdout=subprocess.PIPE, start_new_session=True)
+    hear_hangups = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    run = subprocess.Popen(line, stdout=subprocess.PIPE, start_new_session=True, preexec_fn=hear_hangups)
     with run.stdout:
         return run, psutil.Process(int(run.stdout.readline()))
 

@@ -27,9 +27,10 @@ def test_a_good_run_prints_a_few_lines_at_its_start_and_one_at_its_end(capsys):
     run = tiny.train(tiny.model(), FreezeTopN(2), note, **SAVING)
     (last,) = printed(capsys)
     memory = "GPU" if tiny.GPU else "host"
+    prediction = r"( \([\d,]+ predicted for the \S+\))?" if tiny.GPU else ""  # if the planner has answered by then
     assert len(at_start) == 5 and re.fullmatch(
         rf"hf_freeze: finished: trained layers 2-3 \(18,592 parameters\); peak {memory} memory [\d.]+ [KMG]iB; "
-        r"[\d,]+ tokens a second; verified checkpoint-6, checkpoint-4, checkpoint-2",
+        rf"[\d,]+ tokens a second{prediction}; verified checkpoint-6, checkpoint-4, checkpoint-2",
         last,
     )
     run.save_model()
@@ -56,7 +57,7 @@ def test_the_speed_counts_real_tokens_and_only_the_time_in_steps(monkeypatch, ca
     waits = tiny.on("optimizer_step", wait(0.25)), tiny.on("save", wait(100))
     tiny.train(tiny.model(), FreezeTopN(2), *waits, data=ragged(12), collator=padding(), **SAVING)
     assert sum(len(row["input_ids"]) for row in ragged(12)) / (6 * 0.25) == 60
-    assert "; 60 tokens a second;" in printed(capsys)[-1]
+    assert "; 60 tokens a second" in printed(capsys)[-1]
 
 
 def test_a_save_whose_check_failed_is_not_called_verified(monkeypatch, capsys):
