@@ -115,6 +115,8 @@ def _loading_code(facts: Facts) -> str:
 def _training(arguments: dict[str, Any], facts: Facts) -> str:
     """Return tables of the settings and the losses, or nothing if the checkpoint holds neither."""
     settings = {name: arguments.get(name) for name in _SETTINGS} | {"steps": facts.state.get("global_step")}
+    if arguments.get("max_steps") not in (None, -1):
+        del settings["num_train_epochs"]  # which max_steps overrules
     if any(value is not None for value in settings.values()):
         settings |= {f"LoRA's {name}": facts.lora.get(name) for name in ("r", "lora_alpha", "use_rslora", "use_dora")}
     rows = [f"| {name} | {value} |" for name, value in settings.items() if value and _is_safe(value)]

@@ -192,6 +192,7 @@ def test_the_card_has_the_base_the_layers_the_settings_and_the_losses_and_nothin
         assert (card.data.base_model, card.data.library_name) == ("someone/tiny", library)
         for part in ("`model.layers 1, 3`", "| learning_rate | 0.01 |", f"| 4 | {tiny.losses(run)[-1]:.4g} |"):
             assert part in card.text
+        assert "num_train_epochs" not in card.text  # max_steps overruled it
         for path in Path(folder).glob("*.[jm]*"):
             assert not re.search(f"secret|/home/|{tmp_path}", path.read_text()), path
 
