@@ -212,6 +212,7 @@ def whole_weights(run):
     if not run.is_deepspeed_enabled:
         return _cpu_copies(run.model)
     with importlib.import_module("deepspeed").zero.GatheredParameters(list(run.model.parameters())):
+        dist.barrier()  # DeepSpeed may wait only for its last gather, and gloo does not finish them in order
         return _cpu_copies(run.model)
 
 
