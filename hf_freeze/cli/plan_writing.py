@@ -101,8 +101,8 @@ def _changes(source: Source, recipe: "Recipe", in_job: Flags) -> dict[str, Any]:
     wanted = in_users_spelling(wanted, in_job)
     # The recipe comes last, so it overrules the rest, under whichever name that has a setting.
     wanted |= in_users_spelling(recipe._keys, {**in_job, **as_flags(wanted)})
-    as_words = as_flags(wanted)
-    changed = {key: value for key, value in wanted.items() if value is None or as_words[key] != in_job.get(key)}
+    wanted_flags = as_flags(wanted)
+    changed = {key: value for key, value in wanted.items() if value is None or wanted_flags[key] != in_job.get(key)}
     return needed_keys(changed, in_job, framework)
 
 

@@ -8,7 +8,10 @@ from ..findings import FreezeError
 from .frameworks import ALL_LINEAR, AXOLOTL, LLAMA_FACTORY, Framework
 from .words import OFF_WORDS, FlagReader
 
-_ATTENTION_ALIASES = {"disabled": "eager", "auto": None, "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+_ATTENTION_ALIASES = {
+    "auto": None,
+    **{word: value for (setting, value), word in LLAMA_FACTORY.words.items() if setting == "attn_implementation"},
+}
 _SIGN_OF_A_PATTERN = re.compile(r"[\\\[(|*+?$^]")
 
 

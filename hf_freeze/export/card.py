@@ -67,7 +67,7 @@ def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[
     data = ModelCardData(
         base_model=facts.base_id,
         library_name="peft" if facts.is_adapter else "transformers",
-        pipeline_tag="text-generation" if _is_causal(facts) else None,
+        pipeline_tag="text-generation" if is_causal(facts.model_class) else None,
         tags=["hf_freeze"],
     )
     sections = [_OUR_MARK, f"# {_plain(facts.name)}", _introduction(facts), "## Use", _loading_code(facts)]
@@ -80,8 +80,9 @@ def _plain(text: str) -> str:
     return text if _PLAIN_PATH.fullmatch(text) else "model"
 
 
-def _is_causal(facts: Facts) -> bool:
-    return facts.model_class.endswith(("ForCausalLM", "LMHeadModel"))
+def is_causal(model_class: str) -> bool:
+    """Whether a class of this name is a causal language model."""
+    return model_class.endswith(("ForCausalLM", "LMHeadModel"))
 
 
 def _introduction(facts: Facts) -> str:
@@ -97,7 +98,7 @@ def _introduction(facts: Facts) -> str:
 
 
 def _loading_code(facts: Facts) -> str:
-    loader = "AutoModelForCausalLM" if _is_causal(facts) else facts.model_class
+    loader = "AutoModelForCausalLM" if is_causal(facts.model_class) else facts.model_class
     lines = [f"from transformers import {loader}, AutoTokenizer", ""]
     lines.append(f"name = {json.dumps(_plain(facts.name))}  # this folder, or its id on the Hub")
     if facts.is_adapter:

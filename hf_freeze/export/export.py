@@ -15,7 +15,7 @@ from . import bases, side_files
 from .adapter_model import AdapterModel, fitted_adapter
 from .adapter_settings import read_adapter_config
 from .base_choice import BaseChoice
-from .card import Facts, write_card
+from .card import Facts, is_causal, write_card
 from .changes import changes_of
 from .choosing import Chosen, choose
 from .comparing import Values, values_of
@@ -124,7 +124,7 @@ class _Export:
         self.vocabulary_size, self.trained = changes.vocabulary_size, []
         digests = self._write_adapter(changes.pieces)
         changes.config.base_model_name_or_path = self.base.name_for_sharing
-        changes.config.task_type = "CAUSAL_LM" if self.model_class.endswith(("ForCausalLM", "LMHeadModel")) else None
+        changes.config.task_type = "CAUSAL_LM" if is_causal(self.model_class) else None
         changes.config.save_pretrained(str(self.target))
         side_files.copy_generation_config(self.target, self._homes(with_base=False))
         return Record(digests=digests, base={"samples": bases.samples_of(base, changes.unchanged)})
