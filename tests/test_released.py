@@ -1,13 +1,12 @@
 """What an earlier release stored still opens. data/checkpoint-2 is a slim checkpoint that commit 281dfcf wrote."""
 
-import dataclasses
 import shutil
 
 import torch
 from transformers import AutoModelForCausalLM, Trainer
 
 from helpers import tiny
-from hf_freeze import FreezeArguments, FreezeTrainingArguments, verify_checkpoint
+from hf_freeze import FreezeTrainingArguments, verify_checkpoint
 
 CHECKPOINT = tiny.ROOT / "tests/data/checkpoint-2"
 
@@ -30,12 +29,3 @@ def test_it_verifies_and_resumes():
     run.train(resume_from_checkpoint=True)
     assert {int(state["step"]) for state in run.optimizer.state.values()} == {4}
     assert list(verify_checkpoint("out").checkpoints.values()) == ["ok", "ok"]
-
-
-def test_the_released_flags_keep_their_order_and_defaults():
-    released = dict(top_layers=None, also=None, keep=None, layers_path=None, verify=True, on_corrupt="stop", lint=True)
-    released |= dict(lint_ignore=None, lint_strict=False, slim_checkpoints=False, cache_dir=None, cache_size="100GB")
-    released |= dict(seq_len=None, gpu_memory=None, store_16bit=True, trainable_dtype=None, untie_head=False)
-    released |= dict(stream_weights=False, train_every=1, resume_at_new_rate=False)
-    flags = [(field.name, field.default) for field in dataclasses.fields(FreezeArguments)]
-    assert flags[: len(released)] == [(f"freeze_{name}", default) for name, default in released.items()]

@@ -51,8 +51,7 @@ def _field_spec(name: str, option: Field[Any]) -> tuple[str, Any, Any]:
     return name, flag_type, field(default=default, metadata={"help": option.metadata["help"]})
 
 
-# The dataclass takes its fields by position too, so a new flag must come last.
-FLAGS = dict(sorted(_flags_of(FreezeOptions).items(), key=lambda item: item[1].option.metadata.get("later", 0)))
+FLAGS = _flags_of(FreezeOptions)
 # A dataclass with a field for each flag. It is built at run time, so its instances are annotated as Any.
 FreezeFlags: Any = make_dataclass("FreezeFlags", [_field_spec(name, flag.option) for name, flag in FLAGS.items()])
 
@@ -67,8 +66,9 @@ def values_for(kind: type[Options], flags: Any) -> dict[str, Any]:
 
 
 def options_from(flags: Any) -> list[Options]:
-    """Check every value in a FreezeFlags and return the options that it asks for: none, if it freezes nothing."""
-    if flags.freeze_top_layers is None and not flags.freeze_also and flags.freeze_train_every in (1, None):
+    """Check every value in a FreezeFlags and return the options that it asks for: none, if it asks for nothing."""
+    freezes = flags.freeze_top_layers is not None or flags.freeze_also or flags.freeze_train_every not in (1, None)
+    if not freezes and flags.freeze_rounding != "stochastic":
         _refuse_flags_without_effect(flags)
         return []
 

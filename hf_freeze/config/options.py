@@ -39,8 +39,7 @@ def _option(default: object, parse: Callable[[Any, str], object], help: str, **f
     The keywords in `flag` shape the option's command-line flag:
     - `name`: what follows "--freeze_", if not the field's name;
     - `type`: the flag's type, if the default does not imply it;
-    - `brings`: another class of options, whose flags are declared right after this one;
-    - `later`: a number that puts the flag after all those with a lower one, or with none.
+    - `brings`: another class of options, whose flags are declared right after this one.
     """
     return field(default=default, metadata={"parse": parse, "help": help, **flag})
 
@@ -55,11 +54,15 @@ def _parse_lint_codes(given: Patterns, option: str) -> tuple[str, ...]:
     return codes
 
 
-def _parse_stop_or_warn(given: object, option: str) -> str:
-    """Accept "stop" or "warn", and raise for anything else."""
-    if given not in ("stop", "warn"):
-        raise FreezeError(f"{option} can be 'stop' or 'warn', not {given!r}.")
-    return str(given)
+def _either(first: str, second: str) -> Callable[[object, str], str]:
+    """Make a parser that accepts these two words, and raises for anything else."""
+
+    def parse(given: object, option: str) -> str:
+        if given not in (first, second):
+            raise FreezeError(f"{option} can be {first!r} or {second!r}, not {given!r}.")
+        return str(given)
+
+    return parse
 
 
 def _parse_float32(given: object, option: str) -> str:
@@ -89,10 +92,8 @@ class Options:
 class VerifyOptions(Options):
     """The options of VerifyCheckpoints."""
 
-    on_corrupt: str = _option("stop", _parse_stop_or_warn, "On a corrupt save or a diverged run: stop or warn.")
-    resume_at_new_rate: bool = _option(
-        False, switch, "On resume, use this run's learning rate, not the checkpoint's.", later=1
-    )
+    on_corrupt: str = _option("stop", _either("stop", "warn"), "On a corrupt save or a diverged run: stop or warn.")
+    resume_at_new_rate: bool = _option(False, switch, "On resume, use this run's learning rate, not the checkpoint's.")
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,7 @@ class LintOptions(Options):
 
 @dataclass(frozen=True)
 class FreezeOptions(Options):
-    """The options of FreezeTopN.
-
-    A new option goes last, since FreezeArguments takes its fields by position too.
-    """
+    """The options of FreezeTopN."""
 
     n: Amount = _option(
         MISSING,
@@ -132,6 +130,9 @@ class FreezeOptions(Options):
     trainable_dtype: str | None = _option(
         None, _parse_float32, "float32: fp32 masters for what trains, in a 16-bit model."
     )
+    rounding: str | None = _option(
+        None, _either("stochastic", "nearest"), "How an update enters a bf16 weight: stochastic or nearest."
+    )
     untie_head: bool = _option(False, switch, "Give a tied head its own trainable copy; the embeddings stay frozen.")
     stream_weights: bool = _option(False, switch, "Keep frozen weights off the GPU, and pass them through it by layer.")
     train_every: int | str = _option(
@@ -146,10 +147,26 @@ class FreezeOptions(Options):
         """Whether the planner has yet to choose `n` or `train_every`."""
         return AUTO in (self.n, self.train_every)
 
+    @property
+    def only_checks(self) -> bool:
+        """Whether they freeze and stream nothing. No number in the run then changes unasked."""
+        return self.n == 0 and self.train_every == 1 and not self.also and not self.stream_weights
+
+    @property
+    def keeps_small_updates(self) -> bool:
+        """Whether updates to bf16 weights are to be kept from rounding away."""
+        return self.rounding == "stochastic" or (self.rounding is None and not self.only_checks)
+
     def decided(self, n: Amount, train_every: int | str) -> "FreezeOptions":
         """Return a copy in which each option that is "auto" has the given value instead."""
         return replace(
             self,
+            rounding=self.rounding or "stochastic",  # even if nothing is frozen, so that a larger GPU learns no less
             n=n if self.n == AUTO else self.n,
             train_every=train_every if self.train_every == AUTO else self.train_every,
         )
+
+
+def any_keeps_small_updates(asked: list[Options]) -> bool:
+    """Whether a run with these options keeps updates to bf16 weights from rounding away."""
+    return any(isinstance(options, FreezeOptions) and options.keeps_small_updates for options in asked)

@@ -11,7 +11,7 @@ from .flags import FreezeFlags, options_from
 from .options import Options
 
 VARIABLE = "HF_FREEZE_REQUEST"
-VERSION = 1  # of the request's format
+VERSION = 2  # of the request's format
 
 
 class _Request(TypedDict):
@@ -36,13 +36,13 @@ def requested_options() -> list[Options]:
 def command_names_device_map() -> bool:
     """Whether the command that `hf-freeze run` started has a device map, among its flags or in its job file."""
     request = _read_request()
-    return bool(request and request.get("names_device_map"))
+    return bool(request and request["names_device_map"])
 
 
 def requested_dialect() -> tuple[str, bool] | None:
     """Return the framework of the command that `hf-freeze run` started, and whether that has a job file."""
     request = _read_request()
-    if not request or "framework" not in request:
+    if not request:
         return None
     return request["framework"], request["has_job_file"]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..findings import Finding, FreezeError, Severity
 from .parsing import TRUE_WORDS, positive_int, switch, to_number
+from .stepping import Stepping, stepping_by_name
 from .tasks import SFT, Task
 
 _MAX_PATTERN_LENGTH = 4096  # more layers than any model has
@@ -28,6 +29,7 @@ DEFAULTS: dict[str, Any] = {
     "warmup_steps": 0.0,
     "lr_scheduler_type": "linear",
     "optim": "adamw_torch_fused",
+    "optim_args": "",
     "bf16": False,
     "fp16": False,
     "bf16_full_eval": False,
@@ -136,6 +138,7 @@ class ModelFacts:
     """What the lint rules need to know about the model."""
 
     trainable_dtypes: frozenset[str]
+    keeps_small_updates: bool = False  # in bf16 too, by stochastic rounding or by masters
     typical_weight: float = 0.0135  # the median magnitude at the usual initial deviation of 0.02
     partitioned_at_load: bool | None = None  # by ZeRO-3; None if unknown
     n_bytes: int = 0
@@ -169,6 +172,7 @@ class RunSettings:
     not_modelled: tuple[str, ...] = ()  # what bears on memory in ways that the planner does not know
     total_steps: int | None = None
     rate_curve: Sequence[float] | None = None  # the user's own scheduler, sampled evenly over the run
+    own_stepping: Stepping | None = None  # of an optimizer that does not come from the `optim` argument
     model: ModelFacts | None = None
     offload_verdict: OffloadVerdict | None = None
     places: Mapping[str, tuple[str, int | None]] = field(default_factory=dict)  # where each dotted key was written
@@ -229,6 +233,17 @@ class RunSettings:
             if truth(self.ds(f"{name}.enabled")) or self.argument(name):
                 return name
         return None
+
+    @property
+    def has_engines_masters(self) -> bool:
+        """Whether the engine keeps fp32 masters: DeepSpeed does, and FSDP in mixed precision on several processes."""
+        fsdp_upcasts = self.fsdp is not None and self.world_size != 1 and self.precision is not None
+        return self.deepspeed is not None or fsdp_upcasts
+
+    @property
+    def stepping(self) -> Stepping:
+        """How the run's optimizer can be stepped."""
+        return self.own_stepping or stepping_by_name(self.argument("optim"), self.argument("optim_args"))
 
     @property
     def checkpointing(self) -> bool:

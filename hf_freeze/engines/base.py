@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..config.settings import RunSettings
 from ..config.sources import SettingsAndFindings
+from ..config.stepping import Stepping
 from ..findings import Finding
 
 if TYPE_CHECKING:
@@ -56,6 +57,11 @@ class Engine:
     def needs_fixed_trainable_set(self) -> bool:
         """Whether the trainable weights and their dtypes must stay as they were when it was built."""
         return self.resumes_by_itself or bool(self.accelerator.num_processes > 1)
+
+    @classmethod
+    def can_step_in_parts(cls, stepping: Stepping) -> bool:
+        """Whether an optimizer of this kind can be given a part of the weights at a time."""
+        return stepping in (Stepping.ELEMENTS, Stepping.WEIGHTS)
 
     def describe(self, settings: RunSettings) -> SettingsAndFindings:
         """Return `settings` with the engine's own as they are in effect, and any findings from reading them."""

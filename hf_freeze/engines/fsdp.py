@@ -14,6 +14,7 @@ from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
 from ..config.settings import RunSettings
 from ..config.sources import SettingsAndFindings
+from ..config.stepping import Stepping
 from ..findings import Finding
 from ..models.adapters import has_adapters
 from ..models.tree import unwrapped
@@ -47,6 +48,11 @@ class Fsdp2(Engine):
     def name(self) -> str:
         """Either "FSDP1" or "FSDP2"."""
         return f"FSDP{self.plugin.fsdp_version}"
+
+    @classmethod
+    def can_step_in_parts(cls, stepping: Stepping) -> bool:
+        """Only if it goes by elements, since no rank has a whole weight."""
+        return stepping is Stepping.ELEMENTS
 
     def describe(self, settings: RunSettings) -> SettingsAndFindings:
         """Add FSDP's settings, as accelerate's plugin has them."""

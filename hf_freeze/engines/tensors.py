@@ -41,9 +41,12 @@ def local_part(weight: torch.Tensor) -> torch.Tensor:
         start = shard.ds_numel * dist.get_rank(weight.ds_process_group)
         numel_from_start = max(0, weight.ds_numel - start)  # anything past the weight's end is padding
         return shard.detach().flatten()[:numel_from_start]
-    if is_dtensor(weight):
-        weight = weight.to_local()
-    return weight.detach().flatten()
+    return local_tensor(weight).detach().flatten()
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor. Any other tensor is returned as it is."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def is_sharded_in_order(weight: torch.Tensor) -> bool:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ..config.commands import detect_framework
 from ..config.dialect import Dialect, option, speaking
 from ..config.files import ConfigFile
+from ..config.flags import FreezeFlags, options_from, take_flags
 from ..config.jobs import Job, is_job, read_job
-from ..config.options import LintOptions
+from ..config.options import LintOptions, any_keeps_small_updates
 from ..config.parsing import Patterns
 from ..config.settings import RunSettings, SettingsAndFindings, known_arguments
 from ..config.sources import Config, from_arguments, load, with_config
@@ -80,12 +81,22 @@ def lint_config(
         if model is not None:
             from .observed import model_facts  # imports torch
 
-            settings = replace(settings, model=model_facts(model))
+            asked = options_from(_our_flags(jobs[index] if jobs else None, args))
+            settings = replace(settings, model=model_facts(model, any_keeps_small_updates(asked)))
         findings += reading_findings
         with speaking(Dialect(detect_framework(jobs[index].flags), has_job_file=True)) if jobs else nullcontext():
             findings += _lint_with_each_engine(settings, engine_files)
     without_repeats = dict.fromkeys(findings)
     return [finding for finding in without_repeats if finding.code not in ignored]
+
+
+def _our_flags(job: Job | None, args: object) -> Any:
+    """Return the FreezeFlags that a job and the arguments give."""
+    if isinstance(args, FreezeFlags):
+        return args
+    words = as_words(as_flags(args)) if isinstance(args, Mapping) else _as_command_line(args)
+    flags, _other_words = take_flags(job.before(words) if job else words)
+    return flags
 
 
 def _parse_codes(codes: Patterns) -> set[str]:

@@ -12,7 +12,7 @@ from ..config.files import ConfigFile
 from ..config.flag_names import our_name
 from ..config.flags import options_from, take_flags
 from ..config.jobs import Job
-from ..config.options import FreezeOptions, Options
+from ..config.options import FreezeOptions, Options, any_keeps_small_updates
 from ..config.parsing import dtype_name
 from ..config.settings import ModelFacts, SettingsAndFindings, lookup, split_flags
 from ..config.sources import from_arguments, misspelt_flags, with_config
@@ -40,7 +40,8 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
     if not has_adapter and not has_fp32_masters:
         dtype = _loaded_dtype(command)
         if dtype in ("bfloat16", "float16"):
-            settings = replace(settings, model=ModelFacts(trainable_dtypes=frozenset({dtype})))
+            keeps_small_updates = any_keeps_small_updates(options)
+            settings = replace(settings, model=ModelFacts(frozenset({dtype}), keeps_small_updates))
 
     # Let findings point to the job's lines. A place in an engine's own file wins.
     settings = replace(settings, places={**_places_in_job(job.file, typed), **settings.places})

@@ -16,12 +16,13 @@ _SAMPLED_WEIGHTS = 40
 _SAMPLED_VALUES = 4096  # of each weight
 
 
-def model_facts(model: nn.Module) -> ModelFacts:
+def model_facts(model: nn.Module, keeps_small_updates: bool) -> ModelFacts:
     """Collect what the rules need to know about a live model."""
     weights = list(model.parameters())
     trainable = [weight for weight in weights if weight.requires_grad]
     return ModelFacts(
         trainable_dtypes=frozenset(str(weight.dtype).removeprefix("torch.") for weight in trainable),
+        keeps_small_updates=keeps_small_updates,
         typical_weight=_typical_magnitude(trainable),
         partitioned_at_load=any(is_zero3(weight) for weight in weights),
         n_bytes=sum(full_numel(weight) * weight.element_size() for weight in weights),

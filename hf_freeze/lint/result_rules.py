@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from ..config.dialect import option, setting
 from ..config.settings import RunSettings, lookup, number, truth
+from ..config.stepping import Stepping
 from ..findings import Finding, Severity
 
-# These keep a correction term, so that small updates add up.
-_COMPENSATING_OPTIMIZERS = ("adamw_anyprecision", "stable_adamw")
 # DeepSpeed's keys that must equal one of Trainer's arguments.
 _ARGUMENT_BY_DEEPSPEED_KEY = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -27,9 +26,7 @@ def _trains_in(settings: RunSettings, dtype: str) -> bool:
     """Whether updates are applied straight to weights of this dtype, with no fp32 master."""
     if settings.model is None or dtype not in settings.model.trainable_dtypes:
         return False
-    # DeepSpeed keeps fp32 masters of its own. So does FSDP, under mixed precision on several processes.
-    fsdp_upcasts = settings.fsdp is not None and settings.world_size != 1 and settings.precision is not None
-    return settings.deepspeed is None and not fsdp_upcasts
+    return not settings.has_engines_masters
 
 
 def _unless_launcher_helps(settings: RunSettings, finding: Finding) -> Finding:
@@ -63,17 +60,18 @@ def fp16_weights(settings: RunSettings) -> Iterator[Finding]:
 
 
 def bf16_rounding(settings: RunSettings) -> Iterator[Finding]:
-    """Warn of bf16 weights that train with no fp32 master, at a rate so low that updates round away."""
+    """Warn of bf16 weights whose updates are rounded to nearest, at a rate so low that they round away."""
     if settings.model is None or not _trains_in(settings, "bfloat16"):
         return
-    if settings.argument("optim") in _COMPENSATING_OPTIMIZERS:
+    if settings.model.keeps_small_updates or settings.stepping is Stepping.COMPENSATES:
         return
     rate = settings.argument("learning_rate")
     # An Adam step is about as large as the rate, and bf16 drops one below 2**-9 of the weight.
     min_rate = settings.model.typical_weight / 2**9
     if 0 < rate < min_rate:
         message = f"Trainable weights are bf16 with no fp32 master. At a rate of {rate:g}, most updates round away."
-        fix = f"Pass {_masters_option()}, or a rate well above {min_rate:.1g}."
+        stochastic = option('rounding="stochastic"', freeze_rounding="stochastic")
+        fix = f"Pass {stochastic}, which keeps them in the same memory."
         finding = settings.finding("bf16-rounding", "warning", "--learning_rate", message, fix)
         yield _unless_launcher_helps(settings, finding)
 

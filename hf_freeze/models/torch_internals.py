@@ -64,6 +64,19 @@ def run_hook_last(module: nn.Module, handle: RemovableHandle) -> None:
         module._forward_hooks.move_to_end(handle.id)
 
 
+def run_hook_first(handle: RemovableHandle) -> None:
+    """Move a hook ahead of all the others in its table."""
+    handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Run the step() of the optimizer's class, with none of its hooks and without telling its scheduler."""
+    step = type(optimizer).step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    step(optimizer)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table of parameters. It also accepts None, or a plain tensor as a stand-in."""
     return module._parameters

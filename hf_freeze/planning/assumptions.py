@@ -41,6 +41,8 @@ def list_assumptions(
     lines += _about_model(type(model).__name__, loading, source, estimator)
     lines += _about_devices(settings, source.machine)
     lines += _about_step(settings, request.seq_len, attention)
+    if estimator.storage(settings, estimate.n).rounded:
+        lines.append("updates to bf16 weights are rounded stochastically, with the optimizer stepped in fp32 parts")
     lines += _about_other_memory(settings, source.machine)
     lines += _about_storage(settings, estimator, estimate, streaming, speed)
     lines += _about_time(settings, source.machine, estimator, speed)

@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import cached_property
 
 from ..findings import FreezeError
-from .drafts import Draft
+from .drafts import ADAFACTOR, Draft
 from .estimate import Estimate, Estimator
 from .limits import comfortable_limit
 from .request import Request
@@ -17,12 +17,12 @@ _FAR_TOO_LARGE = 1.2  # times the GPU's memory
 
 
 class Quality(IntEnum):
-    """How well a kind of run learns, best first. It follows the quality benchmark, which has not measured ROUNDED."""
+    """How well a kind of run learns, best first. The quality benchmark has not measured APPROXIMATE."""
 
     FULL = 0
     MOST_LAYERS = 1  # LoRA on all of them, or half of them whole
     SPACED = 2  # a tenth or more
-    ROUNDED = 3  # a 4-bit base, or no fp32 masters
+    APPROXIMATE = 3  # a 4-bit base, or Adafactor
     FEW_LAYERS = 4
 
 
@@ -112,14 +112,14 @@ class Candidate:
 
     @property
     def quality(self) -> Quality:
-        """How well it would learn, by the share of layers that train and the precision of its weights."""
+        """How well it would learn, by the share of layers that train and what it approximates."""
         draft = self.draft
         share = len(self.layers) / self.depth
         least_share = 0.75 if draft.lora else 0.1
         if share < least_share or len(self.layers) < min(3, self.depth):
             return Quality.FEW_LAYERS
-        if draft.four_bit or not draft.masters:
-            return Quality.ROUNDED
+        if draft.four_bit or draft.optim == ADAFACTOR:
+            return Quality.APPROXIMATE
         if share == 1:
             return Quality.MOST_LAYERS if draft.lora else Quality.FULL
         if share >= 0.5 and not draft.lora:

@@ -27,7 +27,7 @@ from .activations import PACKED, Peak, Peaks, Step, Trace
 from .copy_time import tokens_to_hide_copy
 from .fused_kernels import LIGER_MODELS
 from .limits import auto_limit
-from .optimizers import optimizer_family
+from .optimizers import optimizer_family, stepping_in_parts_bytes
 from .placement import bytes_while_loading, loads_onto_gpu, reference_bytes
 from .quantization import packed_size, packed_weights
 from .rough_work import rough_work
@@ -262,6 +262,9 @@ class Estimator:
 
         hidden_size = getattr(text_config(self.model), "hidden_size", 0)
         states = model_states(weights, settings, hidden_size, selection.first_crossed)
+        if storage.rounded:
+            rounded = [self._weight(name, torch.bfloat16.itemsize, True) for name in storage.rounded]
+            states.optimizer_step = stepping_in_parts_bytes(settings, rounded)
         states.frozen_weights -= storage.stream.n_bytes
         states.gathered_layers += storage.stream.in_transit
         states.reference_model = reference_bytes(self.loaded, self.loading, settings, selection.trainable)

@@ -4,7 +4,6 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..config.settings import RunSettings
-from ..config.tasks import Task
 from .estimate import Estimator
 
 _LARGE_MODEL = 30e9  # parameters
@@ -16,7 +15,6 @@ class Method(Enum):
     FULL = "full tuning"  # or half of the layers and more
     FEW_LAYERS = "a few whole layers"
     LORA = "LoRA"
-    NO_MASTERS = "bf16 without fp32 masters"
 
 
 class Rate(NamedTuple):
@@ -30,7 +28,6 @@ _SUPERVISED_RATES = {
     Method.LORA: Rate(
         2e-4, "10 times TRL's for full tuning, as its PEFT guide advises; our quality benchmark found 10 to 30"
     ),
-    Method.NO_MASTERS: Rate(3e-4, "about 10 times the rate below which bf16 rounds most updates away"),
 }
 _LORA_ON_A_LARGE_MODEL = Rate(1e-4, "what QLoRA's authors advise for models larger than 13B")
 _PREFERENCE_RATES = {
@@ -40,13 +37,8 @@ _PREFERENCE_RATES = {
 }
 
 
-def can_do_without_masters(task: Task) -> bool:
-    """False for preference training, whose rates are so low that bf16 would lose the updates."""
-    return task.name in ("sft", "pt")
-
-
 def training_method(estimator: Estimator, n: int) -> Method:
-    """Return a run's method, leaving aside whether it has masters."""
+    """Return a run's method."""
     selection = estimator.select(n)
     if estimator.loading.lora_rank is not None:
         return Method.LORA
@@ -58,7 +50,7 @@ def rate_for(method: Method, parameters: int, asked: RunSettings, own_method: Me
     own_rate = asked.argument("learning_rate")
     if method is own_method:
         return Rate(own_rate, "yours")
-    if not can_do_without_masters(asked.task):
+    if asked.task.name not in ("sft", "pt"):
         rate = _PREFERENCE_RATES[method]
     elif method is Method.LORA and parameters >= _LARGE_MODEL:
         rate = _LORA_ON_A_LARGE_MODEL

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from ..config.settings import RunSettings
+from ..config.stepping import Stepping
 from ..findings import FreezeError
+from ..storage.stepping_in_parts import PART_ELEMENTS
 from ..text import nearest
-from .state_bytes import Weight, total_bytes
+from .state_bytes import Weight, total_bytes, total_elements
 
 
 class _State(NamedTuple):
@@ -76,6 +78,17 @@ def _adafactor_elements(weight: Weight) -> float:
     if len(weight.shape) > 1:
         return weight.numel / weight.shape[-1] + weight.numel / weight.shape[-2]
     return weight.numel
+
+
+def stepping_in_parts_bytes(settings: RunSettings, rounded: list[Weight]) -> float:
+    """Return the bytes of the largest part's fp32 copies, where these bf16 weights are rounded stochastically."""
+    part = min(total_elements(rounded), PART_ELEMENTS)
+    if settings.stepping is Stepping.WEIGHTS:
+        part = max(part, *(weight.numel for weight in rounded))
+    copies = [Weight((part,), item_size=4, trainable=True, layer=None)]
+    # The others hold their state in a form of their own, which is not copied.
+    state = optimizer_bytes(settings.argument("optim"), copies) if settings.stepping is Stepping.ELEMENTS else 0
+    return 2 * total_bytes(copies) + state + step_temporaries(settings, copies)  # weights and gradients
 
 
 def step_temporaries(settings: RunSettings, trainable: list[Weight]) -> float:

@@ -211,7 +211,7 @@ def _disk_findings(source: ModelSource, estimator: Estimator, estimate: Estimate
 
 def _lint_findings(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> list[Finding]:
     """Run the configuration rules on the planned run, with the facts that the model would have once loaded."""
-    facts = replace(model_facts(estimator.model), partitioned_at_load=None)
+    facts = replace(model_facts(estimator.model, estimator.options.keeps_small_updates), partitioned_at_load=None)
     if estimator.options.trainable_dtype:
         facts = replace(facts, trainable_dtypes=frozenset({"float32"}))
     verdict = advice.offload_verdict(estimator, settings, n, limit)

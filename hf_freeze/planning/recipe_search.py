@@ -23,7 +23,6 @@ from ..text import size
 from ..versions import installed
 from .candidates import Candidate
 from .drafts import ADAFACTOR, EIGHT_BIT, USUAL_OPTIMIZER, Draft
-from .learning_rates import can_do_without_masters
 from .optimizers import optimizer_family
 from .quantization import can_stream
 from .ranking import in_order, is_beaten, worth_showing
@@ -159,7 +158,6 @@ class RecipeSearch:
 
     def _whole_layer_kinds(self, placements: list[Draft]) -> Iterator[list[Draft]]:
         """Yield the kinds of run that train whole layers, with no adapter."""
-        settings = self.asked.settings
         if not placements:
             return
         for placement in placements:
@@ -173,7 +171,7 @@ class RecipeSearch:
         # The last placement is also tried without fp32 masters, which fp16 cannot do without.
         is_in_bf16 = self.source.dtype(partly_frozen.applied_to(self.request).loading) == torch.bfloat16
         needs_masters = self.asked.options.trainable_dtype or partly_frozen.zero_stage
-        if is_in_bf16 and not needs_masters and can_do_without_masters(settings.task):
+        if is_in_bf16 and not needs_masters:
             yield self._at_each_spacing(replace(partly_frozen, masters=False, optim=ADAFACTOR))
 
     def _at_each_spacing(self, draft: Draft) -> list[Draft]:

@@ -62,7 +62,7 @@ def recipe_of(candidate: Candidate, own_method: Method) -> Recipe:
 
 def _rate(candidate: Candidate, own_method: Method) -> Rate:
     draft, request = candidate.draft, candidate.request
-    method = training_method(candidate.estimator, draft.n) if draft.masters else Method.NO_MASTERS
+    method = training_method(candidate.estimator, draft.n)
     parameters = candidate.estimator.select(draft.n).total_parameters
     asked = request.run.settings
     if request.has_own_rate and _replaces_optimizer(candidate) and method is own_method:
@@ -112,8 +112,6 @@ def _drawbacks(candidate: Candidate) -> Iterator[str]:
         yield f"waits for the {'disk' if speed.cause is Cause.DISK else 'copies'} {speed.waiting_share:.0%} of the time"
     if draft.four_bit:
         yield "a 4-bit base changes the model"
-    if not draft.masters:
-        yield "bf16 rounds small updates away"
     if candidate.quality == Quality.SPACED:
         yield "learns less than all layers would"
     if draft.lora and draft.lora_targets != ALL_LINEAR and asked.loading.lora_rank is None:

@@ -20,6 +20,8 @@ DISK_BYTES_PER_SECOND = 5e9  # a good NVMe drive's
 CACHE_BYTES_PER_SECOND = 1e9  # the H100 machine's disk (1.5), host copy (4.6) and unpinned link (6.9), in a row
 NETWORK_GB_PER_SECOND = 25  # for each GPU, between machines
 HOST_ADAM_PARAMETERS_PER_SECOND = 1e9  # on each machine
+# With Adam, widening, the step in fp32 and rounding move 96 bytes an element, where a step in bf16 moves 14.
+_TRAFFIC_OF_STOCHASTIC_ROUNDING = 96 / 14
 _WAITS = (Cause.LINK, Cause.DISK, Cause.PEERS, Cause.OFFLOAD)
 _NOTABLE_WAIT = 0.2  # of a step
 
@@ -127,6 +129,8 @@ class _StepTimer:
         accumulating = 3 * (self.batches - 1) * parts["gradients"]
         clipping = 3 * parts["gradients"]
         stepping = parts["gradients"] + 2 * (parts["trainable_weights"] + parts["optimizer_state"])
+        if self.estimator.storage(self.settings, self.estimate.n).rounded:
+            stepping *= _TRAFFIC_OF_STOCHASTIC_ROUNDING
         return memory_seconds(self.card, accumulating + clipping + stepping)
 
     # Waiting

@@ -8,9 +8,10 @@ from functools import cache, cached_property, partial
 import torch
 from torch import nn
 
-from ..config.dialect import setting
+from ..config.dialect import option, setting
 from ..config.options import FreezeOptions
 from ..config.settings import RunSettings
+from ..config.stepping import Stepping
 from ..engines import engine_for
 from ..engines.tensors import full_numel
 from ..findings import Finding, FreezeError
@@ -82,7 +83,7 @@ def _ends_of(weight: torch.Tensor) -> torch.Tensor:
 def plan_storage(
     loaded: LoadedWeights, selection: Selection | None, options: FreezeOptions, settings: RunSettings, room: float = 0
 ) -> StoragePlan:
-    """Decide which weights are streamed, which are held in 16 bits, and which get fp32 masters.
+    """Decide which weights are streamed, which are held in 16 bits, and how those that train keep updates.
 
     With no selection yet, every matrix counts as frozen. That loses nothing, and is the least that any N needs.
     `room` is what the device has to spare for streamed layers that backward crosses.
@@ -101,10 +102,36 @@ def plan_storage(
     notes = tuple(Finding("narrowed", "note", message) for message in messages)
     plan = StoragePlan(dtypes, notes, stream=stream)
 
-    if selection is None or not options.trainable_dtype or engine_for(settings).casts_weights:
+    if selection is None or engine_for(settings).casts_weights:
         return plan
-    masters = {name: loaded.dtypes[name] for name in selection.trainable if loaded.dtypes[name].itemsize == 2}
-    return _with_masters(plan, masters, settings) if masters else plan
+    trainable = {name: loaded.dtypes[name] for name in selection.trainable}
+    if options.trainable_dtype:
+        masters = {name: dtype for name, dtype in trainable.items() if dtype.itemsize == 2}
+        return _with_masters(plan, masters, settings) if masters else plan
+    in_bf16 = {name: dtype for name, dtype in trainable.items() if dtype == torch.bfloat16}
+    return _keeping_small_updates(plan, in_bf16, settings) if in_bf16 and options.keeps_small_updates else plan
+
+
+def ways_to_keep_updates() -> str:
+    """Word the fix for an optimizer that cannot be stepped in parts."""
+    masters = option('trainable_dtype="float32"', freeze_trainable_dtype="float32")
+    nearest = option('rounding="nearest"', freeze_rounding="nearest")
+    return f"Pass {masters} for fp32 masters, or use AdamW. If the optimizer keeps them by itself, pass {nearest}."
+
+
+def _keeping_small_updates(plan: StoragePlan, in_bf16: dict[str, torch.dtype], settings: RunSettings) -> StoragePlan:
+    """The plan with stochastic rounding for these trainable weights, or with masters if the optimizer needs those."""
+    engine = engine_for(settings)
+    if settings.has_engines_masters or settings.stepping is Stepping.COMPENSATES:
+        return plan
+    if engine.can_step_in_parts(settings.stepping):
+        return replace(plan, rounded=tuple(in_bf16))
+    reason = f"bf16 would round small updates away, and {settings.argument('optim')} cannot be stepped in parts"
+    if settings.data_parallel or engine.shards_weights:
+        cure = "Start a process for each GPU" if settings.data_parallel else f"Pass {setting(bf16=True)}"
+        raise FreezeError(f"{reason} to keep them. {cure}, so that it can have fp32 masters, or use AdamW.")
+    note = Finding("rounding", "note", f"{reason}, so it gets fp32 masters")
+    return _with_masters(replace(plan, notes=(*plan.notes, note)), in_bf16, settings)
 
 
 def _frozen_names(loaded: LoadedWeights, selection: Selection | None) -> Collection[str]:

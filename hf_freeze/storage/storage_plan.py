@@ -93,5 +93,6 @@ class StoragePlan:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # where a weight is not held as it was loaded
     notes: tuple[Finding, ...] = ()
     masters: dict[str, torch.dtype] = field(default_factory=dict)  # ours or the engine's; each with its loaded dtype
+    rounded: tuple[str, ...] = ()  # the bf16 weights whose updates are rounded stochastically
     autocast: torch.dtype | None = None  # what masters compute in, if the run has no mixed precision of its own
     stream: StreamPlan = StreamPlan()

@@ -41,7 +41,8 @@ class Advice:
         trainer, planner = self.trainer, self.setup.planner
         settings, findings = describe_run(trainer)
         curve = rate_curve(trainer.own_scheduler, settings.total_steps or 0)
-        settings = replace(settings, model=model_facts(trainer.model), rate_curve=curve)
+        facts = model_facts(trainer.model, self.setup.options.keeps_small_updates)
+        settings = replace(settings, model=facts, rate_curve=curve)
         # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
         is_only_a_wish = settings.world_size == 1 and wishes_for_fsdp(trainer) and settings.fsdp is None
         findings += run_rules(replace(settings, fsdp={}) if is_only_a_wish else settings)

@@ -8,6 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
@@ -136,6 +137,19 @@ class TrainerAccess:
     def own_scheduler(self) -> Any:
         """The scheduler if the user made it, or else None."""
         return None if getattr(self._trainer, "_created_lr_scheduler", False) else self.scheduler
+
+    @property
+    def bare_optimizer(self) -> Any:
+        """The optimizer inside accelerate's wrappers, or None if there is none yet."""
+        optimizer = self.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    @property
+    def optimizer_to_make(self) -> tuple[type, dict[str, Any]] | None:
+        """The class and the keywords that the user gave in place of the `optim` argument, if any."""
+        return self._trainer.optimizer_cls_and_kwargs
 
     @property
     def reference_model(self) -> nn.Module | None:

@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from ..config.settings import RunSettings, known_arguments, truth
 from ..config.sources import SettingsAndFindings
+from ..config.stepping import Stepping, stepping_by_class
 from ..engines import ranks
 from ..planning import hardware
+from ..storage.stepping_in_parts import stepping_of
 from .managed import ManagedTrainer
 
 _MEMORY_SAVERS = {"liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy"}
@@ -36,6 +38,7 @@ def describe_run(trainer: ManagedTrainer) -> SettingsAndFindings:
         old_gpu=hardware.is_old_gpu(args.device),
         not_modelled=tuple(sorted(patchers - {"liger_kernel"})),
         total_steps=_total_steps(trainer),
+        own_stepping=_own_stepping(trainer),
     )
     return trainer.engine.describe(settings)
 
@@ -54,11 +57,18 @@ def _arguments(trainer: ManagedTrainer) -> dict[str, Any]:
     arguments["torch_compile"] = trainer.is_compiled
     if trainer.own_scheduler is not None or trainer.behaviour.makes_own_scheduler:
         del arguments["lr_scheduler_type"]
-    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's wrapper
+    optimizer = trainer.bare_optimizer
     if optimizer is not None and not trainer.engine.casts_weights:
         with suppress(Exception):  # an optimizer of the user's own may be anything
             arguments |= _optimizer_arguments(optimizer)
     return arguments
+
+
+def _own_stepping(trainer: ManagedTrainer) -> Stepping | None:
+    """How the optimizer can be stepped, if it or its class is there to be seen."""
+    if trainer.bare_optimizer is not None:
+        return stepping_of(trainer.bare_optimizer)
+    return stepping_by_class(*trainer.optimizer_to_make) if trainer.optimizer_to_make else None
 
 
 def _optimizer_arguments(optimizer: Optimizer) -> dict[str, Any]:

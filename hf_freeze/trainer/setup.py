@@ -79,7 +79,7 @@ class ModelSetup:
         if not (self.options.stream_weights or narrows_now):
             return
         # Masters wait for train(), so that until then the model is the one that was loaded.
-        options = replace(self.options, trainable_dtype=None)
+        options = replace(self.options, trainable_dtype=None, rounding="nearest")
         # So do the layers that backward crosses: whether they must go to the device is not known yet.
         settings = replace(self.settings.with_arguments(gradient_checkpointing=True), checkpointed_by_hand=(True,))
         plan = self._plan_storage(selection, options, settings)
@@ -194,7 +194,7 @@ class ModelSetup:
         def state_bytes(weight: nn.Parameter) -> int:
             if trainer.engine.casts_weights:
                 return _DEEPSPEED_STATE_BYTES
-            item_size = 4 if self.options.trainable_dtype else held.loaded_dtype(weight).itemsize
+            item_size = 4 if self.storage.masters else held.loaded_dtype(weight).itemsize
             return 3 * item_size  # a gradient and two moments
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes, *notes_on_reference(trainer))

@@ -18,6 +18,7 @@ from .internals import Step
 from .managed import ManagedTrainer
 from .resume import Resume, ResumeRequest
 from .resume_report import ResumeReport
+from .rounded_steps import keeping_small_updates
 from .saves import CheckpointSaves
 from .schedule_steps import ScheduleSteps
 from .setup import ModelSetup
@@ -143,6 +144,7 @@ class TrainCall(TrainerCallback):
         if self.steps:
             self.steps.install_hooks()
             self.steps.start_audit(self.resume.thawed_earlier)
+            self.steps.undo.enter_context(keeping_small_updates(self.trainer))
         if self.schedule:
             self.schedule.start(for_training=True)
         if self.saves:
