@@ -48,8 +48,7 @@ def measure(rounding):
 
 
 if __name__ == "__main__":
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n| Rounding | Step (s) | VRAM (GiB) |\n|---|---|---|"
-    )
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print("| Rounding | Step (s) | VRAM (GiB) |\n|---|---|---|")
     for rounding in ("nearest", "stochastic") * 2:
         print("| {} | {:.3f} | {:.1f} |".format(rounding, *measure(rounding)), flush=True)

@@ -30,6 +30,8 @@ class Record:
     digests: Digests = field(default_factory=dict)  # by file, then by tensor
     train_every: int = 1  # absent from the first release's records
     base: dict[str, Any] = field(default_factory=dict)  # see `base_samples.py`; absent from the first two releases'
+    # What trains for the data's tokens, beside what was asked for: "untie_head" and "keep". Absent before version 0.2.
+    for_tokens: dict[str, Any] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         """Write the record into a folder. A failure is tolerated, and leaves no record."""
@@ -51,6 +53,7 @@ def read_record(folder: Path) -> Record | None:
     raw = read_json(folder / RECORD_NAME)
     raw.setdefault("train_every", 1)
     raw.setdefault("base", {})
+    raw.setdefault("for_tokens", {})
     if raw.get("format_version") != FORMAT_VERSION:
         raise Damaged("record", f"has format_version {raw.get('format_version')!r:.20}; upgrade hf_freeze to read it")
     names = [item.name for item in fields(Record)]
@@ -84,6 +87,8 @@ def _well_formed(raw: dict[str, Any]) -> bool:
         and all(isinstance(entries, dict) for entries in raw["digests"].values())
         and isinstance(raw["base"], dict)
         and all(isinstance(raw["base"].get(key), kind | None) for key, kind in _BASE_FIELDS.items())
+        and isinstance(raw["for_tokens"], dict)
+        and _is_list_of_text(raw["for_tokens"].get("keep", []))
     )
 
 

@@ -1,12 +1,18 @@
 """Saving onto a checkpoint that exists: it stays whole until the new one is known to be sound."""
 
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from ..findings import FreezeError
+from ..text import cause
 from .layout import RECORD_NAME, TRAINER_STATE, is_training_state, loaded_first, set_aside
+from .verify import Verification, VerifyContext
 
 _ADAPTER_WEIGHTS = "adapter_model*"
+_PARKED = "_replaced"
+_PARKED_NAME = re.compile(rf"{_PARKED}-(?P<name>checkpoint-\d+)(\.(?P<number>\d+))?")
 
 
 class OldCheckpoint:
@@ -21,7 +27,7 @@ class OldCheckpoint:
         if not (folder / TRAINER_STATE).exists():
             return
         if not folder.is_symlink():
-            self.parked = set_aside(folder, "_replaced")
+            self.parked = set_aside(folder, _PARKED)
         with suppress(OSError):
             # If it could not be moved, at least no mixture of the two can be resumed.
             (folder / TRAINER_STATE).unlink(missing_ok=True)
@@ -58,6 +64,8 @@ class OldCheckpoint:
     def delete(self) -> None:
         """Delete the old checkpoint, once the new one is known to be sound."""
         if self.parked:
+            with suppress(OSError):
+                (self.parked / TRAINER_STATE).unlink()  # first, so that what a kill leaves is never put back
             shutil.rmtree(self.parked, ignore_errors=True)
 
     def put_back(self) -> None:
@@ -65,3 +73,36 @@ class OldCheckpoint:
         with suppress(OSError):
             if self.parked and not self.folder.exists():
                 self.parked.rename(self.folder)
+
+
+def put_back_after_kill(output_dir: Path) -> list[Path]:
+    """Give its name again to each old checkpoint whose replacement is missing or unsound. Return those folders."""
+    restored = []
+    for parked, name in _parked_in(output_dir):
+        folder = output_dir / name
+        if folder in restored or _is_whole(folder):
+            continue
+        if folder.exists():
+            set_aside(folder)
+        try:
+            restored.append(parked.rename(folder))
+        except OSError as error:
+            raise FreezeError(f"{parked} could not be renamed to {name} ({cause(error)}). Do that by hand.") from error
+    return restored
+
+
+def _parked_in(output_dir: Path) -> list[tuple[Path, str]]:
+    """The old checkpoints that are out of the way, each with its own name. Of two with one name, the later is first."""
+    found = []
+    for path in output_dir.glob(f"{_PARKED}-*"):
+        match = _PARKED_NAME.fullmatch(path.name)
+        if match and (path / TRAINER_STATE).exists():
+            found.append((int(match["number"] or 0), path, match["name"]))
+    return [(path, name) for _, path, name in sorted(found, reverse=True)]
+
+
+def _is_whole(folder: Path) -> bool:
+    if not (folder / TRAINER_STATE).exists():
+        return False
+    findings = Verification(folder, VerifyContext(in_run=True)).run().findings
+    return not any(finding.severity == "error" for finding in findings)

@@ -19,6 +19,7 @@ from .new_tokens import frozen_new_tokens
 from .report import describe
 from .selection import Selection, select
 from .stack import Stack
+from .statistics import HeldStatistics
 
 # Used as a set: the weights that this package froze, as opposed to the user.
 _frozen_by_us = WeakTensorKeyDictionary()
@@ -34,12 +35,12 @@ class FreezeResult:
     parameter_names: tuple[str, ...] = field(repr=False)
     frozen_parameters: int
     trainable_parameters: int
-    _stop: BackwardStop | None = field(repr=False, compare=False)
+    _hooks: tuple[BackwardStop | HeldStatistics, ...] = field(repr=False, compare=False)
 
     def remove_hooks(self) -> None:
-        """Take out the hooks that stop backward. The weights stay frozen."""
-        if self._stop is not None:
-            self._stop.remove()
+        """Take out the hooks that stop backward and hold batch norms. The weights stay frozen."""
+        for hooks in self._hooks:
+            hooks.remove()
 
 
 def freeze(
@@ -57,7 +58,7 @@ def freeze(
     freeze_weights(model, selection)
     mark_zero3_leaves(_expert_modules(model, selection))
     tell(describe(model, selection), *frozen_new_tokens(model, selection), *warn_if_still_frozen(model, selection))
-    backward_stop = BackwardStop(model, selection.stack) if selection.frozen else None
+    hooks = (BackwardStop(model, selection.stack), HeldStatistics(model, selection)) if selection.frozen else ()
     return FreezeResult(
         layers=selection.frozen_layers,
         layers_path=selection.stack.path,
@@ -65,7 +66,7 @@ def freeze(
         parameter_names=selection.frozen,
         frozen_parameters=selection.frozen_parameters,
         trainable_parameters=selection.trainable_parameters,
-        _stop=backward_stop,
+        _hooks=hooks,
     )
 
 

@@ -1,4 +1,4 @@
-"""Take frozen weights out of an optimizer that was built before the freeze, or over every weight."""
+"""Take frozen weights out of an optimizer that was built before the freeze, or over every weight; or add one."""
 
 from typing import Any, NamedTuple
 
@@ -65,3 +65,14 @@ class PrunedOptimizer:
             group["params"] = original.lists["params"] + added_since
         self._is_restored = True
         return True
+
+
+def add_to_optimizer(optimizer: Optimizer | None, weight: nn.Parameter, beside: nn.Parameter) -> None:
+    """Add a weight to the group that holds another, or else to the first, unless the optimizer has it already."""
+    groups = getattr(optimizer, "param_groups", [])  # a placeholder for DeepSpeed's own optimizer has none
+    if not groups or any(weight in set(group["params"]) for group in groups):
+        return
+    group = next((group for group in groups if beside in set(group["params"])), groups[0])
+    group["params"].append(weight)
+    if "param_names" in group:
+        group["param_names"].append("added_by_hf_freeze")

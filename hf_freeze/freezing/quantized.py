@@ -9,6 +9,7 @@ from torch import nn
 from ..findings import FreezeError
 from ..models.adapters import has_adapters
 from ..models.lazy_weight import is_lazy
+from ..models.narrowed_weight import is_plain_parameter
 from ..models.patching import replaced
 from ..models.tree import is_within, parameters_by_name, pretrained_models
 from ..text import some, spans
@@ -89,7 +90,7 @@ def _is_reversible(conversion: Any) -> bool:
 
 def _is_quantized_weight(weight: nn.Parameter) -> bool:
     """Whether the weight is anything but a plain floating-point parameter of 16 bits or more."""
-    is_plain = type(weight) is nn.Parameter or is_lazy(weight)
+    is_plain = is_plain_parameter(weight) or is_lazy(weight)
     return not is_plain or weight.element_size() < 2 or not weight.is_floating_point()
 
 

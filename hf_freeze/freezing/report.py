@@ -8,10 +8,11 @@ from ..config.dialect import python_or_setting
 from ..engines.tensors import full_numel, full_shape
 from ..findings import Finding
 from ..models.adapters import has_adapters
-from ..models.tree import is_within, modules_by_path, parameters_by_name, pretrained_models
+from ..models.tree import is_within, parameters_by_name, pretrained_models
 from ..text import count, size, some, spans
 from .selection import Selection
 from .spacing import single_kind_advice, spacing_advice
+from .statistics import frozen_with_statistics
 
 CROSSING_COST = "Those layers keep their activations and cost a backward pass; they save gradients and optimizer state."
 StateBytes = Callable[[nn.Parameter], int]  # what training one element of this weight would take
@@ -92,11 +93,8 @@ def _remarks(model: nn.Module, selection: Selection) -> Iterator[str]:
         yield f"also: {some(selection.request.also, 6)}"
     if selection.request.keep:
         yield f"keep: {some(selection.request.keep, 6)}"
-    if drifting := _frozen_batch_norms(model, selection):
-        yield (
-            f"not frozen: the running statistics of {len(drifting)} batch norms ({some(drifting, 2)}); to hold them, "
-            "call .eval() on those modules in a forward pre-hook"
-        )
+    if held := frozen_with_statistics(model, selection):
+        yield f"frozen too: the running statistics of {len(held)} norms ({some(held, 2)})"
     if selection.trainable_upstream and selection.n:
         yield _crossing_to_upstream(selection)
 
@@ -117,23 +115,6 @@ def _frozen_between(selection: Selection) -> int:
 
 def _layer_or_layers(number: int) -> str:
     return "layers" if number > 1 else "layer"
-
-
-def _frozen_batch_norms(model: nn.Module, selection: Selection) -> list[str]:
-    """The paths of the frozen modules that keep running statistics, which go on changing."""
-    frozen_homes: list[str] = []
-    if selection.freezes_input:
-        frozen_homes += selection.stack.feeders
-        for index, paths in enumerate(selection.stack.layers):
-            if index not in selection.spaced:
-                frozen_homes += paths
-    requested, found = set(selection.requested), []
-    for path, module in modules_by_path(model).items():
-        if not getattr(module, "track_running_stats", False):
-            continue
-        if f"{path}.weight" in requested or any(is_within(path, home) for home in frozen_homes):
-            found.append(path)
-    return found
 
 
 def _crossing_to_upstream(selection: Selection) -> str:

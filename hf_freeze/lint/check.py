@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 Rule = Callable[[RunSettings], Iterator[Finding]]
 
 # The errors that stop a run. For the others Trainer and DeepSpeed stop at once, and know best what they accept.
-_RUINOUS_CODES = ("fp16-weights", "generation-config", "missing-metric", "adapter-frozen")
+_RUINOUS_CODES = """fp16-weights generation-config missing-metric adapter-frozen shared-keys shifted-labels
+    new-tokens-frozen twin-tokens lost-in-save resume-ignored""".split()
 
 
 def _collect_rules() -> list[Rule]:

@@ -1,4 +1,4 @@
-"""Rules about a causal language model's first batches. Each is a function in RULES, and gives at most one warning."""
+"""Rules about a causal language model's first batches. Each is a function in RULES, and gives at most one finding."""
 
 import re
 from collections import Counter
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..config.dialect import name_of_length
 from ..findings import Finding
 from ..text import some
+from .packing import Leak
 from .samples import IGNORED, Sample, excerpt, quoted
 
 _LEAST_SAMPLES = 8  # for a rule that goes by a share of them
@@ -27,9 +28,11 @@ class SeenData:
     samples: list[Sample]
     tokenizer: Any  # None if the Trainer has none
     stop_ids: Collection[int]  # at which generation will stop
+    stop_strings: Collection[str]  # likewise
     has_chat_template: bool
     # Of some token ids, those that the base model has never learnt and whose embeddings are frozen.
     unlearnable_among: Callable[[Collection[int]], list[int]]
+    find_leak: Callable[[], Leak | None]  # between samples, were they packed
 
     @cached_property
     def special_ids(self) -> set[int]:
@@ -46,6 +49,13 @@ class SeenData:
     @cached_property
     def scores_a_stop_token(self) -> bool:
         return any(label in self.stop_ids for sample in self.samples for label in sample.scored + sample.scored_padding)
+
+    @cached_property
+    def scores_a_stop_string(self) -> bool:
+        if not self.stop_strings:
+            return False
+        texts = (self.tokenizer.decode(sample.scored) for sample in self.samples)
+        return any(stop in text for text in texts for stop in self.stop_strings)
 
     @cached_property
     def ending_token(self) -> int | None:
@@ -124,6 +134,8 @@ def eos_never_scored(data: SeenData) -> Fault | None:
     """No label is a token at which generation stops: either those are masked, or the samples have none."""
     if data.tokenizer is None or not data.stop_ids or data.scores_a_stop_token or data.ending_token is not None:
         return None
+    if data.scores_a_stop_string:
+        return None
     never_stops = "so the model will not learn to stop"
     masked = [(sample, column) for sample in data.samples for column in _masked_stop_tokens(sample, data.stop_ids)]
     if len(masked) >= _LEAST_SAMPLES // 2:
@@ -153,6 +165,8 @@ def _masked_stop_tokens(sample: Sample, stop_ids: Collection[int]) -> list[int]:
 def stop_token_missing(data: SeenData) -> Fault | None:
     """The model learns to end its answers with a control token at which generation goes on."""
     if data.tokenizer is None or data.ending_token is None or data.ending_token in data.stop_ids:
+        return None
+    if data.scores_a_stop_string:
         return None
     ending = [sample for sample in data.whole_samples if data.ending_token in sample.scored[-3:]]
     if any(label in data.stop_ids for sample in ending for label in sample.scored[-3:] + sample.scored_padding):
@@ -213,6 +227,14 @@ def new_tokens_frozen(data: SeenData) -> Fault | None:
     )
 
 
+def packing_leak(data: SeenData) -> Fault | None:
+    """Rows hold several samples with positions of their own, and the model lets each see those before it."""
+    leak = data.find_leak() if any(sample.follows_another for sample in data.samples) else None
+    if leak is None:
+        return None
+    return Fault(f"The samples are packed, and the model does not keep them apart: {leak.cause}.", leak.cure)
+
+
 RULES: dict[str, Callable[[SeenData], Fault | None]] = {
     "no-labels": no_labels,
     "shifted-labels": shifted_labels,
@@ -222,10 +244,12 @@ RULES: dict[str, Callable[[SeenData], Fault | None]] = {
     "double-bos": double_bos,
     "no-chat-template": no_chat_template,
     "new-tokens-frozen": new_tokens_frozen,
+    "packing-leak": packing_leak,
 }
+_ERRORS = ("shifted-labels",)  # nobody means these, and the first samples prove them
 
 
 def judge_data(data: SeenData) -> list[Finding]:
-    """The warnings of every rule."""
+    """The findings of every rule."""
     faults = {code: rule(data) for code, rule in RULES.items()} if data.samples else {}
-    return [Finding(code, "warning", *fault) for code, fault in faults.items() if fault]
+    return [Finding(code, "error" if code in _ERRORS else "warning", *fault) for code, fault in faults.items() if fault]

@@ -8,6 +8,7 @@ from typing import Any
 from ..config.dialect import name_of, new_rate_option
 from ..findings import Finding
 
+RESUME_IGNORED = "resume-ignored"
 _AS_A_NEW_RUN = "load the checkpoint with from_pretrained(), and start a new run"
 
 
@@ -108,10 +109,11 @@ def judge_resume(run: Resumed) -> list[Finding]:
     return [finding for rule in RULES for finding in rule(run)]
 
 
-def resume_ignored(checkpoint: str, will_rotate: bool) -> Finding:
-    """The warning for a checkpoint that the arguments name, and that train() was not given."""
+def resume_ignored(checkpoint: str, may_be_deleted: bool) -> Finding:
+    """The finding for a checkpoint that the arguments name, and that train() was not given."""
     message = f"The arguments name {checkpoint} to resume from, and train() was not given it, so the run begins again."
-    if will_rotate:
-        message += " save_total_limit may then delete that checkpoint."
     fix = "Call trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)."
-    return Finding("resume-ignored", "warning", message, fix)
+    if not may_be_deleted:
+        return Finding(RESUME_IGNORED, "warning", message, fix)
+    message += " Its saves may then replace or delete that checkpoint."
+    return Finding(RESUME_IGNORED, "error", message, f"{fix} To begin again, give another output_dir.")

@@ -17,6 +17,7 @@ class Sample:
     ids: list[int]
     labels: list[int]  # in step with the ids, as a model expects them; the first is never scored
     padding_labels: list[int]  # those that the row's padding has
+    follows_another: bool = False  # in its row
 
     @cached_property
     def scored(self) -> list[int]:
@@ -40,10 +41,13 @@ def samples_in(batch: Mapping[str, Any], pad_id: int | None) -> Iterator[Sample]
     masks, positions = _rows(batch.get("attention_mask"), like=ids), _rows(batch.get("position_ids"), like=ids)
     for row, (row_ids, row_labels) in enumerate(zip(ids, labels, strict=True)):
         start, end = _span_by_mask(masks[row]) if masks else _span_by_token(row_ids, pad_id)
+        if positions:
+            start, end = _without_unnumbered(positions[row], start, end)
         padding_labels = row_labels[:start] + row_labels[end:]
         restarts = [column for column in range(start + 1, end) if positions and positions[row][column] == 0]
         for first, last in pairwise([start, *restarts, end]):
-            yield Sample(row_ids[first:last], row_labels[first:last], padding_labels if last == end else [])
+            own_padding = padding_labels if last == end else []
+            yield Sample(row_ids[first:last], row_labels[first:last], own_padding, follows_another=first > start)
 
 
 def _rows(tensor: Any, like: list[list[int]] | None = None) -> list[list[int]] | None:
@@ -60,6 +64,15 @@ def _span_by_mask(mask: list[int]) -> tuple[int, int]:
     """The first attended column, and the one after the last."""
     attended = [column for column, value in enumerate(mask) if value]
     return (attended[0], attended[-1] + 1) if attended else (0, 0)
+
+
+def _without_unnumbered(positions: list[int], start: int, end: int) -> tuple[int, int]:
+    """Leave out of a span the padding at either end whose positions are all 0."""
+    while end - start > 1 and positions[end - 1] == 0:
+        end -= 1
+    while end - start > 1 and positions[start] == positions[start + 1] == 0:
+        start += 1
+    return start, end
 
 
 def _span_by_token(ids: list[int], pad_id: int | None) -> tuple[int, int]:

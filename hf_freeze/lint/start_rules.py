@@ -1,9 +1,10 @@
 """Rules about a live run's model and arguments, before its first step. Each is a function in RULES."""
 
 import copy
+import inspect
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 from ..engines.tensors import full_shape
 from ..findings import Finding, Severity
 from ..models import adapters
-from ..models.tree import pretrained_models, trains
+from ..models.tree import is_within, pretrained_models, trains
 from ..text import cause, some
 
 _SPEED_METRICS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
@@ -33,6 +34,8 @@ class StartingRun:
     saves_as_usual: bool  # no subclass has its own way
     adds_no_metrics: bool  # to those that Trainer computes by itself
     is_sft: bool
+    checkpoints_activations: bool
+    layer_paths: Sequence[str]  # none if the layers cannot be found
 
 
 def unsavable_generation_config(run: StartingRun) -> Iterator[Finding]:
@@ -86,6 +89,32 @@ def best_model_reversed(run: StartingRun) -> Iterator[Finding]:
         yield Finding("best-model-reversed", "warning", message, f"Set greater_is_better={is_higher_better}.")
 
 
+def best_model_unsaved(run: StartingRun) -> Iterator[Finding]:
+    """Trainer can load the best model only from a checkpoint, and here none comes before the run's end."""
+    args, steps = run.args, run.total_steps
+    if not (args.load_best_model_at_end and args.save_strategy == args.eval_strategy == "steps" and steps):
+        return
+    if 1 <= args.eval_steps < steps <= args.save_steps:
+        message = f"No checkpoint comes before the last of {steps} steps, so the last model is kept, and not the best."
+        yield Finding(
+            "best-model-unsaved", "warning", message, f"Set save_steps to {args.eval_steps:g}, as eval_steps."
+        )
+
+
+def shared_keys_lost(run: StartingRun) -> Iterator[Finding]:
+    """Older releases pass keys and values to later layers through the cache. Without one, those make their own."""
+    sharing = [module for module in run.model.modules() if getattr(module, "is_kv_shared_layer", False)]
+    if not sharing or "shared_kv_states" in inspect.signature(type(sharing[0]).forward).parameters:
+        return
+    if run.checkpoints_activations or run.is_sft or not sharing[0].config.use_cache:
+        message = (
+            "This model's later layers share keys and values through the cache, which gradient checkpointing, "
+            "SFTTrainer and use_cache=False each turn off. Another model would train than the one that is served."
+        )
+        fix = "Upgrade transformers, or train with use_cache=True and no gradient checkpointing."
+        yield Finding("shared-keys", "error", message, fix)
+
+
 def lora_targets_missed(run: StartingRun) -> Iterator[Finding]:
     """PEFT is silent if only some of its targets exist, and fused experts are no modules that a target could name."""
     named = adapters.named_targets(run.model)
@@ -100,6 +129,20 @@ def lora_targets_missed(run: StartingRun) -> Iterator[Finding]:
         found = some(sorted({path.rpartition(".")[2] for path in reached}), 6)
         message = f"LoRA's targets {some(unmatched, 6)} match nothing in this model. Only {found} have adapters."
         yield Finding("lora-targets", "warning", message, 'Use the names that print(model) shows, or "all-linear".')
+    elif adapted := _few_adapted_layers(run, reached):
+        message = (
+            f"LoRA's targets reach only {adapted} of {len(run.layer_paths)} layers; the others are of other kinds."
+        )
+        yield Finding("lora-targets", "warning", message, 'Name modules of those layers too, or use "all-linear".')
+
+
+def _few_adapted_layers(run: StartingRun, reached: list[str]) -> int:
+    """How many layers have an adapter, if that is under half and the user has not picked them. Otherwise 0."""
+    if adapters.picks_layers(run.model):
+        return 0
+    layers = map(adapters.base_model_name, run.layer_paths)
+    adapted = sum(any(is_within(path, layer) for path in reached) for layer in layers)
+    return adapted if 2 * adapted < len(run.layer_paths) else 0
 
 
 def adapter_frozen(run: StartingRun) -> Iterator[Finding]:
@@ -117,6 +160,8 @@ RULES: list[Callable[[StartingRun], Iterator[Finding]]] = [
     unsavable_generation_config,
     missing_metric,
     best_model_reversed,
+    best_model_unsaved,
+    shared_keys_lost,
     lora_targets_missed,
     adapter_frozen,
 ]

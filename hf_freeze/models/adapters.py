@@ -1,12 +1,14 @@
 """All that this package knows of PEFT: its parameter names, its saved files and its layers."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..findings import FreezeError
-from ..text import cause
+from ..text import cause, some
 from ..versions import require_extra
 from .patching import replaced
 
@@ -59,6 +61,19 @@ def named_targets(model: "nn.Module") -> set[str]:
     return names
 
 
+def picks_layers(model: "nn.Module") -> bool:
+    """Whether an adapter's config may choose among the layers: by their numbers, a pattern or an exclusion."""
+    for config in adapter_configs(model).values():
+        targets = getattr(config, "target_modules", None) or ()
+        is_by_number = any(part.isdecimal() for target in targets for part in target.split("."))
+        is_narrowed = getattr(config, "layers_to_transform", None) is not None or getattr(
+            config, "exclude_modules", None
+        )
+        if isinstance(targets, str) or is_by_number or is_narrowed:
+            return True
+    return False
+
+
 def adapted_paths(model: "nn.Module") -> list[str]:
     """Return the path of each module, or fused weight, that has an adapter."""
     paths: list[str] = []
@@ -89,6 +104,36 @@ def is_saved_with_adapter(model: "nn.Module", name: str) -> bool:
     configs = adapter_configs(model).values()
     saves_biases = any(getattr(config, "bias", "none") != "none" for config in configs)
     return saves_biases and name.endswith("bias")
+
+
+def saved_with_embeddings(model: "nn.Module") -> set["nn.Parameter"]:
+    """Return the base's weights that PEFT would save beside an adapter: embeddings that were resized or targeted."""
+    from peft import get_peft_model_state_dict
+
+    state, saved = model.state_dict(keep_vars=True), set()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the save itself will give them
+        for adapter in adapter_configs(model):
+            saved.update(get_peft_model_state_dict(model, state, adapter).values())
+    return saved
+
+
+def has_bare_adapter(model: "nn.Module") -> bool:
+    """Whether transformers' add_adapter() or load_adapter() has put an adapter in, with no PeftModel around it."""
+    return has_adapters(model) and not hasattr(model, "get_base_model")
+
+
+def load_bare_adapter(model: "nn.Module", folder: Path) -> None:
+    """Load a saved adapter's values into the active adapter of such a model, in place."""
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    saved = load_peft_weights(str(folder), device="cpu")
+    state = {key.removeprefix(_PEFT_PREFIX): tensor for key, tensor in saved.items()}
+    result = set_peft_model_state_dict(model, state, adapter_name=model.active_adapters()[0])
+    if result.unexpected_keys:
+        raise FreezeError(
+            f"The model has no place for {some(result.unexpected_keys)} of {folder}. Add the same adapter."
+        )
 
 
 def is_ignored_on_load(key: str) -> bool:

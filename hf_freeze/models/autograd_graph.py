@@ -1,5 +1,6 @@
 """Walking the graph that a backward pass would take."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -30,3 +31,12 @@ def leaves_behind(output: torch.Tensor) -> list[torch.Tensor]:
     if output.grad_fn is None:
         return [output] if output.requires_grad else []
     return [node.variable for node in graph_behind([output]) if is_leaf_node(node)]
+
+
+def divides_by(result: object, number: float) -> bool:
+    """Whether the last step that made this tensor was to divide by the number, or to multiply by its inverse."""
+    node = getattr(result, "grad_fn", None)
+    operand = getattr(node, "_saved_other", None)
+    if node is None or operand is None or operand.numel() != 1:
+        return False
+    return math.isclose(operand.item(), number if node.name().startswith("Div") else 1 / number, rel_tol=1e-6)

@@ -13,6 +13,7 @@ from .patching import Patch, Wrapping
 
 MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # what a transformers layer calls to checkpoint itself
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl  # makes the operators of a subclass give plain tensors
 HookTable = dict[int, Callable[..., Any]]
 
 

@@ -40,6 +40,11 @@ def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
     return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 
+def path_of(module: nn.Module, model: nn.Module) -> str:
+    """Return the first path of one of the model's modules."""
+    return next(path for path, candidate in modules_by_path(model).items() if candidate is module)
+
+
 def parameters_by_name(model: nn.Module, *, aliases: bool = False) -> dict[str, nn.Parameter]:
     """Map names to parameters. A tied weight appears under its first name only, or with `aliases` under all."""
     return {plain_name(name): weight for name, weight in model.named_parameters(remove_duplicate=not aliases)}

@@ -21,16 +21,20 @@ def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: 
     if not (settings.offloaded("optimizer") or settings.offloaded("param")):
         return None
     on_device = without_offload(settings)
-    limit = int(comfortable_limit(settings, limit))
-    if estimator.estimate(on_device, n).total <= limit:
+    if estimator.estimate(on_device, n).total <= comfortable_limit(settings, limit):
         return OffloadVerdict(fits_without=True, n_without=None)
-    return OffloadVerdict(fits_without=False, n_without=estimator.smallest_fit(on_device, limit))
+    return OffloadVerdict(fits_without=False, n_without=_n_with_room(estimator, on_device, limit))
+
+
+def _n_with_room(estimator: Estimator, settings: RunSettings, limit: float) -> int | None:
+    """The N that "auto" would choose, unless the run would then fit only narrowly."""
+    n = estimator.smallest_n(settings, limit)
+    return n if n is not None and estimator.fits(settings, n, comfortable_limit(settings, limit)) else None
 
 
 def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str:
     """Advise how to fit in `limit` bytes by FreezeTopN's arguments alone, for a model that is loaded already."""
-    limit = comfortable_limit(settings, limit)
-    n = estimator.smallest_fit(settings, limit)
+    n = _n_with_room(estimator, settings, limit)
     if n is None:
         return f"Freezing alone is not enough. {_OTHER_RECIPES}."
     last_layers = estimator.select(n)

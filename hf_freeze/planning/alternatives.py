@@ -58,12 +58,13 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: M
         settings = proposal.settings
         flags_by_topic[remedy.topic] = proposal.flags
         estimate = estimator.estimate(settings, n)
+        fits_host = partial(_fits_host, estimator, settings, machine)
         alternative = Alternative(
             change=remedy.description,
             flags=" ".join(flags_by_topic.values()),
             peak_tensor_bytes=estimate.peak_tensor_bytes,
-            fits=_fits_gpu_and_host(estimator, settings, n, machine),
-            smallest_n=_smallest_n(estimator, settings, machine),
+            fits=fits_host(n) and estimator.fits(settings, n, machine.gpu),
+            smallest_n=estimator.smallest_n(settings, machine.gpu, fits_host),
             host_bytes=estimate.host_bytes,
         )
         found.append(alternative)
@@ -72,18 +73,8 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: M
     return found
 
 
-def _fits_gpu_and_host(estimator: Estimator, settings: RunSettings, n: int, machine: Machine) -> bool:
-    if machine.host and estimator.without_activations(settings, n).host_bytes > machine.host:
-        return False
-    return estimator.fits(settings, n, machine.gpu)
-
-
-def _smallest_n(estimator: Estimator, settings: RunSettings, machine: Machine) -> int | None:
-    """Return the fewest frozen layers that fit both the GPU and the host, or None."""
-    for n in estimator.choices():
-        if _fits_gpu_and_host(estimator, settings, n, machine):
-            return n
-    return None
+def _fits_host(estimator: Estimator, settings: RunSettings, machine: Machine, n: int) -> bool:
+    return not machine.host or estimator.without_activations(settings, n).host_bytes <= machine.host
 
 
 def deepspeed_flag(config: Mapping[str, Any]) -> str:

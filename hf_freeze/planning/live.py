@@ -1,8 +1,7 @@
 """Planning for a model that is already loaded, through a twin on the meta device."""
 
-import random
-import time
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 from ..config.options import FreezeOptions
 from ..config.settings import RunSettings
@@ -20,7 +19,7 @@ from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..freezing.selection import Selection
 from ..lint.memory_rules import offload
-from ..schedule.side_loader import is_plain_dataset, random_state_kept
+from ..schedule.plain_data import ROWS_FOR_A_SEARCH, ROWS_FOR_AN_IMPRESSION, sequence_lengths
 from ..storage.link import link_to
 from ..text import cause, size, some
 from . import advice, hardware, trace_process
@@ -37,8 +36,9 @@ _SHARE_AFTER_RUNNING_OUT = 0.85
 # A run whose rough estimate is below this share of the device is not traced.
 _SHARE_WORTH_TRACING = 0.5
 _GUESSED_LENGTH = 2048
-_MOST_SAMPLES = 500
-_MOST_SAMPLING_SECONDS = 0.25
+_NO_LENGTH_TO_KEEP_LAYERS = (
+    "the samples' lengths cannot be read ahead; give seq_len= (--freeze_seq_len) to keep the layers that fit on the GPU"
+)
 
 
 @dataclass
@@ -65,8 +65,8 @@ class LivePlanner:
         seq_len = self.options.seq_len or max(self._sample_lengths, default=0)
         if not seq_len:
             raise FreezeError(
-                "The longest sequence cannot be read from the data set, which is streamed or not tokenized yet. "
-                "Give it as seq_len= (--freeze_seq_len)."
+                "The longest sequence is read only from a tokenized list or datasets.Dataset without a transform, "
+                "since reading any other might change it. Give it as seq_len= (--freeze_seq_len)."
             )
         estimator = estimator_for(self.model, self.were_trainable, self.options, seq_len, self._trace)
         estimator.limit = self.limit
@@ -74,16 +74,24 @@ class LivePlanner:
 
     @cached_property
     def _sample_lengths(self) -> list[int]:
-        """The lengths of training samples: of all of them only if "auto" depends on the longest."""
-        if self.options.seq_len and not is_plain_dataset(self.dataset):
-            return []  # reading it runs the user's code, and there is no need
-        return sequence_lengths(self.dataset, exhaustive=self.options.is_auto and not self.options.seq_len)
+        """The lengths of some training samples, and of many if "auto" depends on the longest."""
+        needs_longest = self.options.is_auto and not self.options.seq_len
+        return sequence_lengths(self.dataset, ROWS_FOR_A_SEARCH if needs_longest else ROWS_FOR_AN_IMPRESSION)
+
+    @property
+    def knows_length(self) -> bool:
+        """Whether the length of a sample was given, could be read ahead, or has been learnt."""
+        return bool(self.options.seq_len or self._sample_lengths)
+
+    def learn_lengths(self, lengths: list[int]) -> None:
+        """Take the lengths of real batches in place of those that could not be read ahead."""
+        self._sample_lengths = lengths
 
     def usual_length(self) -> float:
-        """The mean length of a training sample, or a guess where the data set cannot be read without side effects."""
+        """The mean length of a training sample, or a guess where the data set cannot be read ahead."""
         lengths = []
         with suppress(Exception):  # it is only for an estimate
-            lengths = self._sample_lengths if is_plain_dataset(self.dataset) else []
+            lengths = self._sample_lengths
         return fmean(lengths) if lengths else self.options.seq_len or _GUESSED_LENGTH
 
     def _with_observed_padding(self, settings: RunSettings) -> RunSettings:
@@ -107,15 +115,18 @@ class LivePlanner:
     ) -> float | None:
         """Return the spare bytes for keeping frozen layers on the device in place of streaming them.
 
-        It is negative if the run does not fit, and None if that is unknown. Kept layers stay for good, so room is first
-        set aside for the longest sample, for evaluation, and for whatever else is on the device.
+        It is negative if the run does not fit, and None if the device is unknown. Kept layers stay for good, so room
+        is first set aside for the longest sample, for evaluation, and for whatever else is on the device.
         """
         if not self.limit:
             return None
         try:
+            if not self.knows_length:
+                tell(Finding("stream", "note", _NO_LENGTH_TO_KEEP_LAYERS))
+                return 0
             estimator = self.estimator.with_options(train_every=selection.train_every)
             settings = self._with_observed_padding(settings)
-            estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, exhaustive=True))
+            estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, ROWS_FOR_A_SEARCH))
             # Tracing takes seconds, and cannot make room where the weights alone leave none.
             room = auto_limit(settings, self.limit) - estimator.without_activations(settings, selection.n).total
             if room < 0:
@@ -151,7 +162,10 @@ class LivePlanner:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
         estimator = self.estimator
         settings = self._with_observed_padding(settings)
-        n, train_every = estimator.choose(settings, auto_limit(settings, self.limit))
+        host = _this_machine(self.limit).host or math.inf
+        n, train_every = estimator.choose(
+            settings, self.limit, lambda n: estimator.without_activations(settings, n).host_bytes <= host
+        )
         needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
         not_modelled = estimator.not_modelled(settings)
         if not_modelled:
@@ -285,30 +299,6 @@ def _longest_eval_sample(eval_data: Dataset | Mapping[str, Dataset] | None, if_u
     datasets = eval_data.values() if isinstance(eval_data, Mapping) else [eval_data]
     longest = 0
     for dataset in datasets:
-        lengths = sequence_lengths(dataset, exhaustive=True) or [if_unknown]
+        lengths = sequence_lengths(dataset, ROWS_FOR_A_SEARCH) or [if_unknown]
         longest = max(longest, max(lengths))
     return longest
-
-
-def sequence_lengths(dataset: Dataset | None, exhaustive: bool = False) -> list[int]:
-    """Return the lengths of a tokenized data set's samples: all if `exhaustive`, or else a quick random draw.
-
-    The list is empty if they are unknown. A stream is never read.
-    """
-    if dataset is None or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        return []
-    deadline = time.monotonic() + _MOST_SAMPLING_SECONDS
-    indices: Sequence[int] = range(len(dataset))
-    if not exhaustive:
-        indices = random.Random(0).sample(indices, min(len(indices), _MOST_SAMPLES))
-    lengths = []
-    with random_state_kept():  # a data set may augment its samples
-        for index in indices:
-            sample = dataset[index]
-            ids = sample.get("input_ids") if isinstance(sample, Mapping) else None
-            if ids is None:
-                return []
-            lengths.append(ids.shape[-1] if hasattr(ids, "shape") else len(ids))
-            if not exhaustive and time.monotonic() > deadline:
-                break
-    return lengths

@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from .alternatives import Alternative, alternatives
 from .assumptions import list_assumptions
 from .estimate import Estimate, Estimator
 from .learning_rates import training_method
-from .limits import auto_limit, comfortable_limit
+from .limits import comfortable_limit
 from .quantization import can_stream
 from .recipe_search import RecipeSearch
 from .recipes import Recipe, recipe_of
@@ -114,7 +115,7 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
             "stream_weights cannot move weights that are quantized this way, only bitsandbytes' 4-bit ones."
         )
 
-    n, train_every = estimator.choose(settings, auto_limit(settings, machine.gpu))
+    n, train_every = estimator.choose(settings, machine.gpu, partial(_fits_host, source, estimator, settings))
     estimator = estimator.with_options(train_every=train_every)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
     estimate, streaming = source.estimate(estimator, settings, n)
@@ -136,7 +137,7 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
         **vars(timing_of(speed, request, settings)),
         fits=fits_gpu and fits_host,
         depth=estimator.selector.stack.depth,
-        smallest_n=_smallest_n(source, estimator, settings, by_n),
+        smallest_n=estimator.smallest_n(settings, machine.gpu, partial(_fits_host, source, estimator, settings)),
         gpu_memory_bytes=machine.gpu,
         total_parameters=estimator.select(n).total_parameters,
         traced=estimator.peaks.failure is None,
@@ -154,15 +155,9 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
     )
 
 
-def _smallest_n(source: ModelSource, estimator: Estimator, settings: RunSettings, by_n: dict[int, int]) -> int | None:
-    """Return the fewest frozen layers that fit both the GPU and the host, or None."""
-    machine = source.machine
-    for n, on_gpu in by_n.items():
-        if on_gpu > machine.gpu:
-            continue
-        if machine.host is None or source.estimate(estimator, settings, n)[0].host_bytes <= machine.host:
-            return n
-    return None
+def _fits_host(source: ModelSource, estimator: Estimator, settings: RunSettings, n: int) -> bool:
+    host = source.machine.host
+    return host is None or source.estimate(estimator, settings, n)[0].host_bytes <= host
 
 
 def _machine(request: Request, host: str | int | None, disk: str | int | None) -> hardware.Machine:

@@ -104,7 +104,7 @@ class ModelSource:
             with on_meta():
                 model = with_lora(model, loading.lora_rank, loading.lora_targets)
         if self._options.untie_head and is_head_tied(model):
-            untie_head(model)
+            untie_head(model, model.dtype)
         loaded = LoadedWeights(model, self._casts_exactly)
         estimator = Estimator(model, loaded, self._options, self._seq_len, self._trace)
         estimator.limit = self.machine.gpu

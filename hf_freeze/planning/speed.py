@@ -128,7 +128,7 @@ class _StepTimer:
         parts = self.estimate.parts
         accumulating = 3 * (self.batches - 1) * parts["gradients"]
         clipping = 3 * parts["gradients"]
-        stepping = parts["gradients"] + 2 * (parts["trainable_weights"] + parts["optimizer_state"])
+        stepping: float = parts["gradients"] + 2 * (parts["trainable_weights"] + parts["optimizer_state"])
         if self.estimator.storage(self.settings, self.estimate.n).rounded:
             stepping *= _TRAFFIC_OF_STOCHASTIC_ROUNDING
         return memory_seconds(self.card, accumulating + clipping + stepping)

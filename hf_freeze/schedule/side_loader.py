@@ -11,21 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderShard
-from torch.utils.data import ConcatDataset, Subset
+
+from .plain_data import is_plain_dataset
 
 _SAMPLER_LIBRARIES = ("accelerate.", "torch.", "transformers.", "trl.")
-
-
-def is_plain_dataset(dataset: Any) -> bool:
-    """Whether reading a sample runs no code of the user's, and so can be done twice without harm."""
-    kind = type(dataset)
-    if kind is Subset:
-        return is_plain_dataset(dataset.dataset)
-    if kind is ConcatDataset:
-        return all(map(is_plain_dataset, dataset.datasets))
-    if kind.__module__ == "datasets.arrow_dataset":
-        return bool(dataset.format["type"] != "custom")  # as after with_transform()
-    return kind in (list, tuple)
 
 
 def why_not_read_twice(loader: Any) -> str | None:

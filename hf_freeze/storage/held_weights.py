@@ -89,6 +89,14 @@ class HeldWeights:
         """Return to fp32 the weights that were narrowed while frozen, and now take a gradient."""
         self._recast.widen_thawed()
 
+    def refuse_if_edited(self) -> None:
+        """Raise if a write to a weight that is held in 16 bits has been rounded."""
+        self._recast.refuse_if_edited()
+
+    def accept_writes(self) -> None:
+        """Take the writes that such weights have had so far for exact, as an engine's broadcast is."""
+        self._recast.accept_writes()
+
     def saving_masters(self) -> AbstractContextManager[None]:
         """A context in which a save keeps the masters in fp32, as a checkpoint must for an exact resume."""
         return self._recast.saving_masters()
@@ -188,6 +196,7 @@ class HeldWeights:
         """Drop our hooks and the loaded dtypes if the user has cast the whole model, as with model.float()."""
         if self._recast.was_cast_by_user():
             self._recast.remove_hooks()
+            self._recast.stop_guarding()
             self._recast = RecastWeights()
             self._detach_if_idle()
 

@@ -14,6 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from ..models.adapters import belongs_to_adapter, parametrized_by_adapters
 from ..models.lazy_weight import is_lazy
+from ..models.narrowed_weight import is_plain_parameter
 from ..models.tree import parameters_by_name
 from .stored_forms import recipe_of
 
@@ -28,7 +29,7 @@ def narrowable(model: nn.Module) -> set[str]:
     excluded = set(map(id, _weights_that_must_stay(model)))
     names = set()
     for name, weight in parameters_by_name(model).items():
-        is_plain = type(weight) is nn.Parameter or is_lazy(weight)
+        is_plain = is_plain_parameter(weight) or is_lazy(weight)
         # PEFT casts an adapter's input to the adapter's dtype.
         if is_plain and id(weight) not in excluded and not belongs_to_adapter(model, name):
             names.add(name)

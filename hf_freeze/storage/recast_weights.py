@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..models import narrowed_weight
 from ..models.adapters import merging_layers
 from ..models.patching import around, replaced
 from ..models.torch_internals import Change, Hook, around_call, own_parameters
@@ -47,6 +48,7 @@ class RecastWeights:
 
     def cast_as_planned(self, model: nn.Module, plan: StoragePlan) -> None:
         """Give each weight the plan's dtype, or else the one that it was loaded in, and take out all hooks."""
+        self.refuse_if_edited()
         weights = parameters_by_name(model)
         planned = {weights[name]: dtype for name, dtype in plan.dtypes.items()}
         self._cast(self._loaded_dtypes | planned)
@@ -79,6 +81,7 @@ class RecastWeights:
                 self._untouched = weight, weight.dtype
                 break
         self.keep_exact(model, self._narrowed())
+        self.accept_writes()
         self.autocast_experts(model, masters)
         for module, method, written in _methods_that_write(model):
             self._wrap(module, method, partial(self._widen_before, written))
@@ -105,6 +108,19 @@ class RecastWeights:
             self.remove_hooks()
         return True
 
+    def refuse_if_edited(self) -> None:
+        """Raise if a write to a narrowed weight has been rounded."""
+        narrowed_weight.refuse_if_edited(self._loaded_dtypes)
+
+    def accept_writes(self) -> None:
+        """Guard the narrowed weights, and take the writes that they have had so far for exact."""
+        for weight in self._narrowed():
+            narrowed_weight.guard(weight)
+
+    def stop_guarding(self) -> None:
+        for weight in self._loaded_dtypes:
+            narrowed_weight.stop_guarding(weight)
+
     def widen_thawed(self) -> None:
         """Return to fp32 the narrowed weights that now take a gradient."""
         self._widen(weight for weight in self._narrowed() if weight.requires_grad)
@@ -123,6 +139,7 @@ class RecastWeights:
                     module.register_forward_hook(self._after_call, prepend=True, always_call=True),
                     module.register_forward_pre_hook(self._before_call),
                     module.register_load_state_dict_pre_hook(self._before_load),
+                    module.register_load_state_dict_post_hook(self._after_load),
                 ]
                 self._changes += [Hook(module, handle) for handle in handles]
 
@@ -192,8 +209,13 @@ class RecastWeights:
     def _before_load(self, module: nn.Module, state: State, prefix: str, *_: object) -> None:
         """Widen a weight before a value is loaded into it that 16 bits cannot hold."""
         for name, weight in self._narrowed_in(module).items():
+            narrowed_weight.stop_guarding(weight)
             if prefix + name in state and not is_lossless(state[prefix + name], weight.dtype):
                 self._widen([weight])
+
+    def _after_load(self, module: nn.Module, _incompatible_keys: object) -> None:
+        for weight in self._narrowed_in(module).values():
+            narrowed_weight.guard(weight)
 
     def _save_as_loaded(
         self, model: PreTrainedModel, path: str, save: Callable[..., Any], *args: Any, **kwargs: Any
@@ -201,6 +223,7 @@ class RecastWeights:
         """Wraps save_pretrained of the model at `path`, so that the save has the dtype that it was loaded in."""
         if self.was_cast_by_user() or model not in self.model_dtypes:
             return save(*args, **kwargs)
+        self.refuse_if_edited()
         if self._saved_dtypes:
             state = kwargs.get("state_dict")
             kwargs["state_dict"] = self._with_masters_rounded(model.state_dict() if state is None else state, path)

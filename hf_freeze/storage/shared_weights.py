@@ -12,6 +12,7 @@ from ..findings import Finding, tell
 from ..freezing.stack import find_stack
 from ..models.adapters import base_model_name, merging_layers
 from ..models.lazy_weight import is_lazy, value_of
+from ..models.narrowed_weight import is_plain_parameter
 from ..models.torch_internals import Hook, own_parameters, write_count
 from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
 from ..text import some
@@ -164,7 +165,7 @@ def _by_aliases(model: nn.Module) -> dict[frozenset[str], nn.Parameter]:
 
 def _is_equal(own: torch.Tensor, weight: torch.Tensor, held: HeldWeights) -> bool:
     """Whether the reference model's own weight is the policy's as that was loaded."""
-    are_plain = all(type(tensor) is nn.Parameter or is_lazy(tensor) for tensor in (own, weight))
+    are_plain = all(is_plain_parameter(tensor) or is_lazy(tensor) for tensor in (own, weight))
     if not are_plain or own.is_meta or weight.is_meta:
         return False
     if own.shape != weight.shape or own.dtype != held.loaded_dtype(weight):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..models.lazy_weight import is_lazy
+from ..models.narrowed_weight import is_plain_parameter
 from ..models.tensor_bytes import as_bytes
 from .conversions import Allocate, Conversion, Converted, Copy, shaped_like
 from .four_bit import is_4bit, rebuilt_from, scales_of
@@ -17,7 +18,7 @@ from .four_bit import is_4bit, rebuilt_from, scales_of
 
 def can_be_streamed(weight: torch.Tensor) -> bool:
     """Whether we know how this kind of weight is stored."""
-    return type(weight) is nn.Parameter or is_lazy(weight) or is_4bit(weight)
+    return is_plain_parameter(weight) or is_lazy(weight) or is_4bit(weight)
 
 
 def recipe_of(weight: torch.Tensor) -> Converted | None:

@@ -1,15 +1,20 @@
 """The linter and the planner under Trainer. Neither may hold a run up, or stop it by failing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+
+import torch
 
 from ..config.settings import RunSettings
 from ..engines import ranks
-from ..findings import Finding, tell, tolerating_failure
+from ..findings import Finding, FreezeError, tell, tolerating_failure
+from ..freezing.stack import find_stack
 from ..lint import schedule_rules
 from ..lint.check import run_rules, tell_findings
 from ..lint.observed import model_facts, rate_curve
 from ..lint.start_rules import StartingRun, judge_start
+from ..models.adapters import has_adapters
 from ..models.tree import unwrapped
 from .settings import describe_run, wishes_for_fsdp
 from .setup import ModelSetup
@@ -23,6 +28,7 @@ class Advice:
         self.options = setup.trainer.linting
         self._is_linted = False
         self._awaits_scheduler = False
+        self._awaiting_lengths: RunSettings | None = None  # the settings of a prediction that has yet to start
 
     @ranks.tolerating_together("The lint")
     def lint(self) -> None:
@@ -46,27 +52,53 @@ class Advice:
         # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
         is_only_a_wish = settings.world_size == 1 and wishes_for_fsdp(trainer) and settings.fsdp is None
         findings += run_rules(replace(settings, fsdp={}) if is_only_a_wish else settings)
-        findings += judge_start(self._starting_run(settings.total_steps))
+        findings += judge_start(self._starting_run(settings))
         if planner.limit is None or trainer.spans_devices or trainer.history.engine_built:
             return findings, True
 
         # Only the prediction can say whether an offload is needed.
         without_offload = [finding for finding in findings if finding.code != "offload"]
-        planner.start_prediction(settings, *self.setup.choice)
-        if self.options and self.options.strict:
-            return without_offload + planner.take_prediction(wait=True), True
-        return without_offload, without_offload == findings
+        if not planner.knows_length:
+            self._awaiting_lengths = settings
+            return without_offload, without_offload == findings
+        predicted = self._predict(settings)
+        return without_offload + predicted, self._is_strict or without_offload == findings
 
-    def _starting_run(self, total_steps: int | None) -> StartingRun:
-        trainer = self.trainer
+    @property
+    def _is_strict(self) -> bool:
+        return self.options is not None and self.options.strict
+
+    def _predict(self, settings: RunSettings) -> list[Finding]:
+        """Start the prediction of memory. In strict mode, wait for its findings."""
+        self.setup.planner.start_prediction(settings, *self.setup.choice)
+        return self.setup.planner.take_prediction(wait=True) if self._is_strict else []
+
+    def before_batch(self, batch: object) -> None:
+        """Start a prediction that could not read the data ahead, at the length of the first real batch."""
+        settings, self._awaiting_lengths = self._awaiting_lengths, None
+        if settings is None:
+            return
+        with tolerating_failure("The prediction of memory"):
+            ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+            if isinstance(ids, torch.Tensor):
+                self.setup.planner.learn_lengths([ids.numel() // self.trainer.batch_size])
+            self.setup.planner.start_prediction(settings, *self.setup.choice)
+
+    def _starting_run(self, settings: RunSettings) -> StartingRun:
+        trainer, layer_paths = self.trainer, []
+        if has_adapters(trainer.model):
+            with suppress(FreezeError):  # a run that only lints may have any model
+                layer_paths = list(find_stack(trainer.model, self.setup.options.layers_path).layer_paths)
         return StartingRun(
             model=unwrapped(trainer.model),
             args=trainer.args,
-            total_steps=total_steps,
+            total_steps=settings.total_steps,
             eval_dataset=trainer.eval_dataset,
             saves_as_usual=not trainer.behaviour.saves_its_own_way,
             adds_no_metrics=trainer.behaviour.adds_no_metrics,
             is_sft=trainer.behaviour.is_sft,
+            checkpoints_activations=settings.checkpointing,
+            layer_paths=layer_paths,
         )
 
     @ranks.tolerating_together("The lint of the scheduler")

@@ -25,6 +25,8 @@ class TrainerBehaviour:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._modules = {kind.__module__ for kind in type(trainer).__mro__}
+        # Asked now, since our own wrappers will be attributes too.
+        self._is_loss_assigned = "compute_loss" in vars(trainer)
 
     @property
     def is_sft(self) -> bool:
@@ -44,14 +46,27 @@ class TrainerBehaviour:
 
     @property
     def has_plain_loss(self) -> bool:
-        """Whether the class's compute_loss is Trainer's or SFTTrainer's, which give the model the batch as it is."""
-        return self._defining_modules("compute_loss") <= _PLAIN_TRAINERS
+        """Whether compute_loss is Trainer's or SFTTrainer's, which give the model the batch as it is."""
+        return not self._is_loss_assigned and self._defining_modules("compute_loss") <= _PLAIN_TRAINERS
 
     @property
     def may_use_models_loss(self) -> bool:
         """Whether the loss may be that of transformers' own model for its labels."""
         is_other_task = any(module.startswith("trl.") for module in self._modules) and not self.is_sft
         return not is_other_task and not self._trainer.compute_loss_func and self._has_models_known_loss
+
+    @property
+    def scales_own_loss(self) -> bool:
+        """Whether a loss of the user's is given num_items_in_batch, and Trainer leaves it to divide by that."""
+        trainer = self._trainer
+        in_libraries = all(
+            name.startswith(("transformers.", "trl.")) for name in self._defining_modules("compute_loss")
+        )
+        if in_libraries and not self._is_loss_assigned and not trainer.compute_loss_func:
+            return False
+        if not self.has_known_training_step or getattr(trainer, "loss_is_scaled_for_ga", None) is not None:
+            return False
+        return bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
 
     @property
     def chunks_its_loss(self) -> bool:

@@ -12,18 +12,22 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from ..engines import ranks
-from ..findings import Finding, tolerating_failure
+from ..findings import Finding, tell, tolerating_failure
 from ..freezing.new_tokens import unlearnable_tokens
 from ..lint.check import tell_findings
 from ..lint.data_rules import SeenData, judge_data
-from ..lint.samples import Sample, samples_in
+from ..lint.packing import leak_between_samples
+from ..lint.samples import Sample, quoted, samples_in
+from ..models.adapters import has_adapters
 from ..models.autograd_graph import graph_behind
-from ..models.tree import pretrained_models, tensors_in
+from ..models.tree import pretrained_models, tensors_in, text_config
 from .internals import Step
+from .loss_scale import LossScaleWatch
 from .managed import ManagedTrainer
 
 _ROWS_WANTED, _LEAST_BATCHES = 16, 2
 _MOST_SAMPLES = 256
+_STOP_TOKEN_MISSING = "stop-token-missing"
 _CHECK = "The check of the data"
 
 
@@ -35,18 +39,16 @@ class DataWatch:
         self.trainer = trainer
         self._batches_left = max(_LEAST_BATCHES, math.ceil(_ROWS_WANTED / trainer.args.per_device_train_batch_size))
         self._samples: list[Sample] = []
+        self._batch_keys: set[str] = set()
+        self._tokenizer = trainer.text_tokenizer
+        self._loss_scale = LossScaleWatch(trainer)
+        if self._loss_scale.is_wanted:
+            undo.enter_context(trainer.around(compute_loss=self._loss_scale.compute_loss))
         self._model: Any = None  # the language model, on the first rank alone, if the task is understood
         with tolerating_failure(_CHECK):
             self._model = _causal_language_model(trainer) if ranks.rank() == 0 else None
         if self._model is not None:
             undo.enter_context(trainer.around(compute_loss=self._compute_loss))
-
-    @property
-    def _tokenizer(self) -> Any:
-        """The tokenizer that Trainer will save, or None. A processor holds its own."""
-        given = self.trainer.tokenizer or getattr(self.trainer.collator, "tokenizer", None)
-        tokenizer = getattr(given, "tokenizer", given)
-        return tokenizer if hasattr(tokenizer, "added_tokens_decoder") else None
 
     def _compute_loss(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Wraps the loss: keep the batch's samples if the loss is the model's own."""
@@ -69,6 +71,7 @@ class DataWatch:
         if isinstance(batch, Mapping) and len(self._samples) < _MOST_SAMPLES:
             with tolerating_failure(_CHECK):
                 self._samples += samples_in(batch, getattr(self._tokenizer, "pad_token_id", None))
+                self._batch_keys = {key for key, value in batch.items() if value is not None}
 
     def after_batch(self) -> None:
         """Count a micro-batch, and judge the samples after the last that is wanted. All ranks call it."""
@@ -83,25 +86,47 @@ class DataWatch:
             return
         self._batches_left = 0
         with ranks.tolerating_together(_CHECK):
-            tell_findings(ranks.gather(self._findings())[0], self.trainer.linting)
+            data = self._seen_data()
+            findings = self._loss_scale.findings + (judge_data(data) if data else [])
+            is_missing = any(finding.code == _STOP_TOKEN_MISSING for finding in findings)
+            findings, stop_token = ranks.gather((findings, data.ending_token if data and is_missing else None))[0]
+            if stop_token is not None and self._may_add_stop_token:
+                self._stop_generation_at(stop_token)
+                findings = [finding for finding in findings if finding.code != _STOP_TOKEN_MISSING]
+            tell_findings(findings, self.trainer.linting)
 
-    def _findings(self) -> list[Finding]:
+    def _seen_data(self) -> SeenData | None:
+        """Hand over the samples, with what is needed to judge them. None if there are none."""
         samples, self._samples = self._samples[:_MOST_SAMPLES], []
         if not samples:
-            return []
-        tokenizer, selection = self._tokenizer, self.trainer.history.selection
-        # If we have frozen the embedding ourselves, the report of the freeze has spoken of new tokens.
-        is_told = selection is not None and selection.freezes_input
-        data = SeenData(
+            return None
+        trainer, model, tokenizer = self.trainer, self._model, self._tokenizer
+        stop_strings = getattr(getattr(model, "generation_config", None), "stop_strings", None) or ()
+        fills_cache = getattr(text_config(model), "use_cache", False) and not trainer.behaviour.is_sft
+        return SeenData(
             samples=samples,
             tokenizer=tokenizer,
-            stop_ids=_stop_ids(self._model, tokenizer),
-            has_chat_template=any(
-                getattr(owner, "chat_template", None) for owner in (self.trainer.tokenizer, tokenizer)
+            stop_ids=_stop_ids(model, tokenizer),
+            stop_strings=[stop_strings] if isinstance(stop_strings, str) else stop_strings,
+            has_chat_template=any(getattr(owner, "chat_template", None) for owner in (trainer.tokenizer, tokenizer)),
+            # A run that freezes looks for such tokens by itself.
+            unlearnable_among=lambda used: unlearnable_tokens(model, tokenizer, used) if trainer.only_checks else [],
+            find_leak=partial(
+                leak_between_samples, model, self._batch_keys, fills_cache and not model.is_gradient_checkpointing
             ),
-            unlearnable_among=lambda used: [] if is_told else unlearnable_tokens(self._model, tokenizer, used),
         )
-        return judge_data(data)
+
+    @property
+    def _may_add_stop_token(self) -> bool:
+        """An adapter is saved without a generation config, so there it would not help."""
+        trainer = self.trainer
+        return not (trainer.only_checks or has_adapters(trainer.model) or trainer.ignores(_STOP_TOKEN_MISSING))
+
+    def _stop_generation_at(self, token: int) -> None:
+        (model,) = pretrained_models(self.trainer.model).values()
+        model.generation_config.eos_token_id = [*_stop_ids(model, self._tokenizer), token]
+        message = f"the samples end in {quoted(token, self._tokenizer)}, so generation now stops there too"
+        tell(Finding(_STOP_TOKEN_MISSING, "note", message))
 
 
 def _causal_language_model(trainer: ManagedTrainer) -> nn.Module | None:

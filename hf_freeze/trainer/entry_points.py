@@ -123,9 +123,10 @@ def _train(
     if managed is None:
         return original(resume_from_checkpoint, *args, **kwargs)
     call = TrainCall(managed)
+    is_trial = (args[0] if args else kwargs.get("trial")) is not None  # of a search for hyperparameters
     _running.append(call)
     try:
-        return call.run(lambda resume_from: original(resume_from, *args, **kwargs), resume_from_checkpoint)
+        return call.run(lambda resume_from: original(resume_from, *args, **kwargs), resume_from_checkpoint, is_trial)
     finally:
         _running.pop()
 

@@ -139,6 +139,13 @@ class TrainerAccess:
         return None if getattr(self._trainer, "_created_lr_scheduler", False) else self.scheduler
 
     @property
+    def text_tokenizer(self) -> Any:
+        """The tokenizer that Trainer will save, or None. A processor holds its own."""
+        given = self.tokenizer or getattr(self.collator, "tokenizer", None)
+        tokenizer = getattr(given, "tokenizer", given)
+        return tokenizer if hasattr(tokenizer, "added_tokens_decoder") else None
+
+    @property
     def bare_optimizer(self) -> Any:
         """The optimizer inside accelerate's wrappers, or None if there is none yet."""
         optimizer = self.optimizer

@@ -12,6 +12,8 @@ from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
 from ..findings import Finding, FreezeError
 from ..freezing.optimizers import PrunedOptimizer
 from ..freezing.selection import Selection
+from ..freezing.token_needs import Exemptions
+from ..lint.check import tell_findings
 from ..models.tree import pretrained_models, text_config, unwrapped
 from ..storage.held_weights import HeldWeights
 from ..storage.shared_weights import SharedWeights
@@ -30,6 +32,7 @@ class ModelHistory:
     model: nn.Module
     selection: Selection | None = None  # by the freeze
     were_trainable: set[str] = field(default_factory=set)  # until the freeze
+    for_tokens: Exemptions | None = None  # what trains for the data's tokens, decided by the first train() call
     is_placed_by_us: bool = False  # by streaming
     shared_with_reference: SharedWeights | None = None  # when the Trainer has a reference model
     pruned: PrunedOptimizer = field(default_factory=PrunedOptimizer)  # when there is an optimizer
@@ -92,10 +95,21 @@ class ManagedTrainer(TrainerAccess):
     def stops_on_damage(self) -> bool:
         return self.verifying is None or self.verifying.on_corrupt == "stop"
 
+    @property
+    def only_checks(self) -> bool:
+        """Whether it has asked us to freeze and stream nothing, so that no number in its run may change."""
+        return self.freezing is None or self.freezing.only_checks
+
+    def ignores(self, code: str) -> bool:
+        """Whether the user has told LintConfig to ignore this code."""
+        return self.linting is not None and code in self.linting.ignore
+
     def not_ignored(self, findings: list[Finding]) -> list[Finding]:
-        """The findings without those whose codes the user has told LintConfig to ignore."""
-        ignored = self.linting.ignore if self.linting else ()
-        return [finding for finding in findings if finding.code not in ignored]
+        return [finding for finding in findings if not self.ignores(finding.code)]
+
+    def tell_lint(self, findings: list[Finding]) -> None:
+        """Show findings that LintConfig can ignore, and raise for any that stops the run, even if it does not lint."""
+        tell_findings(findings, self.linting or LintOptions())
 
     def expected_weights(self, refresh: bool = False) -> ExpectedWeights:
         """The names and shapes that a save must fill. `refresh` reads them again, unless the model is sharded."""

@@ -10,17 +10,19 @@ from torch import nn
 
 from ..checkpoints.layout import TRAINER_STATE, checkpoints_in, is_optional_for_resume
 from ..checkpoints.record import Record, usable_record
+from ..checkpoints.replacing import put_back_after_kill
 from ..checkpoints.restore import has_keys_under_other_names, restore_weights
 from ..checkpoints.slim import is_slim
 from ..checkpoints.values import matches
 from ..checkpoints.verify import Verification, VerifyContext
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
-from ..models.adapters import has_adapters
-from ..models.tree import frozen_names, parameters_by_name
+from ..freezing.token_needs import Exemptions
+from ..models.adapters import ADAPTER_FILES, has_adapters, has_bare_adapter, load_bare_adapter
+from ..models.tree import frozen_names, parameters_by_name, unwrapped
 from ..storage.lazy_loading import lazy_weights
 from ..text import cause, some
-from .internals import Step
+from .internals import Action, Step
 from .managed import ManagedTrainer
 from .saves import set_aside_together
 from .setup import Choice
@@ -36,12 +38,25 @@ class Resume:
         self.folder: Path | None = None  # None if the run starts afresh
         self.record: Record | None = None
         self.choice: Choice | None = None  # of the run that saved it
+        self.for_tokens: Exemptions | None = None  # likewise
         self.verified: Verification | None = None
+
+    @ranks.failing_together()
+    def put_back_replaced(self) -> None:
+        """Bring back each checkpoint that was being replaced when an earlier run was killed."""
+
+        def put_back(takes_turn: bool) -> list[Path]:
+            return put_back_after_kill(Path(self.trainer.args.output_dir)) if takes_turn else []
+
+        # In turn, since the machines may share the folder.
+        for takes_turn in (ranks.rank() == 0, ranks.rank() > 0 and self.trainer.is_first_on_machine):
+            for folder in ranks.run_without_timeout(partial(put_back, takes_turn)):
+                tell(f"{folder.name} is back as it was before a save over it that never finished")
 
     @ranks.failing_together()
     def choose(self, given: ResumeRequest) -> ResumeRequest:
         """Find and verify the checkpoint. Returns what to pass to Trainer in place of the user's request."""
-        if _asks_for_newest(given):
+        if asks_for_newest(given):
             given, self.folder = True, self._newest_sound()
         elif isinstance(given, str | os.PathLike) and ranks.on_any(os.path.isdir(given)):
             self.folder = Path(given)
@@ -50,6 +65,8 @@ class Resume:
         if self.folder is None:
             return given
         self.record = ranks.from_first_rank(partial(usable_record, self.folder))
+        for_tokens = self.record.for_tokens if self.record else {}
+        self.for_tokens = Exemptions(bool(for_tokens.get("untie_head")), tuple(for_tokens.get("keep", ())))
         if self.record and self.record.frozen_layers is not None:
             self.choice = self.record.frozen_layers, self.record.train_every
         return str(self.folder)
@@ -101,8 +118,18 @@ class Resume:
         self.verified = Verification(folder, known).run()
         return [item for item in self.verified.findings if item.severity == "error" or item.code == "not-checked"]
 
+    def load_weights(self, folder: str, load: Action) -> None:
+        """Load a checkpoint's weights, by Trainer's own `load` as far as that can."""
+        model = unwrapped(self.trainer.model)
+        is_adapter = any(Path(folder, name).exists() for name in ADAPTER_FILES)
+        if is_adapter and has_bare_adapter(model) and not self.trainer.engine.resumes_by_itself:
+            load_bare_adapter(model, Path(folder))  # Trainer would fail, or load nothing
+        else:
+            load()
+            self._restore_renamed(folder)
+
     @ranks.failing_together()
-    def restore_renamed(self, folder: str) -> None:
+    def _restore_renamed(self, folder: str) -> None:
         """Load the keys that are stored under another name, such as Mixtral's experts. Trainer skips those."""
         engine, model, path = self.trainer.engine, self.trainer.model, Path(folder)
         if engine.resumes_by_itself or has_adapters(model):
@@ -193,8 +220,7 @@ class Resume:
 
     def load_best(self, load: Step) -> None:
         """Wraps the load for load_best_model_at_end."""
-        load()
-        self.restore_renamed(self.trainer.state.best_model_checkpoint)
+        self.load_weights(self.trainer.state.best_model_checkpoint, load)
 
     def _another_frozen_set(self) -> FreezeError:
         """The error for a checkpoint whose optimizer state belongs to other weights."""
@@ -224,7 +250,7 @@ def _recorded(choice: Choice | None) -> str:
     return f" (freeze_top_layers was {n})"
 
 
-def _asks_for_newest(given: ResumeRequest) -> bool:
+def asks_for_newest(given: ResumeRequest) -> bool:
     """Whether the request is True. From a command line that arrives as a word."""
     is_the_word = isinstance(given, str) and given in ("True", "true") and not os.path.isdir(given)
     return given is True or is_the_word

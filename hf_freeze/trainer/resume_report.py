@@ -1,19 +1,18 @@
 """Saying where a resume goes on and what it changes, and giving it a new learning rate if that was asked for."""
 
 import math
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.layout import TRAINER_STATE, checkpoints_in
+from ..checkpoints.layout import TRAINER_STATE
 from ..checkpoints.saved_arguments import saved_arguments
 from ..checkpoints.stored import Damaged, read_json
 from ..engines import ranks
-from ..findings import Finding, FreezeError, tell
+from ..findings import FreezeError, tell
 from ..lint.check import tell_findings
-from ..lint.resume_rules import Resumed, judge_resume, resume_ignored
+from ..lint.resume_rules import Resumed, judge_resume
 from .managed import ManagedTrainer
 
 
@@ -64,24 +63,11 @@ class ResumeReport:
     def tell(self) -> None:
         """Name the checkpoint and the step, and warn of what differs. Call it when all has been loaded."""
         trainer, folder = self.trainer, self.folder
-        if folder:
-            tell(f"resuming from {folder}, after step {trainer.state.global_step} of {trainer.state.max_steps}")
+        if folder is None:
+            return
+        tell(f"resuming from {folder}, after step {trainer.state.global_step} of {trainer.state.max_steps}")
         if trainer.linting:
-            findings = judge_resume(self._describe(folder)) if folder else self._ignored_checkpoint()
-            tell_findings(ranks.gather(findings)[0], trainer.linting)
-
-    def _ignored_checkpoint(self) -> list[Finding]:
-        """A warning if the arguments name a checkpoint that exists. A Trainer that has trained may have used it."""
-        args, named = self.trainer.args, self.trainer.args.resume_from_checkpoint
-        if not named or self.trainer.history.engine_built:
-            return []
-        own = checkpoints_in(Path(args.output_dir))
-        if str(named).lower() == "true" and own:
-            named = own[-1]
-        if not os.path.isdir(str(named)):
-            return []
-        is_own = any(path.samefile(named) for path in own)
-        return [resume_ignored(str(named), will_rotate=is_own and bool(args.save_total_limit))]
+            tell_findings(ranks.gather(judge_resume(self._describe(folder)))[0], trainer.linting)
 
     def _describe(self, folder: Path) -> Resumed:
         trainer, last_step_then = self.trainer, None

@@ -1,7 +1,7 @@
 """What checkpoints and final saves share: holding a save against the Trainer's model."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -69,13 +69,14 @@ def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -
 
 
 def record_of(trainer: ManagedTrainer) -> Record:
-    """Make the Record that is saved with a checkpoint: the frozen names, N, train_every and the base."""
+    """Make the Record that is saved with a checkpoint: what is frozen and why, and the base."""
     record, selection = Record(frozen=frozen_names(trainer.model)), trainer.history.selection
     with tolerating_failure("Describing the base model"):
         record.base = describe_base(trainer.model, has_first_elements=ranks.rank() == 0)
     if selection is None:
         return record
-    return replace(record, frozen_layers=selection.n, train_every=selection.train_every)
+    for_tokens = asdict(trainer.history.for_tokens) if trainer.history.for_tokens else {}
+    return replace(record, frozen_layers=selection.n, train_every=selection.train_every, for_tokens=for_tokens)
 
 
 def is_verified(folder: Path) -> bool:

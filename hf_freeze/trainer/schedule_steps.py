@@ -22,16 +22,15 @@ from ..freezing.selection import Selection
 from ..models.patching import around, replaced
 from ..models.tree import pretrained_models
 from ..planning import hardware
-from ..planning.live import sequence_lengths
 from ..schedule.batch_queue import BatchQueue
 from ..schedule.cache import PrefixCache
 from ..schedule.cache_store import CacheStore
 from ..schedule.calls import Reads
 from ..schedule.layer_chain import LayerChain
 from ..schedule.obstacles import has_dropout, why_impure
+from ..schedule.plain_data import sequence_lengths
 from ..schedule.run_ahead import RunAhead
 from ..schedule.runner import LossCall, PrefixRunner, labels_of
-from ..schedule.side_loader import is_plain_dataset
 from ..schedule.weight_watch import WeightWatch
 from ..storage.link import link_to
 from ..text import cause, size
@@ -137,7 +136,7 @@ class ScheduleSteps:
         """What a token takes in the cache, and what the data set will if that can be told."""
         dataset, lengths = self.trainer.dataset, []
         with suppress(Exception):  # it is only for an estimate
-            lengths = sequence_lengths(dataset) if is_plain_dataset(dataset) else []
+            lengths = sequence_lengths(dataset)
         bytes_per_token = self.trainer.hidden_bytes_per_token
 
         message = f"the prefix cache takes {size(bytes_per_token)} a token"

@@ -15,12 +15,13 @@ from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
 from ..freezing.apply import freeze_weights, model_parts, warn_if_still_frozen
-from ..freezing.head import is_head_tied, reconcile_untied_head, untie_head, warn_if_head_not_served
-from ..freezing.new_tokens import frozen_new_tokens
+from ..freezing.head import find_head, is_head_tied, reconcile_untied_head, untie_head, warn_if_head_not_served
+from ..freezing.optimizers import add_to_optimizer
 from ..freezing.quantized import allow_saving, check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
-from ..freezing.selection import Selection, select
-from ..models.tree import frozen_names
+from ..freezing.selection import Selection, Selector, select
+from ..freezing.token_needs import Exemptions
+from ..models.tree import frozen_names, parameters_by_name
 from ..planning import hardware
 from ..planning.live import LivePlanner
 from ..storage.choose_storage import LoadedWeights, plan_storage
@@ -31,6 +32,7 @@ from ..text import some, spans
 from .managed import ManagedTrainer
 from .reference import notes_on_reference, share_with_reference
 from .settings import describe_run
+from .tokens import SEARCH, exemptions_for_data
 
 Choice = tuple[int, int]  # N and the spacing
 # Words in torch's errors for an operator that is given two dtypes.
@@ -44,8 +46,13 @@ class ModelSetup:
 
     def __init__(self, trainer: ManagedTrainer) -> None:
         self.trainer = trainer
-        self.options = trainer.freezing or FreezeOptions(0)
         self.storage = StoragePlan()
+
+    @property
+    def options(self) -> FreezeOptions:
+        """What the user has asked for, with whatever trains for the data's tokens."""
+        asked, for_tokens = self.trainer.freezing or FreezeOptions(0), self.trainer.history.for_tokens
+        return for_tokens.applied_to(asked) if for_tokens else asked
 
     @property
     def settings(self) -> RunSettings:
@@ -86,10 +93,11 @@ class ModelSetup:
         trainer.held_weights.apply(trainer.model, plan, device=trainer.args.device)
 
     @ranks.failing_together()
-    def freeze_and_hold(self, resumed: Choice | None) -> None:
+    def freeze_and_hold(self, resumed: Choice | None, resumed_for_tokens: Exemptions | None) -> None:
         """Choose N if it is "auto", freeze, and cast and stream the weights for training. All ranks call it.
 
         `resumed` is the N and train_every of the checkpoint being resumed, which "auto" then takes over.
+        `resumed_for_tokens` is what trained for its tokens, and is None unless the run resumes.
         It may be called again, and changes only what has drifted since.
         """
         trainer = self.trainer
@@ -99,6 +107,8 @@ class ModelSetup:
         if trainer.history.shared_with_reference:
             trainer.history.shared_with_reference.undo_freezing_of_reference()
         options = self._decided_options(resumed)
+        if self._exempt_for_tokens(options, resumed_for_tokens):
+            options = self._decided_options(resumed)
         selection = self._freeze(options)
         if not trainer.is_sharded:
             # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
@@ -115,6 +125,31 @@ class ModelSetup:
         n, train_every = ranks.gather(known)[0] or self.planner.choose(self.settings)
         return self.options.decided(n, train_every)
 
+    def _exempt_for_tokens(self, options: FreezeOptions, resumed: Exemptions | None) -> bool:
+        """Let train what the data's tokens need, if that is still to be decided. Returns whether anything does."""
+        trainer, history = self.trainer, self.trainer.history
+        if history.for_tokens is not None or history.engine_built:
+            return False
+        exemptions = resumed
+        if exemptions is None and not options.only_checks:
+            search = partial(exemptions_for_data, trainer, select(trainer.model, options))
+            exemptions = ranks.result_on_all_or_none(SEARCH, search)
+        history.for_tokens = exemptions or Exemptions()
+        if not exemptions:
+            return False
+        self._untie()
+        self._thaw(Selector(trainer.model, FreezeOptions(0, keep=exemptions.keep)).keep & history.were_trainable)
+        vars(self).pop("planner", None)  # it knew the model as it was
+        return True
+
+    def _thaw(self, names: set[str]) -> None:
+        """Undo our own freeze of these weights, which came before the data was seen."""
+        weights = parameters_by_name(self.trainer.model)
+        for name in sorted(names):
+            weights[name].requires_grad_(True)
+            add_to_optimizer(self.trainer.optimizer, weights[name], beside=weights[name])
+        self.trainer.history.were_trainable -= names
+
     def _untie(self) -> None:
         """Give a tied head its own weight, if that was asked for."""
         trainer = self.trainer
@@ -122,8 +157,9 @@ class ModelSetup:
             return
         if trainer.history.engine_built and trainer.engine.needs_fixed_trainable_set:
             raise FreezeError(f"{trainer.engine.name} was built with the head tied. Untie it in a new Trainer.")
-        trainer.held_weights.apply(trainer.model, StoragePlan())  # the copy is of the weight as it was loaded
-        untie_head(trainer.model, trainer.optimizer)
+        tied_weight = find_head(trainer.model).module.weight
+        copy = untie_head(trainer.model, trainer.held_weights.loaded_dtype(tied_weight))
+        add_to_optimizer(trainer.optimizer, copy, beside=tied_weight)
 
     def _freeze(self, options: FreezeOptions) -> Selection:
         """Select the weights and freeze them. Raises if an earlier train() call rules that out."""
@@ -198,7 +234,6 @@ class ModelSetup:
             return 3 * item_size  # a gradient and two moments
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes, *notes_on_reference(trainer))
-        tell(*trainer.not_ignored(frozen_new_tokens(trainer.model, selection, trainer.tokenizer)))
         tell(*warn_if_still_frozen(trainer.model, selection), *no_layer_trains(trainer.model, selection))
 
     def prepare_streaming(self, selection: Selection) -> None:
@@ -235,11 +270,15 @@ class ModelSetup:
             tell(*ranks.gather_unique(trainer.engine.prepare(parts)))
 
     @ranks.tolerating_together("The search for weights that a save would lose")
-    def warn_of_losses(self) -> None:
-        """Warn of what will train and then be lost in a save, or by a server."""
-        tell(*reconcile_untied_head(self.trainer.model), *warn_if_head_not_served(self.trainer.model))
-        if not self.trainer.behaviour.saves_its_own_way:
-            tell(*lost_in_saves(self.trainer.model))
+    def refuse_losses(self) -> None:
+        """Stop a run whose saves would lack something that it trains, and warn of what a server would drop."""
+        trainer = self.trainer
+        tell(*warn_if_head_not_served(trainer.model))
+        findings = [
+            *reconcile_untied_head(trainer.model),
+            *lost_in_saves(trainer.model, trainer.behaviour.saves_its_own_way),
+        ]
+        trainer.tell_lint(ranks.gather_unique(findings))
 
     @tolerating_failure("Our advice on this error")
     def add_advice_to(self, error: RuntimeError) -> None:

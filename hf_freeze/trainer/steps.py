@@ -7,18 +7,19 @@ from functools import partial
 from typing import Any
 
 from ..engines import ranks
-from ..findings import tell, tolerating_failure
+from ..findings import tell
 from ..freezing.apply import model_parts, stack_layers
 from ..freezing.audit import GradientAudit, audit_engine
 from ..freezing.backward import BackwardStop
 from ..freezing.experts import find_expert_blocks, give_every_expert_a_gradient
-from ..freezing.head import TwinTokens
 from ..freezing.selection import Selection
+from ..freezing.statistics import HeldStatistics
 from ..freezing.thaws import ThawWatch
 from ..freezing.towers import towers_in_step
 from ..models.patching import around
 from .internals import Step
 from .managed import ManagedTrainer
+from .tokens import SEARCH, TokenWatch
 
 
 class FrozenSteps:
@@ -33,14 +34,17 @@ class FrozenSteps:
         self._has_logged_counts = False
         find_experts = partial(find_expert_blocks, trainer.model, selection.stack)
         self.experts = ranks.result_on_all_or_none("The search for experts", find_experts) or []
-        read_head = partial(TwinTokens, trainer.model, trainer.tokenizer)
-        self.twins = ranks.result_on_all_or_none("Reading the head", read_head)
+        self.tokens = ranks.result_on_all_or_none(SEARCH, partial(TokenWatch, trainer, selection))
+        self._held = trainer.held_weights
 
     def install_hooks(self) -> None:
-        """Once the engine is built: stop backward, keep the ranks in step, and watch for thawed weights."""
+        """Once the engine is built: stop backward, keep the ranks in step, and keep what is frozen as it is."""
         self._stop_backward()
         self._keep_ranks_in_step()
         self._watch_for_thaws()
+        self.undo.callback(HeldStatistics(self.trainer.model, self.selection).remove)
+        if ranks.world_size() > 1:
+            self._held.accept_writes()  # DDP has sent rank 0's weights to all
 
     def _stop_backward(self) -> None:
         """Keep backward, and the engine's prefetching for it, out of the frozen layers below the first that trains."""
@@ -96,14 +100,16 @@ class FrozenSteps:
         self.undo.callback(audit.remove)
         return audit
 
-    def before_batch(self, labels: object) -> None:
-        """Look for thawed weights, and for labels that the frozen head cannot tell apart."""
+    def check_frozen_weights(self) -> None:
+        """Deal with any that has been thawed, and stop if an edit of one has been rounded."""
         self.thaws.check()
-        twins, self.twins = self.twins, None  # if the search fails, it is not tried again
-        if twins is not None:
-            with tolerating_failure("The search for twin tokens"):
-                twins.check_labels(labels)
-                self.twins = twins
+        self._held.refuse_if_edited()
+
+    def before_batch(self, batch: object) -> None:
+        """Check the frozen weights, and look for tokens that they keep from being learnt."""
+        self.check_frozen_weights()
+        if self.tokens:
+            self.tokens.check(batch)
 
     def audit_first_gradients(self) -> None:
         """Conclude the audit of the gradients. All ranks call it, at every step, and it acts at the first."""

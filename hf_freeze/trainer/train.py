@@ -16,6 +16,7 @@ from .advice import Advice
 from .data_watch import DataWatch
 from .internals import Step
 from .managed import ManagedTrainer
+from .named_checkpoint import with_named_checkpoint
 from .resume import Resume, ResumeRequest
 from .resume_report import ResumeReport
 from .rounded_steps import keeping_small_updates
@@ -45,11 +46,14 @@ class TrainCall(TrainerCallback):
         self.resume_report: ResumeReport | None = None
         self.divergence = DivergenceWatch()
 
-    def run(self, train: Callable[[ResumeRequest], T], resume_from: ResumeRequest) -> T:
+    def run(self, train: Callable[[ResumeRequest], T], resume_from: ResumeRequest, is_trial: bool) -> T:
         """Call Trainer's train(), with its steps wrapped by our methods of the same names until it ends."""
         with ExitStack() as undo:
             undo.enter_context(self._wrapping("place_model", "loop", "training_step"))
             if self.trainer.guards_saves:  # it freezes or verifies, and does not only lint
+                self.resume.put_back_replaced()
+            resume_from = with_named_checkpoint(self.trainer, resume_from, is_trial)
+            if self.trainer.guards_saves:
                 resume = self.resume
                 resume_from = resume.choose(resume_from)
                 undo.enter_context(self._wrapping("load_checkpoint", "create_optimizer", "load_optimizer"))
@@ -88,9 +92,8 @@ class TrainCall(TrainerCallback):
         """Load a checkpoint's weights, including those that Trainer skips for being stored under other names."""
         # The weights take their final shapes and dtypes first, or loading would round them.
         if not self.trainer.engine.resumes_by_itself:
-            self.setup.freeze_and_hold(self.resume.choice)
-        original(folder, *args, **kwargs)
-        self.resume.restore_renamed(folder)
+            self.setup.freeze_and_hold(self.resume.choice, self.resume.for_tokens)
+        self.resume.load_weights(folder, lambda: original(folder, *args, **kwargs))
 
     def loop(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Prepare, and run the training loop."""
@@ -107,7 +110,7 @@ class TrainCall(TrainerCallback):
         """Do all that must come before the optimizer and the engine are built."""
         trainer = self.trainer
         # First the freeze, since what is resumed, linted and saved depends on what trains.
-        self.setup.freeze_and_hold(self.resume.choice)
+        self.setup.freeze_and_hold(self.resume.choice, self.resume.for_tokens)
         self.resume.before_engine()
         # The linter sees the settings as the user left them, before an engine's are mended.
         self.advice.lint()
@@ -120,7 +123,7 @@ class TrainCall(TrainerCallback):
             self.steps = FrozenSteps(trainer, selection, undo)
             self.schedule = ScheduleSteps(trainer, selection, trainer.freezing, undo)
         if trainer.guards_saves:
-            self.setup.warn_of_losses()
+            self.setup.refuse_losses()
             self.saves = CheckpointSaves(trainer, on_verified=self.summary.verified.append)
         self.divergence = DivergenceWatch()
 
@@ -164,8 +167,9 @@ class TrainCall(TrainerCallback):
         labels = labels_of(inputs)  # before the loss takes them out
         if self.trainer.guards_saves:
             self.summary.add_batch(inputs)
+        self.advice.before_batch(inputs)
         if self.steps:
-            self.steps.before_batch(labels)
+            self.steps.before_batch(inputs)
         loss = original(model, inputs, *args, **kwargs)
         if self.trainer.verifying:
             self.divergence.batches.append((loss, labels))
@@ -194,11 +198,13 @@ class TrainCall(TrainerCallback):
     def save_checkpoint(self, original: Step, model: nn.Module, trial: object, *args: Any, **kwargs: Any) -> None:
         """Look for thawed weights, then save through `CheckpointSaves`, which records and verifies the checkpoint."""
         if self.steps:
-            self.steps.thaws.check()
+            self.steps.check_frozen_weights()
         assert self.saves is not None
         self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
 
     def on_train_end(self, *_: object, **__: object) -> None:
+        if self.steps:
+            self.steps.check_frozen_weights()
         if self.data:
             self.data.conclude()  # if the run was shorter than the batches that it wanted
         if self.schedule:
