@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .trainer.arguments import FreezeArguments, FreezeTrainingArguments
     from .trainer.callbacks import FreezeTopN, LintConfig, VerifyCheckpoints
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FreezeTopN",

@@ -63,7 +63,7 @@ def test_the_tutorial_with_the_real_model_starts_as_the_readme_shows(capsys):
 
 def test_every_link_and_anchor_leads_somewhere():
     broken = []
-    for page in [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md")]:
+    for page in [*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page

@@ -12,16 +12,17 @@ from functools import partial
 import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel
-from torch.utils.data import Dataset, IterableDataset
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from helpers import tiny
 from helpers.alarms import codes_in
 from helpers.batches import padding, ragged
+from helpers.data_sources import AugmentedDataset, AugmentedStream, as_table, augmented_table
 from helpers.models import from_bf16, untied, widened
 from helpers.streaming import KEEPING_NO_LAYER
 from hf_freeze import FreezeTopN, verify_checkpoint
 from hf_freeze.config.options import LINT_CODES
+from hf_freeze.storage.stepping_in_parts import SteppingInParts
 
 # The linter's warnings that some draws bring on themselves.
 DESERVED = {"constant-lr", "single-process", "does-not-fit", "narrow-fit", "resume-finished"}
@@ -131,36 +132,28 @@ CALLBACKS = {
 }
 
 
-class OwnDataset(Dataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return self.rows[index]
-
-
-class OwnStream(IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        yield from self.rows
-
-
-def as_table(rows):
-    from datasets import Dataset
-
-    return Dataset.from_list(rows).with_format("torch")
-
-
-SOURCES = {"list": lambda rows: rows, "table": as_table, "data set": OwnDataset, "stream": OwnStream}
+SOURCES = {
+    "list": lambda rows: rows,
+    "table": as_table,
+    "transformed table": augmented_table,
+    "data set": AugmentedDataset,
+    "stream": AugmentedStream,
+}
 
 
 def randomly_cut(rows):
     return padding()([{"input_ids": row["input_ids"][: random.randint(3, 9)]} for row in rows])
+
+
+class RoundingStochastically(TrainerCallback):
+    """Gives a stock Trainer's optimizer our rounding, and nothing else of ours."""
+
+    def on_train_begin(self, args, state, control, optimizer, **_):
+        self.stepping = SteppingInParts(optimizer.optimizer, lambda: f"{args.seed} {state.global_step}")
+        self.stepping.__enter__()
+
+    def on_train_end(self, *_, **__):
+        self.stepping.__exit__()
 
 
 class Draw:
@@ -198,8 +191,11 @@ class Draw:
         self.is_from_files, self.wishes_for_fsdp = chance.random() < 0.5, chance.random() < 0.1
         self.adapts_experts = self.lora and tiny.V5 and self.kind in MIXTURES and chance.random() < 0.5
         self.options.setdefault("cache_dir", chance.choice([None, "false"]))
-        if self.source == "stream":
-            self.options["seq_len"] = 10
+        # What keeps small updates is the one thing that a stock Trainer lacks, so the twin is given it, or ours not.
+        self.is_rounded = self.loaded_in == "bf16" and "trainable_dtype" not in self.options
+        if self.is_rounded and chance.random() < 0.3:
+            self.options["rounding"], self.is_rounded = "nearest", False
+        self.is_rounded &= self.n > 0 or self.options["train_every"] > 1 or "stream_weights" in self.options
 
     def model(self):
         build = tiny.model if self.loaded_in == "fp32" else from_bf16
@@ -249,7 +245,7 @@ def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys, m
     if draw.wishes_for_fsdp:
         monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     try:
-        twin = draw.run("twin", draw.twin_model)
+        twin = draw.run("twin", draw.twin_model, *[RoundingStochastically()] * draw.is_rounded)
     except Exception as error:
         pytest.skip(f"stock Trainer fails too: {error!r:.200}")
     with tiny.warned() as warnings:

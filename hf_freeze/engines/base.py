@@ -149,6 +149,9 @@ class Engine:
         """A context in which a save does not gather the weights named in `leave_out`."""
         return nullcontext()
 
+    def save_shards_if_nothing_else(self, model: nn.Module, folder: Path) -> None:
+        """Write the weights in the engine's own form, if save_model() writes none in this set-up. All ranks call it."""
+
     def saving_checkpoint(self, wrapped: nn.Module) -> AbstractContextManager[None]:
         """A context to enter around the save of every checkpoint."""
         return nullcontext()

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from accelerate.utils import save_fsdp_model
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
@@ -120,6 +122,11 @@ class Fsdp2(Engine):
     def needs_every_gradient(self, wrapped: nn.Module) -> bool:
         """Always true for FSDP2."""
         return True
+
+    def save_shards_if_nothing_else(self, model: nn.Module, folder: Path) -> None:
+        """Trainer's save_model() passes over a model that is to be saved in shards."""
+        if "SHARDED" in str(self.plugin.state_dict_type):
+            save_fsdp_model(self.plugin, self.accelerator, model, str(folder))
 
     def reshard(self, model: nn.Module) -> None:
         """Free the gathered weights of every unit."""

@@ -32,7 +32,7 @@ def audit_engine(
     except Exception as error:
         message = f"The audit of {engine.name} could not run ({cause(error)}), so the saving is not confirmed."
         fix = "Please report it with the output of hf-freeze --version."
-        return [Finding("audit-skipped", "warning", message, fix)]
+        return [Finding("audit-skipped", "note", message, fix)]
 
     frozen = [name for name in selection.requested if name in optimized]
     if frozen:

@@ -28,16 +28,19 @@ def new_tokens(model: nn.Module, tokenizer: Any) -> set[int]:
     weight = getattr(token_embedding(model), "weight", None)
     if weight is None or len(full_shape(weight)) != 2:
         return set()
-    return (_added_to_tokenizer(tokenizer) | _added_to_embedding(model, weight)) - never_read(model, tokenizer)
+    return (_added_to_tokenizer(tokenizer) | _added_to_embedding(model, weight)) - _never_read(model, tokenizer)
 
 
-def never_read(model: nn.Module, tokenizer: Any) -> set[int]:
-    """Return the ids that have nothing to learn: padding, and those that an image or a sound takes the place of."""
+def placeholders(model: nn.Module) -> set[int]:
+    """Return the ids that an image or a sound takes the place of."""
     settings = vars(model.config) if hasattr(model, "config") else {}
-    placeholders = [value for name, value in settings.items() if _PLACEHOLDER_SETTING.fullmatch(name)]
+    return {value for name, value in settings.items() if _PLACEHOLDER_SETTING.fullmatch(name)}
+
+
+def _never_read(model: nn.Module, tokenizer: Any) -> set[int | None]:
+    """Return the ids whose embeddings have nothing to learn: placeholders, and padding that is not also the end."""
     padding = {getattr(owner, "pad_token_id", None) for owner in (tokenizer, text_config(model))}
-    padding.discard(getattr(tokenizer, "eos_token_id", None))
-    return {token for token in (*placeholders, *padding) if isinstance(token, int)}
+    return padding - {getattr(tokenizer, "eos_token_id", None)} | placeholders(model)
 
 
 def rows_of_zeros(model: nn.Module, tokenizer: Any) -> set[int]:
@@ -50,7 +53,7 @@ def rows_of_zeros(model: nn.Module, tokenizer: Any) -> set[int]:
         begin_with_zero = (weight.detach()[:, 0].abs() <= _UNTRAINED_ROW).nonzero().flatten()
         are_zeros = (weight.detach()[begin_with_zero].abs() <= _UNTRAINED_ROW).all(1)
     zeros = set(begin_with_zero[are_zeros].tolist())
-    return zeros - never_read(model, tokenizer) - {getattr(embedding, "padding_idx", None)}
+    return zeros - _never_read(model, tokenizer) - {getattr(embedding, "padding_idx", None)}
 
 
 def can_be_read(weight: Any) -> bool:

@@ -1,7 +1,7 @@
 """Which of the data's tokens a frozen embedding or head keeps from being learnt, and what has to train for them."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..engines.tensors import full_shape
 from ..models.tree import modules_by_path, parameters_by_name, path_of, token_embedding
 from ..text import some
 from .head import can_untie_and_serve, find_head, is_head_tied
-from .new_tokens import can_be_read, never_read, new_tokens, rows_of_zeros
+from .new_tokens import can_be_read, new_tokens, placeholders, rows_of_zeros
 from .selection import Selection
 from .token_use import TokenUse
 from .twin_tokens import HeadRows, Twins
@@ -64,7 +64,7 @@ class TokenNeeds:
         self.froze_embedding = _has_matrices_among(self._embedding, ours)
         self.froze_head = _has_matrices_among(self._head, ours)
 
-        self._never_read = never_read(owner, tokenizer)
+        self._placeholders = placeholders(owner)
         self._added = set(tokenizer.get_added_vocab().values()) if hasattr(tokenizer, "get_added_vocab") else set()
         self.new = new_tokens(owner, tokenizer) if self._is_embedding_frozen or self._is_head_frozen else set()
         self._zeros = rows_of_zeros(owner, tokenizer) if self._is_embedding_frozen else set()
@@ -76,12 +76,18 @@ class TokenNeeds:
         """Whether any data could have a token that is blocked."""
         return bool(self.new or self._zeros or self._head_rows)
 
+    def count(self, rows: Sequence[Mapping[str, Any]]) -> TokenUse:
+        """Count the tokens of samples, or of batches."""
+        use = TokenUse.in_rows(rows, are_labels_apart=self._is_encoder_decoder)
+        if self._is_encoder_decoder:
+            use.inputs += use.labels  # its decoder reads them
+        return use
+
     def blocked_in(self, use: TokenUse) -> BlockedTokens:
         """Return those of the samples' tokens that are blocked, whoever froze what blocks them."""
-        inputs = use.inputs + use.labels if self._is_encoder_decoder else use.inputs  # a decoder reads its labels
-        unread = self._zeros & self._prominent(inputs, use.n_samples * _SHARE_WORTH_LEARNING)
+        unread = self._zeros & self._prominent(use.inputs, use.n_samples * _SHARE_WORTH_LEARNING)
         if self._is_embedding_frozen:
-            unread |= self.new & inputs.keys()
+            unread |= self.new & use.inputs.keys()
         unsaid = self.new & use.labels.keys() if self._is_head_frozen else set()
         worth_learning = self._prominent(use.labels, use.n_samples * _SHARE_WORTH_LEARNING)
         twins = self._head_rows.twins_of(worth_learning) if self._head_rows else {}
@@ -91,7 +97,7 @@ class TokenNeeds:
     def _prominent(self, counts: Counter[int], least_count: float) -> set[int]:
         """Those of the counted tokens that are new, or special to the tokenizer, or as frequent as that."""
         frequent = {token for token, count in counts.items() if count >= max(2, least_count)}
-        return (frequent | (counts.keys() & (self._added | self.new))) - self._never_read
+        return (frequent | (counts.keys() & (self._added | self.new))) - self._placeholders
 
     def exemptions_for(self, blocked: BlockedTokens) -> Exemptions:
         """Return the least that must train, of what we would freeze, for these tokens to be learnt."""

@@ -1,7 +1,7 @@
 """Counting the tokens that a run's samples read and predict."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,22 +20,23 @@ class TokenUse:
     n_samples: int = 0
 
     @classmethod
-    def in_rows(cls, rows: list[Mapping[str, Any]]) -> "TokenUse":
-        """Count the tokens in samples, or in batches of them, without their padding."""
+    def in_rows(cls, rows: Sequence[Mapping[str, Any]], are_labels_apart: bool) -> "TokenUse":
+        """Count the tokens in samples, or in batches of them, without their padding.
+
+        `are_labels_apart` says that the labels are a sequence of their own, as an encoder-decoder's are.
+        """
         inputs, labels, n_samples = [], [], 0
         for row in rows:
             ids, row_labels, mask = (_integers(row.get(name)) for name in COLUMNS)
             if ids is None and row_labels is None:
                 continue
             n_samples += len(np.atleast_2d(row_labels if ids is None else ids))
-            if ids is not None and mask is not None and mask.shape == ids.shape:
-                ids = ids[mask != 0]
             if ids is not None:
-                inputs.append(ids.ravel())
-            if row_labels is not None:
-                labels.append(row_labels.ravel())
-            elif ids is not None:  # a collator will make them of the ids
-                labels.append(ids.ravel())
+                inputs.append(_unmasked(ids, mask))
+            if row_labels is None:  # a collator will make them of the ids
+                labels.append(inputs[-1])
+            else:
+                labels.append(_unmasked(row_labels, None if are_labels_apart else mask))
         return cls(_counted(inputs), _counted(labels), n_samples)
 
     def __add__(self, other: "TokenUse") -> "TokenUse":
@@ -49,6 +50,10 @@ def _integers(value: object) -> np.ndarray | None:
     elif isinstance(value, list) and value and isinstance(value[0], int):
         value = np.array(value)
     return value if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "iub" else None
+
+
+def _unmasked(tokens: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    return tokens[mask != 0] if mask is not None and mask.shape == tokens.shape else tokens.ravel()
 
 
 def _counted(arrays: list[np.ndarray]) -> Counter[int]:

@@ -11,12 +11,13 @@ from ..findings import FreezeError
 from .torch_internals import NO_TORCH_FUNCTION, write_count
 
 _WRITES_BEFORE = "_hf_freeze_writes_before"
-_METHODS_THAT_COMPUTE = """__iadd__ __isub__ __imul__ __itruediv__ __ipow__ add_ addcdiv_ addcmul_ addmm_ clamp_ clip_
+_METHODS_THAT_READ = "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ add sub mul div lerp".split()
+_METHODS_THAT_WRITE = """__iadd__ __isub__ __imul__ __itruediv__ __ipow__ add_ addcdiv_ addcmul_ addmm_ clamp_ clip_
     div_ fill_ index_add_ index_fill_ lerp_ masked_fill_ mul_ neg_ normal_ sub_ uniform_ zero_""".split()
 
 
 class _WritingInFp32:
-    """Methods of a tensor that first return its weight to fp32."""
+    """A tensor's arithmetic in fp32. A method that writes first returns the tensor's weight to that."""
 
     def _widen(self) -> None:
         raise NotImplementedError
@@ -42,7 +43,16 @@ def _widening_first(name: str) -> Callable[..., Any]:
     return write
 
 
-for _name in _METHODS_THAT_COMPUTE:
+def _reading_in_fp32(name: str) -> Callable[..., Any]:
+    def read(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(torch.Tensor, name)(self.float(), *args, **kwargs)
+
+    return read
+
+
+for _name in _METHODS_THAT_READ:  # whose results may be written back
+    setattr(_WritingInFp32, _name, _reading_in_fp32(_name))
+for _name in _METHODS_THAT_WRITE:
     setattr(_WritingInFp32, _name, _widening_first(_name))
 
 

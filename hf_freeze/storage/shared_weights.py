@@ -60,7 +60,7 @@ class SharedWeights:
 
     def share(self, policy: nn.Module, frozen: Collection[str]) -> None:
         """Share those of the policy's weights with these names that the reference model has too, and no others."""
-        self._warn_of_changes()
+        self._refuse_changes()
         weights = parameters_by_name(policy)
         wanted = {weights[name] for name in frozen}
         held, counterparts = HeldWeights.of(policy), _by_aliases(self.reference)
@@ -91,7 +91,7 @@ class SharedWeights:
             if weight.requires_grad and (weight not in self._meant_to_train or weight.grad is not None):
                 thawed.append(weight)
         if thawed:
-            self._warn_of_changes()
+            self._refuse_changes()
             self._give_copies(thawed)
             self._follow_policy()
 
@@ -108,16 +108,16 @@ class SharedWeights:
         HeldWeights.of(self.reference).apply_to_borrowed(self.reference, StoragePlan(narrowed, stream=stream), held)
 
     def _before_call(self, *_: object) -> None:
-        """A forward pre-hook: stop sharing weights that have been thawed, and warn if one has been written to."""
+        """A forward pre-hook: stop sharing weights that have been thawed, and raise if one has been written to."""
         self.stop_sharing_thawed()
         # A merge writes through .data, which no counter sees.
         stamp = sum(map(write_count, self._shared)), [getattr(layer, "merged", None) for layer in self._adapters]
         if stamp != self._compared_at:
             self._compared_at = stamp
-            self._warn_of_changes()
+            self._refuse_changes()
 
-    def _warn_of_changes(self) -> None:
-        """Warn of the shared weights whose few values are not as they were when last looked at."""
+    def _refuse_changes(self) -> None:
+        """Raise for shared weights whose few values are not as they were when last looked at."""
         changed = []
         for name, weight in parameters_by_name(self.reference).items():
             if weight in self._shared:
@@ -132,7 +132,7 @@ class SharedWeights:
                 f"{len(changed)} frozen weights ({some(changed)}) have been changed, and with them the reference "
                 "model's, which are the same tensors."
             )
-            tell(Finding("reference-changed", "warning", message, "Change the model before you make the Trainer."))
+            tell(Finding("reference-changed", "error", message, "Change the model before you make the Trainer."))
 
     def _give_copies(self, weights: list[torch.Tensor]) -> None:
         """Give the reference model copies of its own, on the device and in the dtype that they were loaded in."""

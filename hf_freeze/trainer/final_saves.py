@@ -28,6 +28,8 @@ from .save_checks import (
     with_frozen_adapters,
 )
 
+_SHARDS = "trained-shards"
+
 
 def save_model(trainer: ManagedTrainer, folder: Path, save: Action) -> None:
     """Run Trainer's own save_model(), and verify the result before it is pushed."""
@@ -38,6 +40,9 @@ def save_model(trainer: ManagedTrainer, folder: Path, save: Action) -> None:
         live = live_fingerprints(trainer, refresh=True)
     with trainer.holding_back() as pushes, with_frozen_adapters(trainer):
         save()
+    # With no checkpoint, the run would have nothing to show.
+    if trainer.args.save_strategy == "no" and trainer.history.engine_built and not trainer.behaviour.saves_its_own_way:
+        trainer.engine.save_shards_if_nothing_else(trainer.model, folder / _SHARDS)
 
     if trainer.verifying:
         verify = partial(_verify, trainer, folder, live, before)
@@ -70,10 +75,14 @@ def _verify(trainer: ManagedTrainer, folder: Path, live: Fingerprints, before: F
     """This rank's findings about a final save."""
     weights_file = loaded_first(folder)
     is_old = trainer.engine.may_save_nothing and weights_file is not None and before.is_untouched(weights_file)
-    wrote_nothing = is_old or not folder.is_dir()
+    has_only_shards = weights_file is None and (folder / _SHARDS).is_dir()
+    wrote_nothing = is_old or has_only_shards or not folder.is_dir()
     if wrote_nothing and trainer.args.should_save and not trainer.behaviour.saves_its_own_way:
         message = f"save_model() wrote nothing to {folder}. Any weights there are from an earlier save."
-        return [Finding("no-weights", "error", message, "Under FSDP, save with FULL_STATE_DICT.")]
+        fix = "Under FSDP, save with FULL_STATE_DICT."
+        if (folder / _SHARDS).is_dir():
+            fix += f" The trained weights are kept as shards in {folder / _SHARDS}, for `accelerate merge-weights`."
+        return [Finding("no-weights", "error", message, fix)]
     findings = verify_save(trainer, folder, VerifyContext(now=live, start=_starting_weights(trainer)), before)
     if trainer.args.should_save and not errors_among(findings):
         with tolerating_failure("The check that the save can be served"):

@@ -37,9 +37,7 @@ def exemptions_for_data(trainer: ManagedTrainer, selection: Selection) -> Exempt
     def decide() -> Exemptions:
         if not (needs.may_block and (needs.froze_embedding or needs.froze_head)):
             return Exemptions()
-        # Any sample may be the one that has a new token.
-        use = _use_in_dataset(trainer.dataset, ROWS_FOR_A_SEARCH if needs.new else ROWS_FOR_AN_IMPRESSION)
-        blocked = _without_ignored(needs.blocked_in(use), trainer)
+        blocked = _without_ignored(needs.blocked_in(_use_in_dataset(trainer.dataset, needs)), trainer)
         exemptions = needs.exemptions_for(blocked)
         if exemptions:
             tokens = needs.names(blocked.unread | blocked.unsaid | blocked.twins.keys())
@@ -53,10 +51,11 @@ def exemptions_for_data(trainer: ManagedTrainer, selection: Selection) -> Exempt
     return ranks.from_first_rank(decide)
 
 
-def _use_in_dataset(dataset: object, most_rows: int) -> TokenUse:
+def _use_in_dataset(dataset: object, needs: TokenNeeds) -> TokenUse:
+    most_rows = ROWS_FOR_A_SEARCH if needs.new else ROWS_FOR_AN_IMPRESSION  # any sample may be the one with a new token
     use, rows = TokenUse(), drawn_rows(dataset, COLUMNS, most_rows)
     while use.inputs.total() < _MOST_TOKENS_READ:
-        found = TokenUse.in_rows(list(islice(rows, ROWS_FOR_AN_IMPRESSION)))
+        found = needs.count(list(islice(rows, ROWS_FOR_AN_IMPRESSION)))
         if not found.n_samples:
             break
         use += found
@@ -91,7 +90,7 @@ class TokenWatch:
         if self._batches_left:
             batches_left, self._batches_left = self._batches_left - 1, 0  # if the search fails, it is not tried again
             with ranks.tolerating_together(SEARCH):
-                self._use = sum(ranks.gather(TokenUse.in_rows(rows)), self._use)
+                self._use = sum(ranks.gather(self._needs.count(rows)), self._use)
                 # Until the engine is built, other ranks may hold placeholders for the weights.
                 findings = list(self._findings(self._use)) if ranks.rank() == 0 else []
                 self._tell(ranks.gather(findings)[0])
@@ -104,7 +103,7 @@ class TokenWatch:
         """So rare a token is no reason to end a run that is well under way."""
         ids = batch.get("input_ids")
         if isinstance(ids, torch.Tensor) and torch.isin(ids, self._new.to(ids.device)).any():
-            findings = [finding for finding in self._findings(TokenUse.in_rows([batch])) if finding.code == _NEW]
+            findings = [finding for finding in self._findings(self._needs.count([batch])) if finding.code == _NEW]
             self._settled_codes.update(finding.code for finding in findings)
             tell(*(replace(finding, severity="warning") for finding in findings))
 

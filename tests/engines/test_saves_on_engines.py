@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from helpers import tiny, two_ranks
 from helpers.damage import spoiling
@@ -47,6 +48,26 @@ def saving_nothing():
 def test_a_final_save_that_wrote_nothing_is_not_mistaken_for_the_old_model():
     tiny.saved_model()
     assert all("wrote nothing" in error for error in two_ranks.launch(saving_nothing))
+
+
+def saving_only_shards():
+    trained = {}
+
+    def save(run):
+        trained.update(two_ranks.whole_weights(run))
+        run.save_model()
+
+    return error_of("fsdp2", then=save, **SHARDED), trained
+
+
+def test_such_a_save_keeps_the_trained_weights_as_shards():
+    from accelerate.utils import merge_fsdp_weights
+
+    tiny.saved_model()
+    error, trained = two_ranks.launch(saving_only_shards)[0]
+    assert "out/trained-shards" in error
+    merge_fsdp_weights("out/trained-shards/pytorch_model_fsdp_0", "joined")
+    tiny.assert_same_weights(load_file("joined/model.safetensors"), trained)
 
 
 def diverging_on_one_rank():

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from helpers import tiny
 from helpers.folders import SAVING
@@ -119,46 +119,3 @@ def test_the_planner_counts_the_copy():
     plain, plan = (plan_memory(folder, untie_head=on, **settings) for on in (False, True))
     assert plan.trainable_parameters - plain.trainable_parameters == tiny.VOCAB * 32
     assert plan.parts["frozen_weights"] == plain.parts["frozen_weights"]
-
-
-def with_twins():
-    subject = tied()
-    rows = subject.lm_head.weight.data
-    rows[-2:] = rows[2] + 2e-4 * torch.randn(2, 32)
-    return subject
-
-
-def ending_in_2(scored=True):
-    rows = [torch.cat([sample["input_ids"], torch.tensor([2])]) for sample in tiny.samples()]
-    return [{"input_ids": row, "labels": row if scored else row.masked_fill(row == 2, -100)} for row in rows]
-
-
-@pytest.mark.parametrize(
-    ("build", "options", "scored", "fix"),
-    [
-        (with_twins, {}, True, "untie_head=True"),
-        (lambda: tiny.with_lora(with_twins()), {}, True, "modules_to_save"),
-        (with_twins, {}, False, None),
-        (with_twins, {"untie_head": True}, True, None),
-        (tied, {}, True, None),
-    ],
-)
-def test_twins_are_a_warning_only_in_the_labels_of_a_frozen_head(build, options, scored, fix):
-    with tiny.warned() as warnings:
-        tiny.train(build(), FreezeTopN(2, **options), data=ending_in_2(scored))
-    assert len(warnings) == bool(fix)
-    assert not fix or (fix in warnings[0] and "2 (2 near-twins)" in warnings[0])
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize(("ending", "warns"), [("<|im_end|>", True), ("<|endoftext|>", False)])
-def test_a_real_base_models_end_of_turn_token_has_twins_and_its_text_has_none(ending, warns):
-    folder = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer(f"On Wednesday and Thursday she sold 6 or 7 clips.{ending}")["input_ids"]
-    subject = AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=2, dtype=torch.float32)
-    run = tiny.trainer(subject, FreezeTopN(1), data=[{"input_ids": ids, "labels": ids}], max_steps=1)
-    run.processing_class = tokenizer
-    with tiny.warned() as warnings:
-        run.train()
-    assert ["'<|im_end|>'" in text for text in warnings] == [True] * warns

@@ -1,6 +1,7 @@
 """Each fault of the data is told in the first steps, its fix cures it, and a task that we do not know is left alone."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -126,6 +127,16 @@ def reserved_token_of_zeros(fix):
     return dict(data=chats(), subject=subject, words=tokenizer(chat_template=TEMPLATE, eos_token="<|end|>"))
 
 
+def packed_with_a_mask(fix):
+    flatten = transformers.DataCollatorWithFlattening()
+
+    def collate(rows):
+        batch = flatten(rows)
+        return batch if fix else {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
+
+    return dict(data=encoded(), collator=collate)
+
+
 # A fault, its code, a part of its evidence, and the ways to follow its fix.
 FAULTS = [
     (pad_is_eos, "eos-never-scored", "16 times", ["another pad token", "another collator"]),
@@ -139,6 +150,7 @@ FAULTS = [
     (no_template, "no-chat-template", "16 of the first 16 samples are chats", [True]),
     (new_token_under_lora, "new-tokens-frozen", "('<tool>') 16 times", ["indices", "modules"]),
     (reserved_token_of_zeros, "new-tokens-frozen", "('<|end|>') 32 times", [True]),
+    (packed_with_a_mask, "packing-leak", "attention_mask hides", [True]),
 ]
 
 
@@ -161,10 +173,82 @@ def test_every_rule_has_a_fault():
 
 
 def test_a_fault_is_told_within_the_first_steps_and_strict_stops_there():
-    run = trainer(shifted(None)["data"], LintConfig(strict=True), max_steps=50)
-    with pytest.raises(FreezeError, match="shifted-labels"):
+    run = trainer(no_end_token(None)["data"], LintConfig(strict=True), max_steps=50)
+    with pytest.raises(FreezeError, match="eos-never-scored"):
         run.train()
     assert run.state.global_step == 1
+
+
+def test_labels_that_are_shifted_twice_stop_the_run():
+    run = trainer(shifted(None)["data"], max_steps=50)
+    assert alarms(run.train) == {"shifted-labels"} and run.state.global_step == 1
+
+
+def test_a_run_that_freezes_saves_a_model_that_stops_at_the_end_of_its_turn():
+    run = trainer(chats(), FreezeTopN(2), words=tokenizer(chat_template=TEMPLATE))
+    assert not told(lambda: (run.train(), run.save_model()))
+    assert AutoModelForCausalLM.from_pretrained("out").generation_config.eos_token_id == [EOS, TURN_END]
+    lora = dict(subject=tiny.with_lora(tiny.model()), words=tokenizer(chat_template=TEMPLATE))
+    assert alarms(train(FreezeTopN(2), data=chats(), **lora)) == {"stop-token-missing"}
+
+
+LINEAR_ATTENTION = dict(head_dim=8, linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2)
+LINEAR_ATTENTION |= dict(linear_num_value_heads=4, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("llama", {}), ("gpt2", {}), ("gemma2", {}), ("mamba", {}), ("jamba", {}), ("lfm2", dict(full_attn_idxs=[1]))]
+    + [("qwen3_next", LINEAR_ATTENTION), ("mpt", {})],
+)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packing_is_told_just_where_a_sample_depends_on_its_neighbour(kind, changes, use_cache):
+    flatten, subject = transformers.DataCollatorWithFlattening(), tiny.model(kind, use_cache=use_cache, **changes)
+    run = trainer(encoded(), subject=subject, collator=flatten, kv_cache=True, learning_rate=0.0)
+    run.model.config.use_cache = use_cache  # Trainer may have set its own
+    codes = alarms(run.train)
+
+    def logits_after(neighbour):
+        batch = flatten([{"input_ids": neighbour}, {"input_ids": [20, 21, 22]}])
+        return run.model(**{name: value.to(tiny.DEVICE) for name, value in batch.items()}).logits[0, -3:]
+
+    leaks = not torch.allclose(logits_after([9, 10, 11]), logits_after([50, 60, 70]), rtol=0, atol=1e-6)
+    assert ("packing-leak" in codes) == leaks
+
+
+def mean_of_the_model(self, model, inputs, **_):
+    return model(**inputs).loss
+
+
+def passing_the_count(self, model, inputs, num_items_in_batch=None, **_):
+    return model(**inputs, num_items_in_batch=num_items_in_batch).loss
+
+
+def mean_of_its_own(self, model, inputs, **_):
+    return model(**inputs).logits.square().mean()
+
+
+def sum_over_the_count(self, model, inputs, num_items_in_batch=None, **_):
+    return model(**inputs).logits.square().sum() / num_items_in_batch
+
+
+def divided_by_hand(self, model, inputs, **_):
+    return model(**inputs).loss / self.args.gradient_accumulation_steps
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_told"),
+    [(mean_of_the_model, True), (mean_of_its_own, True)]
+    + [(passing_the_count, False), (sum_over_the_count, False), (divided_by_hand, False)],
+)
+def test_a_loss_that_grows_with_the_accumulation_is_told_and_left_as_it_is(loss, is_told):
+    settings = dict(kind=type("Own", (Trainer,), {"compute_loss": loss}), per_device_train_batch_size=2)
+    run = trainer(encoded(), **settings, gradient_accumulation_steps=4)
+    assert alarms(run.train) == ({"loss-scale"} if is_told else set())
+    plain = trainer(encoded(), transformers.TrainerCallback(), **settings, gradient_accumulation_steps=4)
+    plain.train()
+    tiny.assert_same_run(run, plain)
+    assert not told(train(data=encoded(), **settings))
 
 
 @pytest.mark.parametrize("options", [dict(cache_dir="cache"), dict(stream_weights=True)])
@@ -242,6 +326,41 @@ def own_loss_function():
     return dict(**shifted(None), kind=lambda *args, **kwargs: Trainer(*args, **kwargs, compute_loss_func=loss))
 
 
+def assigned_loss():
+    def make(*args, **kwargs):
+        run = Trainer(*args, **kwargs)
+        run.compute_loss = partial(own_loss()["kind"].compute_loss, run)
+        return run
+
+    return dict(**shifted(None), kind=make)
+
+
+def padding_with_positions_of_zero(side="right"):
+    def collate(rows):
+        def padded(values_of, filler):
+            values = [torch.tensor(values_of(row["input_ids"])) for row in rows]
+            return torch.nn.utils.rnn.pad_sequence(values, True, filler, side)
+
+        positions = padded(lambda ids: range(len(ids)), 0)
+        return {"input_ids": padded(list, EOS), "labels": padded(list, -100), "position_ids": positions}
+
+    return dict(data=encoded(), collator=collate, words=tokenizer(pad_token=None))
+
+
+def the_same_on_the_left():
+    return padding_with_positions_of_zero("left")
+
+
+def ending_in_a_stop_string(text="<|end|>"):
+    subject = tiny.model()
+    subject.generation_config.stop_strings = [text]
+    return dict(data=encoded("<s>{}" + text), subject=subject)
+
+
+def ending_in_a_stop_string_of_several_tokens():
+    return ending_in_a_stop_string("#END")
+
+
 def token_classification():
     subject = transformers.AutoModelForTokenClassification.from_config(tiny.config(num_labels=tiny.VOCAB))
     return dict(**shifted(None), subject=subject)
@@ -269,6 +388,11 @@ def masked_language_model():
         start_and_end_are_one_token,
         own_loss,
         own_loss_function,
+        assigned_loss,
+        padding_with_positions_of_zero,
+        the_same_on_the_left,
+        ending_in_a_stop_string,
+        ending_in_a_stop_string_of_several_tokens,
         token_classification,
         encoder_decoder,
         masked_language_model,

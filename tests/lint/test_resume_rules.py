@@ -65,12 +65,6 @@ def test_a_change_is_told_and_can_be_ignored(killed_halfway, code, changes):
     assert not told(resuming(LintConfig(ignore=[code]), **changes))
 
 
-def test_a_checkpoint_that_rotation_would_delete_is_told_of_before_that(killed_halfway):
-    settings = dict(resume=None, resume_from_checkpoint=CHECKPOINT, save_total_limit=1, save_steps=1)
-    (error,) = told(resuming(LintConfig(strict=True), **settings))
-    assert "may then delete that checkpoint" in error and Path(CHECKPOINT).exists()
-
-
 def test_the_values_that_are_named_are_those_that_apply(killed_halfway):
     run = resuming(LintConfig(), learning_rate=1e-4)
     assert "from a peak of 0.01" in told(run)[0] and run.rates[0] == pytest.approx(0.01 / 2)

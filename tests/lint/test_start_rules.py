@@ -1,6 +1,7 @@
 """Settings that would ruin a run are told before its first step, and the printed fix cures each."""
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, Trainer
 
 from helpers import tiny
@@ -63,6 +64,17 @@ def fused_experts_missed(fix):
     return dict(subject=tiny.with_lora(base, ["q_proj"] if fix else ["q_proj", "gate_proj", "down_proj"], **experts))
 
 
+def hybrid_with_few_adapters(fix):
+    choice = dict(layers_to_transform=[1]) if fix == "chosen" else {}
+    base = tiny.model("lfm2", full_attn_idxs=[1])
+    return dict(subject=tiny.with_lora(base, ["q_proj", "in_proj"] if fix == "more" else ["q_proj"], **choice))
+
+
+def best_is_never_saved(fix):
+    settings = best_by("loss", load_best_model_at_end=True)
+    return dict(subject=tiny.model(), **settings | dict(save_steps=1 if fix else 500))
+
+
 def adapter_for_inference(fix):
     from peft import PeftModel
 
@@ -80,6 +92,8 @@ FAULTS = [
     (warmup_beyond_the_end, "long-warmup", False, [True]),
     (misspelt_target, "lora-targets", False, [True]),
     (fused_experts_missed, "lora-targets", False, ["parameters", "attention alone"]),
+    (hybrid_with_few_adapters, "lora-targets", False, ["more", "chosen"]),
+    (best_is_never_saved, "best-model-unsaved", False, [True]),
     (adapter_for_inference, "adapter-frozen", True, [True]),
 ]
 
@@ -107,6 +121,21 @@ def test_a_fault_is_told_before_the_first_step_and_its_fix_cures_it(fault, code,
 def test_freezing_an_adapter_that_was_loaded_for_inference_names_the_cause():
     (error,) = told(lambda: checked([FreezeTopN(0)], **adapter_for_inference(None)).train())
     assert "is_trainable=True" in error and "fewer" not in error
+
+
+@pytest.mark.parametrize("mode", ["off", "default"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_run_is_stopped_just_where_shared_keys_would_be_lost(mode, use_cache):
+    sizes = dict(head_dim=8, hidden_size_per_layer_input=4, vocab_size_per_layer_input=tiny.VOCAB, laurel_rank=4)
+    sizes |= dict(intermediate_size=[48] * 4, activation_sparsity_pattern=[0.0] * 4, layer_types=["full_attention"] * 4)
+    subject = tiny.model("gemma3n_text", num_kv_shared_layers=2, use_cache=use_cache, **sizes).to(tiny.DEVICE)
+    ids = tiny.samples()[0]["input_ids"][None].to(tiny.DEVICE)
+    served = subject.eval()(ids, use_cache=True).logits
+    run = make(subject, LintConfig(), kv_cache=True, learning_rate=0.0, **tiny.checkpointing(mode))
+    is_stopped = "error [shared-keys]" in str(told(run.train))
+    if mode != "off":
+        subject.gradient_checkpointing_enable()
+    assert is_stopped != torch.allclose(subject.train()(ids).logits, served, atol=1e-5)
 
 
 def test_a_generation_config_stops_no_run_that_will_not_save_it():

@@ -79,7 +79,7 @@ def test_reported_run_4_shards_nothing_and_is_given_its_n():
     assert not plan.fits and "single-process" in tiny.codes(plan.findings)
     assert plan.parts["optimizer_state"] == 8 * 6_738_415_616
     assert plan_memory("llama-7b", n=plan.smallest_n, **settings).fits
-    assert not plan_memory("llama-7b", n=plan.smallest_n - 1, **settings).fits
+    assert plan.by_n[plan.smallest_n] <= 0.9 * plan.gpu_memory_bytes < plan.by_n[plan.smallest_n - 1]
 
 
 @pytest.mark.slow
@@ -211,3 +211,27 @@ def test_a_run_that_will_not_fit_is_warned_and_an_out_of_memory_error_gains_the_
 
     with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory.\n.*with 1 layers frozen.*FreezeTopN\(2\)"):
         on_cpu(FreezeTopN(1), tiny.on("step_end", run_out))
+
+
+def test_auto_and_smallest_n_are_one_number_at_every_size():
+    sizes = [int(needs(n) * share) for n in range(4) for share in (0.99, 1.001, 1.03, 1.06)]
+    shape = dict(seq_len=10, use_cpu=True, per_device_train_batch_size=2)
+    plans = [plan_memory("config", n="auto", gpu_memory=size, **shape) for size in sizes]
+    assert {plan.smallest_n for plan in plans} == {None, 0, 1, 2, 3}
+    for size, plan in zip(sizes, plans, strict=True):
+        if plan.smallest_n is not None:
+            run = on_cpu(FreezeTopN("auto", gpu_memory=size, lint=False), max_steps=1)
+            trained = [layer.mlp.up_proj.weight.requires_grad for layer in run.model.model.layers]
+            assert plan.fits and plan.n == plan.smallest_n == trained.count(False)
+
+
+@pytest.mark.slow
+def test_auto_buys_a_margin_with_whole_layers_and_not_with_adapters():
+    def plan(n, size="80GB", **changes):
+        return plan_memory(reported("qwen2.5-32b"), n=n, dtype="bfloat16", **{**ONE, "gpu_memory": size}, **changes)
+
+    qlora = dict(lora_rank=16, lora_targets="all-linear", load_in_4bit=True, chunked_loss=True)
+    assert plan("auto", plan(17, **qlora).total, **qlora).n == 17
+    size = plan(56).total
+    whole = plan("auto", size)
+    assert whole.n == whole.smallest_n > 56 and whole.total <= 0.9 * size < whole.by_n[whole.n - 1]

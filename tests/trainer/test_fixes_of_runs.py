@@ -21,8 +21,7 @@ def half_weights(fix):
 
 
 def bf16_weights(fix):
-    options = dict(trainable_dtype="float32") if fix == "trainable_dtype" else {}
-    return dict(subject=tiny.model().bfloat16(), options=options, learning_rate=1e-3 if fix == "a rate" else 1e-5)
+    return dict(subject=tiny.model().bfloat16(), n=0, options=dict(rounding=fix), learning_rate=1e-5)
 
 
 def own_schedule(steps):
@@ -91,13 +90,6 @@ def trains_outside_the_adapter(fix):
     return dict(subject=subject)
 
 
-def untied_by_hand(fix):
-    subject = tiny.model(tie_word_embeddings=True)
-    subject.lm_head.weight = torch.nn.Parameter(subject.lm_head.weight.detach().clone())
-    subject.config.tie_word_embeddings = not fix
-    return dict(subject=subject)
-
-
 def head_that_servers_drop(fix):
     options = {None: dict(untie_head=True), "tied": {}, "keep": dict(keep=["lm_head"])}[fix]
     return dict(subject=tiny.model("gemma2"), options=options)
@@ -111,33 +103,23 @@ def with_twin_tokens(is_tied):
     return subject, [{"input_ids": ids, "labels": ids}] * 4
 
 
-def twins_in_a_tied_head(fix):
-    subject, data = with_twin_tokens(is_tied=True)
-    return dict(subject=subject, data=data, options=dict(untie_head=bool(fix)))
-
-
-def twins_in_a_frozen_head(fix):
-    subject, data = with_twin_tokens(is_tied=False)
-    return dict(subject=subject, data=data, options={} if fix else dict(also=["lm_head"]))
-
-
 def twins_under_lora(fix):
     subject, data = with_twin_tokens(is_tied=False)
     return dict(subject=tiny.with_lora(subject, modules_to_save=["lm_head"] if fix else None), data=data)
 
 
-def resized_embedding(fix):
+def new_token_under_lora(fix):
     subject = AutoModelForCausalLM.from_pretrained(tiny.saved_model())
     subject.resize_token_embeddings(tiny.VOCAB + 1)
-    if fix == "trainable_token_indices":
-        return dict(subject=tiny.with_lora(subject, trainable_token_indices=[tiny.VOCAB]))
-    return dict(subject=subject, options=dict(keep=["model.embed_tokens"]) if fix else {})
+    ids = torch.tensor([tiny.VOCAB, 8, 5, 9, 2])
+    data = [{"input_ids": ids, "labels": ids.masked_fill(ids == tiny.VOCAB, -100)}] * 4
+    return dict(subject=tiny.with_lora(subject, trainable_token_indices=[tiny.VOCAB] if fix else None), data=data)
 
 
 # A fault, its code, and a word of the printed fix for each way to follow it.
 FAULTS = [
     (half_weights, "fp16-weights", ["--bf16", "trainable_dtype"]),
-    (bf16_weights, "bf16-rounding", ["trainable_dtype", "a rate"]),
+    (bf16_weights, "bf16-rounding", ["stochastic"]),
     (schedule_of_another_length, "decay-length", ["for 12 training steps"]),
     (flat_schedule, "constant-lr", ["cosine"]),
     (all_layers_frozen, "no-layer-trains", ["-4", "1.0"]),
@@ -148,12 +130,9 @@ FAULTS = [
     (thawed_later, "not-optimized", ["keep"]),
     (graph_cut, "no-gradient", ["remove the cut"]),
     (trains_outside_the_adapter, "lost-in-save", ["modules_to_save=['lm_head']"]),
-    (untied_by_hand, "lost-in-save", ["tie_word_embeddings = False"]),
     (head_that_servers_drop, "head-not-served", ["tied", "keep"]),
-    (twins_in_a_tied_head, "twin-tokens", ["untie_head"]),
-    (twins_in_a_frozen_head, "twin-tokens", ["Let the head train"]),
     (twins_under_lora, "twin-tokens", ["modules_to_save"]),
-    (resized_embedding, "new-tokens-frozen", ["keep=['model.embed_tokens']", "trainable_token_indices"]),
+    (new_token_under_lora, "new-tokens-frozen", ["trainable_token_indices"]),
 ]
 
 

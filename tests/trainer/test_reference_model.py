@@ -5,9 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from helpers import card, tiny
+from helpers.alarms import told
 from helpers.models import from_bf16
 from helpers.streaming import passes, passes_in_each_step, streamed
-from hf_freeze import FreezeTopN
+from hf_freeze import FreezeError, FreezeTopN
 from hf_freeze.trainer import reference
 
 DEPTH = 8
@@ -147,9 +148,8 @@ def test_an_edit_of_a_shared_weight_is_not_silent_and_a_resume_is_no_edit(is_edi
     whole = trained("DPO", FreezeTopN(3), save_strategy="steps", save_steps=1)
     editing = tiny.on("step_end", lambda model, **_: model.model.layers[0].mlp.up_proj.weight.mul_(2), 2)
     run = preference_trainer("DPO", FreezeTopN(3), *[editing] * is_edited, folder="again")
-    with tiny.warned() as warnings:
-        run.train(resume_from_checkpoint="out/checkpoint-1")
-    assert ("reference-changed" in str(warnings)) == is_edited
+    texts = told(lambda: run.train(resume_from_checkpoint="out/checkpoint-1"))
+    assert ("error [reference-changed]" in str(texts)) == is_edited and run.state.global_step == 3 - is_edited
     if not is_edited:
         tiny.assert_same_weights(run.model, whole.model)
 
@@ -164,7 +164,7 @@ def test_a_weight_that_trains_with_no_call_of_the_reference_model_leaves_that_as
 @pytest.mark.parametrize("is_merged", [False, True])
 def test_a_merge_or_a_load_before_auto_has_chosen_is_not_silent(is_merged):
     tiny.saved_model()
-    with tiny.warned() as warnings:
+    with pytest.raises(FreezeError, match="reference-changed"):
         if is_merged:
             run = trained("DPO", FreezeTopN(0), policy=tiny.with_lora(load()), ref_model=load())
             run.model.merge_and_unload()
@@ -173,7 +173,6 @@ def test_a_merge_or_a_load_before_auto_has_chosen_is_not_silent(is_merged):
             run = preference_trainer("DPO", FreezeTopN("auto", gpu_memory="8GB", seq_len=16))
             run.model.load_state_dict(tiny.model(seed=1).state_dict())
             run.train()
-    assert "reference-changed" in str(warnings)
 
 
 def test_under_auto_a_script_may_freeze_its_reference_model_and_resume():
