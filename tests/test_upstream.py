@@ -61,6 +61,7 @@ NAMES = [
     "deepspeed:DeepSpeedEngine.module_state_dict",
     "deepspeed:DeepSpeedEngine._save_checkpoint",
     "torch.distributed.checkpoint.state_dict:_init_optim_state",
+    "peft.peft_model:get_peft_model_state_dict",
     "pickle:_Unpickler",
 ]
 

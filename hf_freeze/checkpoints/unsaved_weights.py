@@ -1,44 +1,39 @@
-"""Weights that train, or seem to, and whose training no save will hold."""
-
-from collections.abc import Iterator
+"""Weights that train, or seem to, and that a save would leave out."""
 
 from torch import nn
 
 from ..findings import Finding
-from ..models.adapters import has_adapters, is_saved_with_adapter, saved_with_embeddings
-from ..models.tree import ancestor_paths, parameters_by_name
+from ..models.adapters import has_adapters, has_bare_adapter, is_saved_with_adapter, save_with_adapter
+from ..models.tree import parameters_by_name, parent_path, unwrapped
 from ..text import some
 
-
-def lost_in_saves(model: nn.Module, saves_its_own_way: bool) -> Iterator[Finding]:
-    """Yield an error for trainable weights that an adapter's save leaves out, or that a device_map has offloaded."""
-    trainable = {name: weight for name, weight in parameters_by_name(model).items() if weight.requires_grad}
-    if has_adapters(model) and not saves_its_own_way:
-        yield from _left_out_of_adapter(model, trainable)
-    if getattr(model, "hf_device_map", None):
-        yield from _offloaded(trainable)
+_CODE = "lost-in-save"
 
 
-def _left_out_of_adapter(model: nn.Module, trainable: dict[str, nn.Parameter]) -> Iterator[Finding]:
-    lost = [name for name in trainable if not is_saved_with_adapter(model, name)]
-    if lost:
-        embeddings = saved_with_embeddings(model)
-        lost = [name for name in lost if trainable[name] not in embeddings]
-    if not lost:
-        return
-    modules = []
-    for name in lost:
-        owner = ancestor_paths(name)[-1]
-        short_name = owner.rpartition(".")[2]
-        if short_name not in modules:
-            modules.append(short_name)
-    message = f"{len(lost)} tensors ({some(lost)}) train, and an adapter is saved without them."
-    yield Finding("lost-in-save", "error", message, f"Name them in PEFT's config: modules_to_save={modules[:9]}.")
+def keep_beside_adapter(model: nn.Module, engine_saves_adapter_alone: bool) -> list[Finding]:
+    """Make an adapter's saves hold the base's weights that train beside it. Return a note, or else an error."""
+    model = unwrapped(model)
+    names = [name for name in _trainable(model) if has_adapters(model) and not is_saved_with_adapter(model, name)]
+    if not names:
+        return []
+    train = f"{len(names)} tensors ({some(names)}) train beside the adapter"
+    if not (engine_saves_adapter_alone or has_bare_adapter(model)):
+        save_with_adapter(model, names)
+        return [Finding(_CODE, "note", f"{train}, so its file holds them too. To serve it, use `hf-freeze export`")]
+    modules = list(dict.fromkeys(parent_path(name).rpartition(".")[2] for name in names))
+    fix = f"Name them in PEFT's config: modules_to_save={modules[:9]}."
+    return [Finding(_CODE, "error", f"{train}, which is saved without them.", fix)]
 
 
-def _offloaded(trainable: dict[str, nn.Parameter]) -> Iterator[Finding]:
+def offloaded_trainable(model: nn.Module) -> list[Finding]:
+    """Return an error if a device_map has offloaded weights that are to train."""
     # accelerate leaves a meta tensor in the place of a weight that it offloads.
-    names = [name for name, weight in trainable.items() if weight.is_meta]
-    if names:
-        message = f"The device_map has offloaded {len(names)} trainable tensors ({some(names)}), which never change."
-        yield Finding("lost-in-save", "error", message, "Freeze them, or load the model with no offload.")
+    names = [name for name, weight in _trainable(model).items() if weight.is_meta]
+    if not (names and getattr(model, "hf_device_map", None)):
+        return []
+    message = f"The device_map has offloaded {len(names)} trainable tensors ({some(names)}), which never change."
+    return [Finding(_CODE, "error", message, "Freeze them, or load the model with no offload.")]
+
+
+def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in parameters_by_name(model).items() if weight.requires_grad}

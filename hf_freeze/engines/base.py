@@ -37,6 +37,7 @@ class Engine:
     shards_weights = False  # each rank has a different part of every weight
     casts_weights = False  # it casts all weights to one dtype, and its optimizer keeps an fp32 copy of what trains
     resumes_by_itself = False  # once it is built, it loads a checkpoint from files of its own
+    saves_adapter_alone = False  # those files hold nothing of an adapter's base, not even what trains
     may_save_nothing = False  # in some set-ups save_model() returns without having written
 
     # Text for messages. Each `why_` is None where the engine supports the feature.

@@ -36,6 +36,7 @@ class Fsdp2(Engine):
 
     shards_weights = True
     resumes_by_itself = True
+    saves_adapter_alone = True
     may_save_nothing = True
     why_one_dtype = "FSDP2 before torch 2.8 or accelerate 1.13" if _IS_EARLY_FSDP2 else None
     why_not_slim = "FSDP resumes from a whole copy of its own"

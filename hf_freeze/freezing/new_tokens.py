@@ -51,8 +51,8 @@ def rows_of_zeros(model: nn.Module, tokenizer: Any) -> set[int]:
         return set()
     with gathered(weight):
         begin_with_zero = (weight.detach()[:, 0].abs() <= _UNTRAINED_ROW).nonzero().flatten()
-        are_zeros = (weight.detach()[begin_with_zero].abs() <= _UNTRAINED_ROW).all(1)
-    zeros = set(begin_with_zero[are_zeros].tolist())
+        rows = weight.detach()[begin_with_zero].cpu()
+    zeros = set(begin_with_zero.cpu()[(rows.abs() <= _UNTRAINED_ROW).all(1)].tolist())
     return zeros - _never_read(model, tokenizer) - {getattr(embedding, "padding_idx", None)}
 
 

@@ -1,16 +1,16 @@
 """All that this package knows of PEFT: its parameter names, its saved files and its layers."""
 
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..findings import FreezeError
 from ..text import cause, some
 from ..versions import require_extra
-from .patching import replaced
+from .patching import around, replaced
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -106,16 +106,20 @@ def is_saved_with_adapter(model: "nn.Module", name: str) -> bool:
     return saves_biases and name.endswith("bias")
 
 
-def saved_with_embeddings(model: "nn.Module") -> set["nn.Parameter"]:
-    """Return the base's weights that PEFT would save beside an adapter: embeddings that were resized or targeted."""
-    from peft import get_peft_model_state_dict
+def save_with_adapter(model: "PeftModel", names: Collection[str]) -> None:
+    """From now on, save these weights of the base in the adapter's file. PEFT loads whatever it finds there."""
+    around(model, "save_pretrained", partial(_save_with_base_weights, names))
 
-    state, saved = model.state_dict(keep_vars=True), set()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the save itself will give them
-        for adapter in adapter_configs(model):
-            saved.update(get_peft_model_state_dict(model, state, adapter).values())
-    return saved
+
+def _save_with_base_weights(names: Collection[str], save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from peft import peft_model
+
+    def with_base_weights(choose: Callable[..., Any], model: "PeftModel", **options: Any) -> dict[str, Any]:
+        state = options.get("state_dict") or model.state_dict()
+        return {**choose(model, **options), **{name: state[name] for name in names if name in state}}
+
+    with around(peft_model, "get_peft_model_state_dict", with_base_weights):
+        return save(*args, **kwargs)
 
 
 def has_bare_adapter(model: "nn.Module") -> bool:

@@ -124,7 +124,9 @@ def stop_guarding(weight: nn.Parameter) -> None:
 def refuse_if_edited(weights: Iterable[torch.Tensor]) -> None:
     """Raise if any of these has been written to while it was in 16 bits."""
     for weight in weights:
-        if isinstance(weight, NarrowedWeight) and write_count(weight) != vars(weight).get(_WRITES_BEFORE, 0):
+        # A copy of a weight has no count to go by. An average of the model writes the same values into it.
+        writes_before = vars(weight).get(_WRITES_BEFORE)
+        if writes_before is not None and write_count(weight) != writes_before:
             raise _rounded_edit()
 
 

@@ -1,7 +1,6 @@
 """Weights, engine and activations put together: memory for one run at any number of frozen layers."""
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -197,8 +196,11 @@ class Estimator:
 
     def _freezing(self, setting: int, settings: RunSettings, n: int, limit: float) -> Freezing:
         selection = self.select(n)
-        needed = self.estimate(settings, n).total if self.fits(settings, n, limit) else math.inf
-        return Freezing(setting, needed, len(selection.frozen_layers) / selection.stack.depth)
+        estimate = self.without_activations(settings, n)
+        if estimate.total <= limit:  # otherwise there is no need for a trace
+            estimate = self.estimate(settings, n)
+        share_frozen = len(selection.frozen_layers) / selection.stack.depth
+        return Freezing(setting, estimate.total, estimate.peak_tensor_bytes, share_frozen)
 
     def fits(self, settings: RunSettings, n: int, limit: float) -> bool:
         """Whether the run needs at most `limit` bytes on each device."""

@@ -8,7 +8,7 @@ from ..config.settings import RunSettings
 # A fit that leaves less of a GPU free is narrow: runs that were predicted at 95% have run out.
 NARROW_MARGIN = 0.1
 _LEAST_AUTO_MARGIN = 0.05  # on any device, a CPU included
-# As a share of the device. So the whole of a GPU's margin is never bought with more than half of the layers.
+# As a share of a run's tensors. So the whole of a GPU's margin is never bought with much over half of the layers.
 _WORTH_OF_ALL_LAYERS = 0.2
 
 
@@ -17,6 +17,7 @@ class Freezing(NamedTuple):
 
     setting: int
     needed: float  # bytes on each device
+    tensor_bytes: float  # of those
     share_frozen: float  # of the layers
 
 
@@ -37,11 +38,15 @@ def least_freezing(steps: Iterable[Freezing], limit: float, with_margin: float) 
 
     It is the first that fits `with_margin` bytes, unless that margin would cost too many layers for what it saves.
     """
-    cost_by_setting = {}
+    fitting = []
     for step in steps:
         if step.needed <= limit:
-            margin_used = max(0, step.needed - with_margin) / limit
-            cost_by_setting[step.setting] = margin_used + _WORTH_OF_ALL_LAYERS * step.share_frozen
+            fitting.append(step)
         if step.needed <= with_margin:
             break
-    return min(cost_by_setting, key=cost_by_setting.__getitem__, default=None)
+
+    def cost(step: Freezing) -> float:
+        margin_used = max(0, step.needed - with_margin) / fitting[0].tensor_bytes
+        return margin_used + _WORTH_OF_ALL_LAYERS * step.share_frozen
+
+    return min(fitting, key=cost).setting if fitting else None

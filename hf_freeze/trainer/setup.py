@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import nn
 
-from ..checkpoints.unsaved_weights import lost_in_saves
+from ..checkpoints.unsaved_weights import keep_beside_adapter, offloaded_trainable
 from ..config.dialect import option, setting
 from ..config.options import FreezeOptions
 from ..config.request import mark_as_frozen
@@ -270,15 +270,14 @@ class ModelSetup:
             tell(*ranks.gather_unique(trainer.engine.prepare(parts)))
 
     @ranks.tolerating_together("The search for weights that a save would lose")
-    def refuse_losses(self) -> None:
-        """Stop a run whose saves would lack something that it trains, and warn of what a server would drop."""
+    def prevent_losses(self) -> None:
+        """See that saves hold all that trains, or else stop the run. Warn of what a server would drop."""
         trainer = self.trainer
-        tell(*warn_if_head_not_served(trainer.model))
-        findings = [
-            *reconcile_untied_head(trainer.model),
-            *lost_in_saves(trainer.model, trainer.behaviour.saves_its_own_way),
-        ]
+        findings = [*reconcile_untied_head(trainer.model), *offloaded_trainable(trainer.model)]
+        if not (trainer.behaviour.saves_its_own_way or trainer.ignores("lost-in-save")):
+            findings += keep_beside_adapter(trainer.model, trainer.engine.saves_adapter_alone)
         trainer.tell_lint(ranks.gather_unique(findings))
+        tell(*warn_if_head_not_served(trainer.model))
 
     @tolerating_failure("Our advice on this error")
     def add_advice_to(self, error: RuntimeError) -> None:

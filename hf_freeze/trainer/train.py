@@ -123,7 +123,7 @@ class TrainCall(TrainerCallback):
             self.steps = FrozenSteps(trainer, selection, undo)
             self.schedule = ScheduleSteps(trainer, selection, trainer.freezing, undo)
         if trainer.guards_saves:
-            self.setup.refuse_losses()
+            self.setup.prevent_losses()
             self.saves = CheckpointSaves(trainer, on_verified=self.summary.verified.append)
         self.divergence = DivergenceWatch()
 

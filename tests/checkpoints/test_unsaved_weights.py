@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from helpers import tiny
 from helpers.alarms import told
 from hf_freeze import FreezeTopN, LintConfig, VerifyCheckpoints, verify_checkpoint
+from hf_freeze.cli import main
 
 
 def stop_of(run):
@@ -15,31 +16,45 @@ def stop_of(run):
     return error
 
 
-@pytest.mark.parametrize("callback", [FreezeTopN(2), FreezeTopN(2, lint=False), VerifyCheckpoints()])
-def test_weights_thawed_by_hand_on_a_lora_model(callback):
-    subject = tiny.with_lora(tiny.model())
-    subject.lm_head.requires_grad_(True)
-    assert "modules_to_save=['lm_head']" in stop_of(tiny.trainer(subject, callback))
-    assert not told(tiny.trainer(subject, callback, LintConfig(ignore=["lost-in-save"])).train)
+def thawed_beside_lora(part):
+    subject = tiny.with_lora(AutoModelForCausalLM.from_pretrained("base"))
+    subject.get_base_model().get_submodule(part).requires_grad_(True)
+    return subject
 
 
-def test_what_peft_saves_beside_the_adapter_stops_nothing():
+@pytest.mark.parametrize("part", ["lm_head", "model.norm", "model.layers.3"])
+@pytest.mark.parametrize("callback", [FreezeTopN(2), FreezeTopN(2, stream_weights=True), VerifyCheckpoints()])
+def test_weights_thawed_beside_an_adapter_are_in_every_save(part, callback):
     from peft import PeftModel
 
-    def resized():
-        base = AutoModelForCausalLM.from_pretrained(folder)
-        base.resize_token_embeddings(tiny.VOCAB + 1)
-        return base
+    tiny.saved_model()
+    saving = dict(save_strategy="steps", save_steps=2, **tiny.checkpointing("default"))
+    run = tiny.trainer(thawed_beside_lora(part), callback, **saving)
+    assert not told(lambda: (run.train(), run.save_model("final")))
+    run.model.save_pretrained("own")
+    for folder in ("final", "own"):
+        loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), folder)
+        tiny.assert_same_weights(loaded, run.model)
+        assert verify_checkpoint(folder).findings == []
+    resumed = tiny.train(thawed_beside_lora(part), callback, resume="out/checkpoint-2", **saving)
+    tiny.assert_same_weights(resumed.model, run.model)
+    assert main(["export", "final", "served"]) == 0
+    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("served"), loaded.merge_and_unload(), 1e-6)
 
-    saving_more = tiny.with_lora(tiny.model("qwen2"), modules_to_save=["lm_head"], bias="all")
-    assert not told(tiny.trainer(saving_more, FreezeTopN(2)).train)
-    folder = tiny.saved_model()
-    subject = tiny.with_lora(resized())
-    subject.lm_head.requires_grad_(True)
-    run = tiny.trainer(subject, FreezeTopN(2))
-    assert not told(run.train)
-    run.save_model()
-    tiny.assert_same_weights(PeftModel.from_pretrained(resized(), "out"), subject)
+
+def test_beside_an_adapter_that_transformers_added_they_stop_the_run():
+    from peft import LoraConfig
+
+    def make(*callbacks, **settings):
+        subject = tiny.model()
+        subject.add_adapter(LoraConfig(target_modules=["q_proj"], **settings))
+        if not settings:
+            subject.lm_head.requires_grad_(True)
+        return tiny.trainer(subject, FreezeTopN(2, lint=False), *callbacks)
+
+    assert "modules_to_save=['lm_head']" in stop_of(make())
+    assert not told(make(modules_to_save=["lm_head"], bias="all").train)
+    assert not told(make(LintConfig(ignore=["lost-in-save"])).train)
 
 
 def test_a_head_untied_by_hand_under_a_config_that_says_tied(capsys):

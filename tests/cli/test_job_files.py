@@ -112,7 +112,7 @@ def test_lint_follows_a_job_to_its_deepspeed_config():
 
 
 def test_lint_names_the_jobs_own_line_and_knows_that_adapters_are_fp32():
-    traps = JOB + "dtype: bfloat16\nlr_scheduler_type: constant\n"
+    traps = JOB + "dtype: bfloat16\nlr_scheduler_type: constant\nfreeze_rounding: nearest\n"
     assert places(write("job.yaml", traps)) == {("bf16-rounding", "job.yaml", 5), ("constant-lr", "job.yaml", 10)}
     assert places("job.yaml", args=["--lr_scheduler_type", "cosine"]) == {("bf16-rounding", "job.yaml", 5)}
     assert not places(write("job.yaml", traps + "use_peft: true\nfreeze_lint_ignore: [constant-lr]"))

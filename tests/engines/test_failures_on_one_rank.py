@@ -26,9 +26,13 @@ TOLERATED = {
     "The report": ["trainer.setup.describe", "trainer.setup.no_layer_trains"],
     "The search for parts that the engine must know": ["trainer.setup.model_parts"],
     "The search for experts": ["trainer.steps.find_expert_blocks"],
-    "Reading the head": ["freezing.head.gathered", "freezing.head.is_head_tied"],
-    "The search for twin tokens": ["trainer.steps.TwinTokens.check_labels"],
-    "The search for weights that a save would lose": ["trainer.setup.lost_in_saves"],
+    "The search for tokens that cannot be learnt": [
+        "freezing.new_tokens.gathered",
+        "freezing.token_needs.placeholders",
+        "freezing.token_needs.TokenNeeds.count",
+        "trainer.tokens.TokenWatch._tell",
+    ],
+    "The search for weights that a save would lose": ["trainer.setup.offloaded_trainable"],
     "The audit": ["trainer.steps.audit_engine", "trainer.steps.GradientAudit"],
     "The audit of the first gradients": [
         "trainer.steps.GradientAudit.finish",
@@ -83,7 +87,7 @@ def test_the_table_has_every_place_where_a_failure_is_tolerated():
                 places.append(node.args[0])
     literal = {place.value for place in places if isinstance(place, ast.Constant)}
     computed = {ast.unparse(place) for place in places if not isinstance(place, ast.Constant)}
-    in_the_table = {"COMPARISON", "_CHECK", "f'The check of {folder}'", "f'Writing {RECORD_NAME}'"}
+    in_the_table = {"COMPARISON", "SEARCH", "_CHECK", "f'The check of {folder}'", "f'Writing {RECORD_NAME}'"}
     assert computed == in_the_table | {"f'Leaving {name} in its file'"}
     assert literal - NOT_IN_THE_RUN < TOLERATED.keys()
     assert len(literal - NOT_IN_THE_RUN) + len(in_the_table) == len(TOLERATED)

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from helpers import tiny
 from helpers.models import llava
@@ -128,27 +127,6 @@ def test_bad_input_is_refused_and_changes_nothing(n, options, message):
     with pytest.raises(ValueError, match=message):
         tiny.train(subject, FreezeTopN(n, **options))
     assert not frozen_names(subject)
-
-
-def test_new_tokens_warn_only_when_they_are_frozen():
-    folder = tiny.saved_model()
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-
-    def warnings_of(callback, resize=False):
-        subject = AutoModelForCausalLM.from_pretrained(folder)
-        if resize:
-            subject.resize_token_embeddings(tiny.VOCAB + 4)
-        run = tiny.trainer(subject, callback, max_steps=1)
-        run.processing_class = tokenizer
-        with tiny.warned() as texts:
-            run.train()
-        return " ".join(texts)
-
-    assert not warnings_of(FreezeTopN(2))
-    assert "can never learn" in warnings_of(FreezeTopN(2), resize=True)
-    tokenizer.add_tokens(["<tool>"])  # fits in the padded vocabulary, so nothing is resized
-    assert "'<tool>'" in warnings_of(FreezeTopN(2))
-    assert not warnings_of(FreezeTopN(2, keep="embed_tokens"))
 
 
 def test_a_resize_is_noticed_with_no_files_to_compare():

@@ -52,9 +52,9 @@ def test_whispers_encoder_freezes_without_its_decoder():
     assert not subject.model.encoder.conv1.weight.requires_grad
 
 
-def test_batch_norm_statistics_that_go_on_changing_are_reported(capsys):
+def test_batch_norm_statistics_are_said_to_be_frozen(capsys):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1] * 3)
     freeze(transformers.ResNetForImageClassification(config), 2)
-    assert "not frozen: the running statistics of" in capsys.readouterr().err
+    assert "frozen too: the running statistics of 8" in capsys.readouterr().err
     freeze(tiny.model(), 2)
     assert "statistics" not in capsys.readouterr().err

@@ -130,7 +130,7 @@ def test_padding_free_batches_hit_whatever_their_neighbours(compared, kind, extr
 def test_packed_samples_that_affect_each_other_are_keyed_as_whole_rows(compared):
     data = [{"input_ids": sample["input_ids"].tolist()} for sample in ragged()]
     warnings, _ = compared(build=lambda: no_kv("jamba"), data=data, collator=DataCollatorWithFlattening())
-    assert len(warnings) == 1 and "affect each other" in warnings[0]
+    assert len(warnings) == 2 and "affect each other" in warnings[0] and "packing-leak" in warnings[1]
 
 
 def halved(forward, hidden, *args, **kwargs):

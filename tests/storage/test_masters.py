@@ -37,7 +37,7 @@ def test_the_run_is_that_of_masters_made_by_hand(kind, mode, bf16):
     assert not warnings and not {"save_pretrained", "_hf_freeze_held_weights"} & vars(run.model).keys()
 
 
-def test_it_is_the_advice_for_updates_that_round_away_and_it_keeps_them():
+def test_they_keep_updates_that_would_round_away():
     def share_moved(callback):
         run = tiny.train(
             tiny.model().bfloat16(), callback, **SLOWLY, max_steps=40, lr_scheduler_type="cosine", weight_decay=0
@@ -45,8 +45,8 @@ def test_it_is_the_advice_for_updates_that_round_away_and_it_keeps_them():
         return (tiny.weights(run.model)["lm_head.weight"] != tiny.model().bfloat16().lm_head.weight).float().mean()
 
     with tiny.warned() as warnings:
-        assert share_moved(masters()) > 1.5 * share_moved(FreezeTopN(2))
-    assert len(warnings) == 1 and "bf16-rounding" in warnings[0] and 'trainable_dtype="float32"' in warnings[0]
+        assert share_moved(masters()) > 1.5 * share_moved(FreezeTopN(2, rounding="nearest"))
+    assert len(warnings) == 1 and "bf16-rounding" in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,6 @@ def test_what_cannot_work_is_refused():
 def test_the_planner_counts_the_masters():
     settings = dict(seq_len=10, gpu_memory="80GB", gpus=1, dtype="bfloat16", n=2, learning_rate=1e-5)
     plain, plan = (plan_memory(tiny.saved_model(), trainable_dtype=dtype, **settings) for dtype in (None, "float32"))
-    assert (tiny.codes(plain.findings), plan.findings) == ({"bf16-rounding"}, []) and plan.traced, plan.assumptions
+    assert plain.findings == plan.findings == [] and plan.traced, plan.assumptions
     for part, factor in dict(frozen_weights=1, trainable_weights=2, gradients=2, optimizer_state=2).items():
         assert plan.parts[part] == factor * plain.parts[part], part

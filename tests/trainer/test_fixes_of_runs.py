@@ -83,13 +83,6 @@ def graph_cut(fix):
     return dict(subject=subject)
 
 
-def trains_outside_the_adapter(fix):
-    subject = tiny.with_lora(tiny.model(), modules_to_save=["lm_head"] if fix else None)
-    if not fix:
-        subject.get_output_embeddings().requires_grad_(True)
-    return dict(subject=subject)
-
-
 def head_that_servers_drop(fix):
     options = {None: dict(untie_head=True), "tied": {}, "keep": dict(keep=["lm_head"])}[fix]
     return dict(subject=tiny.model("gemma2"), options=options)
@@ -129,7 +122,6 @@ FAULTS = [
     (thawed_at_the_start, "frozen-gradient", ["keep"]),
     (thawed_later, "not-optimized", ["keep"]),
     (graph_cut, "no-gradient", ["remove the cut"]),
-    (trains_outside_the_adapter, "lost-in-save", ["modules_to_save=['lm_head']"]),
     (head_that_servers_drop, "head-not-served", ["tied", "keep"]),
     (twins_under_lora, "twin-tokens", ["modules_to_save"]),
     (new_token_under_lora, "new-tokens-frozen", ["trainable_token_indices"]),

@@ -81,7 +81,7 @@ def test_matrices_that_never_move_are_a_warning_and_norms_in_bf16_are_not():
         tiny.train(tiny.model(), VerifyCheckpoints(), learning_rate=0.0, **KEEPING_ONE)
     assert len(warnings) == 1 and "never-moved" in warnings[0]
     with tiny.warned() as warnings:
-        run = tiny.train(tiny.model().bfloat16(), FreezeTopN(2), learning_rate=3e-4, **KEEPING_ONE)
+        run = tiny.train(tiny.model().bfloat16(), FreezeTopN(2, rounding="nearest"), learning_rate=3e-4, **KEEPING_ONE)
     assert not warnings and (run.model.model.norm.weight == 1).all()
 
 
