@@ -215,7 +215,7 @@ def test_a_run_that_will_not_fit_is_warned_and_an_out_of_memory_error_gains_the_
 
 def test_auto_and_smallest_n_are_one_number_at_every_size():
     sizes = [int(needs(n) * share) for n in range(4) for share in (0.99, 1.001, 1.03, 1.06)]
-    shape = dict(seq_len=10, use_cpu=True, per_device_train_batch_size=2)
+    shape = dict(seq_len=10, use_cpu=True, per_device_train_batch_size=2, padded=False)
     plans = [plan_memory("config", n="auto", gpu_memory=size, **shape) for size in sizes]
     assert {plan.smallest_n for plan in plans} == {None, 0, 1, 2, 3}
     for size, plan in zip(sizes, plans, strict=True):

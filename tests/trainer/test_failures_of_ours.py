@@ -102,7 +102,7 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
         "trainer.setup:exemptions_for_data",
         "storage.narrowing:narrowable",
         "trainer.steps:find_expert_blocks",
-        "trainer.tokens:TokenWatch._findings",
+        "trainer.tokens:TokenNeeds",
         "trainer.steps:GradientAudit.finish",
         "trainer.steps:audit_engine",
         "trainer.schedule_steps:WeightWatch",
