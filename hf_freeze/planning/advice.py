@@ -8,6 +8,7 @@ from ..config.settings import OffloadVerdict, RunSettings
 from ..findings import Finding
 from ..freezing.spacing import is_short_tail
 from ..text import size, some
+from . import auto
 from .estimate import Estimate, Estimator
 from .hardware import Machine
 from .limits import comfortable_limit
@@ -28,7 +29,7 @@ def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: 
 
 def _n_with_room(estimator: Estimator, settings: RunSettings, limit: float) -> int | None:
     """The N that "auto" would choose, unless the run would then fit only narrowly."""
-    n = estimator.smallest_n(settings, limit)
+    n = auto.smallest_n(estimator, settings, limit)
     return n if n is not None and estimator.fits(settings, n, comfortable_limit(settings, limit)) else None
 
 
@@ -42,7 +43,7 @@ def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str
     if not is_short_tail(estimator.model, last_layers):
         return f"Freeze {how_to_freeze_n}"
 
-    first, k = estimator.with_options(n=AUTO, train_every=AUTO).choose(settings, limit)
+    first, k = auto.choose(estimator.with_options(n=AUTO, train_every=AUTO), settings, limit)
     spread_out = estimator.with_options(train_every=k).select(first)
     # Spaced layers were measured to learn more than the last layers only when about as many of them train.
     if len(spread_out.trainable_layers) < max(2, 0.75 * len(last_layers.trainable_layers)):

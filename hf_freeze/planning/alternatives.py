@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..config.settings import RunSettings
 from ..config.sources import zero_config
+from . import auto
 from .estimate import Estimator
 from .hardware import Machine
 
@@ -64,7 +65,7 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: M
             flags=" ".join(flags_by_topic.values()),
             peak_tensor_bytes=estimate.peak_tensor_bytes,
             fits=fits_host(n) and estimator.fits(settings, n, machine.gpu),
-            smallest_n=estimator.smallest_n(settings, machine.gpu, fits_host),
+            smallest_n=auto.smallest_n(estimator, settings, machine.gpu, fits_host),
             host_bytes=estimate.host_bytes,
         )
         found.append(alternative)

@@ -1,7 +1,7 @@
 """Weights, engine and activations put together: memory for one run at any number of frozen layers."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from torch import nn
 from ..checkpoints.slim import why_not_slim
 from ..config.loading import Loading
 from ..config.options import FreezeOptions
-from ..config.parsing import AUTO, layer_count
 from ..config.settings import RunSettings
 from ..engines.tensors import full_shape
 from ..freezing.experts import find_expert_blocks
@@ -26,7 +25,7 @@ from ..storage.storage_plan import StoragePlan
 from .activations import PACKED, Peak, Peaks, Step, Trace
 from .copy_time import tokens_to_hide_copy
 from .fused_kernels import LIGER_MODELS
-from .limits import Freezing, auto_limit, least_freezing
+from .limits import auto_limit
 from .optimizers import optimizer_family, stepping_in_parts_bytes
 from .placement import bytes_while_loading, loads_onto_gpu, reference_bytes
 from .quantization import packed_size, packed_weights
@@ -39,7 +38,6 @@ from .work import Work
 CONTEXT_BYTES = int(0.6 * 2**30)
 ALLOCATOR_SHARE = 0.08
 _ENGINES_THAT_KEEP_DTYPES = ("one process", "DDP")
-FitsHost = Callable[[int], bool]  # by N
 
 
 @dataclass(frozen=True)
@@ -165,42 +163,9 @@ class Estimator:
         """Return what is frozen and what trains with `n` layers frozen."""
         return self._selections(self.options.also, n, self.options.train_every)
 
-    def choose(self, settings: RunSettings, limit: float, fits_host: FitsHost | None = None) -> tuple[int, int]:
-        """Return the options' N and train_every. "auto" becomes the least that fits, or the most if nothing does."""
-        stack = self.selector.stack
-        train_every = self.options.train_every
-        if self.options.n != AUTO:
-            n = layer_count(self.options.n, stack.depth, stack.path)
-        elif isinstance(train_every, int):
-            smallest = self.smallest_n(settings, limit, fits_host)
-            if smallest is None:  # if no N fits the host, giving up layers for it would gain nothing
-                smallest = self.smallest_n(settings, limit)
-            n = max(self.choices(), default=0) if smallest is None else smallest
-        else:
-            n = stack.depth // 4  # both are "auto", and the spacing makes it fit
-        if isinstance(train_every, int):
-            return n, train_every
-        widest = max(1, stack.depth - n)
-        steps = (self.with_options(train_every=k)._freezing(k, settings, n, limit) for k in range(1, widest + 1))
-        return n, least_freezing(steps, limit, auto_limit(settings, limit)) or widest
-
     def choices(self) -> list[int]:
         """List every n that leaves something to train."""
         return [n for n in range(self.selector.stack.depth) if self.select(n).trainable]
-
-    def smallest_n(self, settings: RunSettings, limit: float, fits_host: FitsHost | None = None) -> int | None:
-        """Return the fewest frozen layers that fit a device of `limit` bytes, as `least_freezing` counts, or None."""
-        choices = (n for n in self.choices() if fits_host is None or fits_host(n))
-        steps = (self._freezing(n, settings, n, limit) for n in choices)
-        return least_freezing(steps, limit, auto_limit(settings, limit))
-
-    def _freezing(self, setting: int, settings: RunSettings, n: int, limit: float) -> Freezing:
-        selection = self.select(n)
-        estimate = self.without_activations(settings, n)
-        if estimate.total <= limit:  # otherwise there is no need for a trace
-            estimate = self.estimate(settings, n)
-        share_frozen = len(selection.frozen_layers) / selection.stack.depth
-        return Freezing(setting, estimate.total, estimate.peak_tensor_bytes, share_frozen)
 
     def fits(self, settings: RunSettings, n: int, limit: float) -> bool:
         """Whether the run needs at most `limit` bytes on each device."""

@@ -22,7 +22,7 @@ from ..lint.memory_rules import offload
 from ..schedule.plain_data import ROWS_FOR_A_SEARCH, ROWS_FOR_AN_IMPRESSION, sequence_lengths
 from ..storage.link import link_to
 from ..text import cause, size, some
-from . import advice, hardware, trace_process
+from . import advice, auto, hardware, trace_process
 from .allocations import TracedStep
 from .estimate import CONTEXT_BYTES, Estimator
 from .limits import auto_limit, comfortable_limit
@@ -163,8 +163,8 @@ class LivePlanner:
         estimator = self.estimator
         settings = self._with_observed_padding(settings)
         host = _this_machine(self.limit).host or math.inf
-        n, train_every = estimator.choose(
-            settings, self.limit, lambda n: estimator.without_activations(settings, n).host_bytes <= host
+        n, train_every = auto.choose(
+            estimator, settings, self.limit, lambda n: estimator.without_activations(settings, n).host_bytes <= host
         )
         needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
         not_modelled = estimator.not_modelled(settings)

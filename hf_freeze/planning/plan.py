@@ -17,7 +17,7 @@ from ..findings import Finding, FreezeError
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
 from ..text import size
-from . import advice, hardware, trace_process
+from . import advice, auto, hardware, trace_process
 from .activations import Trace
 from .alternatives import Alternative, alternatives
 from .assumptions import list_assumptions
@@ -115,7 +115,7 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
             "stream_weights cannot move weights that are quantized this way, only bitsandbytes' 4-bit ones."
         )
 
-    n, train_every = estimator.choose(settings, machine.gpu, partial(_fits_host, source, estimator, settings))
+    n, train_every = auto.choose(estimator, settings, machine.gpu, partial(_fits_host, source, estimator, settings))
     estimator = estimator.with_options(train_every=train_every)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
     estimate, streaming = source.estimate(estimator, settings, n)
@@ -137,7 +137,7 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
         **vars(timing_of(speed, request, settings)),
         fits=fits_gpu and fits_host,
         depth=estimator.selector.stack.depth,
-        smallest_n=estimator.smallest_n(settings, machine.gpu, partial(_fits_host, source, estimator, settings)),
+        smallest_n=auto.smallest_n(estimator, settings, machine.gpu, partial(_fits_host, source, estimator, settings)),
         gpu_memory_bytes=machine.gpu,
         total_parameters=estimator.select(n).total_parameters,
         traced=estimator.peaks.failure is None,

@@ -81,7 +81,7 @@ class TokenWatch:
         self._batches_left = _BATCHES_TO_CHECK if ranks.on_any(self._needs.may_block) else 0
         self._use = TokenUse()
         # Where we only check, the rules for the data speak of new tokens.
-        self._settled_codes = {_NEW} if selection.request.only_checks else set()
+        self._settled_codes = {_NEW} if trainer.only_checks else set()
         self._new = torch.tensor(sorted(self._needs.new), dtype=torch.long)
 
     def check(self, batch: object) -> None:

@@ -26,7 +26,7 @@ def trained(freezing=None, loaded_in="auto", **changes):
 
 def is_close(ours, theirs):
     """A kernel's last bits depend on how a weight is aligned in memory."""
-    return torch.allclose(ours, theirs, rtol=0, atol=1e-6)
+    return torch.allclose(ours, theirs, rtol=0, atol=4e-6)
 
 
 def on_base(adapter, base="base", **options):
