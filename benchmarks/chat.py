@@ -72,6 +72,14 @@ def turns_ended(model, samples, tokenizer):
     return ended
 
 
+@torch.no_grad()
+def ends_foreseen(model, samples, tokenizer):
+    """After how many of the true answers the end of the turn is the likeliest token."""
+    end = tokenizer.convert_tokens_to_ids(END)
+    answered = [sample["input_ids"][: sample["labels"].index(end)] for sample in samples]
+    return sum(int(model(torch.tensor([ids], device=model.device)).logits[0, -1].argmax()) == end for ids in answered)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True)
@@ -82,11 +90,12 @@ def main():
     samples, test = chats(asked.data, asked.steps * BATCH_SIZE, tokenizer), chats(asked.test, TEST_SAMPLES, tokenizer)
 
     print(f"Untuned: {loss_on(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32), test):.3f}")
-    print(f"| Run | Test loss | Turns ended, of {PROMPTS} | Warnings |\n|---|---|---|---|")
+    print(f"| Run | Test loss | Ends foreseen, of {TEST_SAMPLES} | Turns ended, of {PROMPTS} | Warnings |")
+    print("|---|---|---|---|---|")
     for name, callbacks in RUNS.items():
         model, n_warnings = tuned(callbacks(), samples, tokenizer)
-        ended = turns_ended(model, test[:PROMPTS], tokenizer)
-        print(f"| {name} | {loss_on(model, test):.3f} | {ended} | {n_warnings} |", flush=True)
+        foreseen, ended = ends_foreseen(model, test, tokenizer), turns_ended(model, test[:PROMPTS], tokenizer)
+        print(f"| {name} | {loss_on(model, test):.3f} | {foreseen} | {ended} | {n_warnings} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,6 @@ NAMES = [
     "torch.nn:Module._compiled_call_impl",
     "torch.nn:Module._call_impl",
     "torch:Tensor._version",
-    "torch:_C._disabled_torch_function_impl",
     "torch._C:_functions.DivBackward0._saved_other",
     "torch:_C.DisableTorchFunctionSubclass",
     "torch:_C._current_graph_task_id",

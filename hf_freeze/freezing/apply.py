@@ -10,7 +10,7 @@ from ..config.parsing import Amount, Patterns
 from ..engines.base import ModelParts
 from ..engines.deepspeed import mark_zero3_leaves
 from ..findings import Finding, tell
-from ..models.adapters import has_adapters
+from ..models.adapters import belongs_to_adapter, has_adapters
 from ..models.tree import is_within, modules_by_path, parameters_by_name, parent_path
 from ..text import some, spans
 from .backward import BackwardStop
@@ -81,6 +81,13 @@ def freeze_weights(model: nn.Module, selection: Selection) -> None:
         weight.grad = None
     for name in selection.trainable:
         _frozen_by_us.pop(weights[name], None)
+
+
+def frozen_by_us(model: nn.Module) -> set[str]:
+    """Name the weights that would train but for a request to this package, whichever Trainer that was for."""
+    names = {name for name, weight in parameters_by_name(model).items() if weight in _frozen_by_us}
+    # PEFT freezes the base too, if it came after such a request.
+    return {name for name in names if belongs_to_adapter(model, name)} if has_adapters(model) else names
 
 
 def warn_if_still_frozen(model: nn.Module, selection: Selection) -> list[Finding]:

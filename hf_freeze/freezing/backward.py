@@ -57,8 +57,8 @@ class BackwardStop:
         """Put the hooks in order again. Switching checkpointing on replaces our gates and adds a hook behind ours."""
         if torch.compiler.is_compiling():
             return
-        for module, handle in self.input_hooks.items():
-            torch_internals.run_hook_last(module, handle)
+        for handle in self.input_hooks.values():
+            torch_internals.run_hook_last(handle)
         for module in self.asking:
             torch_internals.ask_for_input_gradient(module, trains(module))
         for module in self.checkpointing:

@@ -1,6 +1,7 @@
-"""The tokens that a model has never learnt to read: those added since it was loaded, and those with rows of zeros."""
+"""The tokens that a model has never learnt to read: added ones, and reserved ones with rows of zeros."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -18,17 +19,46 @@ from .selection import Selection
 
 # A row counts as equal to the mean row if it is within this share of the mean's norm.
 _MEAN_ROW_TOLERANCE = 0.01
-_MOST_ROWS_AT_THE_MEAN = 2**13
 _UNTRAINED_ROW = 1e-12  # weight decay has left the reserved tokens of Llama 3 far below this
+_COLUMNS_READ = 32  # enough to tell, and on one page of a file
 _PLACEHOLDER_SETTING = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
-def new_tokens(model: nn.Module, tokenizer: Any) -> set[int]:
-    """Return the ids that were added to the tokenizer or the embedding since the model was loaded."""
-    weight = getattr(token_embedding(model), "weight", None)
-    if weight is None or len(full_shape(weight)) != 2:
-        return set()
-    return (_added_to_tokenizer(tokenizer) | _added_to_embedding(model, weight)) - _never_read(model, tokenizer)
+class UnlearntTokens:
+    """What a model's embedding and files show of the tokens that it has never learnt to read."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any, may_gather: bool) -> None:
+        """With `may_gather`, all ranks create it. Without, a ZeRO-3 embedding is not looked at."""
+        embedding = token_embedding(model)
+        self._rows = _first_columns(getattr(embedding, "weight", None), may_gather)
+        self._never_read = _never_read(model, tokenizer) | {getattr(embedding, "padding_idx", None)}
+        # resize_token_embeddings() starts a row at the mean of the old ones, and that may have been saved since.
+        mean_row = self._rows.mean(0)
+        at_the_mean = _where((self._rows - mean_row).norm(dim=1) < _MEAN_ROW_TOLERANCE * mean_row.norm())
+        self.new = (_added_to_tokenizer(tokenizer) | _added_to_config(model) | at_the_mean) - self._never_read
+        self.zeros = _where((self._rows.abs() <= _UNTRAINED_ROW).all(1)) - self._never_read
+
+    def alike_among(self, tokens: Collection[int]) -> set[int]:
+        """Return those of the tokens that have the very same row as another of them."""
+        tokens_by_row = defaultdict(list)
+        for token in tokens:
+            if token < len(self._rows) and token not in self._never_read:
+                tokens_by_row[self._rows[token].numpy().tobytes()].append(token)
+        return {token for alike in tokens_by_row.values() if len(alike) > 1 for token in alike}
+
+
+def _first_columns(weight: Any, may_gather: bool) -> torch.Tensor:
+    """Copy a few columns of an embedding to the host. There are no rows if it has no values to judge."""
+    no_rows = torch.empty(0, _COLUMNS_READ)
+    if not can_be_read(weight) or len(full_shape(weight)) != 2 or (is_zero3(weight) and not may_gather):
+        return no_rows
+    with gathered(weight):
+        rows = weight.detach()[:, :_COLUMNS_READ].to("cpu", torch.float32, copy=True)
+    return rows if rows.any() else no_rows
+
+
+def _where(condition: torch.Tensor) -> set[int]:
+    return set(condition.nonzero().flatten().tolist())
 
 
 def placeholders(model: nn.Module) -> set[int]:
@@ -41,19 +71,6 @@ def _never_read(model: nn.Module, tokenizer: Any) -> set[int | None]:
     """Return the ids whose embeddings have nothing to learn: placeholders, and padding that is not also the end."""
     padding = {getattr(owner, "pad_token_id", None) for owner in (tokenizer, text_config(model))}
     return padding - {getattr(tokenizer, "eos_token_id", None)} | placeholders(model)
-
-
-def rows_of_zeros(model: nn.Module, tokenizer: Any) -> set[int]:
-    """Return the ids whose embeddings are zeros, as reserved tokens' may be. Under ZeRO-3 all ranks call it."""
-    embedding = token_embedding(model)
-    weight: Any = getattr(embedding, "weight", None)
-    if not can_be_read(weight) or len(full_shape(weight)) != 2:
-        return set()
-    with gathered(weight):
-        begin_with_zero = (weight.detach()[:, 0].abs() <= _UNTRAINED_ROW).nonzero().flatten()
-        rows = weight.detach()[begin_with_zero].cpu()
-    zeros = set(begin_with_zero.cpu()[(rows.abs() <= _UNTRAINED_ROW).all(1)].tolist())
-    return zeros - _never_read(model, tokenizer) - {getattr(embedding, "padding_idx", None)}
 
 
 def can_be_read(weight: Any) -> bool:
@@ -69,8 +86,8 @@ def unlearnable_tokens(model: nn.Module, tokenizer: Any, used: Collection[int]) 
     embedding = token_embedding(model)
     if embedding is None or trains(embedding):
         return []
-    zeros = set() if is_zero3(getattr(embedding, "weight", None)) else rows_of_zeros(model, tokenizer)
-    return sorted((new_tokens(model, tokenizer) | zeros).intersection(used))
+    unlearnt = UnlearntTokens(model, tokenizer, may_gather=False)
+    return sorted((unlearnt.new | unlearnt.zeros).intersection(used))
 
 
 def frozen_new_tokens(model: nn.Module, selection: Selection) -> list[Finding]:
@@ -79,7 +96,7 @@ def frozen_new_tokens(model: nn.Module, selection: Selection) -> list[Finding]:
     embedding = token_embedding(owner)
     if not selection.freezes_input or embedding is None or trains(embedding):
         return []
-    added = new_tokens(owner, None)
+    added = UnlearntTokens(owner, None, may_gather=False).new
     if not added:
         return []
     path = path_of(embedding, model)
@@ -102,24 +119,10 @@ def _added_to_tokenizer(tokenizer: Any) -> set[int]:
     return {token for token in tokenizer.get_added_vocab().values() if token > last_saved_id}
 
 
-def _added_to_embedding(model: nn.Module, weight: torch.Tensor) -> set[int]:
+def _added_to_config(model: nn.Module) -> set[int]:
     """Return the ids by which the model's vocabulary has grown since it was loaded."""
-    saved = read_saved_json(getattr(model, "name_or_path", None), "config.json")
-    if saved is None:
-        # There is nothing to compare with, but resize_token_embeddings() starts a new row at the mean of the old ones.
-        return _last_rows_at_the_mean(weight)
+    saved = read_saved_json(getattr(model, "name_or_path", None), "config.json") or {}
     saved_size = (saved.get("text_config") or saved).get("vocab_size")
     if not isinstance(saved_size, int):
         return set()
     return set(range(saved_size, getattr(model.config.get_text_config(), "vocab_size", 0)))
-
-
-def _last_rows_at_the_mean(weight: torch.Tensor) -> set[int]:
-    """Return those of a matrix's last rows that are about the mean of all. None if its values are not here."""
-    if weight.is_meta or is_zero3(weight) or is_dtensor(weight):
-        return set()
-    mean_row = weight.detach().mean(0)
-    first = max(0, len(weight) - _MOST_ROWS_AT_THE_MEAN)
-    distances = (weight.detach()[first:] - mean_row).norm(dim=1)
-    at_the_mean = (distances < _MEAN_ROW_TOLERANCE * mean_row.norm()).nonzero().flatten()
-    return set((first + at_the_mean).tolist())

@@ -1,8 +1,9 @@
 """Which of the data's tokens a frozen embedding or head keeps from being learnt, and what has to train for them."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -12,14 +13,15 @@ from ..engines.tensors import full_shape
 from ..models.tree import modules_by_path, parameters_by_name, path_of, token_embedding
 from ..text import some
 from .head import can_untie_and_serve, find_head, is_head_tied
-from .new_tokens import can_be_read, new_tokens, placeholders, rows_of_zeros
+from .new_tokens import UnlearntTokens, can_be_read, placeholders
 from .selection import Selection
-from .token_use import TokenUse
+from .token_use import TokenUse, count_tokens
 from .twin_tokens import HeadRows, Twins
 
 # Of the samples. A rarer token that pretraining has neglected is not worth a head's memory.
 _SHARE_WORTH_LEARNING = 0.1
 _SHARE_OF_A_MARKER = 0.5
+_MOST_SPECIAL_TOKENS = 512  # to look up before any data has been seen
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class BlockedTokens:
     twins: dict[int, Twins]  # among the labels
     markers: set[int]  # those of the twins that seem to structure the samples, as the end of a turn does
 
+    @property
+    def as_labels(self) -> set[int]:
+        return self.unsaid | self.twins.keys()
+
 
 class TokenNeeds:
     """What is known of a model's tokens under one selection. Under ZeRO-3 all ranks create it."""
@@ -66,38 +72,42 @@ class TokenNeeds:
 
         self._placeholders = placeholders(owner)
         self._added = set(tokenizer.get_added_vocab().values()) if hasattr(tokenizer, "get_added_vocab") else set()
-        self.new = new_tokens(owner, tokenizer) if self._is_embedding_frozen or self._is_head_frozen else set()
-        self._zeros = rows_of_zeros(owner, tokenizer) if self._is_embedding_frozen else set()
+        self._unlearnt = UnlearntTokens(owner, tokenizer, may_gather=True) if self.may_block else None
+        self._new = self._unlearnt.new if self._unlearnt else set()
         head_weight = getattr(self._head, "weight", None)
         self._head_rows = HeadRows(head_weight) if self._is_head_frozen and can_be_read(head_weight) else None
 
     @property
     def may_block(self) -> bool:
-        """Whether any data could have a token that is blocked."""
-        return bool(self.new or self._zeros or self._head_rows)
+        """Whether the embedding or the head is frozen."""
+        return self._is_embedding_frozen or self._is_head_frozen
 
-    def count(self, rows: Sequence[Mapping[str, Any]]) -> TokenUse:
-        """Count the tokens of samples, or of batches."""
-        use = TokenUse.in_rows(rows, are_labels_apart=self._is_encoder_decoder)
-        if self._is_encoder_decoder:
-            use.inputs += use.labels  # its decoder reads them
-        return use
+    @cached_property
+    def suspects(self) -> BlockedTokens:
+        """The new and the special tokens that would be blocked, were they in even one sample."""
+        special = Counter([*self._new, *sorted(self._added)[:_MOST_SPECIAL_TOKENS]])
+        return self.blocked_in(TokenUse(inputs=special, labels=special, n_samples=1))
+
+    def count(self, rows: Iterable[Mapping[str, Any]], are_collated: bool) -> TokenUse:
+        """Count the tokens of a data set's rows, or of batches."""
+        return count_tokens(rows, self._is_encoder_decoder, are_collated)
 
     def blocked_in(self, use: TokenUse) -> BlockedTokens:
         """Return those of the samples' tokens that are blocked, whoever froze what blocks them."""
-        unread = self._zeros & self._prominent(use.inputs, use.n_samples * _SHARE_WORTH_LEARNING)
-        if self._is_embedding_frozen:
-            unread |= self.new & use.inputs.keys()
-        unsaid = self.new & use.labels.keys() if self._is_head_frozen else set()
-        worth_learning = self._prominent(use.labels, use.n_samples * _SHARE_WORTH_LEARNING)
-        twins = self._head_rows.twins_of(worth_learning) if self._head_rows else {}
+        unread: set[int] = set()
+        if self._is_embedding_frozen and self._unlearnt:
+            read = self._prominent(use.inputs, use.n_samples * _SHARE_WORTH_LEARNING)
+            unread = read & (self._new | self._unlearnt.zeros) | self._unlearnt.alike_among(read)
+        unsaid = self._new & use.labels.keys() if self._is_head_frozen else set()
+        said = self._prominent(use.labels, use.n_samples * _SHARE_WORTH_LEARNING)
+        twins = self._head_rows.twins_of(said) if self._head_rows else {}
         markers = twins.keys() & self._prominent(use.labels, use.n_samples * _SHARE_OF_A_MARKER)
         return BlockedTokens(unread, unsaid, twins, markers)
 
     def _prominent(self, counts: Counter[int], least_count: float) -> set[int]:
-        """Those of the counted tokens that are new, or special to the tokenizer, or as frequent as that."""
+        """Those of the counted tokens that are new, or special to the tokenizer, or in so many samples."""
         frequent = {token for token, count in counts.items() if count >= max(2, least_count)}
-        return (frequent | (counts.keys() & (self._added | self.new))) - self._placeholders
+        return (frequent | (counts.keys() & (self._added | self._new))) - self._placeholders
 
     def exemptions_for(self, blocked: BlockedTokens) -> Exemptions:
         """Return the least that must train, of what we would freeze, for these tokens to be learnt."""

@@ -1,46 +1,58 @@
-"""Counting the tokens that a run's samples read and predict."""
+"""Counting the samples that read each token, and those that predict it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-COLUMNS = ("input_ids", "labels", "attention_mask")
+# The columns of TRL's preference data sets.
+_PROMPTS = ("prompt_ids", "prompt_input_ids")
+_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids", "chosen_input_ids", "rejected_input_ids")
+COLUMNS = ("input_ids", "labels", "attention_mask", "completion_mask", *_PROMPTS, *_ANSWERS)
+Sample = dict[str, np.ndarray]
 
 
 @dataclass
 class TokenUse:
-    """How often each token is among some samples' inputs, and among their labels."""
+    """For each token, how many of some samples have it among their inputs, and how many among their labels."""
 
     inputs: Counter[int] = field(default_factory=Counter)
     labels: Counter[int] = field(default_factory=Counter)
     n_samples: int = 0
-
-    @classmethod
-    def in_rows(cls, rows: Sequence[Mapping[str, Any]], are_labels_apart: bool) -> "TokenUse":
-        """Count the tokens in samples, or in batches of them, without their padding.
-
-        `are_labels_apart` says that the labels are a sequence of their own, as an encoder-decoder's are.
-        """
-        inputs, labels, n_samples = [], [], 0
-        for row in rows:
-            ids, row_labels, mask = (_integers(row.get(name)) for name in COLUMNS)
-            if ids is None and row_labels is None:
-                continue
-            n_samples += len(np.atleast_2d(row_labels if ids is None else ids))
-            if ids is not None:
-                inputs.append(_unmasked(ids, mask))
-            if row_labels is None:  # a collator will make them of the ids
-                labels.append(inputs[-1])
-            else:
-                labels.append(_unmasked(row_labels, None if are_labels_apart else mask))
-        return cls(_counted(inputs), _counted(labels), n_samples)
+    n_tokens: int = 0
 
     def __add__(self, other: "TokenUse") -> "TokenUse":
-        return TokenUse(self.inputs + other.inputs, self.labels + other.labels, self.n_samples + other.n_samples)
+        totals = self.n_samples + other.n_samples, self.n_tokens + other.n_tokens
+        return TokenUse(self.inputs + other.inputs, self.labels + other.labels, *totals)
+
+
+def count_tokens(rows: Iterable[Mapping[str, Any]], is_encoder_decoder: bool, are_collated: bool) -> TokenUse:
+    """Count the tokens in a data set's rows, or in collated batches, without their padding."""
+    inputs, labels, n_tokens = [], [], 0
+    for sample in (sample for row in rows for sample in _samples_in(row)):
+        answers = [sample[name] for name in _ANSWERS if name in sample]
+        read = [_masked(sample, "input_ids", "attention_mask"), *map(sample.get, _PROMPTS), *answers]
+        if "labels" in sample:
+            said = sample["labels"] if is_encoder_decoder else _masked(sample, "labels", "attention_mask")
+            read += [said] if is_encoder_decoder else []  # its decoder reads them
+        elif "completion_mask" in sample:
+            said = _masked(sample, "input_ids", "completion_mask")
+        else:
+            said = None if are_collated else read[0]  # a collator will make them of the ids
+        inputs.append(_distinct(read))
+        labels.append(_distinct([said, *answers]))
+        n_tokens += sum(len(ids) for ids in read if ids is not None)
+    return TokenUse(_counted(inputs), _counted(labels), len(inputs), n_tokens)
+
+
+def _samples_in(row: Mapping[str, Any]) -> Iterator[Sample]:
+    """Yield a row's columns of integers, once for each sample if it is a batch."""
+    columns = {name: np.atleast_2d(array) for name in COLUMNS if (array := _integers(row.get(name))) is not None}
+    for index in range(min(map(len, columns.values()), default=0)):
+        yield {name: array[index].ravel() for name, array in columns.items()}
 
 
 def _integers(value: object) -> np.ndarray | None:
@@ -52,13 +64,17 @@ def _integers(value: object) -> np.ndarray | None:
     return value if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "iub" else None
 
 
-def _unmasked(tokens: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    return tokens[mask != 0] if mask is not None and mask.shape == tokens.shape else tokens.ravel()
+def _masked(sample: Sample, name: str, mask_name: str) -> np.ndarray | None:
+    """A column where a mask is on. A mask that is absent, or has another shape, hides nothing."""
+    tokens, mask = sample.get(name), sample.get(mask_name)
+    return tokens if tokens is None or mask is None or mask.shape != tokens.shape else tokens[mask != 0]
+
+
+def _distinct(arrays: list[np.ndarray | None]) -> np.ndarray:
+    return np.unique(np.concatenate([np.empty(0, int), *(array for array in arrays if array is not None)]))
 
 
 def _counted(arrays: list[np.ndarray]) -> Counter[int]:
     """How often each token is in the arrays. A label of -100 is none."""
-    if not arrays:
-        return Counter()
-    tokens, counts = np.unique(np.concatenate(arrays), return_counts=True)
+    tokens, counts = np.unique(np.concatenate([np.empty(0, int), *arrays]), return_counts=True)
     return Counter({token: count for token, count in zip(tokens.tolist(), counts.tolist(), strict=True) if token >= 0})

@@ -9,6 +9,8 @@ from torch import nn
 from ..models.meta import attention_of
 from ..models.tree import text_config
 
+FULL_MASK = "a mask for each pair of positions"  # counts as a key of the batch; it has the boundaries itself
+
 
 class Leak(NamedTuple):
     """How a packed sample sees the one before it, and what would end that."""
@@ -26,6 +28,8 @@ def leak_between_samples(model: Any, batch_keys: Collection[str], fills_cache: b
     if is_recurrent and not ("seq_idx" in batch_keys and model.device.type == "cuda"):
         cure = "Do not pack, unless this model's CUDA kernels take the boundaries: return_seq_idx=True gives those."
         return Leak("its recurrent or convolutional layers carry their state across", cure)
+    if FULL_MASK in batch_keys:
+        return None
     if "position_ids" not in inspect.signature(type(model).forward).parameters:
         return Leak("it takes no position_ids", "Do not pack.")
     if "flash" in (attention_of(config) or ""):

@@ -34,7 +34,6 @@ class StartingRun:
     saves_as_usual: bool  # no subclass has its own way
     adds_no_metrics: bool  # to those that Trainer computes by itself
     is_sft: bool
-    checkpoints_activations: bool
     layer_paths: Sequence[str]  # none if the layers cannot be found
 
 
@@ -102,17 +101,14 @@ def best_model_unsaved(run: StartingRun) -> Iterator[Finding]:
 
 
 def shared_keys_lost(run: StartingRun) -> Iterator[Finding]:
-    """Older releases pass keys and values to later layers through the cache. Without one, those make their own."""
+    """Older releases pass keys and values to later layers through the cache. In training there is none."""
     sharing = [module for module in run.model.modules() if getattr(module, "is_kv_shared_layer", False)]
-    if not sharing or "shared_kv_states" in inspect.signature(type(sharing[0]).forward).parameters:
-        return
-    if run.checkpoints_activations or run.is_sft or not sharing[0].config.use_cache:
+    if sharing and "shared_kv_states" not in inspect.signature(type(sharing[0]).forward).parameters:
         message = (
-            "This model's later layers share keys and values through the cache, which gradient checkpointing, "
-            "SFTTrainer and use_cache=False each turn off. Another model would train than the one that is served."
+            "This model's later layers share keys and values, but this transformers does not share them in training. "
+            "Another model would train than the one that is served."
         )
-        fix = "Upgrade transformers, or train with use_cache=True and no gradient checkpointing."
-        yield Finding("shared-keys", "error", message, fix)
+        yield Finding("shared-keys", "error", message, "Upgrade transformers.")
 
 
 def lora_targets_missed(run: StartingRun) -> Iterator[Finding]:

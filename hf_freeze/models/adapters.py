@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -106,20 +105,20 @@ def is_saved_with_adapter(model: "nn.Module", name: str) -> bool:
     return saves_biases and name.endswith("bias")
 
 
-def save_with_adapter(model: "PeftModel", names: Collection[str]) -> None:
-    """From now on, save these weights of the base in the adapter's file. PEFT loads whatever it finds there."""
-    around(model, "save_pretrained", partial(_save_with_base_weights, names))
-
-
-def _save_with_base_weights(names: Collection[str], save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def saving_base_weights(model: "PeftModel", names: Collection[str], as_modules_to_save: list[str]) -> Iterator[None]:
+    """A context in which an adapter's file gets these weights of the base too, and its config names these modules."""
     from peft import peft_model
 
-    def with_base_weights(choose: Callable[..., Any], model: "PeftModel", **options: Any) -> dict[str, Any]:
+    def with_base_weights(choose: Callable[..., Any], *args: Any, **options: Any) -> dict[str, Any]:
         state = options.get("state_dict") or model.state_dict()
-        return {**choose(model, **options), **{name: state[name] for name in names if name in state}}
+        return {**choose(*args, **options), **{name: state[name] for name in sorted(names) if name in state}}
 
-    with around(peft_model, "get_peft_model_state_dict", with_base_weights):
-        return save(*args, **kwargs)
+    with around(peft_model, "get_peft_model_state_dict", with_base_weights), ExitStack() as undo:
+        for config in adapter_configs(model).values() if as_modules_to_save else ():
+            modules = [*(config.modules_to_save or ()), *map(base_model_name, as_modules_to_save)]
+            undo.enter_context(replaced(config, "modules_to_save", modules))
+        yield
 
 
 def has_bare_adapter(model: "nn.Module") -> bool:

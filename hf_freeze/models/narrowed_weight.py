@@ -8,10 +8,11 @@ from torch import nn
 
 from ..config.dialect import option
 from ..findings import FreezeError
-from .torch_internals import NO_TORCH_FUNCTION, write_count
+from .torch_internals import as_plain_tensors, write_count
 
 _WRITES_BEFORE = "_hf_freeze_writes_before"
-_METHODS_THAT_READ = "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ add sub mul div lerp".split()
+_WANT_ONE_DTYPE = (torch.lerp, torch.Tensor.lerp, torch.Tensor.lerp_)
+_METHODS_THAT_READ = "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ add sub mul div".split()
 _METHODS_THAT_WRITE = """__iadd__ __isub__ __imul__ __itruediv__ __ipow__ add_ addcdiv_ addcmul_ addmm_ clamp_ clip_
     div_ fill_ index_add_ index_fill_ lerp_ masked_fill_ mul_ neg_ normal_ sub_ uniform_ zero_""".split()
 
@@ -29,8 +30,13 @@ class _WritingInFp32:
         self._widen()
         return torch.Tensor.copy_(self, source, *args, **kwargs)
 
+    def clone(self: Any, **options: Any) -> torch.Tensor:
+        """A copy is in fp32, as it would be without us: it may be an average in the making."""
+        return self.to(torch.float32, copy=True, **options)
+
     def __setitem__(self: Any, index: Any, source: Any) -> None:
-        _refuse_if_in_16_bits(source)
+        if not (isinstance(source, torch.Tensor) and _share_memory(self, source)):  # one of its own rows is exact
+            _refuse_if_in_16_bits(source)
         self._widen()
         torch.Tensor.__setitem__(self, index, source)
 
@@ -63,12 +69,17 @@ class NarrowedWeight(_WritingInFp32, nn.Parameter):
     caught in time: `refuse_if_edited` finds it afterwards.
     """
 
+    def detach(self) -> torch.Tensor:
+        return _DataOfWeight.of(self, self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "NarrowedWeight":
+        """A copy of the model takes no more memory than the model."""
+        return memo.setdefault(id(self), NarrowedWeight(torch.clone(torch.detach(self)), self.requires_grad))
+
     @property
     def data(self) -> torch.Tensor:
         """Unlike a plain parameter's, it shares the weight's count of writes."""
-        alias = self.detach().as_subclass(_DataOfWeight)
-        alias.weight = self
-        return alias
+        return self.detach()
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -85,10 +96,25 @@ class NarrowedWeight(_WritingInFp32, nn.Parameter):
 
 
 class _DataOfWeight(_WritingInFp32, torch.Tensor):
-    """What `.data` gives for a narrowed weight. The results of its operators are plain tensors."""
+    """What `.data` and `detach()` give for a narrowed weight. The results of its operators are plain tensors."""
 
-    __torch_function__ = NO_TORCH_FUNCTION
     weight: nn.Parameter
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, weight: nn.Parameter) -> "_DataOfWeight":
+        alias = torch.detach(tensor).as_subclass(cls)
+        alias.weight = weight
+        return alias
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with as_plain_tensors():
+            if function in _WANT_ONE_DTYPE and args[0].dtype == torch.float32:
+                args = [arg.float() if isinstance(arg, cls) else arg for arg in args]
+            return function(*args, **(kwargs or {}))
+
+    def detach(self) -> torch.Tensor:
+        return self.of(self, self.weight)
 
     def _widen(self) -> None:
         """Follow the weight to fp32, unless it has been given other data since."""
@@ -97,10 +123,10 @@ class _DataOfWeight(_WritingInFp32, torch.Tensor):
             self.data = self.weight.detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return torch.detach(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.detach().clone()
+        return torch.clone(self)
 
 
 def is_plain_parameter(weight: object) -> bool:
@@ -125,7 +151,7 @@ def refuse_if_edited(weights: Iterable[torch.Tensor]) -> None:
     """Raise if any of these has been written to while it was in 16 bits."""
     for weight in weights:
         # A copy of a weight has no count to go by. An average of the model writes the same values into it.
-        writes_before = vars(weight).get(_WRITES_BEFORE)
+        writes_before = vars(weight).get(_WRITES_BEFORE) if isinstance(weight, NarrowedWeight) else None
         if writes_before is not None and write_count(weight) != writes_before:
             raise _rounded_edit()
 
@@ -141,6 +167,10 @@ def _rounded_edit() -> FreezeError:
         "A frozen weight that is held in 16 bits was edited in a way that rounds the edit. Edit the model before you "
         f"make the Trainer, or pass {option('store_16bit=False', freeze_store_16bit=False)}."
     )
+
+
+def _share_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr())
 
 
 def _has_same_values(weight: torch.Tensor, source: object) -> bool:

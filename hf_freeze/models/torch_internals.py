@@ -13,7 +13,6 @@ from .patching import Patch, Wrapping
 
 MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # what a transformers layer calls to checkpoint itself
-NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl  # makes the operators of a subclass give plain tensors
 HookTable = dict[int, Callable[..., Any]]
 
 
@@ -59,10 +58,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def run_hook_last(module: nn.Module, handle: RemovableHandle) -> None:
-    """Move a forward hook behind all of the module's others."""
-    if handle.id in module._forward_hooks:
-        module._forward_hooks.move_to_end(handle.id)
+def run_hook_last(handle: RemovableHandle) -> None:
+    """Move a hook behind all the others in its table, if it is still there."""
+    table = handle.hooks_dict_ref()
+    if table is not None and handle.id in table:
+        table.move_to_end(handle.id)
 
 
 def run_hook_first(handle: RemovableHandle) -> None:

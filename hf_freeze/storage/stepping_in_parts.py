@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..config.stepping import Stepping, stepping_by_class
 from ..engines.tensors import local_tensor
-from ..models.torch_internals import run_hook_first, step_without_hooks
+from ..models.torch_internals import run_hook_first, run_hook_last, step_without_hooks
 from .stochastic_rounding import NOISE_PERIOD, StochasticRounding
 
 # With Adam a part takes 16 bytes an element. Smaller parts would keep a GPU waiting for Python.
@@ -68,12 +68,16 @@ class SteppingInParts:
         optimizer = self._optimizer
         if self._has_own_state:
             optimizer.mng.register_parameters(optimizer.param_groups)  # or a stand-in would miss its weight's overrides
-        self._undo.enter_context(optimizer.register_step_pre_hook(self._take_bf16_gradients))
+        self._before_step = self._undo.enter_context(optimizer.register_step_pre_hook(self._take_bf16_gradients))
         run_hook_first(self._undo.enter_context(optimizer.register_step_post_hook(self._step_bf16_weights)))
         self._undo.callback(self._return_gradients)  # if a step has failed
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
+
+    def stay_inside_other_hooks(self) -> None:
+        """Let a hook that has been added since see the gradients too."""
+        run_hook_last(self._before_step)
 
     def _weights(self) -> list[torch.Tensor]:
         return [weight for group in self._optimizer.param_groups for weight in group["params"]]

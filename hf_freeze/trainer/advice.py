@@ -52,7 +52,7 @@ class Advice:
         # With one process accelerate builds no FSDP, but the linter has a word to say of the wish.
         is_only_a_wish = settings.world_size == 1 and wishes_for_fsdp(trainer) and settings.fsdp is None
         findings += run_rules(replace(settings, fsdp={}) if is_only_a_wish else settings)
-        findings += judge_start(self._starting_run(settings))
+        findings += judge_start(self._starting_run(settings.total_steps))
         if planner.limit is None or trainer.spans_devices or trainer.history.engine_built:
             return findings, True
 
@@ -84,7 +84,7 @@ class Advice:
                 self.setup.planner.learn_lengths([ids.numel() // self.trainer.batch_size])
             self.setup.planner.start_prediction(settings, *self.setup.choice)
 
-    def _starting_run(self, settings: RunSettings) -> StartingRun:
+    def _starting_run(self, total_steps: int | None) -> StartingRun:
         trainer, layer_paths = self.trainer, []
         if has_adapters(trainer.model):
             with suppress(FreezeError):  # a run that only lints may have any model
@@ -92,12 +92,11 @@ class Advice:
         return StartingRun(
             model=unwrapped(trainer.model),
             args=trainer.args,
-            total_steps=settings.total_steps,
+            total_steps=total_steps,
             eval_dataset=trainer.eval_dataset,
             saves_as_usual=not trainer.behaviour.saves_its_own_way,
             adds_no_metrics=trainer.behaviour.adds_no_metrics,
             is_sft=trainer.behaviour.is_sft,
-            checkpoints_activations=settings.checkpointing,
             layer_paths=layer_paths,
         )
 

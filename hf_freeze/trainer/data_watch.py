@@ -16,11 +16,11 @@ from ..findings import Finding, tell, tolerating_failure
 from ..freezing.new_tokens import unlearnable_tokens
 from ..lint.check import tell_findings
 from ..lint.data_rules import SeenData, judge_data
-from ..lint.packing import leak_between_samples
+from ..lint.packing import FULL_MASK, leak_between_samples
 from ..lint.samples import Sample, quoted, samples_in
 from ..models.adapters import has_adapters
 from ..models.autograd_graph import graph_behind
-from ..models.tree import pretrained_models, tensors_in, text_config
+from ..models.tree import pretrained_models, tensors_in
 from .internals import Step
 from .loss_scale import LossScaleWatch
 from .managed import ManagedTrainer
@@ -40,6 +40,7 @@ class DataWatch:
         self._batches_left = max(_LEAST_BATCHES, math.ceil(_ROWS_WANTED / trainer.args.per_device_train_batch_size))
         self._samples: list[Sample] = []
         self._batch_keys: set[str] = set()
+        self._fills_cache = False
         self._tokenizer = trainer.text_tokenizer
         self._loss_scale = LossScaleWatch(trainer)
         if self._loss_scale.is_wanted:
@@ -55,15 +56,18 @@ class DataWatch:
         compute = partial(original, model, inputs, *args, **kwargs)
         if not (self._batches_left and self._model is not None and self._model.training):
             return compute()
-        if self.trainer.behaviour.has_plain_loss:
+        is_plain = self.trainer.behaviour.has_plain_loss
+        if is_plain:
             self._keep(inputs)  # before label smoothing takes the labels out
-            return compute()
+        if self.trainer.is_compiled:
+            return compute()  # a hook would make the model compile again
 
-        # A subclass may change the batch, and may or may not use the loss that the model returns for it.
-        calls: list[tuple[dict[str, Any], Any]] = []
+        calls: list[tuple[dict[str, Any], Any]] = []  # the model's keywords and its output
         with self.trainer.model.register_forward_hook(lambda *call: calls.append(call[2:]), with_kwargs=True):
             loss = compute()
-        if len(calls) == 1 and _is_made_from(loss, getattr(calls[0][1], "loss", None)):
+        self._fills_cache = any(getattr(output, "past_key_values", None) is not None for _, output in calls)
+        # A subclass may change the batch, and may or may not use the loss that the model returns for it.
+        if not is_plain and len(calls) == 1 and _is_made_from(loss, getattr(calls[0][1], "loss", None)):
             self._keep(calls[0][0])
         return loss
 
@@ -72,6 +76,8 @@ class DataWatch:
             with tolerating_failure(_CHECK):
                 self._samples += samples_in(batch, getattr(self._tokenizer, "pad_token_id", None))
                 self._batch_keys = {key for key, value in batch.items() if value is not None}
+                if getattr(batch.get("attention_mask"), "ndim", 2) != 2:
+                    self._batch_keys.add(FULL_MASK)
 
     def after_batch(self) -> None:
         """Count a micro-batch, and judge the samples after the last that is wanted. All ranks call it."""
@@ -102,7 +108,6 @@ class DataWatch:
             return None
         trainer, model, tokenizer = self.trainer, self._model, self._tokenizer
         stop_strings = getattr(getattr(model, "generation_config", None), "stop_strings", None) or ()
-        fills_cache = getattr(text_config(model), "use_cache", False) and not trainer.behaviour.is_sft
         return SeenData(
             samples=samples,
             tokenizer=tokenizer,
@@ -111,9 +116,7 @@ class DataWatch:
             has_chat_template=any(getattr(owner, "chat_template", None) for owner in (trainer.tokenizer, tokenizer)),
             # A run that freezes looks for such tokens by itself.
             unlearnable_among=lambda used: unlearnable_tokens(model, tokenizer, used) if trainer.only_checks else [],
-            find_leak=partial(
-                leak_between_samples, model, self._batch_keys, fills_cache and not model.is_gradient_checkpointing
-            ),
+            find_leak=partial(leak_between_samples, model, self._batch_keys, self._fills_cache),
         )
 
     @property

@@ -1,7 +1,5 @@
 """Stochastic rounding under Trainer: finding the optimizer that it has built, and stepping that in parts."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 
 from ..config.stepping import Stepping
@@ -12,19 +10,19 @@ from ..storage.stepping_in_parts import SteppingInParts, stepping_of
 from .managed import ManagedTrainer
 
 
-def keeping_small_updates(trainer: ManagedTrainer) -> AbstractContextManager[None]:
-    """A context for the training loop, in which updates to bf16 weights are rounded stochastically if they need it.
+def stepping_for_small_updates(trainer: ManagedTrainer) -> SteppingInParts | None:
+    """Make the context in which updates to bf16 weights are rounded stochastically. None if the run needs none.
 
     All ranks call it, once the engine is built and any checkpoint is loaded.
     """
     if not (trainer.freezing and trainer.freezing.keeps_small_updates) or trainer.engine.casts_weights:
-        return nullcontext()
+        return None
     optimizer = trainer.bare_optimizer
     stepping = stepping_of(optimizer)
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     in_bf16 = [weight for weight in weights if weight.dtype == torch.bfloat16 and weight.requires_grad]
     if stepping is Stepping.COMPENSATES or not ranks.on_any(bool(in_bf16)):
-        return nullcontext()
+        return None
     # Had its class been known before it was made, the weights would have masters.
     if not trainer.engine.can_step_in_parts(stepping):
         raise FreezeError(

@@ -14,13 +14,14 @@ from ..config.request import mark_as_frozen
 from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
-from ..freezing.apply import freeze_weights, model_parts, warn_if_still_frozen
+from ..freezing.apply import freeze_weights, frozen_by_us, model_parts, warn_if_still_frozen
 from ..freezing.head import find_head, is_head_tied, reconcile_untied_head, untie_head, warn_if_head_not_served
 from ..freezing.optimizers import add_to_optimizer
 from ..freezing.quantized import allow_saving, check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
 from ..freezing.selection import Selection, Selector, select
 from ..freezing.token_needs import Exemptions
+from ..models.adapters import has_adapters
 from ..models.tree import frozen_names, parameters_by_name
 from ..planning import hardware
 from ..planning.live import LivePlanner
@@ -138,7 +139,7 @@ class ModelSetup:
         if not exemptions:
             return False
         self._untie()
-        self._thaw(Selector(trainer.model, FreezeOptions(0, keep=exemptions.keep)).keep & history.were_trainable)
+        self._thaw(Selector(trainer.model, FreezeOptions(0, keep=exemptions.keep)).keep & frozen_by_us(trainer.model))
         vars(self).pop("planner", None)  # it knew the model as it was
         return True
 
@@ -214,9 +215,12 @@ class ModelSetup:
         # With no room given, layers are kept only because they are not checkpointed.
         if plan.stream.kept and (room is None or room < 0):
             layers = spans({part.layer or 0 for part in plan.stream.kept})
+            for_tokens = (self.trainer.history.for_tokens or Exemptions()).keep
+            cause = f" to reach {some(for_tokens)}, which trains for new tokens" if for_tokens else ""
             raise FreezeError(
-                f"Backward crosses frozen weights in layers {layers}, and they can be streamed only under gradient "
-                f"checkpointing of every layer. Pass {setting(gradient_checkpointing=True)}, with no every_n_layers."
+                f"Backward crosses frozen weights in layers {layers}{cause}, and they can be streamed only under "
+                f"gradient checkpointing of every layer. Pass {setting(gradient_checkpointing=True)}, with no "
+                "every_n_layers."
             )
         if room is None or room <= 0:
             return plan
@@ -274,10 +278,23 @@ class ModelSetup:
         """See that saves hold all that trains, or else stop the run. Warn of what a server would drop."""
         trainer = self.trainer
         findings = [*reconcile_untied_head(trainer.model), *offloaded_trainable(trainer.model)]
-        if not (trainer.behaviour.saves_its_own_way or trainer.ignores("lost-in-save")):
-            findings += keep_beside_adapter(trainer.model, trainer.engine.saves_adapter_alone)
+        findings += self._keep_beside_adapter({weight for weight in trainer.model.parameters() if weight.requires_grad})
         trainer.tell_lint(ranks.gather_unique(findings))
         tell(*warn_if_head_not_served(trainer.model))
+
+    def keep_late_thaws(self) -> None:
+        """Before a save: see that an adapter's holds any of the base's weights that were thawed in mid-run."""
+        optimizer = self.trainer.bare_optimizer
+        if has_adapters(self.trainer.model) and not self.trainer.engine.needs_fixed_trainable_set:
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            trained = {weight for weight in weights if weight.requires_grad or weight in optimizer.state}
+            tell(*self._keep_beside_adapter(trained), stop=False)
+
+    def _keep_beside_adapter(self, trained: set[nn.Parameter]) -> list[Finding]:
+        trainer = self.trainer
+        if trainer.behaviour.saves_its_own_way or trainer.ignores("lost-in-save"):
+            return []
+        return keep_beside_adapter(trainer.model, trained, trainer.engine.saves_adapter_alone)
 
     @tolerating_failure("Our advice on this error")
     def add_advice_to(self, error: RuntimeError) -> None:

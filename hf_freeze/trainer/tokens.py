@@ -1,6 +1,6 @@
 """The tokens that a freeze would keep from being learnt: found ahead in plain data, or else in the first batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
@@ -9,6 +9,7 @@ import torch
 from ..config.dialect import name_of, option
 from ..engines import ranks
 from ..findings import Finding, Severity, tell, tolerating_failure
+from ..freezing.apply import frozen_by_us
 from ..freezing.selection import Selection
 from ..freezing.token_needs import BlockedTokens, Exemptions, TokenNeeds
 from ..freezing.token_use import COLUMNS, TokenUse
@@ -27,7 +28,7 @@ _BATCHES_TO_CHECK = 16
 def needs_of_tokens(trainer: ManagedTrainer, selection: Selection) -> TokenNeeds:
     """Read what the selection does to the model's tokens. All ranks call it."""
     trainable_now = {name for name, weight in parameters_by_name(trainer.model).items() if weight.requires_grad}
-    return TokenNeeds(trainer.model, selection, trainable_now | trainer.history.were_trainable, trainer.text_tokenizer)
+    return TokenNeeds(trainer.model, selection, trainable_now | frozen_by_us(trainer.model), trainer.text_tokenizer)
 
 
 def exemptions_for_data(trainer: ManagedTrainer, selection: Selection) -> Exemptions:
@@ -40,7 +41,7 @@ def exemptions_for_data(trainer: ManagedTrainer, selection: Selection) -> Exempt
         blocked = _without_ignored(needs.blocked_in(_use_in_dataset(trainer.dataset, needs)), trainer)
         exemptions = needs.exemptions_for(blocked)
         if exemptions:
-            tokens = needs.names(blocked.unread | blocked.unsaid | blocked.twins.keys())
+            tokens = needs.names(blocked.unread | blocked.as_labels)
             what = "the head gets a copy of its own, which trains" if exemptions.untie_head else None
             what = what or f"{some(exemptions.keep)} will train too"
             tell(
@@ -52,10 +53,10 @@ def exemptions_for_data(trainer: ManagedTrainer, selection: Selection) -> Exempt
 
 
 def _use_in_dataset(dataset: object, needs: TokenNeeds) -> TokenUse:
-    most_rows = ROWS_FOR_A_SEARCH if needs.new else ROWS_FOR_AN_IMPRESSION  # any sample may be the one with a new token
-    use, rows = TokenUse(), drawn_rows(dataset, COLUMNS, most_rows)
-    while use.inputs.total() < _MOST_TOKENS_READ:
-        found = needs.count(list(islice(rows, ROWS_FOR_AN_IMPRESSION)))
+    has_suspects = needs.suspects.unread or needs.suspects.as_labels  # any sample may be the one that has them
+    use, rows = TokenUse(), drawn_rows(dataset, COLUMNS, ROWS_FOR_A_SEARCH if has_suspects else ROWS_FOR_AN_IMPRESSION)
+    while use.n_tokens < _MOST_TOKENS_READ:
+        found = needs.count(islice(rows, ROWS_FOR_AN_IMPRESSION), are_collated=False)
         if not found.n_samples:
             break
         use += found
@@ -82,35 +83,44 @@ class TokenWatch:
         self._use = TokenUse()
         # Where we only check, the rules for the data speak of new tokens.
         self._settled_codes = {_NEW} if trainer.only_checks else set()
-        self._new = torch.tensor(sorted(self._needs.new), dtype=torch.long)
+        self._suspects: dict[str, torch.Tensor] = {}  # by the batch's column; only the first rank can warn
+        if ranks.rank() == 0:
+            suspects = self._needs.suspects
+            by_column = {"input_ids": suspects.unread, "labels": suspects.as_labels}
+            self._suspects = {column: torch.tensor(sorted(tokens)).long() for column, tokens in by_column.items()}
 
     def check(self, batch: object) -> None:
-        """Stop the run if one of its first batches has such a token. Later, warn of a new one. All ranks call it."""
+        """Stop the run if one of its first batches has such a token. Later, warn of one. All ranks call it."""
         rows = [batch] if isinstance(batch, Mapping) else []
         if self._batches_left:
             batches_left, self._batches_left = self._batches_left - 1, 0  # if the search fails, it is not tried again
             with ranks.tolerating_together(SEARCH):
-                self._use = sum(ranks.gather(self._needs.count(rows)), self._use)
+                self._use = sum(ranks.gather(self._needs.count(rows, are_collated=True)), self._use)
                 # Until the engine is built, other ranks may hold placeholders for the weights.
                 findings = list(self._findings(self._use)) if ranks.rank() == 0 else []
-                self._tell(ranks.gather(findings)[0])
+                self.trainer.tell_lint(self._unsettled(ranks.gather(findings)[0]))
                 self._batches_left = batches_left
-        elif rows and len(self._new) and _NEW not in self._settled_codes:
+        elif rows:
             with tolerating_failure(SEARCH):
-                self._warn_of_new_tokens(rows[0])
+                self._warn_of_rare_tokens(rows[0])
 
-    def _warn_of_new_tokens(self, batch: Mapping[str, object]) -> None:
-        """So rare a token is no reason to end a run that is well under way."""
-        ids = batch.get("input_ids")
-        if isinstance(ids, torch.Tensor) and torch.isin(ids, self._new.to(ids.device)).any():
-            findings = [finding for finding in self._findings(self._needs.count([batch])) if finding.code == _NEW]
-            self._settled_codes.update(finding.code for finding in findings)
-            tell(*(replace(finding, severity="warning") for finding in findings))
+    def _warn_of_rare_tokens(self, batch: Mapping[str, object]) -> None:
+        """One that comes only now is no reason to end a run that is well under way."""
+        for column, suspects in list(self._suspects.items()):
+            ids = batch.get(column)
+            if not (len(suspects) and isinstance(ids, torch.Tensor) and not ids.is_floating_point()):
+                continue
+            are_present = torch.isin(suspects.to(ids.device), ids).cpu()
+            if are_present.any():
+                self._suspects[column] = suspects[~are_present]
+                findings = self._unsettled(self._findings(self._needs.count([batch], are_collated=True)))
+                tell(*(replace(finding, severity="warning") for finding in findings))
 
-    def _tell(self, findings: list[Finding]) -> None:
+    def _unsettled(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Return those of the findings whose codes have not been told yet. From now on they have."""
         findings = [finding for finding in findings if finding.code not in self._settled_codes]
         self._settled_codes.update(finding.code for finding in findings)
-        self.trainer.tell_lint(findings)
+        return findings
 
     def _findings(self, use: TokenUse) -> Iterator[Finding]:
         needs = self._needs

@@ -12,14 +12,15 @@ from ..checkpoints.divergence import DivergenceWatch
 from ..engines import ranks
 from ..findings import tell
 from ..schedule.runner import labels_of
+from ..storage.stepping_in_parts import SteppingInParts
 from .advice import Advice
 from .data_watch import DataWatch
 from .internals import Step
 from .managed import ManagedTrainer
-from .named_checkpoint import with_named_checkpoint
+from .named_checkpoint import note_as_used, with_named_checkpoint
 from .resume import Resume, ResumeRequest
 from .resume_report import ResumeReport
-from .rounded_steps import keeping_small_updates
+from .rounded_steps import stepping_for_small_updates
 from .saves import CheckpointSaves
 from .schedule_steps import ScheduleSteps
 from .setup import ModelSetup
@@ -44,6 +45,7 @@ class TrainCall(TrainerCallback):
         self.schedule: ScheduleSteps | None = None
         self.data: DataWatch | None = None
         self.resume_report: ResumeReport | None = None
+        self.stepping: SteppingInParts | None = None
         self.divergence = DivergenceWatch()
 
     def run(self, train: Callable[[ResumeRequest], T], resume_from: ResumeRequest, is_trial: bool) -> T:
@@ -76,6 +78,8 @@ class TrainCall(TrainerCallback):
         # After an error this rank may be here alone.
         with ranks.failing_together() if finished else nullcontext(), ExitStack() as last:
             last.callback(self.setup.restore_dtypes)
+            if finished:
+                note_as_used(self.trainer)
             self.advice.close(finished)
             if finished and self.trainer.guards_saves:
                 with ranks.tolerating_together("The summary"):
@@ -147,7 +151,8 @@ class TrainCall(TrainerCallback):
         if self.steps:
             self.steps.install_hooks()
             self.steps.start_audit(self.resume.thawed_earlier)
-            self.steps.undo.enter_context(keeping_small_updates(self.trainer))
+            self.stepping = stepping_for_small_updates(self.trainer)
+            self.steps.undo.enter_context(self.stepping or nullcontext())
         if self.schedule:
             self.schedule.start(for_training=True)
         if self.saves:
@@ -180,6 +185,8 @@ class TrainCall(TrainerCallback):
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         if self.steps:
             self.steps.audit_first_gradients()
+        if self.stepping:
+            self.stepping.stay_inside_other_hooks()
 
     def on_step_end(self, *_: object, **__: object) -> None:
         """Show the prediction of memory if it is ready, check for divergence, and stop the step's clock."""
@@ -199,12 +206,15 @@ class TrainCall(TrainerCallback):
         """Look for thawed weights, then save through `CheckpointSaves`, which records and verifies the checkpoint."""
         if self.steps:
             self.steps.check_frozen_weights()
+        self.setup.keep_late_thaws()
         assert self.saves is not None
         self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
 
     def on_train_end(self, *_: object, **__: object) -> None:
         if self.steps:
             self.steps.check_frozen_weights()
+        if self.saves:
+            self.setup.keep_late_thaws()
         if self.data:
             self.data.conclude()  # if the run was shorter than the batches that it wanted
         if self.schedule:

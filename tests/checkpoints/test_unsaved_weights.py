@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from helpers import tiny
-from helpers.alarms import told
+from helpers.alarms import alarms, told
 from hf_freeze import FreezeTopN, LintConfig, VerifyCheckpoints, verify_checkpoint
 from hf_freeze.cli import main
 
@@ -22,24 +22,49 @@ def thawed_beside_lora(part):
     return subject
 
 
-@pytest.mark.parametrize("part", ["lm_head", "model.norm", "model.layers.3"])
-@pytest.mark.parametrize("callback", [FreezeTopN(2), FreezeTopN(2, stream_weights=True), VerifyCheckpoints()])
-def test_weights_thawed_beside_an_adapter_are_in_every_save(part, callback):
+def reloaded(folder, **options):
     from peft import PeftModel
 
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), folder, **options)
+
+
+def assert_same_logits(subject, expected):
+    ids = tiny.samples()[0]["input_ids"][None].to(tiny.DEVICE)
+    torch.testing.assert_close(subject.to(tiny.DEVICE).eval()(ids).logits, expected.eval()(ids).logits)
+
+
+@pytest.mark.parametrize(("part", "is_warned"), [("lm_head", False), ("model.norm", False), ("model.layers.3", True)])
+@pytest.mark.parametrize("callback", [FreezeTopN(2), FreezeTopN(2, stream_weights=True), VerifyCheckpoints()])
+def test_weights_thawed_beside_an_adapter_are_in_every_save(part, is_warned, callback):
     tiny.saved_model()
-    saving = dict(save_strategy="steps", save_steps=2, **tiny.checkpointing("default"))
+    saving = dict(save_strategy="steps", save_steps=2, **tiny.checkpointing("non-reentrant"))
     run = tiny.trainer(thawed_beside_lora(part), callback, **saving)
-    assert not told(lambda: (run.train(), run.save_model("final")))
+    assert alarms(lambda: (run.train(), run.save_model("final"))) == ({"lost-in-save"} if is_warned else set())
     run.model.save_pretrained("own")
-    for folder in ("final", "own"):
-        loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), folder)
-        tiny.assert_same_weights(loaded, run.model)
-        assert verify_checkpoint(folder).findings == []
-    resumed = tiny.train(thawed_beside_lora(part), callback, resume="out/checkpoint-2", **saving)
+    assert main(["export", "final", "served"]) == 0 and verify_checkpoint("own").findings == []
+    for loaded in (reloaded("final"), reloaded("own"), AutoModelForCausalLM.from_pretrained("served")):
+        assert_same_logits(loaded, run.model)
+    with tiny.warned():
+        resumed = tiny.train(thawed_beside_lora(part), callback, resume="out/checkpoint-2", **saving)
     tiny.assert_same_weights(resumed.model, run.model)
-    assert main(["export", "final", "served"]) == 0
-    tiny.assert_same_weights(AutoModelForCausalLM.from_pretrained("served"), loaded.merge_and_unload(), 1e-6)
+
+
+def test_such_an_adapter_can_be_trained_further():
+    tiny.saved_model()
+    tiny.train(thawed_beside_lora("model.norm"), FreezeTopN(2)).save_model("first")
+    run = tiny.train(reloaded("first", is_trainable=True), FreezeTopN(2))
+    run.save_model("second")
+    assert_same_logits(reloaded("second"), run.model)
+
+
+def test_one_that_a_callback_thaws_in_mid_run_is_saved_too():
+    def thaw(model, optimizer, **_):
+        optimizer.param_groups[0]["params"].append(model.get_base_model().model.norm.weight.requires_grad_())
+
+    subject = tiny.with_lora(AutoModelForCausalLM.from_pretrained(tiny.saved_model()))
+    run = tiny.train(subject, FreezeTopN(2), tiny.on("step_end", thaw, 1))
+    run.save_model()
+    assert_same_logits(reloaded("out"), run.model)
 
 
 def test_beside_an_adapter_that_transformers_added_they_stop_the_run():

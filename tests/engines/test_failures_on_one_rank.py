@@ -30,7 +30,7 @@ TOLERATED = {
         "freezing.new_tokens.gathered",
         "freezing.token_needs.placeholders",
         "freezing.token_needs.TokenNeeds.count",
-        "trainer.tokens.TokenWatch._tell",
+        "trainer.tokens.TokenWatch._unsettled",
     ],
     "The search for weights that a save would lose": ["trainer.setup.offloaded_trainable"],
     "The audit": ["trainer.steps.audit_engine", "trainer.steps.GradientAudit"],

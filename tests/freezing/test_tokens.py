@@ -111,6 +111,56 @@ def test_a_token_that_was_added_to_the_tokenizer_alone_learns():
     tiny.assert_same_weights(run.model, reference.model)
 
 
+@pytest.mark.parametrize("start", ["at the mean", "as copies of a row"])
+def test_tokens_that_an_earlier_script_added_and_saved_learn(start):
+    prepared = resized()
+    if start != "at the mean":
+        prepared.model.embed_tokens.weight.data[NEW:] = prepared.model.embed_tokens.weight.data[5]
+    prepared.save_pretrained("prepared")
+    data = with_token(NEW, 4, count=8) + with_token(NEW + 1, 4, count=8)
+    reference = tiny.train(tiny.by_hand(AutoModelForCausalLM.from_pretrained("prepared"), *LAYERS), data=data)
+    tiny.assert_same_run(
+        quiet_run(AutoModelForCausalLM.from_pretrained("prepared"), FreezeTopN(2), data=data), reference
+    )
+
+
+def test_a_trainer_that_is_made_twice_lets_them_learn_too():
+    subject, data = resized(), with_token(NEW, 4)
+    tiny.trainer(subject, FreezeTopN(2), data=data)
+    tiny.assert_same_run(quiet_run(subject, FreezeTopN(2), data=data), quiet_run(resized(), FreezeTopN(2), data=data))
+
+
+@pytest.mark.parametrize("source", [list, Stream])
+def test_a_special_token_in_one_sample_of_thousands_is_learnt_or_told(source):
+    words = tiny.byte_tokenizer()
+    words.add_special_tokens({"additional_special_tokens": ["<|unused|>", "<|end|>"]})
+    data = source(tiny.samples(40) + with_token(END, count=1) + tiny.samples(4000))
+    run = tiny.trainer(with_twins(), FreezeTopN(2), LintConfig(ignore=["eos-never-scored"]), data=data, max_steps=24)
+    run.processing_class = words
+    assert alarms(run.train) == (set() if source is list else {"twin-tokens"}) and run.state.global_step == 24
+    assert run.model.lm_head.weight.requires_grad == (source is list)
+
+
+def test_one_odd_sample_stops_nothing_even_if_it_comes_first():
+    (odd,) = with_token(END, column=slice(4, 8), count=1)
+    assert quiet_run(with_twins(), FreezeTopN(2), data=Stream([odd, *tiny.samples()])).state.global_step == 3
+
+
+@pytest.mark.parametrize("column", ["prompt", "chosen"])
+def test_a_preference_runs_tokens_are_found_and_its_reference_stays_as_it_was(column):
+    import trl
+    from datasets import Dataset
+
+    words = tiny.byte_tokenizer()
+    words.add_special_tokens({"additional_special_tokens": ["<|unused|>", "<|end|>"]})
+    pair = dict(prompt="say it", chosen=" yes", rejected=" no")
+    data = Dataset.from_list([{**pair, column: pair[column] + "<|end|>"}] * 8)
+    settings = dict(args=tiny.arguments(kind=trl.DPOConfig, bf16=False), train_dataset=data, processing_class=words)
+    run = trl.DPOTrainer(with_twins(), with_twins(), **settings, callbacks=[FreezeTopN(2)])
+    assert not told(run.train) and run.model.lm_head.weight.requires_grad == (column == "chosen")
+    tiny.assert_same_weights(run.ref_model, with_twins())
+
+
 def test_a_reserved_token_whose_embedding_is_zeros_learns():
     subject = tiny.model()
     subject.model.embed_tokens.weight.data[END] = 0

@@ -302,6 +302,15 @@ def flattened_into_one_row():
     return dict(data=encoded(), collator=transformers.DataCollatorWithFlattening())
 
 
+def packed_under_a_mask_of_blocks():
+    def collate(rows):
+        batch = transformers.DataCollatorWithFlattening()(rows)
+        sample = (batch["position_ids"][0] == 0).cumsum(0)
+        return {**batch, "attention_mask": (sample[:, None] == sample).tril()[None, None]}
+
+    return dict(data=encoded(), collator=collate)
+
+
 def padded_on_the_left():
     return dict(data=encoded(), words=tokenizer(padding_side="left", pad_token="</s>"))
 
@@ -384,6 +393,7 @@ def masked_language_model():
         prompts_that_end_in_a_masked_end_token,
         one_label_for_each_sample,
         flattened_into_one_row,
+        packed_under_a_mask_of_blocks,
         padded_on_the_left,
         start_and_end_are_one_token,
         own_loss,

@@ -38,6 +38,8 @@ KEPT = {
     "new data": lambda weight: setattr(weight, "data", weight.float() + SMALL),
     "scaled data": computed_from_itself,
     "a sum": lambda weight: weight.copy_(SMALL + weight),
+    "scaled a little": lambda weight: weight.data.copy_(weight.detach() * 0.999),
+    "one of its rows": lambda weight: weight.data.__setitem__(5, weight.data[3]),
     "a row": setting_a_row,
     "init": lambda weight: torch.nn.init.constant_(weight, 0.1 + SMALL),
     "pruning": lambda weight: weight.mul_(weight > 0),
@@ -79,6 +81,28 @@ def test_one_that_cannot_be_kept_is_refused_with_a_fix_that_works(edit, when):
     with pytest.raises(FreezeError, match="store_16bit=False"):
         edited_run(edit, when)
     assert edited_run(edit, when, store_16bit=False).state.global_step == 3
+
+
+@pytest.mark.parametrize(
+    "update",
+    [lambda average, data: average.mul_(0.9).add_(data, alpha=0.1), lambda average, data: average.lerp_(data, 0.1)],
+)
+def test_an_average_of_all_weights_that_is_copied_back_at_the_end_is_a_stock_runs(update):
+    def run(**options):
+        averages = {}
+
+        def step(model, **_):
+            for weight in model.parameters():
+                update(averages.setdefault(weight, weight.detach().clone()), weight.data)
+
+        def copy_back(**_):
+            for weight, average in averages.items():
+                weight.data.copy_(average)
+
+        callbacks = tiny.on("step_end", step), tiny.on("train_end", copy_back)
+        return tiny.train(from_bf16(), FreezeTopN(2, **options), *callbacks, bf16=True)
+
+    tiny.assert_same_run(run(), run(store_16bit=False))
 
 
 def test_reading_copying_and_writing_back_the_same_values_cost_no_memory():

@@ -193,6 +193,16 @@ def test_the_flag_alone_asks_for_it():
     tiny.assert_same_run(run, tiny.train(in_bf16(), FreezeTopN(0, rounding="stochastic"), **SLOW))
 
 
+def test_a_hook_that_is_added_in_mid_run_sees_the_gradients():
+    seen = []
+
+    def add_hook(model, optimizer, **_):
+        optimizer.optimizer.register_step_pre_hook(lambda *_: seen.append(model.lm_head.weight.grad is not None))
+
+    tiny.train(in_bf16(), FreezeTopN(2), tiny.on("step_end", add_hook, 1))
+    assert seen == [True, True]
+
+
 def test_it_takes_none_of_the_runs_random_numbers():
     def random_states(rounding):
         states = []

@@ -52,11 +52,20 @@ def test_a_second_call_does_not_delete_it_either(unbroken):
     assert alarms(run.train) == {"resume-ignored"}
 
 
-def test_in_another_folder_a_new_start_goes_on(unbroken):
+def test_a_second_stage_with_the_same_arguments_does_not_go_back_to_it(unbroken):
+    settings = dict(folder="stages", resume_from_checkpoint="out/checkpoint-2", max_steps=4)
+    first = tiny.train(tiny.model(), FreezeTopN(2), resume="out/checkpoint-2", **settings)
+    expected = tiny.train(copy.deepcopy(first.model), max_steps=4)
+    tiny.assert_same_run(tiny.train(first.model, FreezeTopN(2), **settings), expected)
+
+
+@pytest.mark.parametrize(
+    ("callback", "given", "codes"), [(FreezeTopN(2), False, set()), (LintConfig(), None, {"resume-ignored"})]
+)
+def test_in_another_folder_a_new_start_goes_on(unbroken, callback, given, codes):
     settings = dict(folder="elsewhere", resume_from_checkpoint="out/checkpoint-2", **SAVING)
-    assert not told(lambda: tiny.train(tiny.model(), FreezeTopN(2), resume=False, **settings))
-    run = tiny.trainer(tiny.model(), LintConfig(), **settings)
-    assert alarms(run.train) == {"resume-ignored"} and run.state.global_step == 4
+    run = tiny.trainer(tiny.model(), callback, **settings)
+    assert alarms(lambda: run.train(given)) == codes and len(tiny.losses(run)) == 4
 
 
 def killed_before_writing():
