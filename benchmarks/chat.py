@@ -14,7 +14,7 @@ from contextlib import redirect_stdout
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from hf_freeze import FreezeTopN, FreezeWarning, LintConfig
+from hf_freeze import FreezeTopN, FreezeWarning
 from quality_run import GPU, loss_of, read_records
 
 NAME, END = "HuggingFaceTB/SmolLM2-135M", "<|im_end|>"
@@ -26,7 +26,6 @@ BATCH_SIZE, TEST_SAMPLES, PROMPTS, MOST_NEW_TOKENS = 4, 48, 16, 100
 RUNS = {
     "default": lambda: [FreezeTopN(16)],
     "fp32 masters": lambda: [FreezeTopN(16, trainable_dtype="float32")],
-    "nearest, head frozen": lambda: [FreezeTopN(16, rounding="nearest"), LintConfig(ignore=["twin-tokens"])],
 }
 
 

@@ -29,7 +29,7 @@ def plan_for(row):
         # They ran under transformers 5, whose Trainer switches the key-value cache off.
         Path(folder, "config.json").write_text(json.dumps(SHAPES[row["model"]] | {"use_cache": False}))
         given = {"gpus": 1, "padded": False, "lora_targets": "all-linear", **given}
-        return plan_memory(folder, gpu_memory="H100", **given)
+        return plan_memory(folder, gpu_memory="H100", rounding="nearest", **given)  # as those runs had it
 
 
 def predicted_seconds(row):

@@ -1,4 +1,4 @@
-"""The size and the local part of a weight, however it is sharded or quantized. Only `gathered` communicates."""
+"""The size and the local part of a weight, however it is sharded or quantized. Only the last two communicate."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -67,3 +67,17 @@ def gathered(weight: torch.Tensor, writable: bool = False) -> AbstractContextMan
 
     ranks.barrier()
     return deepspeed.zero.GatheredParameters([weight], modifier_rank=0 if writable else None)
+
+
+def copy_columns(matrix: torch.Tensor, columns: slice) -> torch.Tensor:
+    """Copy some columns of a matrix to the host, in fp32. Under ZeRO-3 all ranks call it, and send only those."""
+    if not is_zero3(matrix):
+        return matrix.detach()[:, columns].to("cpu", torch.float32, copy=True)
+    n_rows, width = full_shape(matrix)
+    places = width * torch.arange(n_rows)[:, None] + torch.arange(width)[columns]  # in the flat matrix
+    part = local_part(matrix)
+    places_in_part = places.flatten() - matrix.ds_tensor.ds_numel * dist.get_rank(matrix.ds_process_group)
+    own = places_in_part[(places_in_part >= 0) & (places_in_part < len(part))]
+    values = torch.cat(ranks.gather(part[own.to(part.device)].to("cpu", torch.float32)))
+    # Parts that are on NVMe give no values, and then there are no rows.
+    return values.view(places.shape) if values.numel() == places.numel() else torch.empty(0, places.shape[1])

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..config.dialect import option
-from ..engines.tensors import full_shape, gathered, is_dtensor, is_zero3
+from ..engines.tensors import copy_columns, full_shape, is_dtensor, is_zero3
 from ..findings import Finding
 from ..models.hub import read_saved_json
 from ..models.narrowed_weight import is_plain_parameter
@@ -52,8 +52,7 @@ def _first_columns(weight: Any, may_gather: bool) -> torch.Tensor:
     no_rows = torch.empty(0, _COLUMNS_READ)
     if not can_be_read(weight) or len(full_shape(weight)) != 2 or (is_zero3(weight) and not may_gather):
         return no_rows
-    with gathered(weight):
-        rows = weight.detach()[:, :_COLUMNS_READ].to("cpu", torch.float32, copy=True)
+    rows = copy_columns(weight, slice(_COLUMNS_READ))
     return rows if rows.any() else no_rows
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..engines.tensors import gathered
+from ..engines.tensors import copy_columns, full_shape
 
 # Two rows of the head are twins if they are closer than this share of a typical row's distance from the mean. In
 # SmolLM2, GPT-2, T5 and BERT, rows that pretraining never used lie within 0.07 of each other, and those of ordinary
@@ -31,10 +31,9 @@ class HeadRows:
     def __init__(self, weight: torch.Tensor) -> None:
         """Under ZeRO-3 all ranks call it."""
         self._rows = torch.empty(0, _MIN_COLUMNS)  # a narrow head has none to judge
-        with gathered(weight):
-            if weight.ndim == 2 and weight.shape[1] >= _MIN_COLUMNS:
-                stride = math.ceil(weight.shape[1] / _MAX_SAMPLED_COLUMNS)
-                self._rows = weight.detach()[:, ::stride].to("cpu", torch.float32, copy=True)
+        shape = full_shape(weight)
+        if len(shape) == 2 and shape[1] >= _MIN_COLUMNS:
+            self._rows = copy_columns(weight, slice(None, None, math.ceil(shape[1] / _MAX_SAMPLED_COLUMNS)))
         self._rows -= self._rows.mean(0)
         self._typical_distance = self._rows.norm(dim=1).median()
         self._known: dict[int, Twins] = {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..config.parsing import AUTO, layer_count
 from ..config.settings import RunSettings
 from .estimate import Estimator
-from .limits import auto_limit
+from .limits import comfortable_limit
 
 # As a share of a run's tensors. So the whole of a GPU's margin is never bought with much over half of the layers.
 _WORTH_OF_ALL_LAYERS = 0.2
@@ -55,7 +55,7 @@ def _least(ways: Iterable[_Freezing], settings: RunSettings, limit: float) -> in
 
     The ways freeze more and more. None if none fits at all.
     """
-    with_margin = auto_limit(settings, limit)
+    with_margin = comfortable_limit(settings, limit)
     cost_by_value: dict[int, float] = {}
     tensor_bytes = 0  # of the first that fits
     for value, estimator, n in ways:

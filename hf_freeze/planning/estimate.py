@@ -25,7 +25,7 @@ from ..storage.storage_plan import StoragePlan
 from .activations import PACKED, Peak, Peaks, Step, Trace
 from .copy_time import tokens_to_hide_copy
 from .fused_kernels import LIGER_MODELS
-from .limits import auto_limit
+from .limits import streaming_limit
 from .optimizers import optimizer_family, stepping_in_parts_bytes
 from .placement import bytes_while_loading, loads_onto_gpu, reference_bytes
 from .quantization import packed_size, packed_weights
@@ -196,7 +196,7 @@ class Estimator:
     def room_to_spare(self, settings: RunSettings, n: int) -> float:
         """Return the bytes left for more tensors on the device, with all possible layers streamed. May be negative."""
         needed = self._estimate(settings, n, self._smallest_storage(settings, n)).total
-        return (auto_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
+        return (streaming_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
 
     def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
         """Return the bytes that an evaluation batch of `tokens` tokens needs beyond a training step.

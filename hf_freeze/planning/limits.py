@@ -4,7 +4,7 @@ from ..config.settings import RunSettings
 
 # A fit that leaves less of a GPU free is narrow: runs that were predicted at 95% have run out.
 NARROW_MARGIN = 0.1
-_LEAST_AUTO_MARGIN = 0.05  # on any device, a CPU included
+_LEAST_STREAMING_MARGIN = 0.05  # on any device, a CPU included
 
 
 def comfortable_limit(settings: RunSettings, limit: float) -> float:
@@ -14,6 +14,6 @@ def comfortable_limit(settings: RunSettings, limit: float) -> float:
     return limit * (1 - NARROW_MARGIN)
 
 
-def auto_limit(settings: RunSettings, limit: float) -> float:
-    """Return the most bytes that "auto" and streaming plan for, where they have a choice."""
-    return min(comfortable_limit(settings, limit), limit * (1 - _LEAST_AUTO_MARGIN))
+def streaming_limit(settings: RunSettings, limit: float) -> float:
+    """Return the most bytes that a streamed run fills with layers that it keeps on the device."""
+    return min(comfortable_limit(settings, limit), limit * (1 - _LEAST_STREAMING_MARGIN))

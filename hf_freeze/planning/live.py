@@ -25,7 +25,7 @@ from ..text import cause, size, some
 from . import advice, auto, hardware, trace_process
 from .allocations import TracedStep
 from .estimate import CONTEXT_BYTES, Estimator
-from .limits import auto_limit, comfortable_limit
+from .limits import comfortable_limit, streaming_limit
 from .sharding import without_offload
 from .speed import Speed, predict_speed
 from .streaming import plan_streaming
@@ -128,7 +128,7 @@ class LivePlanner:
             settings = self._with_observed_padding(settings)
             estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, ROWS_FOR_A_SEARCH))
             # Tracing takes seconds, and cannot make room where the weights alone leave none.
-            room = auto_limit(settings, self.limit) - estimator.without_activations(settings, selection.n).total
+            room = streaming_limit(settings, self.limit) - estimator.without_activations(settings, selection.n).total
             if room < 0:
                 return room
             room = estimator.room_to_spare(settings, selection.n)

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -99,6 +100,8 @@ class DataWatch:
             if stop_token is not None and self._may_add_stop_token:
                 self._stop_generation_at(stop_token)
                 findings = [finding for finding in findings if finding.code != _STOP_TOKEN_MISSING]
+            if self.trainer.history.first_step:  # whoever resumes has trained on this data already
+                findings = [replace(finding, severity="warning") for finding in findings]
             tell_findings(findings, self.trainer.linting)
 
     def _seen_data(self) -> SeenData | None:

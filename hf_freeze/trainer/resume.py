@@ -40,6 +40,7 @@ class Resume:
         self.choice: Choice | None = None  # of the run that saved it
         self.for_tokens: Exemptions | None = None  # likewise
         self.verified: Verification | None = None
+        self._put_back: set[Path] = set()
 
     @ranks.failing_together()
     def put_back_replaced(self) -> None:
@@ -51,6 +52,7 @@ class Resume:
         # In turn, since the machines may share the folder.
         for takes_turn in (ranks.rank() == 0, ranks.rank() > 0 and self.trainer.is_first_on_machine):
             for folder in ranks.run_without_timeout(partial(put_back, takes_turn)):
+                self._put_back.add(folder)
                 tell(f"{folder.name} is back as it was before a save over it that never finished")
 
     @ranks.failing_together()
@@ -74,7 +76,9 @@ class Resume:
     def _newest_sound(self) -> Path | None:
         """The newest checkpoint that can be resumed, or None if there are none. Raises if all are corrupt."""
         output_dir = self.trainer.args.output_dir
-        oldest_first = ranks.gather(checkpoints_in(Path(output_dir)))[0]
+        # One that was put back comes last, since it may be of another run than the one that was killed.
+        candidates = sorted(checkpoints_in(Path(output_dir)), key=lambda folder: folder not in self._put_back)
+        oldest_first = ranks.gather(candidates)[0]
         corrupt: dict[Path, Finding] = {}  # each with its first error
         for folder in reversed(oldest_first):
             if errors := self._errors_in(folder):

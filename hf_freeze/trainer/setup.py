@@ -7,7 +7,6 @@ from functools import cached_property, partial
 import torch
 from torch import nn
 
-from ..checkpoints.unsaved_weights import keep_beside_adapter, offloaded_trainable
 from ..config.dialect import option, setting
 from ..config.options import FreezeOptions
 from ..config.request import mark_as_frozen
@@ -15,13 +14,12 @@ from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
 from ..freezing.apply import freeze_weights, frozen_by_us, model_parts, warn_if_still_frozen
-from ..freezing.head import find_head, is_head_tied, reconcile_untied_head, untie_head, warn_if_head_not_served
+from ..freezing.head import find_head, is_head_tied, untie_head
 from ..freezing.optimizers import add_to_optimizer
 from ..freezing.quantized import allow_saving, check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
 from ..freezing.selection import Selection, Selector, select
 from ..freezing.token_needs import Exemptions
-from ..models.adapters import has_adapters
 from ..models.tree import frozen_names, parameters_by_name
 from ..planning import hardware
 from ..planning.live import LivePlanner
@@ -272,29 +270,6 @@ class ModelSetup:
         search = partial(model_parts, trainer.model, selection)
         if parts := ranks.result_on_all_or_none("The search for parts that the engine must know", search):
             tell(*ranks.gather_unique(trainer.engine.prepare(parts)))
-
-    @ranks.tolerating_together("The search for weights that a save would lose")
-    def prevent_losses(self) -> None:
-        """See that saves hold all that trains, or else stop the run. Warn of what a server would drop."""
-        trainer = self.trainer
-        findings = [*reconcile_untied_head(trainer.model), *offloaded_trainable(trainer.model)]
-        findings += self._keep_beside_adapter({weight for weight in trainer.model.parameters() if weight.requires_grad})
-        trainer.tell_lint(ranks.gather_unique(findings))
-        tell(*warn_if_head_not_served(trainer.model))
-
-    def keep_late_thaws(self) -> None:
-        """Before a save: see that an adapter's holds any of the base's weights that were thawed in mid-run."""
-        optimizer = self.trainer.bare_optimizer
-        if has_adapters(self.trainer.model) and not self.trainer.engine.needs_fixed_trainable_set:
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
-            trained = {weight for weight in weights if weight.requires_grad or weight in optimizer.state}
-            tell(*self._keep_beside_adapter(trained), stop=False)
-
-    def _keep_beside_adapter(self, trained: set[nn.Parameter]) -> list[Finding]:
-        trainer = self.trainer
-        if trainer.behaviour.saves_its_own_way or trainer.ignores("lost-in-save"):
-            return []
-        return keep_beside_adapter(trainer.model, trained, trainer.engine.saves_adapter_alone)
 
     @tolerating_failure("Our advice on this error")
     def add_advice_to(self, error: RuntimeError) -> None:

@@ -21,6 +21,7 @@ from .named_checkpoint import note_as_used, with_named_checkpoint
 from .resume import Resume, ResumeRequest
 from .resume_report import ResumeReport
 from .rounded_steps import stepping_for_small_updates
+from .saved_whole import keep_late_thaws, prevent_losses
 from .saves import CheckpointSaves
 from .schedule_steps import ScheduleSteps
 from .setup import ModelSetup
@@ -127,7 +128,7 @@ class TrainCall(TrainerCallback):
             self.steps = FrozenSteps(trainer, selection, undo)
             self.schedule = ScheduleSteps(trainer, selection, trainer.freezing, undo)
         if trainer.guards_saves:
-            self.setup.prevent_losses()
+            prevent_losses(trainer)
             self.saves = CheckpointSaves(trainer, on_verified=self.summary.verified.append)
         self.divergence = DivergenceWatch()
 
@@ -206,7 +207,7 @@ class TrainCall(TrainerCallback):
         """Look for thawed weights, then save through `CheckpointSaves`, which records and verifies the checkpoint."""
         if self.steps:
             self.steps.check_frozen_weights()
-        self.setup.keep_late_thaws()
+        keep_late_thaws(self.trainer)
         assert self.saves is not None
         self.saves.save(self.trainer.checkpoint_folder(trial), lambda: original(model, trial, *args, **kwargs))
 
@@ -214,7 +215,7 @@ class TrainCall(TrainerCallback):
         if self.steps:
             self.steps.check_frozen_weights()
         if self.saves:
-            self.setup.keep_late_thaws()
+            keep_late_thaws(self.trainer)
         if self.data:
             self.data.conclude()  # if the run was shorter than the batches that it wanted
         if self.schedule:

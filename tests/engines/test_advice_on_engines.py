@@ -64,7 +64,7 @@ def auto_on_unequal_cards(engine, smaller):
 def test_auto_is_the_same_on_every_rank():
     shape = dict(seq_len=10, gpus=2, gpu_memory="8GB", use_cpu=not tiny.GPU, per_device_train_batch_size=2, n=2)
     plan = plan_memory(tiny.saved_model(), config=two_ranks.zero_config(3), **shape)
-    (first, report), (second, _) = two_ranks.launch(auto_on_unequal_cards, "zero3", int(plan.by_n[2] / 0.95) + 100)
+    (first, report), (second, _) = two_ranks.launch(auto_on_unequal_cards, "zero3", plan.by_n[2] + 100)
     assert first == second == plan.total_parameters - plan.trainable_parameters and "auto: 2 frozen layers" in report
 
 

@@ -27,12 +27,12 @@ TOLERATED = {
     "The search for parts that the engine must know": ["trainer.setup.model_parts"],
     "The search for experts": ["trainer.steps.find_expert_blocks"],
     "The search for tokens that cannot be learnt": [
-        "freezing.new_tokens.gathered",
+        "freezing.new_tokens.copy_columns",
         "freezing.token_needs.placeholders",
         "freezing.token_needs.TokenNeeds.count",
         "trainer.tokens.TokenWatch._unsettled",
     ],
-    "The search for weights that a save would lose": ["trainer.setup.offloaded_trainable"],
+    "The search for weights that a save would lose": ["trainer.saved_whole.offloaded_trainable"],
     "The audit": ["trainer.steps.audit_engine", "trainer.steps.GradientAudit"],
     "The audit of the first gradients": [
         "trainer.steps.GradientAudit.finish",

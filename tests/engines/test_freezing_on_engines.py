@@ -250,13 +250,14 @@ def with_moved_internals():
     )
     with tiny.warned() as texts:
         run.train()
-    return texts, run.state.global_step
+    assert not texts
+    return two_ranks.printed(), run.state.global_step
 
 
 def test_an_audit_that_cannot_run_says_so_and_stops_nothing():
     tiny.saved_model()
-    (texts, steps), _ = launch(with_moved_internals)
-    assert steps == 3 and "The audit of ZeRO-2 could not run" in texts[0]
+    (printed, steps), _ = launch(with_moved_internals)
+    assert steps == 3 and "note [audit-skipped] The audit of ZeRO-2 could not run" in printed
 
 
 def failing_on_rank_1():

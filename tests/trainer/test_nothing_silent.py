@@ -93,13 +93,15 @@ tiny.train(tiny.model(), FreezeTopN(2), kind=dying, max_steps=6, save_strategy="
 @pytest.mark.slow
 def test_a_killed_save_leaves_no_mixture_that_resumes(has_rename):
     tiny.train(tiny.model(seed=5), FreezeTopN(2), **{**SAVING, "max_steps": 4})
-    old = contents()
+    old, found = contents(), []
     assert subprocess.run([sys.executable, "-c", DIES, str(has_rename)], capture_output=True).returncode == -9
     assert verify_checkpoint("out/checkpoint-4").verdict == "corrupt"
     assert not has_rename or contents("out/_replaced-checkpoint-4") == old
     with tiny.warned():
-        resumed = tiny.train(tiny.model(), FreezeTopN(2), resume=True, **SAVING)
+        look = tiny.on("train_begin", lambda **_: found.append(has_rename and contents() == old))
+        resumed = tiny.train(tiny.model(), FreezeTopN(2), look, resume=True, **SAVING)
     tiny.assert_same_weights(resumed.model, tiny.train(tiny.model(), FreezeTopN(2), folder="whole", **SAVING).model)
+    assert found == [has_rename]
 
 
 def test_a_save_through_the_private_writer_is_checked():
