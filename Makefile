@@ -51,9 +51,10 @@ test-4.57: .venv-v4/ready
 	$(call pytest,v4) -m "(slow or cpu) and not card"
 
 # Everything on CUDA, with the libraries that $(PYTHON) has. It installs nothing.
+# Each test is named as it ends, since a rented machine may be gone before the summary.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PYTHON) -m pytest -q -p no:cacheprovider $(ARGS)
+	$(PYTHON) -m pytest -v -p no:cacheprovider $(ARGS)
 
 lint: .venv-v5/ready
 	.venv-v5/bin/ruff check .
