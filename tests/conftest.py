@@ -23,7 +23,7 @@ pytest.register_assert_rewrite("helpers")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=12, help="how many runs test_twins.py draws")
+    parser.addoption("--draws", type=int, default=12, help="how many runs the twin tests draw")
     parser.addoption("--card", action="store_true", help="run on the simulated card, if this machine can have it")
 
 
@@ -35,11 +35,12 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own working directory, and accelerate forgets the last test's settings."""
     from accelerate.state import AcceleratorState
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path_factory.getbasetemp() / "assets"))
     environment = dict(os.environ)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -2,45 +2,34 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..findings import Finding, FreezeError
-from ..models.hub import explaining_hub_errors
-from .layout import read_weight_file, survey
-from .scan import Scanned, chunks
+from ..findings import Finding
+from .fetching import fetch_model
+from .layout import saved_tensors
+from .scan import Scanned
 from .scanner import Scanner
 from .serving import Saved
-from .stored import ITEM_SIZES, StoredTensor
 from .structure import Tensors, tensor_finding, without_first_part
+from .tensor_reader import FLOATS, read_elements
 from .values import blew_up, report_drift, report_frozen_changes
 
 if TYPE_CHECKING:
-    import torch
-
     from .expected_weights import ExpectedWeights
 
 _ELEMENTS_AT_A_TIME = 2**20
 # The ends of the names of buffers that older releases saved, and that a new save may leave out.
 _OLD_BUFFER = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|num_batches_tracked)$")
-_TORCH_NAMES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 class BaseModel:
     """The tensors of a base model on disk, given as a folder or a Hub id."""
 
     def __init__(self, source: str | Path) -> None:
-        layout = survey(_local_copy(source))
-        files = [layout.attempt(path, partial(read_weight_file, path)) for path in layout.weights]
-        if not files or None in files:
-            reason = layout.findings[0].message if layout.findings else "It holds no weights."
-            raise FreezeError(f"Cannot use {source} as the base model. {reason}")
-        self.stored: dict[str, StoredTensor] = {}
-        for contents in files:
-            if contents is not None:
-                self.stored.update({tensor.name: tensor for tensor in contents.tensors})
-        self.files = Saved(layout.folder, self.stored)
+        folder = Path(source) if Path(source).exists() else fetch_model(str(source))
+        self.stored = saved_tensors(folder)
+        self.files = Saved(folder if folder.is_dir() else folder.parent, self.stored)
         self._scanner = Scanner()
 
     def counterparts(self, tensors: Tensors, expected: "ExpectedWeights | None") -> Tensors:
@@ -79,6 +68,10 @@ class BaseModel:
         else:
             for group in expected.groups(self.stored):
                 kept.update(group.keys)
+        if "quantization_config" in self.files.json("config.json"):
+            # Unpacking makes one weight of the packed bits and the scales that lie beside it or under its name.
+            places = {*tensors, *map(_parent_of, tensors)}
+            kept.update(key for key in self.stored if _parent_of(key) in places)
         lost = [key for key in self.stored if key not in kept and not _OLD_BUFFER.search(key)]
         problem = "of the base model are not in this save. Likely a part that transformers does not load."
         fix = "If whatever serves the model needs them, copy them from the base."
@@ -124,15 +117,8 @@ def equals_base(tensors: Tensors, base: Tensors, is_adapter: bool) -> Iterator[F
         yield Finding("equals-base", "warning", message, fix, str(next(iter(tensors.values())).tensor.path.parent))
 
 
-def _local_copy(source: str | Path) -> Path:
-    """Return `source` if it exists on disk, or else download its config and weights from the Hub."""
-    from huggingface_hub import snapshot_download
-
-    with explaining_hub_errors(str(source)):
-        if Path(source).exists():
-            return Path(source)
-        wanted = ["*config.json", "chat_template*", "model*.safetensors*"]
-        return Path(snapshot_download(str(source), allow_patterns=wanted))
+def _parent_of(key: str) -> str:
+    return key.rpartition(".")[0]
 
 
 def _same_values(saved: Scanned, base: Scanned) -> bool | None:
@@ -144,20 +130,14 @@ def _same_values(saved: Scanned, base: Scanned) -> bool | None:
     if saved.tensor.shape != base.tensor.shape:
         return None
     for tensor in (saved.tensor, base.tensor):
-        if not tensor.in_order or tensor.dtype not in _TORCH_NAMES:
+        if not tensor.in_order or tensor.dtype not in FLOATS:
             return None
     # The dtypes that the base may have been cast through; float64 rounds nothing. One must explain every chunk.
     casts = [torch.float64, torch.bfloat16, torch.float16]
-    for saved_chunk, base_chunk in zip(_value_chunks(saved.tensor), _value_chunks(base.tensor), strict=True):
-        casts = [dtype for dtype in casts if torch.equal(saved_chunk, base_chunk.to(dtype).to(saved_chunk.dtype))]
+    for start in range(0, saved.tensor.numel, _ELEMENTS_AT_A_TIME):
+        span = range(start, min(saved.tensor.numel, start + _ELEMENTS_AT_A_TIME))
+        ours, theirs = read_elements(saved.tensor, span), read_elements(base.tensor, span)
+        casts = [dtype for dtype in casts if torch.equal(ours, theirs.to(dtype).to(ours.dtype))]
         if not casts:
             return False
     return True
-
-
-def _value_chunks(tensor: StoredTensor) -> Iterator["torch.Tensor"]:
-    """Yield a stored tensor's values as flat tensors, each of which overwrites the one before."""
-    import torch
-
-    for chunk in chunks(tensor, _ELEMENTS_AT_A_TIME * ITEM_SIZES[tensor.dtype]):
-        yield torch.frombuffer(chunk, dtype=getattr(torch, _TORCH_NAMES[tensor.dtype]))

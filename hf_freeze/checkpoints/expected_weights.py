@@ -1,51 +1,21 @@
-"""The weights that a model expects, and which keys on disk would fill them."""
-
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+"""What a sound save of a model holds."""
 
 from torch import nn
 
 from ..engines.tensors import full_shape
-from ..models.adapters import has_adapters, names_by_saved_key
+from ..models.adapters import has_adapters
 from ..models.tree import is_quantized, parameters_by_name, plain_name, token_embedding, unwrapped
 from ..versions import is_transformers_4
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+from .key_map import KeyMap
 
 
-class _Destination(NamedTuple):
-    """Where the loader puts one key on disk."""
-
-    names: tuple[str, ...]  # of the weights that it fills
-    reshaped: bool = False  # whether it is fused, split or transposed on the way
-
-
-Translate = Callable[[str], _Destination]
-
-
-@dataclass
-class KeyGroup:
-    """Keys on disk that together fill some weights in memory: nearly always one of each."""
-
-    names: tuple[str, ...]  # in memory
-    reshaped: bool
-    keys: list[str] = field(default_factory=list)  # on disk
-
-
-class ExpectedWeights:
-    """The names and shapes of the weights that a save of a model must fill.
-
-    Create it before an engine wraps the model: FSDP1 flattens the shapes.
-    """
+class ExpectedWeights(KeyMap):
+    """The weights that a save of a model must fill, and what it may lack or have besides."""
 
     def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
         model = unwrapped(model)
         weights = parameters_by_name(model, aliases=True)
-        self.shapes = {name: full_shape(weight) for name, weight in weights.items()}
-        self.first_name = _first_names(weights)  # a tied weight's names all map to the first of them
         self.buffers = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
         embedding = getattr(token_embedding(model), "weight", None)
         # The embedding's number of rows, as a set of one. It is empty if the model declares no embedding.
@@ -57,29 +27,7 @@ class ExpectedWeights:
         self.optional = _patterns(model, "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save")
         # Regular expressions for the extra keys that a save may have.
         self.harmless = _patterns(model, "_keys_to_ignore_on_load_unexpected")
-        self._prefix = getattr(model, "base_model_prefix", "")
-        self._translate = _key_translator(model)
         self.heads_that_files_untie = heads_that_files_untie(model)
-
-    def add_saved_buffers(self, model: nn.Module) -> None:
-        """Count the buffers that a save holds as weights too."""
-        for name, tensor in model.state_dict().items():
-            self.shapes.setdefault(name, tuple(tensor.shape))
-
-    def groups(self, keys: Iterable[str]) -> list[KeyGroup]:
-        """Group keys on disk by the weights that they fill. Keys that fill no weight are left out."""
-        groups: dict[tuple[str, ...], KeyGroup] = {}
-        # Some of upstream's renamings depend on the order in which its loader meets the keys.
-        for key in sorted(keys, key=_natural_order):
-            translated, reshaped = self._translate(key)
-            names = self._known_names(translated)
-            if not names:
-                # The key may be the weight's own name, saved without upstream's renaming.
-                names, reshaped = self._known_names([key]), False
-            if names:
-                group = groups.setdefault(names, KeyGroup(names, reshaped))
-                group.keys.append(key)
-        return list(groups.values())
 
     def ends_a_block(self, name: str) -> bool:
         """Return whether a weight may be the last step of an attention block, an MLP or a small head.
@@ -96,36 +44,12 @@ class ExpectedWeights:
                 last_matrix = other
         return name == last_matrix and shape[0] not in self.vocabulary_sizes
 
-    def _known_names(self, names: Iterable[str]) -> tuple[str, ...]:
-        """Return those of `names` that the model has, adding or removing base_model_prefix as the loader would."""
-        known = []
-        for name in names:
-            for spelling in (name, f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}.")):
-                if spelling in self.shapes:
-                    known.append(spelling)
-                    break
-        return tuple(known)
-
-
-def _first_names(weights: dict[str, nn.Parameter]) -> dict[str, str]:
-    """Map each name to the first name of the same weight. The two differ only for tied weights."""
-    first_by_id: dict[int, str] = {}
-    first_names = {}
-    for name, weight in weights.items():
-        first_names[name] = first_by_id.setdefault(id(weight), name)
-    return first_names
-
 
 def heads_that_files_untie(model: nn.Module) -> set[str]:
     """Name an encoder-decoder's head on transformers 5, which ties every T5's config and lets the files decide."""
     if is_transformers_4() or not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return set()
     return {"lm_head.weight"} if hasattr(model, "lm_head") else set()
-
-
-def _natural_order(key: str) -> list[str]:
-    """Return a sort key that puts layers.2 before layers.10."""
-    return [part.zfill(9) for part in key.split(".")]
 
 
 def _block_of(name: str) -> str:
@@ -139,59 +63,3 @@ def _patterns(model: nn.Module, *attributes: str) -> list[str]:
     for attribute in attributes:
         patterns.extend(getattr(model, attribute, None) or ())
     return patterns
-
-
-def _key_translator(model: nn.Module) -> Translate:
-    """Return a function that renames a key on disk as this model's loader would."""
-    from transformers import PreTrainedModel
-
-    if has_adapters(model):
-        names = names_by_saved_key(parameters_by_name(model, aliases=True))
-        return lambda key: _Destination((names.get(key, key),))
-    if not isinstance(model, PreTrainedModel):
-        return lambda key: _Destination((plain_name(key),))
-    if is_transformers_4():
-        return _v4_translator(model)
-    return _v5_translator(model)
-
-
-def _v4_translator(model: "PreTrainedModel") -> Translate:
-    """Follow transformers 4, which fixes legacy names and then applies the first renaming that matches."""
-    renamings = dict(model._checkpoint_conversion_mapping)
-    fix_legacy_name = model._fix_state_dict_key_on_load
-
-    def translate(key: str) -> _Destination:
-        key = fix_legacy_name(key)[0]
-        for pattern, replacement in renamings.items():
-            if re.search(pattern, key):
-                return _Destination((re.sub(pattern, replacement, key),))
-        return _Destination((key,))
-
-    return translate
-
-
-def _v5_translator(model: "PreTrainedModel") -> Translate:
-    """Follow transformers 5, which renames keys and also has converters that fuse or split them."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, rename_source_key
-
-    converters, renamings = [], []
-    targets_by_source = {}
-    for transform in get_model_conversion_mapping(model):
-        if isinstance(transform, WeightConverter):
-            converters.append(transform)
-            for source in transform.source_patterns:
-                targets_by_source[source] = transform.target_patterns
-        else:
-            renamings.append(transform)
-
-    def translate(key: str) -> _Destination:
-        name, source = rename_source_key(key, renamings, converters)
-        if source is None:
-            return _Destination((name,))
-        # Upstream names only the first weight that a converter fills.
-        targets = targets_by_source[source]
-        names = tuple(name.replace(targets[0], target) for target in targets)
-        return _Destination(names, reshaped=True)
-
-    return translate

@@ -13,8 +13,9 @@ from ..models.lazy_weight import LazyWeight, Recipe, is_lazy
 from ..models.tensor_bytes import as_array
 from .bit_sums import ROW, BitSums
 from .expected_weights import ExpectedWeights
-from .scan import CHUNK_BYTES, summarize
+from .scan import summarize
 from .scanner import on_threads
+from .tensor_reader import CHUNK_BYTES
 from .values import Fingerprint, Fingerprints
 
 _CHUNK_ELEMENTS = 2**22

@@ -4,16 +4,13 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..engines import ranks
 from ..findings import Finding, tolerating_failure
 from .layout import TRAINER_STATE, loaded_first
 from .record import Digests, Record, state_digests, usable_record
+from .stamps import stamps_of
 from .verify import Verification, VerifyContext
-
-if TYPE_CHECKING:
-    from .expected_weights import ExpectedWeights
 
 _NETWORK_DISK_LAG_SECONDS = 15
 
@@ -73,13 +70,13 @@ def verify_and_record(
 
     check = _verify_allowing_for_lag(folder, known)
     if check.verdict in ("corrupt", "not-checked"):
-        record.write(folder)  # with no digests, in place of any record of an earlier save
+        write_stamped(record, folder)  # with no digests, in place of any record of an earlier save
         return check.findings
 
     if known.expected is not None:
-        record.frozen_keys = _frozen_keys(check, known.expected, set(record.frozen))
+        record.frozen_keys = known.expected.keys_of(set(record.frozen), among=check.tensors)
     record.digests = _digests_of_untouched_state(folder, before) | check.digests
-    record.write(folder)
+    write_stamped(record, folder)
     # The next save is checked for a blow-up against these peaks, so that steady growth is not reported.
     if known.start is not None:
         for group in check.groups:
@@ -93,6 +90,13 @@ def verify_and_record(
     return findings
 
 
+def write_stamped(record: Record, folder: Path) -> None:
+    """Write a record with the stamps of the folder's weights, by which a later save over them will show."""
+    with tolerating_failure(f"Reading the weights in {folder}"):
+        record.stamps = stamps_of(folder)
+    record.write(folder)
+
+
 def _verify_allowing_for_lag(folder: Path, known: VerifyContext) -> Verification:
     """Verify a folder, and once more after a pause if other machines' files may not have been visible yet."""
     spans_machines = ranks.local_world_size() < ranks.world_size()
@@ -101,16 +105,6 @@ def _verify_allowing_for_lag(folder: Path, known: VerifyContext) -> Verification
         time.sleep(_NETWORK_DISK_LAG_SECONDS)
         check = Verification(folder, replace(known, scanner=None)).run()
     return check
-
-
-def _frozen_keys(check: Verification, expected: "ExpectedWeights", frozen_names: set[str]) -> list[str]:
-    """Return the keys on disk that load only into frozen weights."""
-    keys = []
-    for group in check.groups:
-        # A tied weight has several names, and `frozen_names` holds only its first.
-        if all(expected.first_name[name] in frozen_names for name in group.names):
-            keys += group.keys
-    return keys
 
 
 def _digests_of_untouched_state(folder: Path, before: FilesBefore) -> Digests:

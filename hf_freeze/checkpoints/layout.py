@@ -9,20 +9,20 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from ..findings import Finding
+from ..findings import Finding, FreezeError
 from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES
 from ..text import cause, some
 from .engine_state import find_deepspeed_state, find_distributed_state, lacks_first_rank, ranks_with_files
-from .safetensors_file import read_safetensors
-from .stored import Contents, Damaged, NotChecked, StoredTensor, read_json
-from .torch_file import read_state_file, read_torch_file
+from .stored import Damaged, NotChecked, StoredTensor, TensorFile, read_json
+from .tensor_reader import read_weight_file
+from .torch_file import read_state_file
 
 T = TypeVar("T")
 RECORD_NAME = "hf_freeze.json"
 TRAINER_STATE = "trainer_state.json"
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 # In the order in which from_pretrained looks for them.
-_MODEL_FILES = ("model.safetensors", SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+MODEL_FILES = ("model.safetensors", SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _STATE_FILES = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth", "*model_fsdp*.bin")
 _CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "preprocessor_config.json")
 _JSON_FILES = (*_CONFIG_FILES, ADAPTER_CONFIG, TRAINER_STATE, "tokenizer.json", "special_tokens_map.json", "vocab.json")
@@ -46,7 +46,7 @@ class Layout:
     folder: Path
     weights: list[Path] = field(default_factory=list)  # what from_pretrained would load
     # The files that only a resume needs, each with the function that reads its table of contents.
-    state: dict[Path, Callable[[], Contents]] = field(default_factory=dict)
+    state: dict[Path, Callable[[], TensorFile]] = field(default_factory=dict)
     weight_map: dict[str, str] | None = None  # from the index of a sharded save
     standard_names: bool = True  # the weights are in files that from_pretrained looks for
     is_later_node: bool = False  # its share of a multi-node save, which has no weights
@@ -99,23 +99,26 @@ class Layout:
         return None
 
 
-def read_weight_file(path: Path) -> Contents:
-    """Return the table of contents of a safetensors or PyTorch file."""
-    if path.suffix == ".safetensors":
-        return read_safetensors(path)
-    return read_torch_file(path)
+def readable_tensors(folder: Path, adapter: bool = False) -> dict[str, StoredTensor]:
+    """Return by key the tensors that from_pretrained would load from a folder, as far as their files can be read."""
+    return _tensors_and_problems(folder, adapter)[0]
 
 
-def safetensors_in(folder: Path) -> list[StoredTensor]:
-    """Return the tensors of the readable safetensors files that from_pretrained would load."""
-    layout = survey(folder)
-    tensors = []
-    for path in layout.weights:
-        if path.suffix == ".safetensors":
-            contents = layout.attempt(path, partial(read_safetensors, path))
-            if contents is not None:
-                tensors += contents.tensors
+def saved_tensors(folder: Path, adapter: bool = False) -> dict[str, StoredTensor]:
+    """Return by key all the tensors that from_pretrained would load from a folder, or raise FreezeError."""
+    tensors, problems = _tensors_and_problems(folder, adapter)
+    if problems:
+        raise FreezeError(f"Cannot read the weights in {folder}. {problems[0]}")
     return tensors
+
+
+def _tensors_and_problems(folder: Path, adapter: bool) -> tuple[dict[str, StoredTensor], list[str]]:
+    layout = survey(folder, adapter, is_foreign=lambda _: True)  # which leaves the weights alone to look at
+    files = [layout.attempt(path, partial(read_weight_file, path)) for path in layout.weights]
+    tensors = {tensor.name: tensor for file in files if file for tensor in file.tensors}
+    if files and None not in files:
+        return tensors, []
+    return tensors, [*(finding.message for finding in layout.findings), *layout.unchecked, "It holds no weights."]
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -147,7 +150,7 @@ def loaded_first(folder: Path, adapter: bool = False) -> Path | None:
 
     A folder may hold both a model and an adapter. `adapter` says which of them to prefer.
     """
-    names = (*ADAPTER_FILES, *_MODEL_FILES) if adapter else (*_MODEL_FILES, *ADAPTER_FILES)
+    names = (*ADAPTER_FILES, *MODEL_FILES) if adapter else (*MODEL_FILES, *ADAPTER_FILES)
     for name in names:
         if _is_present(folder / name):
             return folder / name

@@ -1,4 +1,4 @@
-"""hf_freeze.json: what was frozen, and a digest of every tensor as it was when the folder was verified."""
+"""hf_freeze.json: which run made a save, what was frozen, and a digest of every tensor as it was when verified."""
 
 import json
 import os
@@ -16,8 +16,24 @@ from .stored import Damaged, read_json
 FORMAT_VERSION = 1
 HEADER = ""  # in `digests`, the entry for all of a file that is not a tensor
 STATE = "its tensors"  # and the one for all tensors of a file of optimizer or engine state
-_BASE_FIELDS = {"name": str, "revision": str, "samples": dict}
+_BASE_FIELDS = {"name": str, "revision": str, "folder": str, "samples": dict}
 Digests = dict[str, dict[str, str]]  # by file, then by tensor
+
+
+@dataclass
+class Run:
+    """What a run knew of itself when it saved."""
+
+    id: str  # a resume keeps it
+    began: float  # this train() call, in seconds since 1970
+    step: int = 0
+    earlier: list[str] = field(default_factory=list)  # the marks of the saves of unknown runs that it found there
+    model_class: str = ""
+    stock_class: str = ""  # that class, or the nearest of transformers' own that it is derived from
+    config: dict[str, Any] = field(default_factory=dict)
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    adapters: dict[str, Any] = field(default_factory=dict)  # the settings of those that trained or were active
+    in_4_bits: dict[str, str] = field(default_factory=dict)  # the form of each 4-bit weight of an adapter's base
 
 
 @dataclass
@@ -29,9 +45,11 @@ class Record:
     frozen_layers: int | None = None
     digests: Digests = field(default_factory=dict)  # by file, then by tensor
     train_every: int = 1  # absent from the first release's records
-    base: dict[str, Any] = field(default_factory=dict)  # see `base_samples.py`; absent from the first two releases'
+    base: dict[str, Any] = field(default_factory=dict)  # absent from the first two releases' records
     # What trains for the data's tokens, beside what was asked for: "untie_head" and "keep". Absent before version 0.2.
     for_tokens: dict[str, Any] = field(default_factory=dict)
+    run: Run | None = None  # likewise
+    stamps: dict[str, str] = field(default_factory=dict)  # of the weights that it describes; see `stamps.py`. Likewise
 
     def write(self, folder: Path) -> None:
         """Write the record into a folder. A failure is tolerated, and leaves no record."""
@@ -54,11 +72,15 @@ def read_record(folder: Path) -> Record | None:
     raw.setdefault("train_every", 1)
     raw.setdefault("base", {})
     raw.setdefault("for_tokens", {})
+    raw.setdefault("run", None)
+    raw.setdefault("stamps", {})
     if raw.get("format_version") != FORMAT_VERSION:
         raise Damaged("record", f"has format_version {raw.get('format_version')!r:.20}; upgrade hf_freeze to read it")
     names = [item.name for item in fields(Record)]
     if not all(name in raw for name in names) or not _well_formed(raw):
         raise Damaged("record", "is malformed")
+    if raw["run"]:
+        raw["run"] = Run(**{item.name: raw["run"][item.name] for item in fields(Run)})
     return Record(**{name: raw[name] for name in names})
 
 
@@ -89,7 +111,18 @@ def _well_formed(raw: dict[str, Any]) -> bool:
         and all(isinstance(raw["base"].get(key), kind | None) for key, kind in _BASE_FIELDS.items())
         and isinstance(raw["for_tokens"], dict)
         and _is_list_of_text(raw["for_tokens"].get("keep", []))
+        and isinstance(raw["stamps"], dict)
+        and (raw["run"] is None or _is_a_run(raw["run"]))
     )
+
+
+def _is_a_run(raw: object) -> bool:
+    """Return whether each field has the type that it has in a Run."""
+    example = asdict(Run(id="", began=0.0))
+    if not isinstance(raw, dict) or not all(type(raw.get(name)) is type(value) for name, value in example.items()):
+        return False
+    has_settings = all(isinstance(settings, dict) for settings in raw["adapters"].values())
+    return has_settings and _is_list_of_text(raw["earlier"]) and _is_list_of_text([*raw["in_4_bits"].values()])
 
 
 def _is_list_of_text(value: object) -> bool:
@@ -149,12 +182,17 @@ def was_saved_over(folder: Path, record: Record, digests: Digests) -> bool:
     # An adapter and a model beside it have no tensor in common, and neither replaces the other.
     if all((folder / file).exists() and file not in digests for file in _weight_files(record.digests)):
         return False
-    trained = recorded.keys() - set(record.frozen_keys)
-    changed = [key for key in trained if current.get(key) != recorded[key]]
-    was_retrained = len(changed) > len(trained) / 2
     new_files = digests.keys() - record.digests.keys()
     was_resharded = current == recorded and bool(new_files)
-    return was_retrained or was_resharded
+    return was_retrained(record, digests) or was_resharded
+
+
+def was_retrained(record: Record, digests: Digests) -> bool:
+    """Return whether most of the weights that trained have other digests now. Damage hits only a few."""
+    recorded, current = _weight_digests(record.digests), _weight_digests(digests)
+    trained = recorded.keys() - set(record.frozen_keys)
+    changed = [key for key in trained if current.get(key) != recorded[key]]
+    return len(changed) > len(trained) / 2
 
 
 def _has_config_newer_than_record(folder: Path) -> bool:

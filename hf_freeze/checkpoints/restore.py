@@ -5,21 +5,22 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from ..engines.tensors import gathered, is_zero3
 from ..models.meta import isolated_from_training
 from ..models.tree import parameters_by_name, unwrapped
-from .expected_weights import ExpectedWeights, KeyGroup
-from .layout import safetensors_in
+from .expected_weights import ExpectedWeights
+from .key_map import KeyGroup
+from .layout import readable_tensors
+from .tensor_reader import read_tensor
 
 
 def has_keys_under_other_names(model: nn.Module, folder: Path) -> bool:
     """Return whether the folder holds a tensor that loading by name would skip."""
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     names |= {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    return any(tensor.name not in names for tensor in safetensors_in(folder))
+    return not names.issuperset(readable_tensors(folder))
 
 
 def restore_weights(model: nn.Module, expected: ExpectedWeights, folder: Path, names: Collection[str] = ()) -> int:
@@ -28,9 +29,9 @@ def restore_weights(model: nn.Module, expected: ExpectedWeights, folder: Path, n
     Return how many KeyGroups, nearly always one weight each, it set out to load. Under ZeRO-3 all ranks must call it,
     and weights that the loader fuses or splits are counted but not loaded.
     """
-    file_by_key = {tensor.name: tensor.path for tensor in safetensors_in(folder)}
+    stored = readable_tensors(folder)
     weights = parameters_by_name(model, aliases=True)
-    groups = _groups_to_restore(model, expected.groups(file_by_key), names)
+    groups = _groups_to_restore(model, expected.groups(stored), names)
     reshaped = []
     with torch.no_grad():
         for group in groups:
@@ -38,8 +39,8 @@ def restore_weights(model: nn.Module, expected: ExpectedWeights, folder: Path, n
                 reshaped += [name for name in group.names if not is_zero3(weights[name])]
                 continue
             name, key = group.names[0], group.keys[0]
-            with gathered(weights[name], writable=True), safe_open(file_by_key[key], "pt") as file:
-                _load(model, name, file.get_tensor(key))
+            with gathered(weights[name], writable=True):
+                _load(model, name, read_tensor(stored[key]))
         if reshaped:
             _restore_through_loader(model, folder, reshaped)
     return len(groups)

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from . import stored
-from .stored import ITEM_SIZES, Contents, Damaged, StoredTensor
+from .stored import ITEM_SIZES, Damaged, StoredTensor, TensorFile
 
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 64
 _SMALL_FLOAT_PREFIXES = ("F4", "F6_", "F8_")
 
 
-def read_safetensors(path: Path) -> Contents:
+def read_safetensors(path: Path) -> TensorFile:
     """Return where each tensor lies in a safetensors file, in file order. Raise Damaged if it would not load."""
     file_bytes = stored.file_size(path)
     header = _read_header(path, file_bytes)
@@ -26,7 +26,7 @@ def read_safetensors(path: Path) -> Contents:
     tensors = [_parse_entry(name, entry, path, data_start) for name, entry in entries.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.n_bytes))
     _check_tensors_fill_file(tensors, data_start, file_bytes)
-    return Contents(tensors, header)
+    return TensorFile(tensors, header)
 
 
 def _read_header(path: Path, file_bytes: int) -> bytes:

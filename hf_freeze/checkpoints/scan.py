@@ -2,17 +2,16 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
 from .bit_sums import SUMMABLE, BitSums
-from .stored import ITEM_SIZES, Damaged, StoredTensor
+from .stored import ITEM_SIZES, StoredTensor
+from .tensor_reader import CHUNK_BYTES, read_chunks
 
-# Small enough to stay in the processor's cache between passes, and large enough that threads seldom wait for the GIL.
-CHUNK_BYTES = 2**21
 # With the sign bit cleared, floats order like integers, so one integer maximum finds NaN, inf and the peak.
 # These are the smallest bit patterns that are not finite: inf, or NaN for F8_E4M3, which has no inf.
 _FIRST_NON_FINITE = {
@@ -43,22 +42,6 @@ class Scanned:
         return self.peak is None or math.isfinite(self.peak)
 
 
-def chunks(tensor: StoredTensor, chunk_bytes: int = CHUNK_BYTES) -> Iterator[memoryview]:
-    """Yield a tensor's bytes in chunks. They share one buffer, so each overwrites the one before."""
-    buffer = memoryview(bytearray(min(chunk_bytes, tensor.n_bytes)))
-    with tensor.path.open("rb", buffering=0) as file:
-        file.seek(tensor.offset)
-        for done in range(0, tensor.n_bytes, chunk_bytes):
-            chunk = buffer[: tensor.n_bytes - done]
-            filled = 0
-            while filled < len(chunk):
-                got = file.readinto(chunk[filled:])
-                if not got:
-                    raise Damaged("truncated", f"ends inside {tensor.name}")
-                filled += got
-            yield chunk
-
-
 def scan(tensor: StoredTensor, with_sums: bool = False, advance: Progress | None = None) -> Scanned:
     """Read a tensor once, and return its digest, its peak and, if asked for and possible, its BitSums."""
     digest = xxhash.xxh3_64()
@@ -68,7 +51,7 @@ def scan(tensor: StoredTensor, with_sums: bool = False, advance: Progress | None
     sums = None
     if with_sums and tensor.dtype in SUMMABLE and tensor.in_order:
         sums = BitSums()
-    for chunk in chunks(tensor):
+    for chunk in read_chunks(tensor):
         digest.update(chunk)
         if tensor.crc:
             crc = zlib.crc32(chunk, crc)

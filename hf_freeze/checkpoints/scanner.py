@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from .layout import read_weight_file
 from .scan import Progress, Scanned, scan
 from .stored import Damaged, StoredTensor
+from .tensor_reader import read_weight_file
 from .torch_file import read_state_file
 
 Item = TypeVar("Item")

@@ -1,4 +1,4 @@
-"""Whether a sound save will also work when it is served: its chat template, its stop tokens, and an adapter's base."""
+"""Whether a sound save will also serve well: its template, stop tokens, processor and code, and its base."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,10 +10,12 @@ from typing import Any
 from ..findings import Finding
 from ..models.adapters import base_model_name
 from ..text import some
+from .loader_files import CONFIG, NAMING_CODE, PROCESSOR, TOKENIZER_CONFIG, own_code
 from .stored import Damaged, StoredTensor, read_json
 
 _LORA_MATRIX = re.compile(r"(?P<module>.*)\.lora_(?P<half>[AB])\.weight")
 _FLOATS = ("F32", "BF16", "F16")
+_FROM_THE_BASE = "Copy the files from the base, or let `hf-freeze export` do that."
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Saved:
     @property
     def has_chat_template(self) -> bool:
         return any(self.folder.glob("chat_template*")) or bool(self.json("tokenizer_config.json").get("chat_template"))
+
+    @property
+    def has_processor(self) -> bool:
+        return any((self.folder / name).exists() for name in PROCESSOR)
 
     @property
     def stop_ids(self) -> set[int]:
@@ -108,7 +114,33 @@ def adapter_misfit(save: Saved, base: Saved | None) -> Iterator[Finding]:
         yield Finding("adapter-misfit", "warning", message, fix, str(save.folder))
 
 
-RULES: list[Callable[[Saved, Saved | None], Iterator[Finding]]] = [lost_template, lost_stop_token, adapter_misfit]
+def lost_code(save: Saved, _base: Saved | None) -> Iterator[Finding]:
+    """A config names code of the model's own that is not beside it, as transformers 4.57 may save it."""
+    named = [file for config in NAMING_CODE for file in own_code(save.json(config))]
+    missing = [file for file in dict.fromkeys(named) if not (save.folder / file).exists()]
+    if missing:
+        message = f"The save's auto_map names {some(missing)}, which is not here, so its own class will not load."
+        yield Finding("lost-code", "warning", message, _FROM_THE_BASE, str(save.folder))
+
+
+def lost_processor(save: Saved, base: Saved | None) -> Iterator[Finding]:
+    """The save has a tokenizer, but not the base's processor of pictures or sound, which its model still needs."""
+    if base is None or save.is_adapter or not (save.folder / TOKENIZER_CONFIG).exists():
+        return
+    is_same_kind = save.json(CONFIG).get("model_type") == base.json(CONFIG).get("model_type")
+    if is_same_kind and base.has_processor and not save.has_processor:
+        message = "The base model has a processor, and only a tokenizer is saved here, so AutoProcessor will fail."
+        fix = f"Give Trainer the processor as its processing_class. {_FROM_THE_BASE}"
+        yield Finding("lost-processor", "warning", message, fix, str(save.folder))
+
+
+RULES: list[Callable[[Saved, Saved | None], Iterator[Finding]]] = [
+    lost_template,
+    lost_stop_token,
+    adapter_misfit,
+    lost_code,
+    lost_processor,
+]
 
 
 def check_serving(save: Saved, base: Saved | None) -> list[Finding]:

@@ -3,27 +3,26 @@
 The shards' names are ones that save_pretrained deletes but never writes, so nothing is written through a link.
 """
 
-import json
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import xxhash
-from torch import Tensor, nn
+from torch import nn
 
 from ..config.settings import RunSettings
 from ..engines import engine_for
 from ..findings import tolerating_failure
 from ..models.adapters import has_adapters
-from ..models.tree import is_quantized, plain_name, pretrained_models
+from ..models.tree import is_quantized, pretrained_models
 from .layout import SAFETENSORS_INDEX
-from .safetensors_file import read_safetensors
 from .scanner import Scanner
-from .stored import Damaged, StoredTensor
+from .shard_writer import Piece, ShardWriter, numbered, split_by_size
+from .stored import Damaged
+from .tensor_reader import read_weight_file
 
 _FROZEN = "model-frozen-*.safetensors"
-State = dict[str, Tensor]
+_SHARD_SIZE = "5GB"
 
 
 def is_slim(folder: Path) -> bool:
@@ -70,55 +69,22 @@ class SharedShards:
         except (Damaged, OSError):
             return False
 
-    def save(
-        self,
-        folder: Path,
-        write: Callable[[State], None],
-        state: State,
-        frozen: set[str],
-        afresh: bool,
-        scanner: Scanner,
-    ) -> None:
-        """Save a state dict into `folder` as trainable shards, frozen shards and an index.
-
-        `write` saves a state dict there as usual. The frozen shards are written if `afresh`, and otherwise linked.
-        """
-        trainable_state, frozen_state = {}, {}
-        for key, tensor in state.items():
-            if plain_name(key) in frozen:
-                frozen_state[key] = tensor
-            else:
-                trainable_state[key] = tensor
-        for old in [*folder.glob("model*.safetensors"), *folder.glob(SAFETENSORS_INDEX)]:
-            old.unlink()
-        parked = []
-        if afresh:
-            # save_pretrained deletes the model* shards that it finds, so these wait under another name.
-            parked = _write_as(folder, write, frozen_state, "parked")
-        _write_as(folder, write, trainable_state, "model-trainable")
-        for path in parked:
-            final_name = path.name.replace("parked", "model-frozen")
-            shutil.move(path, path.with_name(final_name))  # it copies if the disk has no rename
-        if afresh or self._home is None:
+    def write(self, writer: ShardWriter, trainable: list[Piece], frozen: list[Piece] | None, scanner: Scanner) -> None:
+        """Write the trainable shards, the frozen ones and an index. Without `frozen`, those shards are linked."""
+        folder = writer.folder
+        files = numbered(split_by_size(trainable, _SHARD_SIZE), "model-trainable")
+        if frozen is not None:
+            files |= numbered(split_by_size(frozen, _SHARD_SIZE), "model-frozen")
+        writer.write(files)
+        if frozen is not None or self._home is None:
             self.adopt(folder, scanner)
         else:
             for name in self._digests:
                 link_or_copy(self._home / name, folder / name)
+                tensors = read_weight_file(folder / name).tensors
+                files[name] = [Piece(tensor.name, tensor.dtype, tensor.shape, tensor) for tensor in tensors]
             self._home = folder
-        _write_index(folder)
-
-
-def _write_as(folder: Path, write: Callable[[State], None], state: State, stem: str) -> list[Path]:
-    """Write a state dict with no index, rename its shards to start with `stem`, and return them."""
-    write(state)
-    (folder / SAFETENSORS_INDEX).unlink(missing_ok=True)
-    written = sorted(folder.glob("model*.safetensors"))
-    renamed = []
-    for number, path in enumerate(written, start=1):
-        target = folder / f"{stem}-{number:05d}-of-{len(written):05d}.safetensors"
-        shutil.move(path, target)
-        renamed.append(target)
-    return renamed
+        writer.write_index(files, SAFETENSORS_INDEX)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -131,18 +97,6 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 def _digest(path: Path, scanner: Scanner) -> str:
     """Return one digest of a shard's header and all of its tensors."""
-    contents = read_safetensors(path)
+    contents = read_weight_file(path)
     tensor_digests = [item.digest for item in scanner.scan(contents.tensors)]
     return xxhash.xxh3_64_hexdigest(contents.header + str(tensor_digests).encode())
-
-
-def _write_index(folder: Path) -> None:
-    """Write the index that from_pretrained needs, from the headers of the shards in the folder."""
-    tensors: list[StoredTensor] = []
-    for path in sorted(folder.glob("model-*.safetensors")):
-        tensors += read_safetensors(path).tensors
-    index = {
-        "metadata": {"total_size": sum(tensor.n_bytes for tensor in tensors)},
-        "weight_map": {tensor.name: tensor.path.name for tensor in tensors},
-    }
-    (folder / SAFETENSORS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -51,8 +51,8 @@ class StoredTensor:
 
 
 @dataclass
-class Contents:
-    """A file's table of contents: its tensors, and the raw header that describes them."""
+class TensorFile:
+    """A file of tensors: where each lies, and the raw header that says so. `tensor_reader` reads them."""
 
     tensors: list[StoredTensor]
     header: bytes

@@ -15,7 +15,8 @@ from .scan import Scanned
 from .stored import Damaged, read_json
 
 if TYPE_CHECKING:
-    from .expected_weights import ExpectedWeights, KeyGroup
+    from .expected_weights import ExpectedWeights
+    from .key_map import KeyGroup
 
 Tensors = dict[str, Scanned]
 

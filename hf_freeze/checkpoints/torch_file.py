@@ -17,10 +17,10 @@ from .inert_pickle import Inert, load_inert
 from .stored import (
     ITEM_SIZES,
     MAX_INDEX_BYTES,
-    Contents,
     Damaged,
     NotChecked,
     StoredTensor,
+    TensorFile,
     file_size,
     refuse_past_limit,
     reject_placeholder,
@@ -79,7 +79,7 @@ class PlainPickle(Damaged):
     """A pickle that torch.save did not write, and so not weights that from_pretrained could load."""
 
 
-def read_state_file(path: Path) -> Contents:
+def read_state_file(path: Path) -> TensorFile:
     """Return the table of contents of a file of optimizer or engine state."""
     try:
         return read_torch_file(path)
@@ -88,7 +88,7 @@ def read_state_file(path: Path) -> Contents:
         raise NotChecked("unknown-form", str(error)) from error
 
 
-def read_torch_file(path: Path, start: int = 0, length: int | None = None) -> Contents:
+def read_torch_file(path: Path, start: int = 0, length: int | None = None) -> TensorFile:
     """Return where each tensor lies in what torch.save wrote to a file, or to `length` bytes of it from `start`."""
     total = file_size(path)
     end = total if length is None else start + length
@@ -104,7 +104,7 @@ def read_torch_file(path: Path, start: int = 0, length: int | None = None) -> Co
     if any(tensor.offset + tensor.n_bytes > end for tensor in tensors):
         raise Damaged("truncated", "ends before its tensors do")
     foreign_code = sorted(name for name in archive.imports if not name.startswith(_TENSOR_MODULES))
-    return Contents(tensors, archive.header, foreign_code)
+    return TensorFile(tensors, archive.header, foreign_code)
 
 
 def distributed_items(metadata: Path) -> dict[str, list[DistributedItem]]:
@@ -123,7 +123,7 @@ def distributed_items(metadata: Path) -> dict[str, list[DistributedItem]]:
     return items
 
 
-def read_distributed_file(path: Path, items: list[DistributedItem]) -> Contents:
+def read_distributed_file(path: Path, items: list[DistributedItem]) -> TensorFile:
     """Return one table of contents for all the items in a file of a distributed checkpoint."""
     read = cache(partial(_read_item, path))  # items that name the same bytes are read once
     tensors, headers = [], []
@@ -132,10 +132,10 @@ def read_distributed_file(path: Path, items: list[DistributedItem]) -> Contents:
         headers.append(contents.header)
         for tensor in contents.tensors:
             tensors.append(replace(tensor, name=item.name + tensor.name))
-    return Contents(tensors, b"".join(headers))
+    return TensorFile(tensors, b"".join(headers))
 
 
-def _read_item(path: Path, start: int, length: int) -> Contents:
+def _read_item(path: Path, start: int, length: int) -> TensorFile:
     """Return the table of contents of one item of a distributed checkpoint."""
     is_complete = file_size(path) >= start + length
     with path.open("rb") as file:

@@ -16,7 +16,7 @@ from .scan import Scanned
 from .structure import Tensors, keys_of, packed_keys, tensor_finding
 
 if TYPE_CHECKING:
-    from .expected_weights import KeyGroup
+    from .key_map import KeyGroup
 
 # Fine-tuning hardly changes a matrix's largest weight; fp16 Adam was seen to multiply it by 240.
 BLOW_UP_FACTOR = 50

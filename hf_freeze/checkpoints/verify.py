@@ -20,8 +20,8 @@ from .layout import (
     loaded_first,
     survey,
 )
-from .reading import ScannedFolder
 from .record import Digests, Record, check_record, read_record, state_digests, usable_record, was_saved_over
+from .scanned_folder import ScannedFolder
 from .scanner import Scanner
 from .serving import Saved, check_serving
 from .stored import Damaged
@@ -30,7 +30,8 @@ from .values import Fingerprints, StartingWeights
 from .weight_checks import WeightChecks
 
 if TYPE_CHECKING:
-    from .expected_weights import ExpectedWeights, KeyGroup
+    from .expected_weights import ExpectedWeights
+    from .key_map import KeyGroup
 
 
 @dataclass

@@ -15,7 +15,8 @@ from .stored import Damaged, read_json
 from .structure import Tensors, keys_of
 
 if TYPE_CHECKING:
-    from .expected_weights import ExpectedWeights, KeyGroup
+    from .expected_weights import ExpectedWeights
+    from .key_map import KeyGroup
     from .verify import VerifyContext
 
 _AGAINST_A_MODEL = "keys and shapes against a model"

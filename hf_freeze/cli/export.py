@@ -1,7 +1,8 @@
 """Turn a checkpoint or an adapter into a folder to serve or share."""
 
 import gc
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
@@ -25,6 +26,10 @@ def _parser() -> Parser:
     parser.flag("changes_only", action="store_true", help="write just what trained, as a peft adapter")
     parser.flag("base", metavar="MODEL", help="the model that it was tuned from, if not the one that it names")
     parser.flag("dtype", type=dtype_name, choices=list(_DTYPES), help="of the weights (default: the base's)")
+    rounding_help = "of an update to 16 bits (default: stochastic wherever nearest, as peft rounds, would lose some)"
+    parser.flag("rounding", choices=["stochastic", "nearest"], help=rounding_help)
+    qlora_help = "for QLoRA: the 4-bit weights that it trained on (the default), or those that they were made from"
+    parser.flag("merge_into", choices=["dequantized", "original"], help=qlora_help)
     parser.flag("trust_remote_code", action="store_true", help="run the model's own code, or the checkpoint's")
     return parser
 
@@ -41,10 +46,9 @@ def main(words: list[str], stdout: TextIO) -> int:
     from ..export.request import Request
 
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the writing needs a core
-    dtype = _DTYPES.get(options.dtype)
-    report = export(
-        Request(options.checkpoint, options.out, options.base, options.changes_only, dtype, options.trust_remote_code)
-    )
+    given = {field.name: getattr(options, field.name) for field in fields(Request)}
+    given["dtype"] = _DTYPES.get(options.dtype)
+    report = export(Request(**given))
     if options.json:
         print_json(stdout, asdict(report))
     else:
@@ -56,7 +60,13 @@ def _describe(report: "Report") -> list[Finding | str]:
     reason = f", {report.reason}" if report.reason else ""
     base = f" Its base is {report.base}." if report.base else ""
     lines = [f"Exported {report.checkpoint}{reason}.{base}", *_movement(report.moved)]
-    return [*map(printable, lines), *report.findings, printable(f"Verified {report.path}. It loads without hf_freeze.")]
+    last_line = " ".join([f"Verified {report.path}. It loads without hf_freeze.", *report.limits])
+    return [*map(printable, lines), *report.findings, printable(last_line)]
+
+
+def _percent(share: float) -> str:
+    """Two significant digits, and never an exponent."""
+    return f"{Decimal(f'{100 * share:.2g}'):f}%"
 
 
 def _movement(moved: dict[str, float]) -> list[str]:
@@ -65,9 +75,9 @@ def _movement(moved: dict[str, float]) -> list[str]:
     for part, share in moved.items():
         stack, _, index = part.rpartition(".")
         if index.isdecimal():
-            cells_by_stack.setdefault(stack, []).append(f"{index:>3}: {100 * share:.2g}%".ljust(12))
+            cells_by_stack.setdefault(stack, []).append(f"{index:>3}: {_percent(share)}".ljust(12))
         else:
-            cells_by_stack[f"{part}: {100 * share:.2g}%"] = []
+            cells_by_stack[f"{part}: {_percent(share)}"] = []
     lines = ["How far the changed weights moved, against their size in the base:"] if moved else []
     for heading, cells in cells_by_stack.items():
         lines.append(f"  {heading}")

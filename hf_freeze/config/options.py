@@ -31,7 +31,7 @@ LINT_CODES = """fp16-weights conflict bad-value offload constant-lr scheduler-ov
     shifted-labels padding-scored eos-never-scored stop-token-missing double-bos no-chat-template new-tokens-frozen
     resume-ignored resume-finished resume-rate resume-batch resume-schedule lost-template lost-stop-token
     adapter-misfit equals-base twin-tokens lost-in-save packing-leak loss-scale shared-keys
-    best-model-unsaved""".split()
+    best-model-unsaved lost-code lost-processor other-run""".split()
 
 
 def _option(default: object, parse: Callable[[Any, str], object], help: str, **flag: object) -> Any:

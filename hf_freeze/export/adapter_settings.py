@@ -21,6 +21,11 @@ _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Return an adapter's settings."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        raise FreezeError(
+            f"{folder} holds an adapter without its {ADAPTER_CONFIG}. Write that there, with "
+            "LoraConfig(...).save_pretrained() and the settings that it was trained with."
+        )
     try:
         return read_json(folder / ADAPTER_CONFIG)
     except (Damaged, OSError) as problem:

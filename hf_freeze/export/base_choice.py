@@ -1,30 +1,48 @@
-"""Which base an export uses: the one that the user named, the one that the checkpoint names, or none."""
+"""Which base an export uses: the one that the user named, the one that the save names, or none."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.record import Record
 from ..findings import Finding, FreezeError
-from . import bases
+from . import bases, local_bases
+from .blueprint import Blueprint
+from .choosing import Chosen
 from .model_files import ModelFiles
 from .request import Request
 
 
 class BaseChoice:
-    """Opens and checks one export's base. `files` is that base and `name` its name, or None while there is none."""
+    """Opens one export's base. `files` is that base and `name` its name, or None while there is none."""
 
-    def __init__(self, request: Request, record: Record | None, findings: list[Finding]) -> None:
+    def __init__(self, request: Request, chosen: Chosen, findings: list[Finding]) -> None:
         self.files: ModelFiles | None = None
         self.name: str | None = None
-        self.recorded: dict[str, Any] = record.base if record else {}
-        self._request, self._findings = request, findings
-        self._frozen = record.frozen if record else []
+        self.recorded: dict[str, Any] = chosen.record.base if chosen.record else {}
+        self._request, self._chosen, self._findings = request, chosen, findings
 
     def open_for_adapter(self, settings: dict[str, Any]) -> ModelFiles:
         """Open the base of an adapter with this config."""
-        name = settings.get("base_model_name_or_path") or self.recorded.get("name")
-        return self._open(str(name or ""), settings.get("revision") or self.recorded.get("revision"))
+        name, record = settings.get("base_model_name_or_path") or self.recorded.get("name"), self._chosen.record
+        if not name and record:
+            name = local_bases.recall(record)
+        base = self._open(str(name or ""), settings.get("revision"))
+        if base.is_packed:
+            raise FreezeError(
+                f"{self.name} is quantized by {base.quantizer}. A merge into it would be rounded again, which loses "
+                "much of an adapter. Give the unquantized model with --base."
+            )
+        return base
+
+    def open_for_model(self, is_needed: bool) -> None:
+        """Open a whole checkpoint's base. One that is not needed is downloaded only if the run knew its commit."""
+        name = self.recorded.get("name")
+        if is_needed or self._request.base:
+            self._open(name)
+        elif name and (self.recorded.get("revision") or self._recorded_folder() or bases.folder_on_disk(name)):
+            with suppress(FreezeError):  # as when only a part of it has been downloaded
+                self._open(name, may_download=bool(self.recorded.get("revision")))
 
     def check_samples(self, base: ModelFiles) -> None:
         """Raise if our record of an adapter shows the base to be another. `base` is as the adapter's run read it."""
@@ -36,57 +54,43 @@ class BaseChoice:
             message = f"The adapter records no values of its base, so only {self.name}'s shapes were checked."
             self._findings.append(Finding("not-checked", "note", message))
 
-    def open_for_model(self, is_needed: bool) -> None:
-        """Open a whole checkpoint's base. One that is not needed is not downloaded, and may be missing."""
-        name = self.recorded.get("name")
-        if is_needed or self._request.base:
-            self._open(name, self.recorded.get("revision"))
-            return
-        folder = bases.folder_on_disk(name) if name else None
-        if folder:
-            with suppress(FreezeError):  # as when only a part of it has been downloaded
-                self.files, self.name = ModelFiles(folder, self._request.trust_remote_code, unpack=True), name
+    @property
+    def was_named(self) -> bool:
+        return bool(self._request.base)
 
-    def check_against(self, tuned: ModelFiles, is_needed: bool) -> None:
-        """Raise if a base that is needed or was named is the wrong one. Any other is then done without."""
-        base = self.files
-        if tuned.is_packed:
-            return
-        was_saved_over = base is not None and base.folder.samefile(tuned.folder) and not is_needed
-        if base is None or base.is_packed or was_saved_over:
-            self._do_without("The base model is not known, or not on this disk.")
-            return
-        if type(tuned.config) is not type(base.config) and type(tuned.config) is type(base.config.get_text_config()):
-            base = self.files = base.loaded_by("AutoModelForCausalLM")  # only its language model was loaded
-        differing = bases.frozen_weights_that_differ(tuned, base, self._frozen)
-        if differing:
-            problem = bases.not_the_base(str(self.name), differing)
-            if is_needed or self._request.base:
-                raise FreezeError(f"{problem} {bases.GIVE_BASE}")
-            self._do_without(problem)
+    def do_without(self, problem: str) -> None:
+        """Go on with no base, and say why."""
+        self.files = self.name = None
+        message = f"{problem} So the export has the checkpoint's own files and dtype, and no movement was measured."
+        self._findings.append(Finding("not-checked", "note", message, bases.GIVE_BASE))
 
-    def _open(self, name: str | None, revision: str | None) -> ModelFiles:
-        """Open the base that the user named, or else this one, downloading it if need be."""
+    def _open(self, name: str | None, revision: str | None = None, may_download: bool = True) -> ModelFiles:
+        """Open the base that the user named, or else this one."""
         if self._request.base:
             name, revision = self._request.base, None
         if not name:
-            raise FreezeError(f"The checkpoint does not name its base. {bases.GIVE_BASE}")
-        base = ModelFiles(bases.fetched_folder(name, revision), self._request.trust_remote_code, unpack=True)
-        if base.is_packed:
-            raise FreezeError(
-                f"{name} is quantized by {base.quantizer}. A merge into it would be rounded again, which loses much of "
-                "an adapter. Give the unquantized model with --base."
-            )
-        if base.is_unpacked:
+            raise FreezeError(f"The save does not name its base. {bases.GIVE_BASE}")
+        is_the_runs = name == self.recorded.get("name")
+        if is_the_runs:
+            revision = self.recorded.get("revision") or revision
+        was_local = is_the_runs and bool(self.recorded.get("folder")) and not self._request.base
+        beside_the_save = self._recorded_folder() if was_local else None
+        if beside_the_save and not (os.path.isdir(name) and beside_the_save.samefile(name)):
+            name = str(beside_the_save)  # the run had another working directory
+        folder = None if may_download else bases.folder_on_disk(name)
+        folder = folder or bases.fetched_folder(name, revision, was_local)
+        base = ModelFiles(folder, Blueprint.of_folder(folder, self._request.trust_remote_code), unpack=True)
+        if base.is_unpacked and not base.is_in_4_bits:
             message = f"{name} is stored in {base.quantizer}. It is unpacked to bf16, as for training, and so grows."
             self._findings.append(Finding("quantized-base", "note", message))
         self.files, self.name = base, name
         return base
 
-    def _do_without(self, why: str) -> None:
-        self.files = self.name = None
-        message = f"{why} So the export has the checkpoint's own layout and dtype, and no movement was measured."
-        self._findings.append(Finding("not-checked", "note", message, bases.GIVE_BASE))
+    def _recorded_folder(self) -> Path | None:
+        """The base's folder, if it still is where it was, as seen from the save."""
+        relative = self.recorded.get("folder")
+        folder = Path(os.path.normpath(self._chosen.save.folder.resolve() / relative)) if relative else None
+        return folder if folder and folder.is_dir() else None
 
     @property
     def hub_id(self) -> str | None:
@@ -97,6 +101,6 @@ class BaseChoice:
         return bases.hub_id(str(self.recorded.get("name"))) if self.recorded.get("revision") else None
 
     @property
-    def name_for_sharing(self) -> str:
-        """Its id on the Hub, or else its whole path, by which peft and a later export can find it."""
-        return self.hub_id or str(Path(str(self.name)).resolve())
+    def revision(self) -> str | None:
+        """The base's commit on the Hub, if that is known."""
+        return bases.cached_commit(self.files.folder) if self.files else self.recorded.get("revision")

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
 from ..checkpoints.base_samples import SAMPLE_LENGTH, digest_of, evenly_picked, roundings_of
+from ..checkpoints.fetching import fetch_model
 from ..checkpoints.layout import loaded_first
 from ..findings import FreezeError
-from ..models.hub import explaining_hub_errors, local_folder
+from ..models.hub import local_folder
 from ..text import some
-from .comparing import is_base_there, paired, values_of
+from .comparing import is_as_loaded, paired
 from .model_files import ModelFiles
-from .side_files import CARRIED_FILES
+from .movement import is_in_a_layer
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IN_HUB_CACHE = re.compile(r"models--(?P<id>[\w.-]+)/snapshots/\w+/?$")
@@ -31,39 +31,43 @@ def hub_id(name: str) -> str | None:
     return name if _HUB_ID.fullmatch(name) and not Path(name).exists() else None
 
 
+def cached_commit(folder: Path) -> str | None:
+    """Return the commit that a folder in the Hub's cache holds, and None for any other."""
+    return folder.name if _IN_HUB_CACHE.search(folder.as_posix()) else None
+
+
 def folder_on_disk(name: str) -> Path | None:
     """Return the folder of a model whose weights are on this disk already, or None."""
     folder = local_folder(name)
     return folder if folder and loaded_first(folder) and (folder / "config.json").exists() else None
 
 
-def fetched_folder(name: str, revision: str | None) -> Path:
-    """Return the folder of a model, downloading it if it is not a local path."""
+def fetched_folder(name: str, revision: str | None, was_local: bool) -> Path:
+    """Return the folder of a model, downloading it if it is no local path, and was none for the run."""
     if Path(name).is_dir():
         return Path(name)
-    if not _HUB_ID.fullmatch(name):
+    cached = _IN_HUB_CACHE.search(Path(name).as_posix())
+    if cached:  # another machine's cache
+        name, revision = str(hub_id(name)), Path(name).name
+    elif was_local or not _HUB_ID.fullmatch(name):
         raise FreezeError(f"The base model {name} is not there. {GIVE_BASE}")
-    wanted = ["*config.json", *CARRIED_FILES]
     try:
-        with explaining_hub_errors(name):
-            for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-                folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*wanted, weights]))
-                if loaded_first(folder):
-                    break
+        return fetch_model(name, revision)
     except FreezeError as error:
         raise FreezeError(f"{error} {GIVE_BASE}") from error
-    return folder
 
 
 def frozen_weights_that_differ(tuned: ModelFiles, base: ModelFiles, frozen: Iterable[str]) -> list[str]:
     """Return the weights that were frozen in a checkpoint, and whose first elements are not the base's."""
     names = [name for name in frozen if name in tuned.group_of]
-    differing = [name for name in names if name not in base.group_of]
-    for name in _cheap_to_compare(base, [name for name in names if name in base.group_of]):
+    shared = [name for name in names if name in base.group_of]
+    # A new head may be frozen too, but a base has every layer.
+    differing = [name for name in names if name not in base.group_of and is_in_a_layer(name)]
+    for name in _cheap_to_compare(base, shared):
         ours, theirs = next(paired(tuned, base, name))
-        start = range(min(_COMPARED_ELEMENTS, ours.numel, theirs.numel))
+        length = min(_COMPARED_ELEMENTS, ours.numel, theirs.numel)
         # An embedding may have gained rows.
-        if ours.shape[1:] != theirs.shape[1:] or not is_base_there(ours, theirs, start):
+        if ours.shape[1:] != theirs.shape[1:] or not is_as_loaded(ours.start(length), theirs.start(length)):
             differing.append(name)
     return differing
 
@@ -87,8 +91,7 @@ def samples_of(base: ModelFiles, names: list[str]) -> dict[str, str]:
 
 
 def _start_of(base: ModelFiles, name: str) -> torch.Tensor:
-    values = values_of(base, name)
-    return values.read([range(min(SAMPLE_LENGTH, values.numel))])
+    return base.values(name).start(SAMPLE_LENGTH)
 
 
 def _cheap_to_compare(base: ModelFiles, names: list[str]) -> list[str]:

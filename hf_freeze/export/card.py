@@ -39,12 +39,16 @@ class Facts:
 
     name: str  # of the export's folder
     model_class: str
+    auto_class: str | None  # that loads it, if it is in the model's own code
     base_id: str | None  # on the Hub
+    revision: str | None
     is_adapter: bool
     vocabulary_size: int | None  # that an adapter's base has to be resized to
     lora: dict[str, Any]  # the settings of an adapter that trained
     trained_parts: Sequence[str]
     state: dict[str, Any]  # Trainer's
+    limits: Sequence[str]  # where it will not load
+    local_paths: Sequence[str]  # that no card may hold
 
 
 def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[Finding]:
@@ -53,10 +57,18 @@ def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[
         folder / CARD: (folder / CARD).read_text("utf-8", "replace") for folder in folders if (folder / CARD).is_file()
     }
     for path, text in texts.items():
-        if not any(text.count(sign) >= times for sign, times in _SIGNS_OF_A_GENERATED_CARD.items()):
-            shutil.copyfile(path, target / CARD)
-            yield Finding("card", "note", f"Your own {path} is the export's model card, as it is.")
-            return
+        if any(text.count(sign) >= times for sign, times in _SIGNS_OF_A_GENERATED_CARD.items()):
+            continue
+        if any(local_path in text for local_path in facts.local_paths):
+            fix = "To use yours, take the path out of it."
+            yield Finding("card", "note", f"Your {path} holds a local path, so the export has a new card.", fix)
+            continue
+        shutil.copyfile(path, target / CARD)
+        if facts.limits:
+            with (target / CARD).open("a", encoding="utf-8") as card:
+                card.write("\n\n" + "\n\n".join(_limits(facts)) + "\n")
+        yield Finding("card", "note", f"Your own {path} is the export's model card.")
+        return
     for path, text in texts.items():
         if _TRLS_SENTENCE in text:  # unlike the others, its card has no blanks that would show an edit
             fix = "If you have edited it, copy it into the export."
@@ -70,10 +82,21 @@ def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[
         pipeline_tag="text-generation" if is_causal(facts.model_class) else None,
         tags=["hf_freeze"],
     )
-    sections = [_OUR_MARK, f"# {_plain(facts.name)}", _introduction(facts), "## Use", _loading_code(facts)]
+    sections = [
+        _OUR_MARK,
+        f"# {_plain(facts.name)}",
+        _introduction(facts),
+        "## Use",
+        _loading_code(facts),
+        *_limits(facts),
+    ]
     if training:
         sections += [_TRAINING_HEADING, training]
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n").save(target / CARD)
+
+
+def _limits(facts: Facts) -> list[str]:
+    return ["## Where it will not load", *facts.limits] if facts.limits else []
 
 
 def _plain(text: str) -> str:
@@ -98,17 +121,19 @@ def _introduction(facts: Facts) -> str:
 
 
 def _loading_code(facts: Facts) -> str:
-    loader = "AutoModelForCausalLM" if is_causal(facts.model_class) else facts.model_class
+    loader = facts.auto_class or ("AutoModelForCausalLM" if is_causal(facts.model_class) else facts.model_class)
+    trust = ", trust_remote_code=True" if facts.auto_class else ""
     lines = [f"from transformers import {loader}, AutoTokenizer", ""]
     lines.append(f"name = {json.dumps(_plain(facts.name))}  # this folder, or its id on the Hub")
     if facts.is_adapter:
         lines.insert(0, "from peft import PeftModel")
-        lines.append(f"base = {loader}.from_pretrained({json.dumps(facts.base_id or 'BASE_MODEL')})")
+        revision = f", revision={json.dumps(_plain(facts.revision))}" if facts.revision else ""
+        lines.append(f"base = {loader}.from_pretrained({json.dumps(facts.base_id or 'BASE_MODEL')}{revision}{trust})")
         if facts.vocabulary_size:
             lines.append(f"base.resize_token_embeddings({facts.vocabulary_size})")
         lines.append("model = PeftModel.from_pretrained(base, name)")
     else:
-        lines.append(f"model = {loader}.from_pretrained(name)")
+        lines.append(f"model = {loader}.from_pretrained(name{trust})")
     lines.append("tokenizer = AutoTokenizer.from_pretrained(name)")
     return "\n".join(["```python", *lines, "```"])
 

@@ -1,123 +1,154 @@
-"""Which saved folder is exported: the one that was named, or a run's best or newest sound one."""
+"""Which save is exported: the one that was named, or the latest run's best or newest sound one."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoints.layout import (
-    TRAINER_STATE,
-    checkpoints_in,
-    is_checkpoint_name,
-    is_training_state,
-    loaded_first,
-    survey,
-)
-from ..checkpoints.stored import Damaged, read_json
+from ..checkpoints.layout import is_checkpoint_name, is_training_state, readable_tensors, survey
+from ..checkpoints.record import Record, usable_record
+from ..checkpoints.run_saves import Save, save_at, saves_in
+from ..checkpoints.stamps import ADAPTER, MODEL, weight_files_in
 from ..checkpoints.verify import Verification, VerifyContext
 from ..findings import Finding, FreezeError
 from ..models.adapters import ADAPTER_CONFIG
-from ..text import some
+from .latest_run import saves_of_latest_run
+
+_REFERENCE = "ref/"  # TRL's frozen copy of an adapter
 
 
 class Chosen(NamedTuple):
-    """The folder to export."""
+    """The weights to export."""
 
-    folder: Path
+    save: Save
+    place: str | None  # of its weights, as `stamps` names them; None if only an engine's own files hold them
     reason: str  # why it was taken, if there was a choice
-    is_in_shards: bool  # only DeepSpeed's or FSDP's own files hold its weights
     state: dict[str, Any]  # the trainer_state.json that goes with it, or nothing
+
+    @property
+    def record(self) -> Record | None:
+        return self.save.record
+
+    @property
+    def folder(self) -> Path:
+        """The folder of the weights: the save's, or a named adapter's inside it."""
+        return self.save.folder / self.place if self.place and self.place.endswith("/") else self.save.folder
+
+    def homes(self) -> list[Path]:
+        """Return the folders in which the run's tokenizer and the like may be, the nearest first."""
+        homes = list(dict.fromkeys([self.folder, self.save.folder]))
+        if is_checkpoint_name(self.save.folder):
+            top = save_at(self.save.folder.resolve().parent)  # a script may save its tokenizer only there
+            own = self.save.run
+            is_another_runs = own and top.stamps and (top.run.id != own.id if top.run else top.mark in own.earlier)
+            homes += [] if is_another_runs else [top.folder]
+        return homes
 
 
 def choose(path: Path, trust_remote_code: bool, findings: list[Finding]) -> Chosen:
-    """Return the first sound folder among those that `path` stands for. One that is passed over gets a warning."""
-    if not path.is_dir():
+    """Return the first sound save among those that `path` stands for. One that is passed over gets a warning."""
+    if not path.exists():
         raise FreezeError(f"{path} is not a folder. Give a checkpoint, an adapter, or a run's output folder.")
-    checkpoints = checkpoints_in(path)
-    newest_state = next(filter(None, map(trainer_state, reversed(checkpoints))), {})
+    named = _named_weights(path)
+    saves = [named[0]] if named else saves_of_latest_run(saves_in(path) or [save_at(path)], path, findings)
+    state = next(filter(None, (save.state for save in saves)), {})
+    has_choice = not named and any(save.folder != path for save in saves)
+    candidates = _candidates(saves, state, path) if has_choice else [(saves[0], "")]
     problems: list[str] = []
-    for folder, reason in _candidates(path, checkpoints, newest_state).items():
-        if loaded_first(folder):
-            problem = _why_unsound(folder, trust_remote_code, as_shards=False)
-        elif _named_adapters(folder):
-            problem = f"It has only named adapters. Give the folder of one: {some(_named_adapters(folder))}."
-        else:
-            problem = "It has no weights."
-        is_in_shards = bool(problem) and _has_engine_shards(folder)
-        if is_in_shards:
-            problem = _why_unsound(folder, trust_remote_code, as_shards=True)
+    for save, reason in candidates:
+        place = named[1] if named else _place_that_trained(save)
+        problem = _why_unsound(save.folder, place, trust_remote_code) if place else "It has no weights."
+        if problem and survey(save.folder, has_weights=False).consolidation:
+            place, problem = None, _why_unsound(save.folder, None, trust_remote_code)
         if not problem:
             findings += [Finding("skipped-checkpoint", "warning", f"Passed over {text}") for text in problems]
-            findings += _adapters_left_out(folder)
-            findings += _sign_of_two_runs(checkpoints) if folder != path else []
-            return Chosen(folder, reason, is_in_shards, trainer_state(folder) or newest_state)
-        problems.append(f"{folder}: {problem}")
+            return Chosen(save, place, reason, save.state or state)
+        problems.append(f"{save.folder}: {problem}")
     raise FreezeError("There is nothing sound to export.\n" + "\n".join(problems))
 
 
-def _candidates(path: Path, checkpoints: list[Path], newest_state: dict[str, Any]) -> dict[Path, str]:
-    """Return the folders to try, in order, each with the reason for taking it."""
-    if not checkpoints:
-        return {path: ""}
-    candidates = {}
-    best_name = Path(str(newest_state.get("best_model_checkpoint"))).name  # the run may have been moved since
-    if path / best_name in checkpoints:
-        candidates[path / best_name] = "the run's best checkpoint"
-    final_weights = loaded_first(path)
-    # An older one is from before a resume, or from another run.
-    if final_weights and _written_at(final_weights) >= _written_at(checkpoints[-1] / TRAINER_STATE):
-        candidates[path] = "the run's final model"
-    for checkpoint in reversed(checkpoints):
-        candidates.setdefault(checkpoint, "the run's newest sound checkpoint")
-    return candidates
+def _named_weights(path: Path) -> tuple[Save, str] | None:
+    """Return the save and the place that a file of weights, or a named adapter's folder, stands for."""
+    folder = path.parent if path.is_file() else path
+    parent, place = folder.resolve().parent, f"{folder.resolve().name}/"
+    if usable_record(folder) is None and _holds_named_adapter(parent, place):
+        return save_at(folder.parent if folder.parent.resolve() == parent else parent), place
+    if path.is_dir():
+        return None
+    for place, file in weight_files_in(folder).items():
+        if file.name == path.name and not place.endswith("/"):
+            return save_at(folder), place
+    raise FreezeError(f"{path} is not a folder, nor the file of weights or the index that a loader would open in one.")
 
 
-def _sign_of_two_runs(checkpoints: list[Path]) -> list[Finding]:
-    """Warn if an earlier step was saved after the last one. A copy can look so too, so the times do not choose."""
-    last_written = max(reversed(checkpoints), key=lambda folder: _written_at(folder / TRAINER_STATE))
-    if last_written == checkpoints[-1] or not (checkpoints[-1] / TRAINER_STATE).exists():
-        return []
-    message = f"{last_written} was written after {checkpoints[-1].name}, so this folder may hold two runs."
-    return [Finding("stale-file", "warning", message, "If the wrong one was taken, name the checkpoint itself.")]
+def _holds_named_adapter(folder: Path, place: str) -> bool:
+    """Whether a subfolder's adapter is a part of the folder's save, and not a save of its own."""
+    if not (folder / place / ADAPTER_CONFIG).exists() or place not in weight_files_in(folder):
+        return False
+    record = usable_record(folder)
+    if record and record.stamps:
+        return place in record.stamps
+    return is_checkpoint_name(folder) or (folder / ADAPTER_CONFIG).exists()
 
 
-def _named_adapters(folder: Path) -> list[str]:
-    """Return the subfolders in which peft has saved adapters that are not called "default"."""
-    subfolders = sorted(path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}"))
-    return [str(subfolder) for subfolder in subfolders if not is_checkpoint_name(subfolder)]
+def _candidates(newest_first: list[Save], state: dict[str, Any], top: Path) -> list[tuple[Save, str]]:
+    """Return the saves to try, in order, each with the reason for taking it."""
+    candidates: dict[Path, tuple[Save, str]] = {}
+    for save, reason in _in_order_of_choice(newest_first, state, top):
+        candidates.setdefault(save.folder, (save, reason))
+    return list(candidates.values())
 
 
-def _adapters_left_out(folder: Path) -> list[Finding]:
-    """Warn of the adapters that a folder holds beside the weights that are exported."""
-    adapter = loaded_first(folder, adapter=True)
-    if adapter and adapter != loaded_first(folder):
-        message = f"{folder} holds a model and an adapter. The model is exported, and the adapter is not merged."
-        return [Finding("stale-file", "warning", message, "To merge it, move its files to a folder, and give that.")]
-    # TRL's "ref" is its frozen reference.
-    others = [subfolder for subfolder in _named_adapters(folder) if Path(subfolder).name != "ref"]
-    if adapter and others:
-        message = f'The adapter called "default" is exported, and not {some(others)}.'
-        return [Finding("stale-file", "warning", message, "If another one trained, give its folder.")]
-    return []
+def _in_order_of_choice(newest_first: list[Save], state: dict[str, Any], top: Path) -> Iterator[tuple[Save, str]]:
+    best_name = Path(str(state.get("best_model_checkpoint"))).name  # the run may have been moved since
+    checkpoints = [save for save in newest_first if save.folder != top]
+    yield from ((save, "the run's best checkpoint") for save in checkpoints if save.folder.name == best_name)
+    for save in newest_first:
+        if save in checkpoints:
+            yield save, "the run's newest sound checkpoint"
+            continue
+        # A final save rounds master weights to nearest.
+        if checkpoints and save.has_the_weights_of(checkpoints[0]) and _size(checkpoints[0]) > _size(save):
+            yield checkpoints[0], "which has the master weights of the run's final model"
+        yield save, "the run's final model"
 
 
-def _written_at(path: Path) -> float:
-    return path.stat().st_mtime if path.exists() else 0
+def _size(save: Save) -> int:
+    return sum(tensor.n_bytes for tensor in readable_tensors(save.folder).values())
 
 
-def trainer_state(folder: Path) -> dict[str, Any]:
-    """Return a folder's trainer_state.json, or nothing if it cannot be read."""
-    try:
-        return read_json(folder / TRAINER_STATE)
-    except (Damaged, OSError):
-        return {}
+def _place_that_trained(save: Save) -> str | None:
+    """Return which of a save's sets of weights is the model that trained. Raise if there are two readings."""
+    files, record = weight_files_in(save.folder), save.record
+    if record and record.run and record.digests:  # what it has not verified was left there by an earlier save
+        files = {place: file for place, file in files.items() if _is_verified(place, record)}
+    if save.run:
+        # peft gives each adapter a subfolder, but the default one. transformers saves its active one at the top.
+        trained = [f"{name}/" if f"{name}/" in files else ADAPTER for name in save.run.adapters] or [MODEL]
+        files = {place: file for place, file in files.items() if place in trained} or files
+        if len(save.run.adapters) > 1:
+            raise _two_readings(f"{len(trained)} adapters were in use together, and an export merges one", files)
+    if len(files) > 1:
+        files.pop(_REFERENCE, None)
+    if len(files) > 1:
+        raise _two_readings(f"Nothing shows which of the weights in {save.folder} trained", files)
+    return next(iter(files), None)
 
 
-def _has_engine_shards(folder: Path) -> bool:
-    return survey(folder, has_weights=False).consolidation is not None
+def _is_verified(place: str, record: Record) -> bool:
+    starts = {MODEL: ("model", "pytorch_model-", "pytorch_model."), ADAPTER: ("adapter_model",)}.get(place, (place,))
+    return any(name.startswith(starts) for name in record.digests)
 
 
-def _why_unsound(folder: Path, trust_remote_code: bool, as_shards: bool) -> str | None:
+def _two_readings(problem: str, files: dict[str, Path]) -> FreezeError:
+    return FreezeError(f"{problem}. Give the one that you mean:\n" + "\n".join(f"  {file}" for file in files.values()))
+
+
+def _why_unsound(folder: Path, place: str | None, trust_remote_code: bool) -> str | None:
     """Verify a folder's weights, or its engine's shards. What only a resume needs is neither read nor missed."""
-    known = VerifyContext(trust_remote_code=trust_remote_code, has_weights=not as_shards, reads_state=as_shards)
+    as_shards = place is None
+    known = VerifyContext(
+        trust_remote_code=trust_remote_code, adapter=place != MODEL, has_weights=not as_shards, reads_state=as_shards
+    )
     for finding in Verification(folder, known).run().findings:
         file = Path(finding.file or "")
         is_for_resume = is_training_state(file) or is_training_state(file.parent)

@@ -6,6 +6,7 @@ Both tools unpickle the checkpoint. They are held to the classes that the engine
 import sys
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,15 @@ import torch
 from accelerate.utils import merge_fsdp_weights, patch_environment
 
 from ..checkpoints.inert_pickle import load_inert
+from ..checkpoints.layout import saved_tensors
+from ..checkpoints.shard_writer import Piece, ShardWriter, split_by_size
 from ..checkpoints.stored import MAX_INDEX_BYTES
+from ..checkpoints.tensor_reader import TORCH_NAMES, file_dtype
 from ..findings import FreezeError
-from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES, is_adapter_weight, saved_key
+from ..models.adapters import ADAPTER_FILES, saved_key
 from ..models.tree import plain_name
 from ..text import cause, some
 from ..versions import require_extra
-from .model_files import stored_tensors
-from .tensor_files import FILE_DTYPES, Piece, write_files, write_model
 
 _CLASSES_OF_DEEPSPEED = (
     "deepspeed.runtime.fp16.loss_scaler.LossScaler",
@@ -41,7 +43,7 @@ _NAMES_IN_AN_INDEX = {
     "torch.Size",
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
-    *(str(dtype) for dtype in FILE_DTYPES),
+    *(f"torch.{name}" for name in TORCH_NAMES.values()),
 }
 _IF_TRUSTED = "If you trust the checkpoint, pass --trust_remote_code."
 
@@ -52,8 +54,8 @@ def shards_bytes(checkpoint: Path) -> int:
     return sum(path.stat().st_size for path in files)
 
 
-def consolidate(checkpoint: Path, target: Path, is_trusted: bool) -> None:
-    """Write the weights in a checkpoint's shards into the empty folder `target`, as a model or an adapter."""
+def consolidate(checkpoint: Path, target: Path, adapter_name: str, is_trusted: bool) -> None:
+    """Write the weights in a checkpoint's shards into the empty folder `target`, as a model or as this adapter."""
     sharded_model = next((path.parent for path in checkpoint.glob("*model*/.metadata")), None)
     try:
         with ExitStack() as undo, redirect_stdout(sys.stderr):
@@ -62,7 +64,7 @@ def consolidate(checkpoint: Path, target: Path, is_trusted: bool) -> None:
                 variables = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
                 undo.enter_context(patch_environment(**variables))
             pieces = _from_fsdp(sharded_model, target, is_trusted) if sharded_model else _from_deepspeed(checkpoint)
-            _write(pieces, checkpoint, target)
+            _write(pieces, adapter_name, target)
     except (FreezeError, OSError):
         raise
     except Exception as error:
@@ -79,7 +81,13 @@ def _from_deepspeed(checkpoint: Path) -> list[Piece]:
     with torch.serialization.safe_globals([set, *map(_imported, _CLASSES_OF_DEEPSPEED)]):
         state = get_fp32_state_dict_from_zero_checkpoint(str(checkpoint), lazy_mode=True)
     # Under ZeRO-3, each is gathered only when contiguous() is called.
-    return [Piece(name, FILE_DTYPES[lazy.dtype], tuple(lazy.shape), lazy.contiguous) for name, lazy in state.items()]
+    return [
+        Piece(name, file_dtype(lazy.dtype), tuple(lazy.shape), partial(_joined, lazy)) for name, lazy in state.items()
+    ]
+
+
+def _joined(lazy: Any) -> list[torch.Tensor]:
+    return [lazy.contiguous()]
 
 
 def _imported(path: str) -> Any:
@@ -93,19 +101,16 @@ def _from_fsdp(sharded_model: Path, target: Path, is_trusted: bool) -> list[Piec
     if unknown and not is_trusted:
         raise FreezeError(f"Reading {sharded_model} would run {some(sorted(unknown))}. {_IF_TRUSTED}")
     merge_fsdp_weights(str(sharded_model), str(target / "joined"))
-    return [Piece(key, item.dtype, item.shape, item) for key, item in stored_tensors(target / "joined").items()]
+    return [Piece(key, item.dtype, item.shape, item) for key, item in saved_tensors(target / "joined").items()]
 
 
-def _write(pieces: list[Piece], checkpoint: Path, target: Path) -> None:
+def _write(pieces: list[Piece], adapter_name: str, target: Path) -> None:
     """Write the weights under the names that a plain save gives them."""
-    if not any(is_adapter_weight(piece.key) or "lora_" in piece.key for piece in pieces):
-        write_model(target, [replace(piece, key=plain_name(piece.key)) for piece in pieces])
+    pieces = [replace(piece, key=plain_name(piece.key)) for piece in pieces]
+    of_adapter = [piece for piece in pieces if saved_key(piece.key, adapter_name) != piece.key]
+    if not of_adapter and not any("lora_" in piece.key for piece in pieces):
+        ShardWriter(target).write_model(split_by_size(pieces, "5GB"))
         return
-    if not (checkpoint / ADAPTER_CONFIG).exists():
-        raise FreezeError(
-            f"{checkpoint} holds an adapter without its {ADAPTER_CONFIG}. Write that there, with "
-            "LoraConfig(...).save_pretrained() and the settings that it was trained with."
-        )
-    if any(is_adapter_weight(piece.key) for piece in pieces):  # and the base's weights are among them
-        pieces = [piece for piece in pieces if is_adapter_weight(piece.key)]
-    write_files(target, {ADAPTER_FILES[0]: [replace(piece, key=saved_key(plain_name(piece.key))) for piece in pieces]})
+    # DeepSpeed's have the adapter's name in them, and the base's weights beside them. FSDP's are as peft saves them.
+    renamed = [replace(piece, key=saved_key(piece.key, adapter_name)) for piece in of_adapter]
+    ShardWriter(target).write({ADAPTER_FILES[0]: renamed or pieces})

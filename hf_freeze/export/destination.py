@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from tqdm import tqdm
 
+from ..checkpoints.shard_writer import Piece, ShardWriter
 from ..findings import FreezeError
 from ..models.adapters import ADAPTER_CONFIG
 from ..text import size
@@ -65,6 +67,14 @@ class Destination:
             raise FreezeError(
                 f"The export needs {size(n_bytes + _SPARE_BYTES)} on the disk of {self.out}, which has {size(free)}."
             )
+
+    @contextmanager
+    def writing(self, pieces: list[Piece]) -> Iterator[ShardWriter]:
+        """Give a block the writer for these pieces, with a progress bar, if the disk has room for them."""
+        total = sum(piece.n_bytes for piece in pieces)
+        self.check_room(total)
+        with tqdm(total=total, unit="B", unit_scale=True, desc="writing", leave=False, mininterval=1) as bar:
+            yield ShardWriter(self.files, is_durable=True, advance=bar.update)
 
     def finish(self) -> None:
         """Give the export its name."""

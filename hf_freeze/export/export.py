@@ -1,31 +1,40 @@
-"""One export, from choosing the checkpoint to naming the verified folder."""
+"""One export, from choosing the save to naming the verified folder."""
 
-import json
-import shutil
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ..checkpoints.layout import is_checkpoint_name, loaded_first
-from ..checkpoints.record import Digests, Record, usable_record
+import transformers
+
+from ..checkpoints import loader_files
+from ..checkpoints.layout import loaded_first
+from ..checkpoints.record import Record, usable_record
+from ..checkpoints.stamps import MODEL
+from ..checkpoints.stored import Damaged
 from ..checkpoints.verify import Verification, VerifyContext
 from ..findings import Finding, FreezeError
-from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES
+from ..models.adapters import ADAPTER_FILES
+from ..models.meta import auto_classes_for
+from ..models.tree import vocabulary_size
 from ..text import cause, some
-from . import bases, side_files
-from .adapter_model import AdapterModel, fitted_adapter
-from .adapter_settings import read_adapter_config
+from .adapter_model import AdapterModel
 from .base_choice import BaseChoice
-from .card import Facts, is_causal, write_card
-from .changes import changes_of
+from .card import Facts, write_card
+from .chat_templates import write_templates
 from .choosing import Chosen, choose
-from .comparing import Values, values_of
 from .consolidation import consolidate, shards_bytes
 from .destination import Destination
-from .model_files import ModelFiles, stored_tensors
-from .movement import Movement, part_of
+from .generation_config import add_stop_at_end_token, write_generation_config
+from .movement import part_of
+from .processor_files import write_processor
 from .request import Report, Request
-from .tensor_files import FLOATS, Piece, main_dtype, write_files, write_model
-from .whole_model import WholeModel, check_is_complete, from_adapter, from_checkpoint, measure_merged
+from .shared_export import class_to_load_on, run_for_sharing, write_shared
+from .small_files import copy_files, copy_own_code, json_in, present, remove_local_paths
+from .tokenizer_files import TokenizerChoice
+from .trained_model import TrainedModel, open_adapter, open_checkpoint
+from .updates import UpdateKeeper
+from .whole_export import write_whole
+
+_SERVING_PROBLEMS = ("vocabulary", "lost-code")  # warnings of the verification that an export cannot mend
 
 
 def export(request: Request) -> Report:
@@ -38,165 +47,142 @@ def export(request: Request) -> Report:
         with destination.working():
             _Export(request, chosen, destination, report).write()
             destination.finish()
-    except OSError as error:
+    except (OSError, Damaged) as error:
         raise FreezeError(f"The export to {request.out} failed, and nothing was kept ({cause(error)}).") from error
     return report
 
 
 class _Export:
-    """Writes one chosen checkpoint into a destination's working folder, and verifies it."""
+    """Writes one chosen save into a destination's working folder, and verifies it."""
 
     def __init__(self, request: Request, chosen: Chosen, destination: Destination, report: Report) -> None:
         self.request, self.chosen, self.destination, self.report = request, chosen, destination, report
-        self.target = destination.files
-        self.findings = report.findings
-        self.record = usable_record(chosen.folder)
-        self.frozen = set(self.record.frozen) if self.record else set()
-        self.movement = Movement()
-        self.base = BaseChoice(request, self.record, self.findings)
-        # These are for the card.
-        self.model_class = ""
-        self.lora_settings: dict[str, Any] = {}
-        self.trained: list[str] = []
-        self.vocabulary_size: int | None = None
+        self.target, self.findings = destination.files, report.findings
+        self.run = chosen.save.run
+        self.homes = chosen.homes()
+        self.base = BaseChoice(request, chosen, self.findings)
+        self.keeper = UpdateKeeper(request.rounding)
 
     def write(self) -> None:
-        """Write the weights, then the other files, and verify them all."""
-        weights = self._plain_weights()
-        first_file = loaded_first(weights)
-        if first_file and first_file.name in ADAPTER_FILES:
-            record = self._write_from_adapter(weights)
+        """Open the trained model, write its small files and its weights, and verify them all."""
+        request, folder = self.request, self._plain_weights()
+        if self._is_adapter(folder):
+            model = open_adapter(folder, self.chosen, self.base, request, self.findings)
         else:
-            record = self._write_from_model(weights)
+            model = open_checkpoint(folder, self.chosen, self.base, request)
+        base_folder = model.base.whole.folder if model.base else None
+        self.findings += self._class_left_behind(model)
 
-        self.findings += side_files.copy_tokenizer(self.target, self._homes(with_base=True))
-        if not self.request.changes_only:
-            self.findings += side_files.mend_generation_config(self.target)
-        self.report.base, self.report.moved = self.base.name, self.movement.by_part()
-        self.findings += self.movement.findings()
-        self.findings += write_card(self.target, self._homes(with_base=False), self._facts())
+        self._write_tokenizer_and_processor(model, base_folder)  # first, since it may show that rows are lost
+        if request.changes_only:
+            record = write_shared(model, folder, self.base, self.destination, request.dtype, self.keeper)
+            record.run = run_for_sharing(self.run, model) if self.run else None
+            self.findings += class_to_load_on(model)
+        else:
+            record = write_whole(model, self.destination, request.dtype, self.keeper, self.findings)
+            copy_files(base_folder or self.chosen.folder, loader_files.LICENCES, self.target)
+        self._write_generation_config(model, base_folder)
+        copy_own_code(self.target, [*filter(None, [base_folder]), *self.homes])
+
+        self.report.base, self.report.moved = self.base.name, self.keeper.movement.by_part()
+        self.findings += self.keeper.findings()
+        if isinstance(model.weights, AdapterModel) and not self.report.moved and self._has_no_new_weights(model):
+            message = "The adapter changes nothing that was measured, so the export seems to equal its base."
+            self.findings.append(Finding("equals-base", "warning", message, "Give the adapter that trained."))
+        self.findings += write_card(self.target, self.homes, self._facts(model))
         self._verify(record)
-
-    def _homes(self, with_base: bool) -> list[Path]:
-        """Return the folders in which to look for the files beside the weights, in order."""
-        homes = [self.chosen.folder]
-        if is_checkpoint_name(self.chosen.folder):
-            homes.append(self.chosen.folder.parent)  # a run saves its tokenizer, and a user their card, there too
-        return [*homes, self.base.files.folder] if self.base.files and with_base else homes
 
     def _plain_weights(self) -> Path:
         """Return a folder with the weights in plain files, joining an engine's shards if need be."""
-        if not self.chosen.is_in_shards:
+        if self.chosen.place is not None:
             return self.chosen.folder
         self.destination.check_room(2 * shards_bytes(self.chosen.folder))
-        consolidate(self.chosen.folder, self.destination.scratch, self.request.trust_remote_code)
+        adapter_name = next(iter(self.run.adapters if self.run else ()), "default")
+        consolidate(self.chosen.folder, self.destination.scratch, adapter_name, self.request.trust_remote_code)
         return self.destination.scratch
 
-    # From a whole model
+    def _is_adapter(self, folder: Path) -> bool:
+        if self.chosen.place is not None:
+            return self.chosen.place != MODEL
+        first_file = loaded_first(folder)
+        return first_file is not None and first_file.name in ADAPTER_FILES
 
-    def _write_from_model(self, weights: Path) -> Record:
-        request = self.request
-        has_config = (self.chosen.folder / "config.json").exists()
-        # Changes are found by comparing with the base, and shards may lack a config or the frozen weights.
-        self.base.open_for_model(is_needed=request.changes_only or not has_config)
-        if self.chosen.is_in_shards:
-            config_home = self.base.files.folder if self.base.files and not has_config else self.chosen.folder
-            shutil.copyfile(config_home / "config.json", weights / "config.json")
-        tuned = ModelFiles(weights, request.trust_remote_code)
-        self.model_class = type(tuned.skeleton).__name__
-        if self.frozen:
-            self.trained = [name for name, _ in tuned.skeleton.named_parameters() if name not in self.frozen]
-        self.base.check_against(tuned, is_needed=request.changes_only or self.chosen.is_in_shards)
-        if self.chosen.is_in_shards:
-            check_is_complete(tuned, self.base.files, self.frozen if self.record else None)
+    @staticmethod
+    def _has_no_new_weights(model: TrainedModel) -> bool:
+        assert model.base is not None
+        return all(name in model.base.files.group_of for name in model.weights.shapes if model.weights.has(name))
 
-        if request.changes_only:
-            return self._write_changes(tuned)
-        if tuned.is_packed and request.dtype:
-            raise FreezeError(f"The checkpoint is quantized by {tuned.quantizer}, so --dtype cannot apply.")
-        whole = from_checkpoint(tuned, self.base.files, self.frozen, request.dtype, self.movement)
-        return self._write_whole(whole, config_home=tuned)
+    def _class_left_behind(self, model: TrainedModel) -> list[Finding]:
+        """Warn if the run trained a class of its script's own, whose code no loader will find."""
+        if self.run is None or not self.run.model_class or model.blueprint.knows_class(self.run.model_class):
+            return []
+        message = (
+            f"It trained as the class {self.run.model_class}, whose code is not in the export, and loads as "
+            f"{model.weights.model_class.__name__}."
+        )
+        return [Finding("other-class", "warning", message, "If the two compute differently, load it with your own.")]
 
-    def _write_changes(self, tuned: ModelFiles) -> Record:
-        base = self.base.files
-        assert base is not None
-        changes = changes_of(tuned, base, self.request.dtype, self.movement)
-        self.vocabulary_size, self.trained = changes.vocabulary_size, []
-        digests = self._write_adapter(changes.pieces)
-        changes.config.base_model_name_or_path = self.base.name_for_sharing
-        changes.config.task_type = "CAUSAL_LM" if is_causal(self.model_class) else None
-        changes.config.save_pretrained(str(self.target))
-        side_files.copy_generation_config(self.target, self._homes(with_base=False))
-        return Record(digests=digests, base={"samples": bases.samples_of(base, changes.unchanged)})
-
-    # From an adapter
-
-    def _write_from_adapter(self, weights: Path) -> Record:
-        settings = read_adapter_config(self.chosen.folder)
-        adapter = fitted_adapter(weights, settings, self.base.open_for_adapter(settings))
-        base = adapter.base
-        self.base.check_samples(base)
-        self.model_class = type(base.skeleton).__name__
-        self.lora_settings = settings
-        if self.request.changes_only:
-            return self._copy_adapter(weights, settings, adapter, base)
-        if self.base.recorded.get("is_quantized"):
-            message = (
-                "The adapter was trained on a quantized base, and is merged into the unquantized one. That is usual, "
-                "but the result is not quite the model that trained: evaluate it again."
+    def _write_tokenizer_and_processor(self, model: TrainedModel, base: Path | None) -> None:
+        is_trusted = self.request.trust_remote_code
+        config = model.base.whole.config if model.base else model.weights.config
+        tokenizer = TokenizerChoice(self.homes, base, config, is_trusted)
+        has_tokenizer = tokenizer.write(self.target)
+        rows, tokens = model.weights.vocabulary_size, tokenizer.size_if_grown
+        # Only our record shows whether such a model was resized.
+        if isinstance(model.weights, AdapterModel) and not self.run and rows and tokens and tokens > rows:
+            raise FreezeError(
+                f"The tokenizer has {tokens:,} tokens, and neither the base nor the adapter has rows for more than "
+                f"{rows:,}, so the added rows are lost. Train with the embeddings and the head in modules_to_save."
             )
-            self.findings.append(Finding("quantized-base", "note", message))
-        record = self._write_whole(from_adapter(adapter, base, self.request.dtype, self.movement), config_home=base)
-        merged = ModelFiles(self.target, self.request.trust_remote_code, auto_class=base.auto_class)
-        measure_merged(adapter, base, merged, self.movement)
-        if not self.movement.by_part():
-            message = "The merge changed nothing that was measured, so the export seems to equal its base."
-            self.findings.append(Finding("equals-base", "warning", message, "Give the adapter that trained."))
-        return record
+        self.findings += write_templates(self.target, self.homes, base)
+        write_processor(self.target, self.homes, base, self.destination.scratch, is_trusted)
+        is_published = self.base.hub_id is not None and tokenizer.is_the_bases
+        remove_local_paths(
+            self.target, [*loader_files.PROCESSOR, *([] if is_published else [loader_files.TOKENIZER_CONFIG])]
+        )
+        if rows and not has_tokenizer and not present(self.target, loader_files.PROCESSOR):
+            message = "No tokenizer was saved with the model, and no base has one, so the export has none."
+            fix = "Give --base, or save your tokenizer into the export."
+            self.findings.append(Finding("no-tokenizer", "warning", message, fix))
 
-    def _copy_adapter(self, weights: Path, settings: dict[str, Any], adapter: AdapterModel, base: ModelFiles) -> Record:
-        """Write an adapter as it is, since it holds only changes already."""
-        pieces = []
-        for key, stored in stored_tensors(weights, adapter=True).items():
-            dtype = self.request.dtype if self.request.dtype and stored.dtype in FLOATS else stored.dtype
-            pieces.append(Piece(key, dtype, stored.shape, stored))
-        digests = self._write_adapter(pieces)
-        shared = settings | {"base_model_name_or_path": self.base.name_for_sharing}
-        (self.target / ADAPTER_CONFIG).write_text(json.dumps(shared, indent=2) + "\n")
-        side_files.copy_generation_config(self.target, self._homes(with_base=False))
-        self.vocabulary_size = adapter.vocabulary_size
-        for name in adapter.changed:
-            self.movement.add(name, Values(adapter.read(name, FLOATS["F32"])), values_of(base, name))
-        return Record(digests=digests, base={key: self.base.recorded.get(key) for key in ("samples", "is_quantized")})
+    def _write_generation_config(self, model: TrainedModel, base: Path | None) -> None:
+        saved = json_in(self.chosen.save.folder, loader_files.GENERATION_CONFIG)
+        recorded = self.run.generation_config if self.run else {}
+        # peft saves none, so one that lies beside an adapter is the user's, or an earlier run's.
+        trained = (saved or recorded) if self.chosen.place == MODEL else (recorded or saved)
+        can_generate = model.weights.model_class.can_generate() or (model.base and model.base.is_in_whole)
+        if can_generate:
+            write_generation_config(self.target, trained, base)
+        if can_generate and not self.request.changes_only:
+            self.findings += add_stop_at_end_token(self.target)
 
-    # Writing
-
-    def _write_adapter(self, pieces: list[Piece]) -> Digests:
-        self.destination.check_room(sum(piece.n_bytes for piece in pieces))
-        return write_files(self.target, {ADAPTER_FILES[0]: pieces})
-
-    def _write_whole(self, whole: WholeModel, config_home: ModelFiles) -> Record:
-        self.destination.check_room(sum(piece.n_bytes for piece in whole.pieces))
-        self.findings += whole.findings
-        digests = write_model(self.target, whole.pieces)
-        changes = dict(whole.config_changes)
-        if not config_home.is_packed:
-            dtype = main_dtype((piece.dtype, piece.shape) for piece in whole.pieces)
-            changes["dtype"] = str(FLOATS[dtype]).removeprefix("torch.")
-        side_files.write_config(self.target, config_home.folder, changes, keeps_quantization=config_home.is_packed)
-        side_files.copy_model_files(self.target, self._homes(with_base=True))
-        return Record(frozen_keys=whole.unchanged_keys, digests=digests)
-
-    def _facts(self) -> Facts:
+    def _facts(self, model: TrainedModel) -> Facts:
+        request, weights, record = self.request, model.weights, self.chosen.record
+        is_whole_base = model.base is not None and model.base.is_in_whole and not request.changes_only
+        named = json_in(self.target, loader_files.CONFIG).get("architectures") if is_whole_base else None
+        model_class = str(named[0]) if named else weights.model_class.__name__
+        config = model.base.whole.config if model.base else weights.config
+        own_classes = [] if hasattr(transformers, model_class) else auto_classes_for(model_class, config)
+        is_resized = model.base is not None and weights.vocabulary_size != vocabulary_size(model.base.files.skeleton)
+        trained = [name for name in weights.shapes if weights.has(name) and not weights.is_frozen(name)]
+        places = [self.chosen.save.folder, *([model.base.whole.folder] if model.base and not self.base.hub_id else [])]
         return Facts(
-            name=self.request.out.resolve().name,
-            model_class=self.model_class,
+            name=request.out.resolve().name,
+            model_class=model_class,
+            auto_class=next(iter(own_classes), None),
             base_id=self.base.hub_id,
-            is_adapter=self.request.changes_only,
-            vocabulary_size=self.vocabulary_size,
-            lora=self.lora_settings,
-            trained_parts=list(self.report.moved or dict.fromkeys(map(part_of, self.trained))),
+            revision=self.base.revision,
+            is_adapter=request.changes_only,
+            vocabulary_size=weights.vocabulary_size if is_resized else None,
+            lora=model.adapter_settings,
+            trained_parts=list(
+                self.report.moved or dict.fromkeys(map(part_of, trained if record and record.frozen else ()))
+            ),
             state=self.chosen.state,
+            limits=self.report.limits,
+            local_paths=[
+                str(path) for path in (*(place.resolve().parent for place in places), Path.home()) if path.name
+            ],
         )
 
     def _verify(self, record: Record) -> None:
@@ -215,3 +201,4 @@ class _Export:
             problems.append("Its record could not be written.")
         if problems:
             raise FreezeError(f"The export did not verify, and nothing was kept. {' '.join(problems)}")
+        self.findings += [replace(item, file=None) for item in check.findings if item.code in _SERVING_PROBLEMS]

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from ..findings import Finding
 
+# The codes of the findings that say where an export will not load. The model card and the last line repeat them.
+LIMITS = ("head-not-served", "other-class")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -16,6 +19,8 @@ class Request:
     changes_only: bool = False
     dtype: str | None = None  # as safetensors spells it
     trust_remote_code: bool = False
+    rounding: str | None = None  # "stochastic" or "nearest"
+    merge_into: str | None = None  # "dequantized" or "original"
 
 
 @dataclass
@@ -28,3 +33,8 @@ class Report:
     base: str | None = None
     moved: dict[str, float] = field(default_factory=dict)  # by layer, as a share of its changed weights' size
     findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def limits(self) -> list[str]:
+        """Where the export will not load, in sentences that hold no path."""
+        return [finding.message for finding in self.findings if finding.code in LIMITS]

@@ -57,8 +57,12 @@ def is_head_tied(model: nn.Module) -> bool:
 def can_untie_and_serve(model: nn.Module) -> bool:
     """Whether a save with an untied head would load as it was saved, in transformers and in the usual servers."""
     owner = find_head(model).owner
-    is_tied_by_servers = getattr(text_config(owner), "model_type", "") in _ALWAYS_TIED_BY
-    return not is_tied_by_servers and _obstacle_to_untying(model, owner) is None
+    return servers_that_tie(owner) is None and _obstacle_to_untying(model, owner) is None
+
+
+def servers_that_tie(model: nn.Module) -> str | None:
+    """Name the servers that would drop or refuse an untied head of this kind of model, if any would."""
+    return _ALWAYS_TIED_BY.get(getattr(text_config(model), "model_type", ""))
 
 
 def untie_head(model: nn.Module, dtype: torch.dtype) -> nn.Parameter:
@@ -104,11 +108,11 @@ def warn_if_head_not_served(model: nn.Module) -> list[Finding]:
     owner, head = find_head(model)
     if head is None or not head.weight.requires_grad or is_head_tied(model):
         return []
-    model_type = getattr(text_config(owner), "model_type", "")
-    if model_type not in _ALWAYS_TIED_BY:
+    servers = servers_that_tie(owner)
+    if servers is None:
         return []
     message = (
-        f"The head trains apart from the embeddings, but for {model_type} models {_ALWAYS_TIED_BY[model_type]} will "
+        f"The head trains apart from the embeddings, but for {text_config(owner).model_type} models {servers} will "
         "drop such a head, or refuse the model. transformers loads it."
     )
     fix = "To serve it there, leave the head tied. To train it with the embeddings, name it in keep."
@@ -129,14 +133,17 @@ def _obstacle_to_untying(model: nn.Module, owner: "PreTrainedModel") -> str | No
     """Say why a model with an untied head would not load as it was saved. None if it would."""
     if has_adapters(model):
         return 'An adapter is saved without the head: name the head in modules_to_save, such as ["lm_head"].'
-    forward = inspect.unwrap(type(owner).forward)
-    forward_reads_setting = _TIE_SETTING in forward.__code__.co_names
-    if forward_reads_setting or _count_tied_by_setting(owner) != 1:
+    if forward_reads_tie_setting(owner) or _count_tied_by_setting(owner) != 1:
         return (
             f"For {type(owner).__name__}, {_TIE_SETTING} does more than tie the head, so the save would load as "
             "another model. To train the head with the embeddings, name it in keep."
         )
     return None
+
+
+def forward_reads_tie_setting(owner: "PreTrainedModel") -> bool:
+    """Whether the model's logits may depend on tie_word_embeddings itself."""
+    return _TIE_SETTING in inspect.unwrap(type(owner).forward).__code__.co_names
 
 
 def _count_tied_by_setting(owner: "PreTrainedModel") -> int:

@@ -1,5 +1,6 @@
 """All that this package knows of PEFT: its parameter names, its saved files and its layers."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,8 +23,6 @@ LOAD_FOR_TRAINING = "Pass is_trainable=True to PeftModel.from_pretrained or load
 
 # What a PeftModel puts before the base model's own names.
 _PEFT_PREFIX = "base_model.model."
-# ".default" or ".modules_to_save.default" as whole parts of a name. "default" is the adapter's name.
-_DEFAULT_ADAPTER_PART = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 # What modules_to_save and trainable tokens put into a weight's name.
 _COPYING_WRAPPER_PART = re.compile(r"\.(original_module|token_adapter|modules_to_save\.default)(?=\.|$)")
 # A saved LoRA matrix, such as "...q_proj.lora_A.weight".
@@ -38,6 +37,23 @@ def has_adapters(model: object) -> bool:
 def adapter_configs(model: object) -> dict[str, "PeftConfig"]:
     """Return the config of each of the model's adapters, by the adapter's name."""
     return dict(getattr(model, "peft_config", None) or {})
+
+
+def settings_as_json(config: "PeftConfig") -> dict[str, Any]:
+    """Return what an adapter's config file would hold. In memory its targets are a set."""
+    text = json.dumps(config.to_dict(), default=lambda value: sorted(value) if type(value) is set else str(value))
+    return json.loads(text)
+
+
+def adapters_in_use(model: "nn.Module") -> list[str]:
+    """Return the names of the adapters that are active, or that have a weight that trains."""
+    if not has_adapters(model):
+        return []
+    active = model.active_adapters
+    in_use = set(active() if callable(active) else active)  # it is a method in transformers, and a property in PEFT
+    for name, weight in model.named_parameters():
+        in_use.update(name.split(".") if weight.requires_grad else ())
+    return [name for name in adapter_configs(model) if name in in_use]
 
 
 def is_loaded_for_inference(model: "nn.Module") -> bool:
@@ -170,9 +186,9 @@ def is_spare_copy(key: str) -> bool:
     return ".modules_to_save." in key or ".token_adapter." in key
 
 
-def saved_key(name: str) -> str:
-    """Return the key that PEFT saves a weight under, which leaves the default adapter's own name out."""
-    return _DEFAULT_ADAPTER_PART.sub("", name)
+def saved_key(name: str, adapter_name: str = "default") -> str:
+    """Return the key that PEFT saves a weight under, which leaves the adapter's own name out."""
+    return re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter_name)}(?=\.|$)", "", name)
 
 
 def names_by_saved_key(names: Iterable[str]) -> dict[str, str]:

@@ -9,6 +9,8 @@ from typing import Any
 from ..findings import FreezeError
 from ..text import cause
 
+_IN_ANY_SNAPSHOT = ("config.json", "tokenizer.json")
+
 
 @contextmanager
 def explaining_hub_errors(repository: str) -> Iterator[None]:
@@ -29,7 +31,7 @@ def explaining_hub_errors(repository: str) -> Iterator[None]:
         ) from error
 
 
-def local_folder(name_or_path: str | Path | None) -> Path | None:
+def local_folder(name_or_path: str | Path | None, revision: str | None = None) -> Path | None:
     """The folder of a model or tokenizer that is on this disk, by its path or in the Hub's cache. None if it is not."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -38,7 +40,7 @@ def local_folder(name_or_path: str | Path | None) -> Path | None:
     try:
         if Path(name_or_path).is_dir():
             return Path(name_or_path)
-        cached = (try_to_load_from_cache(str(name_or_path), name) for name in ("config.json", "tokenizer.json"))
+        cached = (try_to_load_from_cache(str(name_or_path), name, revision=revision) for name in _IN_ANY_SNAPSHOT)
         return next((Path(path).parent for path in cached if isinstance(path, str)), None)
     except (OSError, ValueError):
         return None

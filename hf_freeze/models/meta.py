@@ -29,9 +29,14 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoMod
 
 def load_config(source: str | Path, trust_remote_code: bool = False) -> "PretrainedConfig":
     """Load a model's config from a Hub id, a folder or a config.json."""
-    from transformers import CONFIG_MAPPING, AutoConfig
+    return parse_config(read_config(str(source)), source, trust_remote_code)
 
-    raw = _read_config(str(source))
+
+def parse_config(raw: dict[str, Any], source: str | Path, trust_remote_code: bool) -> "PretrainedConfig":
+    """Make a config of what a config.json holds. `source` is where any code of the model's own is."""
+    from transformers import CONFIG_MAPPING
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
     model_type = raw.get("model_type")
     has_remote_code = isinstance(raw.get("auto_map"), dict) and "AutoConfig" in raw["auto_map"]
     is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
@@ -42,14 +47,19 @@ def load_config(source: str | Path, trust_remote_code: bool = False) -> "Pretrai
             f"{source} has model_type {model_type!r}, which the installed transformers does not know."
             f"{suggestion(str(model_type), CONFIG_MAPPING.keys())} A newer model needs a newer transformers."
         )
+    folder_or_id = str(Path(source).parent if Path(source).is_file() else source)
+    # A named attention kernel would be fetched and run, and has no bearing on the structure.
+    settings = {key: value for key, value in raw.items() if not key.endswith("attn_implementation")}
     try:
         with without_upstream_logs():
             if has_remote_code and trust_remote_code:
-                folder_or_id = Path(source).parent if Path(source).is_file() else source
-                return AutoConfig.from_pretrained(folder_or_id, trust_remote_code=True)
-            # A named attention kernel would be fetched and run, and has no bearing on the structure.
-            settings = {key: value for key, value in raw.items() if not key.endswith("attn_implementation")}
-            return CONFIG_MAPPING[model_type].from_dict(settings)
+                config_class = get_class_from_dynamic_module(raw["auto_map"]["AutoConfig"], folder_or_id)
+            else:
+                config_class = CONFIG_MAPPING[model_type]
+            # Through JSON, which also gives transformers a copy to change.
+            config = config_class.from_dict(json.loads(json.dumps(settings), object_hook=_decode_special_float))
+        config.name_or_path = folder_or_id
+        return config
     except Exception as error:
         raise FreezeError(f"The config of {source} is not valid for {model_type!r}: {cause(error)}") from error
 
@@ -72,11 +82,18 @@ def build_on_meta(
             elif hasattr(named_class, "_from_config"):
                 model = named_class._from_config(config, dtype=dtype)
             else:
-                model = _build_with_auto_class(config, trust_remote_code, dtype, _AUTO_CLASSES)
+                own = auto_classes_for(class_name, config) if trust_remote_code else []
+                model = _build_with_auto_class(config, trust_remote_code, dtype, own or _AUTO_CLASSES)
         model.tie_weights()
     except Exception as error:
         raise FreezeError(f"Cannot build a {config.model_type} model from its config: {cause(error)}") from error
     return model
+
+
+def auto_classes_for(class_name: str, config: "PretrainedConfig") -> list[str]:
+    """Return the auto classes that load a class of the model's own code, as its config says."""
+    auto_map = getattr(config, "auto_map", None) or {}
+    return [name for name, path in auto_map.items() if str(path).endswith(f".{class_name}")]
 
 
 def _build_with_auto_class(
@@ -95,7 +112,7 @@ def _build_with_auto_class(
     raise LookupError("no auto class of transformers supports it")
 
 
-def _read_config(source: str) -> dict[str, Any]:
+def read_config(source: str) -> dict[str, Any]:
     """Return the JSON object in a config.json, downloading the file if `source` is not a local path."""
     path = Path(source)
     if path.is_dir():
@@ -106,7 +123,7 @@ def _read_config(source: str) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise ValueError("it is larger than the limit of 16 MiB")
-        raw = json.loads(path.read_bytes(), object_hook=_decode_special_float)
+        raw = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise FreezeError(f"Cannot read a model config from {path}: {cause(error)}") from error
     if not isinstance(raw, dict):

@@ -147,6 +147,12 @@ def token_embedding(model: nn.Module) -> nn.Module | None:
     return embedding if isinstance(embedding, nn.Module) else None
 
 
+def vocabulary_size(model: nn.Module) -> int | None:
+    """Return the number of rows of the model's token embedding, or None if it has none."""
+    embedding = token_embedding(model)
+    return len(embedding.weight) if isinstance(embedding, nn.Embedding) else None
+
+
 def text_config(model: nn.Module) -> "PretrainedConfig | Any":
     """Return the config of the text decoder, or else the model's own `config`, or else None."""
     config = getattr(model, "config", None)

@@ -7,10 +7,11 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
-from ..checkpoints.layout import safetensors_in
+from ..checkpoints.layout import readable_tensors
+from ..checkpoints.stored import StoredTensor
+from ..checkpoints.tensor_reader import read_elements
 from ..config.loading import Loading
 from ..config.options import FreezeOptions
 from ..config.parsing import dtype_name
@@ -48,9 +49,9 @@ class ModelSource:
         self._options = options
         self._seq_len = seq_len
         self._trace = trace
-        self._file_of_weight: dict[str, Path] = {}  # empty unless the weights are on this disk
+        self._stored: dict[str, StoredTensor] = {}  # empty unless the weights are on this disk
         if Path(name).is_dir():
-            self._file_of_weight = {tensor.name: tensor.path for tensor in safetensors_in(Path(name))}
+            self._stored = readable_tensors(Path(name))
         # A multimodal model may have it in its text config alone.
         self._config_dtype = _DTYPES.get(dtype_name(self.config.dtype or self.config.get_text_config().dtype))
         self._file_dtype = self._config_dtype or torch.bfloat16
@@ -125,16 +126,12 @@ class ModelSource:
     def _casts_exactly(self, name: str, dtype: torch.dtype) -> bool:
         """Whether a weight can be cast to `dtype` without rounding.
 
-        If its file is on this disk, its first rows are tested. Otherwise `dtype` must be the one that the config names.
+        If its file is on this disk, its start is tested. Otherwise `dtype` must be the one that the config names.
         """
-        key = base_model_name(name)
-        if key not in self._file_of_weight:
+        stored = self._stored.get(base_model_name(name))
+        if stored is None:
             return dtype == self._file_dtype
-        with safe_open(self._file_of_weight[key], "pt") as file:
-            matrix = file.get_slice(key)
-            row_length = math.prod(matrix.get_shape()[1:])
-            rows = 1 + SAMPLED_ELEMENTS // row_length
-            return is_lossless(matrix[:rows], dtype)
+        return is_lossless(read_elements(stored, range(min(stored.numel, SAMPLED_ELEMENTS))), dtype)
 
     def estimate(self, estimator: Estimator, settings: RunSettings, n: int) -> tuple[Estimate, Streaming | None]:
         """Return an estimate that includes the host memory of loading and of streaming, and how the run streams."""
@@ -175,7 +172,7 @@ class ModelSource:
 
     def _download_bytes(self, estimator: Estimator) -> float:
         """Return the size of the model's files, or 0 if it was given as a folder that holds them."""
-        if self._file_of_weight:
+        if self._stored:
             return 0
         packed_in_files = estimator.packed if quantization_config(self.config) else {}
         item_sizes = {**estimator.stored, **packed_in_files}

@@ -15,8 +15,8 @@ import torch
 import xxhash
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..checkpoints.layout import read_weight_file
 from ..checkpoints.stored import Damaged
+from ..checkpoints.tensor_reader import read_weight_file
 from ..findings import Finding, FreezeError, tell
 from ..models.lazy_weight import LazyWeight
 from ..models.tensor_bytes import as_array, as_bytes

@@ -1,14 +1,13 @@
 """A model that a script saves: verified, and only then pushed."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..checkpoints.fresh_save import FilesBefore
-from ..checkpoints.layout import loaded_first, read_weight_file, safetensors_in
+from ..checkpoints.layout import loaded_first, readable_tensors
 from ..checkpoints.serving import Saved, check_serving
-from ..checkpoints.stored import StoredTensor
+from ..checkpoints.stamps import weight_files_in
 from ..checkpoints.values import Fingerprints, StartingWeights
 from ..checkpoints.verify import VerifyContext
 from ..engines import ranks
@@ -23,6 +22,7 @@ from .save_checks import (
     errors_among,
     is_verified,
     live_fingerprints,
+    record_unverified,
     tell_corrupt,
     verify_save,
     with_frozen_adapters,
@@ -53,6 +53,8 @@ def save_model(trainer: ManagedTrainer, folder: Path, save: Action) -> None:
             findings = verify()
         if not _report(trainer, folder, findings):
             return
+    elif trainer.guards_saves and not _has_only_old_weights(folder, before):
+        record_unverified(trainer, folder)
     for push in pushes:
         push()
 
@@ -69,6 +71,10 @@ def write_model(trainer: ManagedTrainer, folder: Path, write: Action, has_own_st
     write()
     known = VerifyContext(now=live, start=_starting_weights(trainer), is_standard=not has_own_state)
     _report(trainer, folder, verify_save(trainer, folder, known, before))
+
+
+def _has_only_old_weights(folder: Path, before: FilesBefore) -> bool:
+    return all(map(before.is_untouched, weight_files_in(folder).values()))
 
 
 def _verify(trainer: ManagedTrainer, folder: Path, live: Fingerprints, before: FilesBefore) -> list[Finding]:
@@ -94,14 +100,11 @@ def _serving_findings(trainer: ManagedTrainer, folder: Path) -> list[Finding]:
     """Hold the save against the model that it was loaded from, if that is on this disk. Only headers are read."""
     loaded_from = next((part.name_or_path for part in pretrained_models(trainer.model).values()), None)
     base_folder = local_folder(loaded_from)
-    base = Saved(base_folder, _headers(safetensors_in(base_folder))) if base_folder else None
-    is_adapter, adapter_file = has_adapters(trainer.model), folder / ADAPTER_FILES[0]
-    tensors = read_weight_file(adapter_file).tensors if is_adapter and adapter_file.exists() else []
-    return check_serving(Saved(folder, _headers(tensors), is_adapter), base)
-
-
-def _headers(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
-    return {tensor.name: tensor for tensor in tensors}
+    base = Saved(base_folder, readable_tensors(base_folder)) if base_folder else None
+    is_adapter = has_adapters(trainer.model)
+    has_adapter_file = is_adapter and (folder / ADAPTER_FILES[0]).exists()
+    tensors = readable_tensors(folder, adapter=True) if has_adapter_file else {}
+    return check_serving(Saved(folder, tensors, is_adapter), base)
 
 
 def _never_changed(trainer: ManagedTrainer, live: Fingerprints) -> list[Finding]:

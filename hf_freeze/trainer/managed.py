@@ -1,12 +1,13 @@
 """A Trainer that has asked for something: what it asked for, and what is known of its model so far."""
 
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 from transformers import Trainer
 
 from ..checkpoints.expected_weights import ExpectedWeights
+from ..checkpoints.record import Run
 from ..checkpoints.values import StartingWeights
 from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
 from ..findings import Finding, FreezeError
@@ -25,6 +26,13 @@ Kind = TypeVar("Kind", bound=Options)
 _HISTORY = "_hf_freeze_history"
 
 
+class Origin(NamedTuple):
+    """Which run this is, and where its model was loaded from."""
+
+    run: Run
+    base: dict[str, Any]
+
+
 @dataclass
 class ModelHistory:
     """What outlasts a train() call, for the final save and for a second call. It is filled in this order."""
@@ -33,6 +41,7 @@ class ModelHistory:
     selection: Selection | None = None  # by the freeze
     were_trainable: set[str] = field(default_factory=set)  # until the freeze
     for_tokens: Exemptions | None = None  # what trains for the data's tokens, decided by the first train() call
+    origin: Origin | None = None  # when Trainer enters its loop, or at an earlier save
     is_placed_by_us: bool = False  # by streaming
     shared_with_reference: SharedWeights | None = None  # when the Trainer has a reference model
     pruned: PrunedOptimizer = field(default_factory=PrunedOptimizer)  # when there is an optimizer

@@ -1,16 +1,15 @@
 """What checkpoints and final saves share: holding a save against the Trainer's model."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from ..checkpoints.base_samples import describe_base
 from ..checkpoints.fingerprints import take_fingerprints
-from ..checkpoints.fresh_save import FilesBefore, verify_and_record
+from ..checkpoints.fresh_save import FilesBefore, verify_and_record, write_stamped
 from ..checkpoints.layout import is_checkpoint_name
-from ..checkpoints.record import Record, usable_record
+from ..checkpoints.record import usable_record
 from ..checkpoints.values import Fingerprints
 from ..checkpoints.verify import VerifyContext
 from ..engines import ranks
@@ -18,6 +17,7 @@ from ..findings import Finding, tell, tolerating_failure
 from ..models.adapters import belongs_to_adapter, has_adapters, is_read_by_save
 from ..models.tree import frozen_names, parameters_by_name
 from .managed import ManagedTrainer
+from .recording import record_of
 
 COMPARISON = "Comparing saves with the model in memory"
 
@@ -68,15 +68,10 @@ def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -
         tell(Finding("corrupt-save", "warning", heading), *errors, stop=False)
 
 
-def record_of(trainer: ManagedTrainer) -> Record:
-    """Make the Record that is saved with a checkpoint: what is frozen and why, and the base."""
-    record, selection = Record(frozen=frozen_names(trainer.model)), trainer.history.selection
-    with tolerating_failure("Describing the base model"):
-        record.base = describe_base(trainer.model, has_first_elements=ranks.rank() == 0)
-    if selection is None:
-        return record
-    for_tokens = asdict(trainer.history.for_tokens) if trainer.history.for_tokens else {}
-    return replace(record, frozen_layers=selection.n, train_every=selection.train_every, for_tokens=for_tokens)
+def record_unverified(trainer: ManagedTrainer, folder: Path) -> None:
+    """Write the record of a save that is not verified, in place of any earlier save's."""
+    if trainer.args.should_save and folder.is_dir():
+        write_stamped(record_of(trainer, folder), folder)
 
 
 def is_verified(folder: Path) -> bool:
@@ -105,7 +100,7 @@ def verify_save(
     may_skip_weights = engine.resumes_by_itself or not known.is_standard
     with_config = with_config and trainer.behaviour.saves_every_weight
     with tolerating_failure(f"The check of {folder}"):
-        return verify_and_record(folder, known, before, record_of(trainer), may_skip_weights, with_config)
+        return verify_and_record(folder, known, before, record_of(trainer, folder), may_skip_weights, with_config)
     return []
 
 

@@ -19,12 +19,13 @@ from ..planning.disk_space import DiskSpace
 from ..text import cause
 from .internals import Action
 from .managed import ManagedTrainer
+from .recording import record_of
 from .save_checks import (
     COMPARISON,
     errors_among,
     is_verified,
     live_fingerprints,
-    record_of,
+    record_unverified,
     tell_corrupt,
     verify_save,
     with_frozen_adapters,
@@ -91,7 +92,9 @@ class CheckpointSaves:
                 self._write(folder, save)
             ranks.barrier()  # every rank has finished writing
             ranks.run_without_timeout(partial(_copy_users_files, old, before))
-            if trainer.verifying and not self._is_sound(folder, before):
+            if not trainer.verifying:
+                record_unverified(trainer, folder)
+            elif not self._is_sound(folder, before):
                 return
             unless_sound.pop_all()
 
@@ -127,7 +130,7 @@ class CheckpointSaves:
         # Ahead of the weights, so that even a run killed in mid-save leaves its frozen set on record.
         with ranks.failing_together():
             if trainer.args.should_save:
-                record_of(trainer).write(folder)
+                record_of(trainer, folder).write(folder)
         try:
             with with_frozen_adapters(trainer), ExitStack() as undo:
                 if self.slim:

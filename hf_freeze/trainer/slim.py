@@ -7,13 +7,17 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoints.layout import SAFETENSORS_INDEX
 from ..checkpoints.scanner import Scanner
+from ..checkpoints.shard_writer import Piece, ShardWriter
 from ..checkpoints.slim import SharedShards, is_shared, why_not_slim
 from ..checkpoints.values import Fingerprint, Fingerprints, matches_in_order
 from ..checkpoints.verify import Verification
 from ..engines import ranks
 from ..findings import Finding, tell
+from ..models.patching import around
 from ..models.tree import frozen_names, unwrapped
+from ..storage.piecewise_saves import save_through_writer
 from .internals import Step
 from .managed import ManagedTrainer
 from .settings import describe_run
@@ -80,13 +84,20 @@ class SlimSaves:
         frozen = set(frozen_names(trainer.model, aliases=True))
         afresh = self._must_write_frozen(folder, live, scanner)
 
-        def write_model(write: Step, output_dir: str, state_dict: dict[str, torch.Tensor] | None = None) -> None:
-            def write_part(part: dict[str, torch.Tensor]) -> None:
-                write(output_dir, state_dict=part)
+        def write_shards(writer: ShardWriter, pieces: list[Piece]) -> None:
+            frozen_keys = set(trainer.expected_weights().keys_of(frozen, among=[piece.key for piece in pieces]))
+            trainable = [piece for piece in pieces if piece.key not in frozen_keys]
+            shared = [piece for piece in pieces if piece.key in frozen_keys] if afresh else None
+            self._shards.write(writer, trainable, shared, scanner)
 
-            if trainer.args.should_save:
-                state = unwrapped(trainer.model).state_dict() if state_dict is None else state_dict
-                self._shards.save(Path(output_dir), write_part, state, frozen, afresh, scanner)
+        def write_model(write: Step, output_dir: str, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+            if not trainer.args.should_save:
+                return
+            for old in [*folder.glob("model*.safetensors"), *folder.glob(SAFETENSORS_INDEX)]:
+                old.unlink()
+            model = unwrapped(trainer.model)
+            with around(model, "save_pretrained", partial(save_through_writer, write_shards, model)):
+                write(output_dir, state_dict=state_dict)
 
         with trainer.around(write_model=write_model), ExitStack() as undo:
             if not afresh:

@@ -18,6 +18,7 @@ from .data_watch import DataWatch
 from .internals import Step
 from .managed import ManagedTrainer
 from .named_checkpoint import note_as_used, with_named_checkpoint
+from .recording import begin_run
 from .resume import Resume, ResumeRequest
 from .resume_report import ResumeReport
 from .rounded_steps import stepping_for_small_updates
@@ -116,6 +117,8 @@ class TrainCall(TrainerCallback):
         trainer = self.trainer
         # First the freeze, since what is resumed, linted and saved depends on what trains.
         self.setup.freeze_and_hold(self.resume.choice, self.resume.for_tokens)
+        if trainer.guards_saves:
+            begin_run(trainer, self.resume.folder, self.resume.record)
         self.resume.before_engine()
         # The linter sees the settings as the user left them, before an engine's are mended.
         self.advice.lint()

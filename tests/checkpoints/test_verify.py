@@ -19,8 +19,9 @@ from helpers.models import llava
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
 from hf_freeze.checkpoints.inert_pickle import load_inert
 from hf_freeze.checkpoints.safetensors_file import read_safetensors
-from hf_freeze.checkpoints.scan import CHUNK_BYTES, scan
+from hf_freeze.checkpoints.scan import scan
 from hf_freeze.checkpoints.stored import MAX_HEADER_BYTES, Damaged
+from hf_freeze.checkpoints.tensor_reader import CHUNK_BYTES
 
 WEIGHTS = Path("m/model.safetensors")
 INDEX = Path("m/model.safetensors.index.json")

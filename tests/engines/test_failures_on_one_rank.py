@@ -58,7 +58,7 @@ TOLERATED = {
     "The check of out": ["trainer.save_checks.verify_and_record"],
     "The check against config.json": ["checkpoints.verify.Verification.misfits_with_config"],
     "Writing hf_freeze.json": ["checkpoints.record.asdict"],
-    "Describing the base model": ["trainer.save_checks.describe_base"],
+    "Describing the run": ["trainer.recording._describe_run"],
     "The check of the resume": ["trainer.resume.Resume._not_restored"],
     "The watch for divergence": ["checkpoints.divergence.DivergenceWatch._count"],
     "The report of the resume": ["trainer.resume_report.judge_resume", "trainer.resume_report.tell_findings"],

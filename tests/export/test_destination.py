@@ -11,8 +11,9 @@ import torch
 from helpers import tiny, two_ranks
 from helpers.exports import digests_under, export, load, saved_base
 from hf_freeze import FreezeError
+from hf_freeze.checkpoints import shard_writer
 from hf_freeze.cli import main
-from hf_freeze.export import destination, tensor_files
+from hf_freeze.export import destination
 from hf_freeze.export import export as exporting
 
 
@@ -45,7 +46,7 @@ def test_what_is_no_checkpoint_is_refused(path, message):
 
 def test_the_disk_is_checked_before_any_weight_is_written(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(2**40, 0, 2**26 + 1000))
-    monkeypatch.setattr(tensor_files, "_write_safetensors", pytest.fail)
+    monkeypatch.setattr(shard_writer.ShardWriter, "write", pytest.fail)
     with pytest.raises(FreezeError, match="needs 64.1 MiB on the disk of out, which has 64.0 MiB"):
         export("model", "out")
 
@@ -56,7 +57,7 @@ def test_a_file_that_the_disk_has_changed_is_found_before_the_folder_gets_its_na
         data[-4] ^= 1
         path.write_bytes(data)
 
-    monkeypatch.setattr(tensor_files, "_sync", flip_a_bit)
+    monkeypatch.setattr(shard_writer, "_sync", flip_a_bit)
     with pytest.raises(FreezeError, match="did not verify"):
         export("model", "out")
 
@@ -72,7 +73,7 @@ def test_a_cast_that_overflows_is_refused():
 
 def killed_at(folder, point, out):
     os.chdir(folder)
-    owner, name = {"writing": (tensor_files, "_sync"), "naming": (destination.Destination, "finish")}[point]
+    owner, name = {"writing": (shard_writer, "_sync"), "naming": (destination.Destination, "finish")}[point]
     setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     main(["export", "model", out])
 

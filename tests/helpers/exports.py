@@ -26,7 +26,7 @@ def export(checkpoint, out, *flags):
     if status:
         assert status == 2 and set(Path().rglob("*")) == before
         raise FreezeError(report["findings"][0]["message"])
-    assert verify_checkpoint(out).findings == []
+    assert tiny.codes(verify_checkpoint(out).findings) <= codes(report)
     return report
 
 

@@ -12,11 +12,12 @@ from tqdm import tqdm
 
 from ..findings import Finding
 from ..text import some
-from .layout import GO_BACK, Layout, read_weight_file
+from .layout import GO_BACK, Layout
 from .record import HEADER, STATE, Digests
 from .scan import Progress, Scanned
 from .scanner import Scanner
-from .stored import Contents, Damaged
+from .stored import Damaged, TensorFile
+from .tensor_reader import read_weight_file
 
 _PROGRESS_AFTER_SECONDS = 2
 
@@ -48,11 +49,11 @@ class ScannedFolder:
         return path.relative_to(self.layout.folder).as_posix()
 
     def _scan_file(
-        self, path: Path, read: Callable[[], Contents], is_state: bool, advance: Progress
-    ) -> tuple[Contents, list[Scanned]] | None:
+        self, path: Path, read: Callable[[], TensorFile], is_state: bool, advance: Progress
+    ) -> tuple[TensorFile, list[Scanned]] | None:
         """Scan a file's tensors and store its header's digest. Return None if it cannot be read."""
 
-        def scan_all() -> tuple[Contents, list[Scanned]]:
+        def scan_all() -> tuple[TensorFile, list[Scanned]]:
             contents = read()
             scanned = self.scanner.scan(contents.tensors, is_state, advance)
             failed = [item.tensor.name for item in scanned if not item.checksum_ok]
@@ -78,7 +79,7 @@ class ScannedFolder:
             message = f"Loading {path.name} would run {some(contents.foreign_code)}. It was not run."
             self.layout.error("unsafe-pickle", path, message, "Do not load it. Get the weights as safetensors.")
 
-    def _read_state(self, path: Path, read: Callable[[], Contents], advance: Progress) -> None:
+    def _read_state(self, path: Path, read: Callable[[], TensorFile], advance: Progress) -> None:
         """Scan a file of training state, and store one digest for all of its tensors."""
         result = self._scan_file(path, read, is_state=True, advance=advance)
         if result is None:
