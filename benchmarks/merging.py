@@ -22,6 +22,8 @@ ATTENTION = {"q_proj": (HIDDEN, HIDDEN), "k_proj": (1024, HIDDEN), "v_proj": (10
 MLP = {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}
 MATRICES = {f"self_attn.{name}": shape for name, shape in ATTENTION.items()}
 MATRICES |= {f"mlp.{name}": shape for name, shape in MLP.items()}
+# The targets and the alpha of each. The last one's update is so small that all of it is rounded stochastically.
+ADAPTERS = {"attention": ([*ATTENTION], 8), "all-linear": ([*ATTENTION, *MLP], 8), "small": ([*ATTENTION, *MLP], 0.1)}
 LAYERS_IN_A_SHARD = 10
 WITH_PEFT = """
 from peft import PeftModel
@@ -56,8 +58,9 @@ def write_model_and_adapters(depth):
         weight_map |= dict.fromkeys(shard, f"model-{first:03}.safetensors")
     Path("base/model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
-    for folder, targets in {"all-linear": [*ATTENTION, *MLP], "attention": [*ATTENTION]}.items():
-        LoraConfig(r=RANK, target_modules=targets, base_model_name_or_path="base").save_pretrained(folder)
+    for folder, (targets, alpha) in ADAPTERS.items():
+        config = LoraConfig(r=RANK, lora_alpha=alpha, target_modules=targets, base_model_name_or_path="base")
+        config.save_pretrained(folder)
         state = {}
         for index in range(depth):
             for name, (rows, columns) in MATRICES.items():
@@ -89,7 +92,7 @@ def compare(depth, rounds, with_peft):
     subprocess.run([sys.executable, __file__, "--only_write", "--layers", str(depth)], check=True)
     print(f"{sum(path.stat().st_size for path in Path('base').iterdir()) / 1e9:.1f} GB, {depth} layers:")
     commands = {"cp": ["cp", "-r", "--reflink=never", "base", "out"]}
-    for adapter in ("attention", "all-linear"):
+    for adapter in ADAPTERS:
         commands[f"export, {adapter}"] = [sys.executable, "-m", "hf_freeze", "export", adapter, "out"]
     if with_peft:
         commands["merge_and_unload, all-linear"] = [sys.executable, "-c", WITH_PEFT]

@@ -40,7 +40,13 @@ def follow_the_tutorial(capsys):
     assert "verdict: ok" in printed.out and "verified the model in out/final" in printed.err
     assert "hf_freeze: finished: trained layers 26-29" in printed.err
     commands = re.findall(r"(?m)^hf-freeze (export .*)", (tiny.ROOT / "docs/tutorial.md").read_text())
-    assert [main(command.split()) for command in commands] == [0, 0] and "29: " in capsys.readouterr().out
+    assert [main(command.split()) for command in commands] == [0, 0]
+    said = capsys.readouterr().out
+    assert "29: " in said and "warning" not in said
+    served = names["AutoModelForCausalLM"].from_pretrained("out/served", dtype="float32")
+    loss = names["Trainer"](served, names["args"], eval_dataset=names["samples"][:4]).evaluate()["eval_loss"]
+    print(f"before {names['before']:.4f}, after {names['after']:.4f}, exported {loss:.4f}")
+    assert abs(loss - names["after"]) < abs(names["before"] - names["after"]) / 20
     return printed.err
 
 

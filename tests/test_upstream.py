@@ -28,7 +28,7 @@ NAMES = [
     "transformers:AutoModel._model_mapping",
     *(
         [
-            "transformers.modeling_utils:revert_weight_conversion",
+            "transformers:GenerationConfig._get_default_generation_params",
             "transformers.modeling_utils:convert_and_load_state_dict_in_model",
             "transformers.modeling_utils:get_hf_quantizer",
             "transformers.core_model_loading:revert_weight_conversion",

@@ -70,7 +70,7 @@ class BaseModel:
                 kept.update(group.keys)
         if "quantization_config" in self.files.json("config.json"):
             # Unpacking makes one weight of the packed bits and the scales that lie beside it or under its name.
-            places = {*tensors, *map(_parent_of, tensors)}
+            places = {*kept, *map(_parent_of, kept)}
             kept.update(key for key in self.stored if _parent_of(key) in places)
         lost = [key for key in self.stored if key not in kept and not _OLD_BUFFER.search(key)]
         problem = "of the base model are not in this save. Likely a part that transformers does not load."

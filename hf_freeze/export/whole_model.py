@@ -52,7 +52,8 @@ class WholeModel:
         self._files = {key: slot.stored.path for key, slot in layout.slots.items() if slot.stored}
         if added:
             self._prefix_keys_as_names()
-        self.pieces += added
+        # The vectors come last, since their rounding depends on how much the matrices have moved.
+        self.pieces = sorted([*self.pieces, *added], key=lambda piece: len(piece.shape) < 2)
 
     @property
     def has_ties(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from helpers import tiny
+from helpers import checkpoints_to_convert, tiny
 from helpers.alarms import alarms, told
 from helpers.damage import edit_json
 from hf_freeze import FreezeTopN, LintConfig, verify_checkpoint
@@ -146,3 +146,10 @@ def test_a_run_checks_its_final_save_against_the_model_that_it_loaded():
 def test_a_run_that_changed_nothing_is_told():
     assert "equals-base" in alarms(trained_and_saved(load(), max_steps=1, warmup_steps=1))
     assert not told(trained_and_saved(load(), max_steps=1))
+
+
+@pytest.mark.skipif(not tiny.V5, reason="transformers 4 does not unpack")
+@pytest.mark.parametrize("form", ["fp8", "gpt_oss"])
+def test_a_model_that_was_unpacked_has_lost_nothing_of_its_base(form):
+    checkpoints_to_convert.saved(form)(lazily=False).save_pretrained("m", save_original_format=False)
+    assert "lost-tensors" not in tiny.codes(verify_checkpoint("m", base="base").findings)

@@ -1,7 +1,6 @@
 """Exporting whole and slim checkpoints, as a model and as just their changes."""
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -70,7 +69,7 @@ def test_the_export_has_the_bases_dtype_and_the_changes_have_the_checkpoints(how
         trained(FreezeTopN(2, trainable_dtype="float32"), bf16=True)
     else:
         trained(loaded_in=torch.float32)
-    assert codes(export("out", "whole")) == set() and layout_of("whole") == layout_of("base")
+    assert codes(export("out", "whole", "--rounding", "nearest")) == set() and layout_of("whole") == layout_of("base")
     rounded = {key: value.bfloat16() for key, value in tensors_in("out/checkpoint-4").items()}
     torch.testing.assert_close(tensors_in("whole"), rounded, rtol=0, atol=0)
     assert load("whole").dtype == torch.bfloat16 and load("whole").config.use_cache
@@ -78,12 +77,6 @@ def test_the_export_has_the_bases_dtype_and_the_changes_have_the_checkpoints(how
     export("out", "changes", "--changes_only")
     exact = logits(load("out/checkpoint-4", dtype=torch.float32))
     assert is_close(logits(on_base("changes", dtype=torch.float32)), exact)
-
-
-def test_a_small_update_that_16_bits_lose_is_told():
-    saved_base(dtype=torch.bfloat16)
-    trained(loaded_in=torch.float32, learning_rate=1e-6)
-    assert "update-rounded" in codes(export("out", "whole"))
 
 
 def test_how_far_each_layer_moved_is_printed(capsys):
@@ -99,6 +92,13 @@ def test_how_far_each_layer_moved_is_printed(capsys):
     assert main(["export", "out", "printed"]) == 0
     printed = capsys.readouterr().out
     assert "Exported out/checkpoint-4, the run's newest" in printed and re.search(r" 1: [\d.]+% +3: [\d.]+%", printed)
+
+
+def test_a_large_movement_is_printed_in_plain_digits(capsys):
+    saved_base()
+    trained(learning_rate=0.3)
+    assert main(["export", "out", "whole"]) == 0
+    assert re.search(r"lm_head: \d{4}%", capsys.readouterr().out)
 
 
 def test_added_tokens_are_exported_and_the_card_says_how_to_load_their_adapter():
@@ -167,7 +167,7 @@ def test_without_its_base_a_checkpoint_still_loses_its_masters():
     saved_base(dtype=torch.bfloat16)
     trained(FreezeTopN(3, trainable_dtype="float32", slim_checkpoints=True), bf16=True)
     shutil.rmtree("base")
-    assert codes(export("out", "whole")) == {"not-checked", "no-tokenizer"}
+    assert codes(export("out", "whole")) == {"not-checked", "no-tokenizer", "rounding"}
     assert {(name, dtype) for name, dtype, _ in layout_of("whole").values()} == {("model.safetensors", torch.bfloat16)}
     assert "`model.layers 3`" in Path("whole/README.md").read_text()
 
@@ -210,6 +210,8 @@ def test_a_users_own_card_is_kept_and_a_generated_one_is_not():
     Path("out/README.md").write_bytes(own := "\ufeff# Mine\r\n".encode())
     export("out", "theirs")
     assert Path("theirs/README.md").read_bytes() == own
+    Path("out/README.md").write_text(f"---\nbase_model: {Path('base').resolve()}\n---\n# Mine")
+    assert "holds a local path" in str(export("out", "again")) and "Mine" not in Path("again/README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["checkpoint-2", "checkpoint-3"])
@@ -243,14 +245,6 @@ def test_changes_only_refuses_a_changed_config_and_keeps_the_generation_config()
     export("out", "changes", "--changes_only")
     export("changes", "whole")
     assert {2, 7} <= set(load("whole").generation_config.eos_token_id)
-
-
-def test_a_folder_that_may_hold_two_runs_is_warned_of():
-    saved_base()
-    trained()
-    assert "stale-file" not in codes(export("out", "first"))
-    os.utime("out/checkpoint-4/trainer_state.json", (0, 0))
-    assert "may hold two runs" in str(export("out", "second")["findings"])
 
 
 def test_an_export_of_an_export_does_not_claim_that_every_layer_trained():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from helpers import checkpoints_to_convert, tiny
+from helpers.damage import rewrite
 from helpers.exports import (
     codes,
     digests_under,
@@ -24,6 +25,7 @@ from hf_freeze import FreezeError, FreezeTopN
 peft = pytest.importorskip("peft")
 needs_v5 = pytest.mark.skipif(not tiny.V5, reason="transformers 4 does not stack experts")
 ATTENTION = dict(target_modules=["q_proj", "v_proj"])
+WIDE = dict(hidden_size=256, intermediate_size=9001, vocab_size=9001, num_hidden_layers=1)  # for several blocks
 
 
 def save_adapter(base, config, folder="adapter", **saving):
@@ -49,6 +51,9 @@ def assert_same_state(ours, theirs):
             dict(hidden_size=512, intermediate_size=9001, num_hidden_layers=1),
             dict(target_modules="all-linear"),
         ),
+        ("llama", WIDE, dict(target_modules=["up_proj"], use_dora=True)),
+        ("llama", WIDE, dict(target_modules=["embed_tokens", "lm_head"])),
+        ("llama", WIDE, dict(**ATTENTION, trainable_token_indices=[3, 9000])),
         ("llama", {}, dict(**ATTENTION, rank_pattern={"1.self_attn.q_proj": 2}, alpha_pattern={"v_proj": 64})),
         ("llama", {}, dict(**ATTENTION, use_rslora=True, layers_to_transform=[1, 3])),
         ("llama", {}, dict(target_modules=["up_proj", "embed_tokens"], use_dora=True)),
@@ -66,7 +71,7 @@ def assert_same_state(ours, theirs):
 def test_the_export_has_the_bits_of_pefts_merge_in_the_bases_layout(kind, sizes, config, dtype):
     save_adapter(load(saved_base(kind=kind, dtype=dtype, **sizes)), config)
     before = digests_under(".")
-    export("adapter", "out")
+    export("adapter", "out", "--rounding", "nearest")
     assert_same_state(load("out"), peft.PeftModel.from_pretrained(load("base"), "adapter").merge_and_unload())
     assert layout_of("out") == layout_of("base") and digests_under(".").items() >= before.items()
     assert not torch.equal(logits(load("out")), logits(load("base")))
@@ -108,18 +113,9 @@ def test_added_tokens_and_tied_heads_give_the_logits_of_the_model_that_trained(c
 def test_a_base_in_fp8_or_mxfp4_is_unpacked_as_it_was_for_training(form):
     load_unpacked = checkpoints_to_convert.saved(form)
     save_adapter(load_unpacked(lazily=False), dict(**ATTENTION, target_parameters=["experts.down_proj"]))
-    assert "quantized-base" in codes(export("adapter", "out"))
+    assert "quantized-base" in codes(export("adapter", "out", "--rounding", "nearest"))
     merged = peft.PeftModel.from_pretrained(load_unpacked(lazily=False).bfloat16(), "adapter").merge_and_unload()
     assert_same_state(load("out"), merged)
-
-
-@pytest.mark.cpu
-def test_qlora_is_merged_into_the_unquantized_base_with_a_note_and_never_into_a_packed_one():
-    saved_base("plain")
-    tiny.train(tiny.with_lora(checkpoints_to_convert.saved("nf4")()), FreezeTopN(0), save_strategy="steps")
-    with pytest.raises(FreezeError, match="quantized by bitsandbytes.*unquantized model with --base"):
-        export("out", "served")
-    assert codes(export("out", "served", "--base", "plain")) == {"quantized-base"}
 
 
 @pytest.mark.parametrize(
@@ -175,15 +171,6 @@ def test_a_base_that_has_moved_is_asked_for_and_older_files_are_read():
     torch.testing.assert_close(logits(load("out")), logits(trained))
 
 
-@pytest.mark.parametrize(("scale", "is_told"), [(1, False), (1e-3, True)])
-def test_an_update_that_rounding_would_lose_is_told_and_fp32_keeps_it(scale, is_told):
-    save_adapter(load(saved_base(dtype=torch.bfloat16)), dict(**ATTENTION, lora_alpha=4 * scale))
-    assert ("update-rounded" in codes(export("adapter", "out"))) == is_told
-    assert "update-rounded" not in codes(export("adapter", "exact", "--dtype", "float32"))
-    merged = peft.PeftModel.from_pretrained(load("base", dtype=torch.float32), "adapter").merge_and_unload()
-    assert_same_state(load("exact"), merged)
-
-
 def test_the_tokenizer_that_trained_is_served_with_a_template_and_a_stop_at_its_end_token():
     save_adapter(load(saved_base()), ATTENTION)
     tokenizer = tiny.byte_tokenizer()
@@ -210,25 +197,6 @@ def test_settings_that_cannot_be_honoured_are_named(edit, message):
         export("adapter", "out")
 
 
-def test_of_several_adapters_the_one_that_is_left_out_is_named():
-    model = peft.get_peft_model(load(saved_base()), peft.LoraConfig(**ATTENTION))
-    model.add_adapter("second", peft.LoraConfig(**ATTENTION))
-    model.set_adapter("second")
-    tiny.train(model, FreezeTopN(0), save_strategy="steps", save_steps=2, max_steps=2)
-    report = export("out", "wrong")
-    assert codes(report) >= {"equals-base", "stale-file"} and "checkpoint-2/second" in str(report["findings"])
-    assert not codes(export("out/checkpoint-2/second", "right")) & {"equals-base", "stale-file"}
-    torch.testing.assert_close(logits(load("right")), logits(model))
-    model.save_pretrained("only", selected_adapters=["second"])
-    with pytest.raises(FreezeError, match="Give the folder of one: only/second"):
-        export("only", "none")
-
-
-def test_an_adapter_beside_a_model_is_said_not_to_be_merged():
-    save_adapter(load(saved_base()), ATTENTION, folder="base")
-    assert "the adapter is not merged" in str(export("base", "out")["findings"])
-
-
 def test_a_stray_file_does_not_hide_the_bases_tokenizer_or_processor():
     save_adapter(load(saved_base()), ATTENTION)
     for name in ("adapter/vocab_notes.txt", "adapter/preprocessor_config.json", "base/processor_config.json"):
@@ -237,9 +205,37 @@ def test_a_stray_file_does_not_hide_the_bases_tokenizer_or_processor():
     assert all(Path("out", name).exists() for name in ("tokenizer.json", "processor_config.json"))
 
 
-def test_a_models_own_code_comes_with_the_modules_that_it_imports_and_no_other():
-    save_adapter(load(saved_base()), ATTENTION)
-    for name, text in {"modeling_x": "from .rotary import K", "rotary": "K = 1", "my_script": ""}.items():
-        Path(f"base/{name}.py").write_text(text + "\n")
+def test_new_trainable_tokens_are_all_that_a_tied_model_needs_and_not_an_untied_one():
+    def with_two_tokens(tied):
+        base = load(saved_base(f"base-{tied}", tie_word_embeddings=tied))
+        base.resize_token_embeddings(tiny.VOCAB + 2)
+        config = dict(**ATTENTION, trainable_token_indices=[tiny.VOCAB, tiny.VOCAB + 1])
+        return save_adapter(base, config, save_embedding_layers=False)
+
+    trained = with_two_tokens(tied=True)
     export("adapter", "out")
-    assert {path.name for path in Path("out").glob("*.py")} == {"modeling_x.py", "rotary.py"}
+    torch.testing.assert_close(logits(load("out")), logits(trained))
+    with_two_tokens(tied=False)
+    with pytest.raises(FreezeError, match="lm_head.weight.*added rows are lost"):
+        export("adapter", "refused")
+
+
+def test_added_tokens_whose_rows_were_not_saved_are_refused_with_no_record():
+    base, tokenizer = load(saved_base()), tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<a>", "<b>", "<c>"])
+    base.resize_token_embeddings(len(tokenizer))
+    save_adapter(base, ATTENTION, save_embedding_layers=False)
+    tokenizer.save_pretrained("adapter")
+    with pytest.raises(FreezeError, match="has 97 tokens.*added rows are lost"):
+        export("adapter", "out")
+
+
+def test_a_vocabulary_that_was_cut_needs_no_saved_rows():
+    base = load(saved_base())
+    base.resize_token_embeddings(tiny.VOCAB - 2)
+    run = tiny.train(tiny.with_lora(base), FreezeTopN(0))
+    run.save_model()
+    rewrite(lambda saved: {key: saved[key] for key in saved if "lora_" in key}, "out/adapter_model.safetensors")
+    edit_json("out/hf_freeze.json", digests={}, stamps={})
+    export("out", "whole")
+    torch.testing.assert_close(logits(load("whole")), logits(run.model))

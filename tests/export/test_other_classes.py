@@ -8,9 +8,11 @@ import transformers
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
-from helpers import tiny
+from helpers import families, tiny
+from helpers.damage import rewrite
 from helpers.exports import IDS, disturbed, edit_json, export, layout_of, load, logits, saved_base, tensors_in
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
+from hf_freeze.cli import main
 
 peft = pytest.importorskip("peft")
 
@@ -87,20 +89,98 @@ def test_a_classifiers_adapter_is_refused_with_a_fix_that_works():
 
 
 @pytest.mark.skipif(not hasattr(transformers, "Qwen3_5Config"), reason="this transformers has no Qwen3.5")
-def test_a_vision_model_that_trained_as_a_causal_lm_exports_in_every_way():
+def test_a_vision_model_that_trained_as_a_causal_lm_exports_in_every_way(capsys):
     text = dict(tiny.SIZES, head_dim=8, layer_types=["full_attention"] * 4)
     vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32)
     config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
     transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained("base")
 
+    rewrite(lambda tensors: tensors | {"mtp.fc.weight": torch.ones(2, 2)}, "base/model.safetensors")
+
     model = tiny.train(load("base"), FreezeTopN(2), save_strategy="steps").model
-    export("out", "whole", "--base", "base")
-    export("out", "changes", "--changes_only")
+    export("out", "whole")
+    assert main(["export", "out", "changes", "--changes_only"]) == 0
+    for text in (capsys.readouterr().out.splitlines()[-1], Path("changes/README.md").read_text()):
+        assert "does nothing on Qwen3_5ForConditionalGeneration" in text
     export("changes", "again")
     for folder in ("whole", "again"):
-        torch.testing.assert_close(logits(load(folder)), logits(model))
+        as_named = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder)
+        torch.testing.assert_close(logits(as_named), logits(model))
+        assert layout_of(folder) == layout_of("base")
 
     model = with_saved_adapter(load("base"), target_modules=["q_proj"])
     export("adapter", "merged")
     torch.testing.assert_close(logits(load("merged")), logits(model))
     assert layout_of("merged") == layout_of("base")
+
+
+@pytest.mark.parametrize("method", ["layers", "lora"])
+def test_a_classifier_on_a_language_model_is_exported_as_a_classifier(method):
+    model = AutoModelForSequenceClassification.from_pretrained(saved_base(), num_labels=3, pad_token_id=5)
+    model = tiny.with_lora(model, task_type="SEQ_CLS") if method == "lora" else model
+    tiny.train(model, FreezeTopN(2), data=families.samples("llama classifier")).save_model()
+    export("out", "whole")
+    exported = AutoModelForSequenceClassification.from_pretrained("whole")
+    torch.testing.assert_close(output(exported), output(model))
+    assert exported.config.pad_token_id == 5 and "lm_head.weight" not in tensors_in("whole")
+
+
+def test_changes_only_refuses_a_classifier_that_pools_by_another_pad_token():
+    AutoModelForSequenceClassification.from_config(tiny.config(num_labels=3)).save_pretrained("base")
+    model = AutoModelForSequenceClassification.from_pretrained("base", pad_token_id=5)
+    tiny.train(model, FreezeTopN(2), data=families.samples("llama classifier")).save_model()
+    with pytest.raises(FreezeError, match="another pad_token_id"):
+        export("out", "changes", "--changes_only")
+
+
+def test_a_head_that_began_at_random_and_is_in_no_file_is_refused():
+    model = tiny.with_lora(AutoModelForSequenceClassification.from_pretrained(saved_base(), num_labels=3))
+    data = families.samples("llama classifier")
+    tiny.train(model, FreezeTopN(0, lint=False), data=data, label_names=["labels"]).save_model()
+    with pytest.raises(FreezeError, match="score.weight began at random"):
+        export("out", "whole")
+
+
+def test_a_run_with_fewer_layers_does_not_get_the_others_back():
+    run = tiny.train(tiny.AutoModelForCausalLM.from_pretrained(saved_base(), num_hidden_layers=3), FreezeTopN(1))
+    run.save_model()
+    export("out", "whole")
+    torch.testing.assert_close(logits(load("whole")), logits(run.model))
+
+
+@pytest.mark.parametrize("family", ["wav2vec2", "bart", "whisper"])
+def test_an_adapter_of_a_model_without_plain_token_embeddings_merges_with_no_record(family):
+    families.save_base(family, "base")
+    model = getattr(transformers, families.FAMILIES[family].tuned_as).from_pretrained("base")
+    if family == "bart":  # whose final_logits_bias grows too, and is not saved
+        model.resize_token_embeddings(tiny.VOCAB + 2)
+    heads = ["proj_out"] if family == "whisper" else None
+    model = with_saved_adapter(model, target_modules=["q_proj"], modules_to_save=heads)
+    export("adapter", "out")
+    torch.testing.assert_close(families.served(family, "out")[0], families.logits(family, model))
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_head_that_servers_drop_is_kept_tied_if_it_can_be_and_else_told_of(is_apart, capsys):
+    model = load(saved_base(kind="gemma2"))
+    with tiny.warned():
+        tiny.train(model, FreezeTopN(2, untie_head=True))
+        if not is_apart:
+            model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+        tiny.trainer(model, FreezeTopN(2)).save_model()
+    assert main(["export", "out", "whole"]) == 0
+    assert is_apart != load("whole").config.tie_word_embeddings
+    torch.testing.assert_close(logits(load("whole")), logits(model))
+    for text in (capsys.readouterr().out.splitlines()[-1], Path("whole/README.md").read_text()):
+        assert ("vLLM and llama.cpp will drop the head" in text) == is_apart
+
+
+def test_a_class_of_the_scripts_own_is_exported_as_its_parent_with_its_weights_and_a_warning():
+    class Scaled(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("extra", torch.ones(3))
+
+    tiny.train(Scaled.from_pretrained(saved_base()), FreezeTopN(2)).save_model()
+    assert "trained as the class Scaled" in str(export("out", "whole")["findings"])
+    assert "extra" in tensors_in("whole") and "Scaled" not in Path("whole/config.json").read_text()

@@ -17,13 +17,15 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, modeling_utils
+from transformers import AutoModelForCausalLM
 
 from helpers import architectures, tiny, two_ranks
 from helpers.batches import ragged
 from helpers.damage import flip_a_bit
 from helpers.streaming import RUN, assert_identical, loader, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
+from hf_freeze.checkpoints.key_map import KeyMap
+from hf_freeze.checkpoints.shard_writer import ShardWriter
 from hf_freeze.checkpoints.staged_save import StagedSave, WeightFiles
 from hf_freeze.storage import streamed_saves
 from hf_freeze.storage.sources import source_of
@@ -161,28 +163,20 @@ def test_weights_that_are_one_tensor_on_disk_are_saved_whole(keep, device_map):
 
 @pytest.mark.skipif(not tiny.V5, reason="transformers 4 joins no weights on saving")
 def test_a_save_holds_the_converted_weights_of_one_layer_at_a_time(monkeypatch):
-    def convert(model, state):
-        converted = real_convert(model, state)
-        made.extend(weakref.ref(tensor) for key, tensor in converted.items() if "query_key_value" in key)
-        return converted
-
-    def write(*args, **kwargs):
+    def convert(keys, state):
+        converted = real_convert(keys, state)
+        real = (tensor for key, tensor in converted.items() if "query_key_value" in key and not tensor.is_meta)
+        made.extend(map(weakref.ref, real))
         alive.append(sum(reference() is not None for reference in made))
-        real_write(*args, **kwargs)
+        return converted
 
     sizes = dict(head_dim=8, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
     subject = AutoModelForCausalLM.from_pretrained(tiny.saved_model(kind="sarvam_moe", **sizes))
     tiny.trainer(subject, streamed(3))
-    real_convert, real_write, made, alive = (
-        modeling_utils.revert_weight_conversion,
-        modeling_utils.safe_save_file,
-        [],
-        [],
-    )
-    monkeypatch.setattr(modeling_utils, "revert_weight_conversion", convert)
-    monkeypatch.setattr(modeling_utils, "safe_save_file", write)
-    subject.save_pretrained("streamed", max_shard_size=1)
-    assert len(made) >= 4 and max(alive) == 1
+    real_convert, made, alive = KeyMap.to_disk, [], []
+    monkeypatch.setattr(KeyMap, "to_disk", convert)
+    subject.save_pretrained("streamed")
+    assert len(made) == 4 and max(alive) == 1
 
 
 def is_converted_on_saving(model):
@@ -309,7 +303,7 @@ def test_a_save_that_fails_leaves_the_folder_as_it_was(monkeypatch):
 
     subject = train(loader()(), streamed(), max_steps=1).model
     before = {path: path.read_bytes() for path in Path("base").iterdir()}
-    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", full)
+    monkeypatch.setattr(ShardWriter, "write", full)
     with pytest.raises(OSError, match="No space"):
         subject.save_pretrained("base")
     assert {path: path.read_bytes() for path in Path("base").iterdir()} == before
