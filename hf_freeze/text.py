@@ -1,10 +1,12 @@
 """Formatting numbers, names and lists for messages."""
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Iterable
 
 _JOINERS = "\u200c\u200d"  # invisible, but part of Persian words and of emoji
+_LOCAL_PATH = re.compile(r"(?<![\w./:<>-])(~|/[\w.-]+)/[\w.-]|\b[A-Z]:\\\w")
 
 
 def size(n_bytes: float) -> str:
@@ -73,6 +75,11 @@ def printable(text: str, keep: str = "") -> str:
         else:
             pieces.append(character.encode("unicode_escape").decode())
     return "".join(pieces)
+
+
+def holds_local_path(text: str) -> bool:
+    """Whether a text has an absolute path of two parts or more in it. That of a URL does not count."""
+    return bool(_LOCAL_PATH.search(text))
 
 
 def cause(error: BaseException) -> str:

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from .expected_weights import ExpectedWeights
 
 _ELEMENTS_AT_A_TIME = 2**20
-# The ends of the names of buffers that older releases saved, and that a new save may leave out.
 _OLD_BUFFER = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|num_batches_tracked)$")
 
 
@@ -72,7 +71,7 @@ class BaseModel:
             # Unpacking makes one weight of the packed bits and the scales that lie beside it or under its name.
             places = {*kept, *map(_parent_of, kept)}
             kept.update(key for key in self.stored if _parent_of(key) in places)
-        lost = [key for key in self.stored if key not in kept and not _OLD_BUFFER.search(key)]
+        lost = [key for key in self.stored if key not in kept and not is_old_buffer(key)]
         problem = "of the base model are not in this save. Likely a part that transformers does not load."
         fix = "If whatever serves the model needs them, copy them from the base."
         return tensor_finding("lost-tensors", lost, tensors, problem, fix, "warning")
@@ -115,6 +114,11 @@ def equals_base(tensors: Tensors, base: Tensors, is_adapter: bool) -> Iterator[F
         fix = "Save the model that trained. Merge an adapter with merge_and_unload(), and not unload()."
     if changing and is_same:
         yield Finding("equals-base", "warning", message, fix, str(next(iter(tensors.values())).tensor.path.parent))
+
+
+def is_old_buffer(key: str) -> bool:
+    """Whether a key is that of a buffer which older releases saved, and which no loader misses."""
+    return bool(_OLD_BUFFER.search(key))
 
 
 def _parent_of(key: str) -> str:

@@ -6,13 +6,14 @@ import torch
 import xxhash
 from torch import nn
 
-from ..engines.tensors import is_sharded_in_order, local_part
+from ..engines.tensors import is_dtensor, is_sharded_in_order, is_zero3, local_part
 from ..models.adapters import belongs_to_adapter, name_after_merge
 from ..models.lazy_weight import is_lazy
-from ..models.tree import parameters_by_name
+from ..models.tree import parameters_by_name, token_embedding
 
 T = TypeVar("T")
 SAMPLE_LENGTH = 32  # the first elements of a weight
+COLUMN = "[:, 0]"  # after a name, for a sample that is the first element of each row
 _MOST_SAMPLES = 64
 _PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -28,6 +29,18 @@ def samples_of_weights(model: nn.Module, only_frozen: bool = False) -> dict[str,
     }
     starts = {name: local_part(weights[name])[:SAMPLE_LENGTH] for name in evenly_picked(list(weights))}
     return {name: digest_of(start) for name, start in starts.items() if len(start) == SAMPLE_LENGTH}
+
+
+def first_columns(model: nn.Module) -> dict[str, str]:
+    """Sample every row of a frozen embedding and head, since scripts set the rows of some tokens by hand."""
+    ends = [getattr(end, "weight", None) for end in (token_embedding(model), model.get_output_embeddings())]
+    columns = {}
+    for name, weight in parameters_by_name(model).items():
+        is_frozen_end = any(weight is end for end in ends) and not weight.requires_grad
+        is_whole = not (is_zero3(weight) or is_dtensor(weight))
+        if is_frozen_end and is_whole and weight.ndim == 2 and _has_plain_values(weight):
+            columns[name_after_merge(name) + COLUMN] = digest_of(weight.detach()[:, 0])
+    return columns
 
 
 def _has_plain_values(weight: nn.Parameter) -> bool:

@@ -92,7 +92,7 @@ def verify_and_record(
 
 def write_stamped(record: Record, folder: Path) -> None:
     """Write a record with the stamps of the folder's weights, by which a later save over them will show."""
-    with tolerating_failure(f"Reading the weights in {folder}"):
+    with tolerating_failure("Stamping the saved weights"):
         record.stamps = stamps_of(folder)
     record.write(folder)
 

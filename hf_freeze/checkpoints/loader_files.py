@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import xxhash
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -15,10 +18,17 @@ TOKENIZER = [TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "add
 TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
 PROCESSOR = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 LICENCES = [f"{name}{suffix}" for name in ("LICENSE", "NOTICE", "USE_POLICY") for suffix in ("", ".txt", ".md")]
+SETTINGS = [GENERATION_CONFIG, TOKENIZER_CONFIG, *TEMPLATES, *PROCESSOR]  # small ones that a save may or may not write
 NAMING_CODE = [CONFIG, TOKENIZER_CONFIG, *PROCESSOR]  # each may have an auto_map
 
 # An entry of an auto_map whose code is in the folder. With "--" in it, one names another repository.
 _OWN_CLASS = re.compile(r"(?P<module>\w+)\.\w+")
+
+
+def settings_files(folder: Path) -> dict[Path, str]:
+    """Return a digest of each of a folder's SETTINGS."""
+    paths = (path for name in SETTINGS for path in folder.glob(name) if path.is_file())
+    return {path: xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths}
 
 
 def own_code(settings: Mapping[str, Any]) -> list[str]:

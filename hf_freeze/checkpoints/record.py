@@ -28,8 +28,11 @@ class Run:
     began: float  # this train() call, in seconds since 1970
     step: int = 0
     earlier: list[str] = field(default_factory=list)  # the marks of the saves of unknown runs that it found there
+    found_files: list[str] = field(default_factory=list)  # the digests of the settings files that other runs had left
+    written_files: list[str] = field(default_factory=list)  # the names of those that this save wrote
+    best: str = ""  # the name of the best checkpoint so far
     model_class: str = ""
-    stock_class: str = ""  # that class, or the nearest of transformers' own that it is derived from
+    stock_class: str = ""  # that class, or the nearest of transformers' own that it is derived from, if any has layers
     config: dict[str, Any] = field(default_factory=dict)
     generation_config: dict[str, Any] = field(default_factory=dict)
     adapters: dict[str, Any] = field(default_factory=dict)  # the settings of those that trained or were active
@@ -122,7 +125,8 @@ def _is_a_run(raw: object) -> bool:
     if not isinstance(raw, dict) or not all(type(raw.get(name)) is type(value) for name, value in example.items()):
         return False
     has_settings = all(isinstance(settings, dict) for settings in raw["adapters"].values())
-    return has_settings and _is_list_of_text(raw["earlier"]) and _is_list_of_text([*raw["in_4_bits"].values()])
+    texts = [*raw["earlier"], *raw["found_files"], *raw["written_files"], *raw["in_4_bits"].values()]
+    return has_settings and _is_list_of_text(texts)
 
 
 def _is_list_of_text(value: object) -> bool:

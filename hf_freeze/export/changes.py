@@ -13,14 +13,14 @@ from ..findings import FreezeError
 from ..models.adapters import base_model_name, with_adapters
 from ..models.meta import on_meta, without_upstream_logs
 from ..models.tree import ancestor_paths, is_within, modules_by_path, vocabulary_size
-from ..text import some
+from ..text import holds_local_path, some
 from ..versions import require_extra
-from .comparing import is_unchanged
-from .configs import changes_between
-from .model_files import ModelFiles
+from .config.configs import changes_between
 from .trained_base import TrainedBase
-from .trained_weights import CheckpointWeights, TrainedWeights
-from .updates import UpdateKeeper
+from .weights.comparing import is_unchanged
+from .weights.model_files import ModelFiles
+from .weights.trained_weights import CheckpointWeights, TrainedWeights
+from .weights.updates import UpdateKeeper
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -51,7 +51,8 @@ def refuse_what_no_adapter_carries(trained: TrainedWeights, base: TrainedBase) -
     harmless = _TOKENS_THAT_ONLY_GENERATION_READS if trained.model_class.can_generate() else ()
     if trained.config.is_encoder_decoder:  # its decoder's inputs are padded by the config's token
         harmless = tuple(name for name in harmless if name != "pad_token_id")
-    names = [change.path[-1] for change in changes_between(base.files.config, trained.config)]
+    changes = changes_between(base.files.config, trained.config)
+    names = [change.path[-1] for change in changes if not holds_local_path(str(change.after))]
     names = [name for name in names if not _HARMLESS_SETTING.fullmatch(name) and name not in harmless]
     if names:
         raise FreezeError(

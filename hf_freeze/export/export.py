@@ -3,9 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import transformers
-
-from ..checkpoints import loader_files
 from ..checkpoints.layout import loaded_first
 from ..checkpoints.record import Record, usable_record
 from ..checkpoints.stamps import MODEL
@@ -13,25 +10,19 @@ from ..checkpoints.stored import Damaged
 from ..checkpoints.verify import Verification, VerifyContext
 from ..findings import Finding, FreezeError
 from ..models.adapters import ADAPTER_FILES
-from ..models.meta import auto_classes_for
-from ..models.tree import vocabulary_size
 from ..text import cause, some
-from .adapter_model import AdapterModel
-from .base_choice import BaseChoice
-from .card import Facts, write_card
-from .chat_templates import write_templates
-from .choosing import Chosen, choose
-from .consolidation import consolidate, shards_bytes
+from .card_facts import facts_of
+from .choice.base_choice import BaseChoice
+from .choice.choosing import Chosen, choose
 from .destination import Destination
-from .generation_config import add_stop_at_end_token, write_generation_config
-from .movement import part_of
-from .processor_files import write_processor
+from .files.card import write_card
+from .other_files import OtherFiles
 from .request import Report, Request
 from .shared_export import class_to_load_on, run_for_sharing, write_shared
-from .small_files import copy_files, copy_own_code, json_in, present, remove_local_paths
-from .tokenizer_files import TokenizerChoice
 from .trained_model import TrainedModel, open_adapter, open_checkpoint
-from .updates import UpdateKeeper
+from .weights.adapter_model import AdapterModel
+from .weights.consolidation import consolidate, shards_bytes
+from .weights.updates import UpdateKeeper
 from .whole_export import write_whole
 
 _SERVING_PROBLEMS = ("vocabulary", "lost-code")  # warnings of the verification that an export cannot mend
@@ -59,7 +50,6 @@ class _Export:
         self.request, self.chosen, self.destination, self.report = request, chosen, destination, report
         self.target, self.findings = destination.files, report.findings
         self.run = chosen.save.run
-        self.homes = chosen.homes()
         self.base = BaseChoice(request, chosen, self.findings)
         self.keeper = UpdateKeeper(request.rounding)
 
@@ -70,26 +60,22 @@ class _Export:
             model = open_adapter(folder, self.chosen, self.base, request, self.findings)
         else:
             model = open_checkpoint(folder, self.chosen, self.base, request)
-        base_folder = model.base.whole.folder if model.base else None
-        self.findings += self._class_left_behind(model)
+        self.findings += _class_left_behind(model)
 
-        self._write_tokenizer_and_processor(model, base_folder)  # first, since it may show that rows are lost
+        other_files = OtherFiles(model, self.chosen, request, self.destination, self.findings)
+        other_files.write_before_weights(is_base_published=self.base.hub_id is not None)
         if request.changes_only:
             record = write_shared(model, folder, self.base, self.destination, request.dtype, self.keeper)
             record.run = run_for_sharing(self.run, model) if self.run else None
             self.findings += class_to_load_on(model)
         else:
             record = write_whole(model, self.destination, request.dtype, self.keeper, self.findings)
-            copy_files(base_folder or self.chosen.folder, loader_files.LICENCES, self.target)
-        self._write_generation_config(model, base_folder)
-        copy_own_code(self.target, [*filter(None, [base_folder]), *self.homes])
+        other_files.write_after_config()
 
         self.report.base, self.report.moved = self.base.name, self.keeper.movement.by_part()
-        self.findings += self.keeper.findings()
-        if isinstance(model.weights, AdapterModel) and not self.report.moved and self._has_no_new_weights(model):
-            message = "The adapter changes nothing that was measured, so the export seems to equal its base."
-            self.findings.append(Finding("equals-base", "warning", message, "Give the adapter that trained."))
-        self.findings += write_card(self.target, self.homes, self._facts(model))
+        self.findings += [*self.keeper.findings(), *self._adapter_without_effect(model)]
+        facts = facts_of(model, self.chosen, self.base, request, self.report, self.target)
+        self.findings += write_card(self.target, self.chosen.homes(), facts)
         self._verify(record)
 
     def _plain_weights(self) -> Path:
@@ -107,83 +93,15 @@ class _Export:
         first_file = loaded_first(folder)
         return first_file is not None and first_file.name in ADAPTER_FILES
 
-    @staticmethod
-    def _has_no_new_weights(model: TrainedModel) -> bool:
-        assert model.base is not None
-        return all(name in model.base.files.group_of for name in model.weights.shapes if model.weights.has(name))
-
-    def _class_left_behind(self, model: TrainedModel) -> list[Finding]:
-        """Warn if the run trained a class of its script's own, whose code no loader will find."""
-        if self.run is None or not self.run.model_class or model.blueprint.knows_class(self.run.model_class):
+    def _adapter_without_effect(self, model: TrainedModel) -> list[Finding]:
+        """Warn if an adapter has moved no weight, and brings no new one."""
+        adapter = model.weights
+        if not isinstance(adapter, AdapterModel) or self.report.moved:
             return []
-        message = (
-            f"It trained as the class {self.run.model_class}, whose code is not in the export, and loads as "
-            f"{model.weights.model_class.__name__}."
-        )
-        return [Finding("other-class", "warning", message, "If the two compute differently, load it with your own.")]
-
-    def _write_tokenizer_and_processor(self, model: TrainedModel, base: Path | None) -> None:
-        is_trusted = self.request.trust_remote_code
-        config = model.base.whole.config if model.base else model.weights.config
-        tokenizer = TokenizerChoice(self.homes, base, config, is_trusted)
-        has_tokenizer = tokenizer.write(self.target)
-        rows, tokens = model.weights.vocabulary_size, tokenizer.size_if_grown
-        # Only our record shows whether such a model was resized.
-        if isinstance(model.weights, AdapterModel) and not self.run and rows and tokens and tokens > rows:
-            raise FreezeError(
-                f"The tokenizer has {tokens:,} tokens, and neither the base nor the adapter has rows for more than "
-                f"{rows:,}, so the added rows are lost. Train with the embeddings and the head in modules_to_save."
-            )
-        self.findings += write_templates(self.target, self.homes, base)
-        write_processor(self.target, self.homes, base, self.destination.scratch, is_trusted)
-        is_published = self.base.hub_id is not None and tokenizer.is_the_bases
-        remove_local_paths(
-            self.target, [*loader_files.PROCESSOR, *([] if is_published else [loader_files.TOKENIZER_CONFIG])]
-        )
-        if rows and not has_tokenizer and not present(self.target, loader_files.PROCESSOR):
-            message = "No tokenizer was saved with the model, and no base has one, so the export has none."
-            fix = "Give --base, or save your tokenizer into the export."
-            self.findings.append(Finding("no-tokenizer", "warning", message, fix))
-
-    def _write_generation_config(self, model: TrainedModel, base: Path | None) -> None:
-        saved = json_in(self.chosen.save.folder, loader_files.GENERATION_CONFIG)
-        recorded = self.run.generation_config if self.run else {}
-        # peft saves none, so one that lies beside an adapter is the user's, or an earlier run's.
-        trained = (saved or recorded) if self.chosen.place == MODEL else (recorded or saved)
-        can_generate = model.weights.model_class.can_generate() or (model.base and model.base.is_in_whole)
-        if can_generate:
-            write_generation_config(self.target, trained, base)
-        if can_generate and not self.request.changes_only:
-            self.findings += add_stop_at_end_token(self.target)
-
-    def _facts(self, model: TrainedModel) -> Facts:
-        request, weights, record = self.request, model.weights, self.chosen.record
-        is_whole_base = model.base is not None and model.base.is_in_whole and not request.changes_only
-        named = json_in(self.target, loader_files.CONFIG).get("architectures") if is_whole_base else None
-        model_class = str(named[0]) if named else weights.model_class.__name__
-        config = model.base.whole.config if model.base else weights.config
-        own_classes = [] if hasattr(transformers, model_class) else auto_classes_for(model_class, config)
-        is_resized = model.base is not None and weights.vocabulary_size != vocabulary_size(model.base.files.skeleton)
-        trained = [name for name in weights.shapes if weights.has(name) and not weights.is_frozen(name)]
-        places = [self.chosen.save.folder, *([model.base.whole.folder] if model.base and not self.base.hub_id else [])]
-        return Facts(
-            name=request.out.resolve().name,
-            model_class=model_class,
-            auto_class=next(iter(own_classes), None),
-            base_id=self.base.hub_id,
-            revision=self.base.revision,
-            is_adapter=request.changes_only,
-            vocabulary_size=weights.vocabulary_size if is_resized else None,
-            lora=model.adapter_settings,
-            trained_parts=list(
-                self.report.moved or dict.fromkeys(map(part_of, trained if record and record.frozen else ()))
-            ),
-            state=self.chosen.state,
-            limits=self.report.limits,
-            local_paths=[
-                str(path) for path in (*(place.resolve().parent for place in places), Path.home()) if path.name
-            ],
-        )
+        if any(name not in adapter.base.group_of for name in adapter.changed):
+            return []
+        message = "The adapter changes nothing that was measured, so the export seems to equal its base."
+        return [Finding("equals-base", "warning", message, "Give the adapter that trained.")]
 
     def _verify(self, record: Record) -> None:
         """Read all that was written. It has to be what was meant, fit its config, and hold no new NaN or inf."""
@@ -202,3 +120,11 @@ class _Export:
         if problems:
             raise FreezeError(f"The export did not verify, and nothing was kept. {' '.join(problems)}")
         self.findings += [replace(item, file=None) for item in check.findings if item.code in _SERVING_PROBLEMS]
+
+
+def _class_left_behind(model: TrainedModel) -> list[Finding]:
+    """Warn if the run trained a class of its script's own, whose code no loader will find."""
+    if model.scripts_class is None:
+        return []
+    message = f"It trained as the class {model.scripts_class[:100]}, whose code is not in the export."
+    return [Finding("other-class", "warning", message, "If that computes in its own way, load the export with it.")]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..findings import Finding
 
+GIVE_BASE = "Give the model that it was trained on with --base."
 # The codes of the findings that say where an export will not load. The model card and the last line repeat them.
 LIMITS = ("head-not-served", "other-class")
 

@@ -12,17 +12,18 @@ from ..checkpoints.shard_writer import Piece
 from ..checkpoints.tensor_reader import FLOATS
 from ..findings import Finding
 from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES, name_after_merge, settings_as_json
-from . import bases, configs, local_bases
-from .adapter_model import AdapterModel
-from .base_choice import BaseChoice
-from .card import is_causal
 from .changes import changes_of, refuse_what_no_adapter_carries
+from .choice import bases, local_bases
+from .choice.base_choice import BaseChoice
+from .config import configs
 from .destination import Destination
-from .small_files import write_json
+from .files.card import is_causal
+from .files.small_files import write_json
 from .trained_model import TrainedModel
-from .trained_weights import CheckpointWeights
-from .updates import Update, UpdateKeeper
-from .values import InFile
+from .weights.adapter_model import AdapterModel
+from .weights.trained_weights import CheckpointWeights
+from .weights.updates import Update, UpdateKeeper
+from .weights.values import InFile
 
 
 def write_shared(
@@ -49,6 +50,8 @@ def write_shared(
     with destination.writing(pieces) as writer:
         writer.write({ADAPTER_FILES[0]: pieces})
     where = {"base_model_name_or_path": base.hub_id, "revision": base.revision}
+    if not weights.model_class.__module__.startswith("transformers."):
+        where["auto_mapping"] = None  # it names a script's module, or the folder of the base's own code
     write_json(destination.files / ADAPTER_CONFIG, settings | where)
     record = Record(digests=writer.digests, base=of_base | {"name": base.hub_id, "revision": base.revision})
     if base.hub_id is None:
@@ -80,7 +83,8 @@ def run_for_sharing(run: Run, model: TrainedModel) -> Run:
     if isinstance(model.weights, CheckpointWeights):  # the adapter goes on the base as that is tied
         configs.set_tied(config, bool(getattr(model.base.files.config, configs.TIE, False)))
     settings = configs.made_for_serving(json.loads(config.to_json_string()), dtype=None)
-    return replace(run, earlier=[], config=settings, adapters={"default": {}})
+    settings = configs.without_local_paths(settings, published={})
+    return replace(run, earlier=[], found_files=[], best="", config=settings, adapters={"default": {}})
 
 
 def class_to_load_on(model: TrainedModel) -> list[Finding]:

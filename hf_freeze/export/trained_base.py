@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..findings import FreezeError
-from .blueprint import Blueprint, path_to_config_of
-from .model_files import ModelFiles
+from .config.blueprint import Blueprint, path_to_config_of
+from .weights.model_files import ModelFiles
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.base_model import is_old_buffer
 from ..checkpoints.loader_files import CONFIG
 from ..checkpoints.record import Run
 from ..findings import Finding, FreezeError
-from . import bases
-from .adapter_model import AdapterModel
-from .adapter_settings import lora_config, read_adapter_config
-from .base_choice import BaseChoice
-from .blueprint import Blueprint, path_to_config_of
-from .choosing import Chosen
-from .model_files import ModelFiles
-from .request import Request
+from ..text import some
+from .choice import bases
+from .choice.base_choice import BaseChoice
+from .choice.choosing import Chosen
+from .config.blueprint import Blueprint, path_to_config_of
+from .request import GIVE_BASE, Request
 from .trained_base import TrainedBase, blueprint_of_part
-from .trained_weights import CheckpointWeights, TrainedWeights
+from .weights.adapter_model import AdapterModel
+from .weights.adapter_settings import lora_config, read_adapter_config
+from .weights.model_files import ModelFiles
+from .weights.trained_weights import CheckpointWeights, TrainedWeights
 
 _TASKS_WITH_A_NEW_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
@@ -31,6 +33,12 @@ class TrainedModel:
     blueprint: Blueprint
     base: TrainedBase | None
     adapter_settings: dict[str, Any] = field(default_factory=dict)
+    scripts_class: str | None = None  # the class that trained, if only the user's script has its code
+
+    @property
+    def whole_config(self) -> Any:
+        """The config that goes with its tokenizer and its own code: the base's, if there is one."""
+        return self.base.whole.config if self.base else self.weights.config
 
 
 def open_checkpoint(folder: Path, chosen: Chosen, base: BaseChoice, request: Request) -> TrainedModel:
@@ -50,16 +58,32 @@ def open_checkpoint(folder: Path, chosen: Chosen, base: BaseChoice, request: Req
         blueprint = base.files.blueprint
     if base.files and "auto_map" in base.files.blueprint.settings:  # a save may have only some of its base's code
         blueprint = replace(blueprint, home=base.files.folder)
-    if run and run.model_class:
-        blueprint = blueprint.as_trained_in(run)
-    tuned = ModelFiles(folder, blueprint)
-    blueprint = blueprint.with_settings(architectures=[type(tuned.skeleton).__name__])
+    named = (run and run.model_class) or blueprint.class_name.removeprefix("FSDP")
+    scripts_class = named if named and not blueprint.knows_class(named) else None
+    tuned = ModelFiles(folder, blueprint.as_trained_in(run) if run and run.model_class else blueprint)
     frozen = set(chosen.record.frozen) if chosen.record else set()
+    if scripts_class and tuned.other_keys and not request.changes_only:
+        base.do_without(f"Only {scripts_class} knows what its weights are.")
+        return TrainedModel(CheckpointWeights(tuned, None, frozen), blueprint, None, scripts_class=scripts_class)
+    is_from_memory = run is not None and named == type(tuned.skeleton).__name__ and not is_in_shards
+    if not tuned.is_packed and tuned.other_keys and (is_from_memory or scripts_class or not has_config):
+        _refuse_weights_that_would_not_load(tuned)
+    blueprint = blueprint.with_settings(architectures=[type(tuned.skeleton).__name__])
     trained_base = _base_of_checkpoint(tuned, blueprint, frozen, base, is_needed)
     weights = CheckpointWeights(tuned, trained_base.files if trained_base and not tuned.is_packed else None, frozen)
-    if is_in_shards:
+    if is_in_shards or not has_config:  # any other was verified against its config
         weights.refuse_if_incomplete(knows_frozen=chosen.record is not None)
-    return TrainedModel(weights, blueprint, trained_base)
+    return TrainedModel(weights, blueprint, trained_base, scripts_class=scripts_class)
+
+
+def _refuse_weights_that_would_not_load(tuned: ModelFiles) -> None:
+    """Raise if the model that trained was changed by hand, or wrapped, so that its class has no place for some keys."""
+    keys = [key for key in tuned.other_keys if not is_old_buffer(key)]
+    if keys and "auto_map" not in tuned.blueprint.settings:
+        raise FreezeError(
+            f"A {type(tuned.skeleton).__name__} has no place for {some(keys)}, so it would not load as the model that "
+            "trained. Load the checkpoint with the code that built that model."
+        )
 
 
 def _base_of_checkpoint(
@@ -78,7 +102,7 @@ def _base_of_checkpoint(
             raise FreezeError(bases.not_the_base(str(base.name), differing))
     except FreezeError as problem:
         if is_needed or base.was_named:
-            raise FreezeError(f"{problem} {bases.GIVE_BASE}") from problem
+            raise FreezeError(f"{problem} {GIVE_BASE}") from problem
         base.do_without(str(problem))
         return None
     return trained_base
@@ -99,7 +123,8 @@ def open_adapter(
     def on_base(blueprint: Blueprint) -> TrainedModel:
         trained_base = TrainedBase.of(whole, blueprint)
         adapter = AdapterModel(folder, config, trained_base.files, blueprint, in_4_bits)
-        return TrainedModel(adapter, blueprint, trained_base, settings)
+        scripts_class = run.model_class if run and not blueprint.knows_class(run.model_class) else None
+        return TrainedModel(adapter, blueprint, trained_base, settings, scripts_class)
 
     if run:
         plain = {key: value for key, value in run.config.items() if key != "quantization_config"}
@@ -109,6 +134,12 @@ def open_adapter(
     assert model.base is not None and isinstance(model.weights, AdapterModel)
     base.check_samples(model.base.files)
     model.weights.refuse_lost_weights(is_config_the_runs=run is not None)
+    edited = bases.rows_that_differ(model.base.files, base.recorded.get("samples") or {}, model.weights.taken_from_base)
+    if edited:
+        raise FreezeError(
+            f"The run had other rows in {some(edited)} than {base.name} has, and the adapter does not hold them. "
+            "Change them again as your script did, save that model with save_pretrained, and give it with --base."
+        )
     return model
 
 

@@ -8,15 +8,16 @@ from ..findings import Finding, FreezeError
 from ..freezing.head import servers_that_tie
 from ..models.tree import text_config
 from ..text import some
-from . import configs
-from .adapter_model import AdapterModel
+from .choice.bases import cached_commit
+from .config import configs
 from .destination import Destination
-from .model_files import main_dtype
-from .small_files import write_or_copy
+from .files.small_files import write_or_copy
 from .trained_model import TrainedModel
-from .trained_weights import CheckpointWeights
-from .updates import UpdateKeeper
-from .whole_model import SHARD_SIZE, WholeModel
+from .weights.adapter_model import AdapterModel
+from .weights.model_files import main_dtype
+from .weights.trained_weights import CheckpointWeights
+from .weights.updates import UpdateKeeper
+from .weights.whole_model import SHARD_SIZE, WholeModel
 
 _MERGES_IN_FP32 = 4  # to see what peft's rounding does
 
@@ -41,7 +42,7 @@ def write_whole(
     settings = configs.made_for_serving(_settings(model, is_in_whole), TORCH_NAMES[written_dtype])
     if written_dtype != layout.main_dtype and settings.keys().isdisjoint(("dtype", "torch_dtype")):
         settings["dtype"] = TORCH_NAMES[written_dtype]
-    write_or_copy(destination.files / CONFIG, settings, layout.folder)
+    _write_config(settings, model, destination)
     # A slim checkpoint's own shards mean nothing here.
     with destination.writing(whole.pieces) as writer:
         writer.write_model(whole.shards(as_in_layout=model.base is not None))
@@ -49,6 +50,12 @@ def write_whole(
         for name in weights.some_merges(_MERGES_IN_FP32):
             keeper.count_rounding_to_nearest(weights.update(name, "F32"), written_dtype)
     return Record(frozen_keys=whole.unchanged_keys, digests=writer.digests)
+
+
+def _write_config(settings: configs.Settings, model: TrainedModel, destination: Destination) -> None:
+    original = model.base.whole.blueprint if model.base else model.blueprint
+    published = original.settings if cached_commit(original.home) else {}
+    write_or_copy(destination.files / CONFIG, configs.without_local_paths(settings, published), original.home)
 
 
 def _is_in_whole(model: TrainedModel) -> bool:
@@ -124,7 +131,7 @@ def _write_packed(
     of_its_own = ("quantization_config", "dtype", "torch_dtype")
     settings = {key: value for key, value in settings.items() if key not in of_its_own}
     settings |= {key: value for key, value in model.blueprint.settings.items() if key in of_its_own}
-    write_or_copy(destination.files / CONFIG, configs.made_for_serving(settings, dtype=None), files.folder)
+    _write_config(configs.made_for_serving(settings, dtype=None), model, destination)
     pieces = [Piece(key, slot.dtype, slot.shape, slot.stored) for key, slot in files.slots.items() if slot.stored]
     with destination.writing(pieces) as writer:
         writer.write_model(split_by_size(pieces, SHARD_SIZE))

@@ -54,7 +54,7 @@ def save_model(trainer: ManagedTrainer, folder: Path, save: Action) -> None:
         if not _report(trainer, folder, findings):
             return
     elif trainer.guards_saves and not _has_only_old_weights(folder, before):
-        record_unverified(trainer, folder)
+        record_unverified(trainer, folder, before)
     for push in pushes:
         push()
 

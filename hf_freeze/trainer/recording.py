@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..checkpoints.base_revision import cached_revision
-from ..checkpoints.base_samples import samples_of_weights
+from ..checkpoints.base_samples import first_columns, samples_of_weights
+from ..checkpoints.fresh_save import FilesBefore
+from ..checkpoints.loader_files import settings_files
 from ..checkpoints.record import Record, Run
 from ..checkpoints.run_saves import Save, saves_in
 from ..engines import ranks
 from ..findings import Finding, tolerating_failure
 from ..models.adapters import adapter_configs, adapters_in_use, has_adapters, name_after_merge, settings_as_json
-from ..models.tree import frozen_names, is_quantized, parameters_by_name, pretrained_models
+from ..models.tree import frozen_names, is_quantized, parameters_by_name, pretrained_models, unwrapped
 from ..storage.four_bit import FourBitForm, is_4bit
 from ..text import some
 from .managed import ManagedTrainer, Origin
@@ -56,7 +58,15 @@ def _begin(trainer: ManagedTrainer, resumed: Path | None, record: Record | None)
     base = before.base if before else _base_of(trainer.model, resumed, record)
     resumes_here = resumed is not None and resumed.resolve().parent == output_dir.resolve()
     others = [save for save in saves if _is_another_runs(save, continued, resumes_here)]
-    return Origin(run, base), _tell_of(others, trainer)
+    if continued:
+        run.found_files = continued.found_files
+    elif others:
+        folders = [output_dir, *(save.folder for save in others)]
+        run.found_files = sorted({digest for folder in folders for digest in settings_files(folder).values()})
+    inner = _saved_model(trainer.model)
+    if inner is not None and has_adapters(trainer.model):
+        base = base | {"samples": first_columns(inner)}
+    return Origin(run, base), [] if before else _tell_of(others, trainer)
 
 
 def _is_another_runs(save: Save, continued: Run | None, resumes_here: bool) -> bool:
@@ -97,14 +107,17 @@ def _base_of(model: nn.Module, resumed: Path | None, record: Record | None) -> d
     return {"name": name, "revision": revision or cached_revision(name, lambda: samples_of_weights(model).values())}
 
 
-def record_of(trainer: ManagedTrainer, folder: Path) -> Record:
+def record_of(trainer: ManagedTrainer, folder: Path, before: FilesBefore) -> Record:
     """Make the Record for a save into this folder: what is frozen and why, the base, and the run."""
     record, history = Record(frozen=frozen_names(trainer.model)), trainer.history
     with tolerating_failure("Describing the run"):
         if history.origin is None:  # it saves before any train() call
             history.origin, _ = _begin(trainer, None, None)
+        written = [path.name for path in settings_files(folder) if not before.is_untouched(path)]
+        best = Path(trainer.state.best_model_checkpoint or "").name
+        record.run = replace(history.origin.run, step=trainer.state.global_step, written_files=written, best=best)
         record.base = _describe_base(trainer.model, history.origin.base, folder)
-        record.run = _describe_run(trainer.model, history.origin.run, trainer.state.global_step)
+        record.run = _with_the_model(record.run, trainer.model)
     if history.selection is None:
         return record
     for_tokens = asdict(history.for_tokens) if history.for_tokens else {}
@@ -118,7 +131,7 @@ def _describe_base(model: nn.Module, base: dict[str, Any], folder: Path) -> dict
         return {}
     # Any other save holds its frozen weights. Of a sharded weight, the first rank has the start.
     is_sampled = has_adapters(model) and ranks.rank() == 0
-    samples = samples_of_weights(model, only_frozen=True) if is_sampled else {}
+    samples = samples_of_weights(model, only_frozen=True) | base.get("samples", {}) if is_sampled else {}
     described = base | {"is_quantized": is_quantized(inner), "samples": samples}
     if base.get("folder"):
         # From the save, so that the two can be moved together, and a push shows no more of the path than it must.
@@ -127,14 +140,16 @@ def _describe_base(model: nn.Module, base: dict[str, Any], folder: Path) -> dict
     return described
 
 
-def _describe_run(model: nn.Module, run: Run, step: int) -> Run:
-    run = replace(run, step=step)
-    inner = _inner_model(model)
+def _with_the_model(run: Run, model: nn.Module) -> Run:
+    """Return a run's entry with the class, the configs and the adapters' settings as they are now."""
+    run = replace(run)
+    inner = _saved_model(model)
     if inner is None:
         return run
     classes = [kind for kind in type(inner).__mro__ if not kind.__name__.startswith("FSDP")]
     stock = next(kind for kind in classes if kind.__module__.startswith("transformers."))
-    run.model_class, run.stock_class = classes[0].__name__, stock.__name__
+    run.model_class = classes[0].__name__
+    run.stock_class = "" if stock.__name__.endswith("PreTrainedModel") else stock.__name__
     run.config = json.loads(inner.config.to_json_string())
     if getattr(inner, "generation_config", None) is not None:
         run.generation_config = json.loads(inner.generation_config.to_json_string())
@@ -146,6 +161,13 @@ def _describe_run(model: nn.Module, run: Run, step: int) -> Run:
 def _forms_in_4_bits(model: nn.Module) -> dict[str, str]:
     weights = parameters_by_name(model).items()
     return {name_after_merge(name): str(FourBitForm.of(weight)) for name, weight in weights if is_4bit(weight)}
+
+
+def _saved_model(model: nn.Module) -> "PreTrainedModel | None":
+    """The transformers model that a save is of, or that its adapter is for. One in a module of the user's is not."""
+    inner, outer = _inner_model(model), unwrapped(model)
+    is_peft_model = hasattr(type(outer), "get_base_model")
+    return inner if inner is (unwrapped(outer.get_base_model()) if is_peft_model else outer) else None
 
 
 def _inner_model(model: nn.Module) -> "PreTrainedModel | None":

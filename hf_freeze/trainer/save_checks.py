@@ -68,10 +68,10 @@ def tell_corrupt(trainer: ManagedTrainer, errors: list[Finding], heading: str) -
         tell(Finding("corrupt-save", "warning", heading), *errors, stop=False)
 
 
-def record_unverified(trainer: ManagedTrainer, folder: Path) -> None:
+def record_unverified(trainer: ManagedTrainer, folder: Path, before: FilesBefore) -> None:
     """Write the record of a save that is not verified, in place of any earlier save's."""
     if trainer.args.should_save and folder.is_dir():
-        write_stamped(record_of(trainer, folder), folder)
+        write_stamped(record_of(trainer, folder, before), folder)
 
 
 def is_verified(folder: Path) -> bool:
@@ -100,7 +100,8 @@ def verify_save(
     may_skip_weights = engine.resumes_by_itself or not known.is_standard
     with_config = with_config and trainer.behaviour.saves_every_weight
     with tolerating_failure(f"The check of {folder}"):
-        return verify_and_record(folder, known, before, record_of(trainer, folder), may_skip_weights, with_config)
+        record = record_of(trainer, folder, before)
+        return verify_and_record(folder, known, before, record, may_skip_weights, with_config)
     return []
 
 

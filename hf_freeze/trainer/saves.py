@@ -89,11 +89,11 @@ class CheckpointSaves:
             if old:
                 unless_sound.callback(old.put_back)
             with trainer.holding_back() as pushes_and_deletions, replaced(self, "folder", folder):
-                self._write(folder, save)
+                self._write(folder, save, before)
             ranks.barrier()  # every rank has finished writing
             ranks.run_without_timeout(partial(_copy_users_files, old, before))
             if not trainer.verifying:
-                record_unverified(trainer, folder)
+                record_unverified(trainer, folder, before)
             elif not self._is_sound(folder, before):
                 return
             unless_sound.pop_all()
@@ -124,13 +124,13 @@ class CheckpointSaves:
         """Note which checkpoint Trainer now takes for the best, to go back to if a later one is corrupt."""
         self._last_sound_best = {name: getattr(self.trainer.state, name) for name in _BEST}
 
-    def _write(self, folder: Path, save: Action) -> None:
+    def _write(self, folder: Path, save: Action, before: FilesBefore) -> None:
         """Write our record of the frozen weights, then the checkpoint. If `save` fails, move the folder aside."""
         trainer = self.trainer
         # Ahead of the weights, so that even a run killed in mid-save leaves its frozen set on record.
         with ranks.failing_together():
             if trainer.args.should_save:
-                record_of(trainer, folder).write(folder)
+                record_of(trainer, folder, before).write(folder)
         try:
             with with_frozen_adapters(trainer), ExitStack() as undo:
                 if self.slim:

@@ -58,7 +58,9 @@ TOLERATED = {
     "The check of out": ["trainer.save_checks.verify_and_record"],
     "The check against config.json": ["checkpoints.verify.Verification.misfits_with_config"],
     "Writing hf_freeze.json": ["checkpoints.record.asdict"],
-    "Describing the run": ["trainer.recording._describe_run"],
+    "Stamping the saved weights": ["checkpoints.fresh_save.stamps_of"],
+    "Describing the run": ["trainer.recording._with_the_model"],
+    "Noting which run this is": ["trainer.recording.saves_in"],
     "The check of the resume": ["trainer.resume.Resume._not_restored"],
     "The watch for divergence": ["checkpoints.divergence.DivergenceWatch._count"],
     "The report of the resume": ["trainer.resume_report.judge_resume", "trainer.resume_report.tell_findings"],
@@ -75,7 +77,8 @@ SHARING_COPIES = "Sharing a layer's copy among micro-batches"
 NOT_IN_THE_RUN = {"Our advice on this error", "Leaving the weights in their files", SHARING_COPIES}
 # Only the rank that saves comes by these.
 ON_THE_FIRST_RANK = {"The check of out", "The check against config.json", "Writing hf_freeze.json"}
-ON_THE_FIRST_RANK |= {"Describing the base model", "Reading the frozen shards", "Linking to the resumed checkpoint"}
+ON_THE_FIRST_RANK |= {"Describing the run", "Noting which run this is", "Stamping the saved weights"}
+ON_THE_FIRST_RANK |= {"Reading the frozen shards", "Linking to the resumed checkpoint"}
 ON_THE_FIRST_RANK |= {"The check of the data", "The check that the save can be served"}
 
 

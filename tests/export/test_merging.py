@@ -239,3 +239,20 @@ def test_a_vocabulary_that_was_cut_needs_no_saved_rows():
     edit_json("out/hf_freeze.json", digests={}, stamps={})
     export("out", "whole")
     torch.testing.assert_close(logits(load("whole")), logits(run.model))
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_rows_that_a_script_set_by_hand_are_missed_and_the_fix_works(name):
+    def edited():
+        model = load("base")
+        model.get_parameter(name).data[-2] = 0.5
+        return model
+
+    saved_base()
+    run = tiny.train(tiny.with_lora(edited()), FreezeTopN(0))
+    run.save_model()
+    with pytest.raises(FreezeError, match=f"other rows in {name}"):
+        export("out", "whole")
+    edited().save_pretrained("edited")
+    export("out", "whole", "--base", "edited")
+    torch.testing.assert_close(logits(load("whole")), logits(run.model))

@@ -175,12 +175,48 @@ def test_a_head_that_servers_drop_is_kept_tied_if_it_can_be_and_else_told_of(is_
         assert ("vLLM and llama.cpp will drop the head" in text) == is_apart
 
 
-def test_a_class_of_the_scripts_own_is_exported_as_its_parent_with_its_weights_and_a_warning():
-    class Scaled(transformers.LlamaForCausalLM):
-        def __init__(self, config):
-            super().__init__(config)
-            self.register_buffer("extra", torch.ones(3))
+class WithAnotherLoss(transformers.LlamaForCausalLM):
+    pass
 
-    tiny.train(Scaled.from_pretrained(saved_base()), FreezeTopN(2)).save_model()
-    assert "trained as the class Scaled" in str(export("out", "whole")["findings"])
-    assert "extra" in tensors_in("whole") and "Scaled" not in Path("whole/config.json").read_text()
+
+class WithAnotherHead(transformers.LlamaPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model, self.head = transformers.LlamaModel(config), torch.nn.Linear(config.hidden_size, 1)
+        self.post_init()
+
+    def forward(self, input_ids, labels=None):
+        return (self.head(self.model(input_ids)[0]).square().mean(),)
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"), [(WithAnotherLoss, "LlamaForCausalLM"), (WithAnotherHead, "WithAnotherHead")]
+)
+def test_a_class_of_the_scripts_own_keeps_its_weights_and_is_told_of(kind, named):
+    run = tiny.train(kind.from_pretrained(saved_base()), FreezeTopN(2))
+    run.save_model()
+    assert f"trained as the class {kind.__name__}" in str(export("out", "whole")["findings"])
+    exported = kind.from_pretrained("whole")
+    tiny.assert_same_weights(exported, run.model)
+    assert exported.config.architectures == [named]
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, labels):
+        return (self.inner(input_ids=input_ids, labels=labels).loss,)
+
+
+@pytest.mark.parametrize("change", ["wrapped", "wrapped with lora", "a head with a bias"])
+def test_a_model_that_its_class_would_not_load_is_refused(change):
+    model = load(saved_base())
+    if change == "a head with a bias":
+        model.lm_head = torch.nn.Linear(32, tiny.VOCAB)
+    else:
+        model = Wrapper(tiny.with_lora(model) if "lora" in change else model)
+    tiny.train(model, FreezeTopN(2)).save_model()
+    with pytest.raises(FreezeError, match="has no place for"):
+        export("out", "whole")

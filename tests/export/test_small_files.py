@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from helpers import families, tiny
 from helpers.exports import codes, edit_json, export, load, logits, saved_base
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
+from hf_freeze.text import holds_local_path
 
 pytest.importorskip("peft")
 SMALL_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model")
@@ -104,6 +106,26 @@ def test_a_changed_tokenizer_is_the_bases_with_those_changes():
     assert AutoTokenizer.from_pretrained("more")("<a>")["input_ids"] == [95] and Path("more/tokenizer.model").exists()
 
 
+def test_an_end_token_that_the_run_adds_is_in_the_settings_from_which_4_rebuilds_the_pipeline():
+    tokenizer = AutoTokenizer.from_pretrained(published_by_4())
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 2)])
+    tuned(load("base"), tokenizer)
+    export("out", "whole")
+    assert changes_in("tokenizer_config.json") == {"add_eos_token": True}
+    assert AutoTokenizer.from_pretrained("whole")("a")["input_ids"] == tokenizer("a")["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_local"),
+    [
+        *((text, True) for text in ["/mnt/data", "at `/home/me/x.csv`", "base_model: ~/models", "C:\\Users\\me"]),
+        *((text, False) for text in ["https://a.org/b/c", "org/model", "and/or a/b/c", "</s>", "localhost:80/v1/chat"]),
+    ],
+)
+def test_what_is_a_local_path(text, is_local):
+    assert holds_local_path(text) == is_local
+
+
 def test_another_vocabulary_gets_none_of_the_bases_files():
     published_by_4()
     tiny.byte_tokenizer().save_pretrained("other")
@@ -122,6 +144,9 @@ def test_an_adapter_keeps_the_generation_settings_of_its_run():
     tuned(model, lora=True)
     export("out", "whole")
     assert changes_in("generation_config.json").items() >= {("max_new_tokens", 7)}
+    transformers.GenerationConfig(eos_token_id=[2, 7]).save_pretrained("out")
+    export("out", "edited")
+    assert read("edited/generation_config.json")["eos_token_id"] == [2, 7]
 
 
 @pytest.mark.parametrize("flags", [[], ["--changes_only"]])
@@ -130,11 +155,14 @@ def test_no_file_and_no_path_of_the_users_is_shared(lora, flags):
     base = Path(published_by_4("secret/base")).resolve()
     for name in ("config.json", "tokenizer_config.json"):
         edit_json(base / name, _name_or_path="/secret/place")
-    tuned(load(base), AutoTokenizer.from_pretrained(base), lora=lora)
+    model = load(base)
+    model.config.train_file = "/mnt/secret/train.jsonl"
+    tuned(model, AutoTokenizer.from_pretrained(base), lora=lora)
     own = ["preprocessing_data.py", "modeling_notes.py", "tokenizer_corpus.txt", "vocab_by_user.csv", "my.model"]
     for name in [*own, "chat_template_draft.txt", "LICENSE_key.txt"]:
         Path("out", name).write_text("secret")
         Path(base, name).write_text("secret")
+    Path("out/README.md").write_text("# Notes\nTrained on `/mnt/secret/train.jsonl`.")
     export("out", "shared", *flags)
     assert [path.name for path in Path("shared").iterdir() if b"secret" in path.read_bytes()] == []
 

@@ -189,3 +189,62 @@ def test_a_malformed_run_in_a_record_is_a_record_that_cannot_be_used(value):
     path = Path("out/checkpoint-2/hf_freeze.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"run": value}))
     torch.testing.assert_close(exported(), expected)
+
+
+RANKING = dict(eval_data=tiny.samples(), eval_strategy="steps", eval_steps=2, metric_for_best_model="loss")
+
+
+def test_an_earlier_runs_best_is_not_taken_for_this_ones():
+    first = tiny.train(
+        load("base"), FreezeTopN(2), save_strategy="steps", save_steps=2, greater_is_better=True, **RANKING
+    )
+    first.save_model()
+    first.save_state()
+    expected = run(steps=6, final=True, learning_rate=3e-3)
+    torch.testing.assert_close(exported(), expected)
+    assert "| steps | 6 |" in Path("whole/README.md").read_text()
+
+
+def test_a_second_train_call_outdates_the_best_of_the_first():
+    trainer = tiny.train(load("base"), FreezeTopN(2), save_strategy="steps", save_steps=2, **RANKING)
+    trainer.args.save_strategy = trainer.args.eval_strategy = "no"
+    trainer.train()
+    trainer.save_model()
+    torch.testing.assert_close(exported(), logits(trainer.model))
+
+
+def test_what_a_script_sets_for_its_final_save_goes_with_the_best_checkpoint():
+    trainer = tiny.trainer(load("base"), FreezeTopN(2), save_strategy="steps", save_steps=2, **RANKING)
+    trainer.processing_class = tiny.transformers.AutoTokenizer.from_pretrained("base")
+    trainer.train()
+    trainer.processing_class.chat_template, trainer.model.generation_config.eos_token_id = "last", [2, 7]
+    trainer.save_model()
+    assert export("out", "whole")["reason"] == "the run's best checkpoint"
+    assert Path("whole/chat_template.jinja").read_text() == "last"
+    assert load("whole").generation_config.eos_token_id == [2, 7]
+
+
+def test_a_scripts_own_merge_into_the_runs_folder_is_taken():
+    model = tiny.with_lora(load("base"))
+    expected = run(model=model, freezing=FreezeTopN(0))
+    model.merge_and_unload().save_pretrained("out")
+    torch.testing.assert_close(exported(), expected)
+
+
+@pytest.mark.parametrize("source", ["out", "out/checkpoint-2"])
+def test_a_template_that_an_earlier_run_left_is_not_taken_and_its_tokenizer_is_told_of(source):
+    def run_with(template, has_tokenizer=True):
+        trainer = tiny.trainer(load("base"), FreezeTopN(2), save_strategy="steps", save_steps=2)
+        if has_tokenizer:
+            trainer.processing_class = tiny.byte_tokenizer()
+            trainer.processing_class.chat_template = template
+        with tiny.warned():
+            trainer.train()
+            trainer.save_model()
+
+    run_with("earlier")
+    run_with(None, has_tokenizer=False)
+    assert "stale-file" in codes(export(source, "doubtful"))
+    run_with(None)
+    assert "stale-file" not in codes(export(source, "whole"))
+    assert Path("whole/chat_template.jinja").read_text() == Path("base/chat_template.jinja").read_text()

@@ -1,0 +1,48 @@
+"""What an export's model card says, gathered from the trained model and the save."""
+
+from pathlib import Path
+
+import transformers
+
+from ..checkpoints.loader_files import CONFIG
+from ..models.meta import auto_classes_for
+from ..models.tree import vocabulary_size
+from .choice.base_choice import BaseChoice
+from .choice.choosing import Chosen
+from .files.card import Facts
+from .files.small_files import json_in
+from .request import Report, Request
+from .trained_model import TrainedModel
+from .weights.movement import part_of
+
+
+def facts_of(
+    model: TrainedModel, chosen: Chosen, base: BaseChoice, request: Request, report: Report, target: Path
+) -> Facts:
+    """Return the facts of an export whose other files are in `target`."""
+    weights = model.weights
+    model_class = (json_in(target, CONFIG).get("architectures") or [weights.model_class.__name__])[0]
+    auto_classes = [] if hasattr(transformers, model_class) else auto_classes_for(model_class, model.whole_config)
+    is_resized = model.base is not None and weights.vocabulary_size != vocabulary_size(model.base.files.skeleton)
+    return Facts(
+        name=request.out.resolve().name,
+        model_class=model_class,
+        auto_class=next(iter(auto_classes), None),
+        base_id=base.hub_id,
+        revision=base.revision,
+        is_adapter=request.changes_only,
+        vocabulary_size=weights.vocabulary_size if is_resized else None,
+        lora=model.adapter_settings,
+        trained_parts=list(report.moved) or _parts_not_frozen(model, chosen),
+        state=chosen.state,
+        limits=report.limits,
+    )
+
+
+def _parts_not_frozen(model: TrainedModel, chosen: Chosen) -> list[str]:
+    """With no base to compare with, only the record says what trained."""
+    if not (chosen.record and chosen.record.frozen):
+        return []
+    weights = model.weights
+    names = [name for name in weights.shapes if weights.has(name) and not weights.is_frozen(name)]
+    return list(dict.fromkeys(map(part_of, names)))

@@ -1,0 +1,1 @@
+"""Which save is exported, and on which base."""

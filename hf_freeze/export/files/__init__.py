@@ -1,0 +1,1 @@
+"""The small files beside the weights and the config."""
