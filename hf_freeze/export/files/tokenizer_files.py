@@ -24,6 +24,7 @@ _SIGNS_IN_A_BASE = [*_SIGNS, "tokenizer.model", "spiece.model", "vocab.json", "v
 _EXTRA = "additional_special_tokens"
 _SETTINGS = """padding_side truncation_side model_max_length add_prefix_space do_lower_case
     clean_up_tokenization_spaces split_special_tokens src_lang tgt_lang language task predict_timestamps""".split()
+_REBUILT_BY_4 = ("Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX")  # classes whose pipeline follows their settings
 _OF_AN_ADDED_TOKEN = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
@@ -73,7 +74,7 @@ class TokenizerChoice:
         # Beside a tokenizer.json, a vocab.txt that its class does not name may be the user's.
         unneeded = set(VOCABULARIES) - self._own_files - {"tokenizer.model"} if trained else set()
         copy_files(run, {*TOKENIZER, *self._own_files} - unneeded, target)
-        write_or_copy(target / TOKENIZER_CONFIG, _for_older_readers(json_in(run, TOKENIZER_CONFIG)), run)
+        write_or_copy(target / TOKENIZER_CONFIG, _for_older_readers(json_in(run, TOKENIZER_CONFIG), trained), run)
         return True
 
     def _load(self, folder: Path) -> Loaded | None:
@@ -144,11 +145,13 @@ def _write_changes(original: Loaded, trained: Loaded, run: Path, target: Path) -
         copy_files(run, [_PIPELINE], target)
 
 
-def _for_older_readers(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return a tokenizer's settings without the two spellings of transformers 5 on which 4 raises."""
+def _for_older_readers(settings: dict[str, Any], trained: Loaded | None) -> dict[str, Any]:
+    """Return a tokenizer's settings without the spellings of transformers 5 on which 4 raises, and with what 4 needs."""
     settings = dict(settings)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):
         settings[_EXTRA] = settings.pop("extra_special_tokens")
+    if trained and str(settings.get("tokenizer_class")).startswith(_REBUILT_BY_4):
+        settings |= {name: trained.settings[name] for name in ("add_bos_token", "add_eos_token")}
     return settings
