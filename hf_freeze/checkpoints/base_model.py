@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..findings import Finding
+from ..findings import Finding, FreezeError
 from .fetching import fetch_model
 from .layout import saved_tensors
 from .scan import Scanned
@@ -27,7 +27,10 @@ class BaseModel:
 
     def __init__(self, source: str | Path) -> None:
         folder = Path(source) if Path(source).exists() else fetch_model(str(source))
-        self.stored = saved_tensors(folder)
+        try:
+            self.stored = saved_tensors(folder)
+        except FreezeError as error:
+            raise FreezeError(f"Cannot use {source} as the base model. {error}") from error
         self.files = Saved(folder if folder.is_dir() else folder.parent, self.stored)
         self._scanner = Scanner()
 

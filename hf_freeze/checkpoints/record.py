@@ -121,7 +121,7 @@ def _well_formed(raw: dict[str, Any]) -> bool:
 
 def _is_a_run(raw: object) -> bool:
     """Return whether each field has the type that it has in a Run."""
-    example = asdict(Run(id="", began=0.0))
+    example = vars(Run(id="", began=0.0))
     if not isinstance(raw, dict) or not all(type(raw.get(name)) is type(value) for name, value in example.items()):
         return False
     has_settings = all(isinstance(settings, dict) for settings in raw["adapters"].values())

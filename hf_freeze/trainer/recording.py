@@ -66,7 +66,7 @@ def _begin(trainer: ManagedTrainer, resumed: Path | None, record: Record | None)
     inner = _saved_model(trainer.model)
     if inner is not None and has_adapters(trainer.model):
         base = base | {"samples": first_columns(inner)}
-    return Origin(run, base), [] if before else _tell_of(others, trainer)
+    return Origin(run, base), [] if before else _tell_of(others, output_dir, resumes_here)
 
 
 def _is_another_runs(save: Save, continued: Run | None, resumes_here: bool) -> bool:
@@ -76,16 +76,16 @@ def _is_another_runs(save: Save, continued: Run | None, resumes_here: bool) -> b
     return save.run.id != continued.id and (save.run.began > continued.began or not resumes_here)
 
 
-def _tell_of(others: list[Save], trainer: ManagedTrainer) -> list[Finding]:
+def _tell_of(others: list[Save], output_dir: Path, resumes_here: bool) -> list[Finding]:
+    """Running a script again is ordinary, and gets a note. Going on from the earlier of two runs is seldom meant."""
     if not others:
         return []
-    output_dir = Path(trainer.args.output_dir)
     names = some("a model" if save.folder == output_dir else save.folder.name for save in others)
-    message = f"{output_dir} holds the saves of another run: {names}."
-    if trainer.args.save_strategy == "no" or all(save.folder == output_dir for save in others):
-        return [Finding("other-run", "note", message)]
-    message += " This run may overwrite or delete them, and a resume takes the highest step of either."
-    return [Finding("other-run", "warning", message, "Give this run an output_dir of its own, or resume that one.")]
+    if resumes_here:
+        message = f"This resumes an earlier run, and {output_dir} holds the saves of a later one: {names}."
+        return [Finding("other-run", "warning", message, "If you meant that one, name its checkpoint.")]
+    message = f"{output_dir} holds the saves of another run ({names}), which this one may overwrite or delete"
+    return [Finding("other-run", "note", message)]
 
 
 def _base_of(model: nn.Module, resumed: Path | None, record: Record | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoints.key_map import KeyMap
 from ..checkpoints.layout import SAFETENSORS_INDEX
 from ..checkpoints.scanner import Scanner
 from ..checkpoints.shard_writer import Piece, ShardWriter
@@ -85,7 +86,7 @@ class SlimSaves:
         afresh = self._must_write_frozen(folder, live, scanner)
 
         def write_shards(writer: ShardWriter, pieces: list[Piece]) -> None:
-            frozen_keys = set(trainer.expected_weights().keys_of(frozen, among=[piece.key for piece in pieces]))
+            frozen_keys = set(KeyMap(trainer.model).keys_of(frozen, among=[piece.key for piece in pieces]))
             trainable = [piece for piece in pieces if piece.key not in frozen_keys]
             shared = [piece for piece in pieces if piece.key in frozen_keys] if afresh else None
             self._shards.write(writer, trainable, shared, scanner)

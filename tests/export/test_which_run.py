@@ -11,7 +11,7 @@ import torch
 from helpers import tiny
 from helpers.alarms import alarms
 from helpers.exports import codes, export, load, logits, saved_base, tensors_in
-from hf_freeze import FreezeError, FreezeTopN, LintConfig
+from hf_freeze import FreezeError, FreezeTopN
 
 peft = pytest.importorskip("peft")
 
@@ -169,18 +169,17 @@ def test_a_run_that_resumed_from_a_model_loaded_from_its_checkpoint_keeps_its_ba
 
 
 def test_a_run_in_another_runs_folder_says_so_before_its_first_step(capsys):
-    def told(*callbacks, **changes):
-        stop = tiny.on("step_begin", lambda **_: pytest.fail("it began") if "strict" in changes else None)
+    def told(**changes):
+        """Whether there was a note by the first step, and the warnings."""
+        printed = []
+        first_step = tiny.on("step_begin", lambda **_: printed.append(capsys.readouterr().err))
         settings = dict(save_strategy="steps", save_steps=2, max_steps=4) | changes
-        settings.pop("strict", None)
-        return alarms(lambda: tiny.train(load("base"), FreezeTopN(2), stop, *callbacks, **settings))
+        warnings = alarms(lambda: tiny.train(load("base"), FreezeTopN(2), first_step, **settings))
+        return "holds the saves of another run" in printed[0], warnings
 
-    assert told() == set() and told(resume=True, max_steps=6) == set()
-    assert told(LintConfig(strict=True), strict=True) == {"other-run"}
-    assert told(save_strategy="no") == set() and "holds the saves of another run" in capsys.readouterr().err
-    assert told(max_steps=2) == {"other-run"}
-    assert told(resume=True, max_steps=8) == {"other-run"}  # which goes on from the earlier of the two
-    assert told(LintConfig(ignore="other-run")) == set()
+    assert told() == told(resume=True, max_steps=6) == (False, set())
+    assert told(max_steps=2) == (True, set())
+    assert told(resume=True, max_steps=8) == (False, {"other-run"})  # it goes on from the earlier of the two
 
 
 @pytest.mark.parametrize("value", [5, {"id": "a"}, "x"])

@@ -146,7 +146,7 @@ def _write_changes(original: Loaded, trained: Loaded, run: Path, target: Path) -
 
 
 def _for_older_readers(settings: dict[str, Any], trained: Loaded | None) -> dict[str, Any]:
-    """Return a tokenizer's settings without the spellings of transformers 5 on which 4 raises, and with what 4 needs."""
+    """Return a tokenizer's settings with what transformers 4 needs, and no spelling of 5 on which it raises."""
     settings = dict(settings)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
