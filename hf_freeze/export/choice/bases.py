@@ -16,6 +16,7 @@ from ..request import GIVE_BASE
 from ..weights.comparing import is_as_loaded, paired
 from ..weights.model_files import ModelFiles
 from ..weights.movement import is_in_a_layer
+from ..weights.values import joined
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IN_HUB_CACHE = re.compile(r"models--(?P<id>[\w.-]+)/snapshots/\w+/?$")
@@ -88,7 +89,9 @@ def rows_that_differ(base: ModelFiles, samples: Mapping[str, str], names: Iterab
     for name in names:
         if name + COLUMN in samples and name in base.group_of:
             values = base.values(name)
-            column = torch.cat([block[:: values.shape[1]].clone() for block in values.all_blocks()])
+            column = joined(
+                (block[:: values.shape[1]] for block in values.all_blocks()), values.shape[:1], values.dtype
+            )
             if samples[name + COLUMN] not in map(digest_of, roundings_of(column)):
                 differing.append(name)
     return differing

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...findings import FreezeError
-from ...text import holds_local_path
+from ...text import holds_local_path, some
 from .blueprint import Blueprint, sub_configs
 from .rope_spelling import ROPE, in_both_spellings, write_in_old_spelling
 
@@ -62,8 +62,10 @@ def with_changes(base: Blueprint, changes: list[Change]) -> Settings:
             read_back = _by_path(replace(base, settings=settings).config())
             if all(read_back.get(path) == value for path, value in wanted.items()):
                 return settings
-    # Some configs derive a setting from others, whatever their file says.
-    return settings
+    names = some(".".join(change.path) for change in changes)
+    raise FreezeError(
+        f"The run changed {names}, which no config.json can tell this transformers. Export with the one that trained."
+    )
 
 
 def _as_the_base_would(base: Blueprint, changes: list[Change]) -> Settings:

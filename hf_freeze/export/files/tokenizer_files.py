@@ -4,6 +4,7 @@ transformers rewrites a tokenizer whenever it saves one, so the two are compared
 """
 
 import filecmp
+import gc
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,6 +82,7 @@ class TokenizerChoice:
         """Describe a folder's tokenizer. None if it cannot be loaded here, as without its library or its code."""
         from transformers import AutoTokenizer
 
+        gc.collect()  # a large tokenizer takes 300 MB, so the last one has to be gone
         try:
             with without_upstream_logs():
                 options = dict(config=self._config, trust_remote_code=self._is_trusted, local_files_only=True)

@@ -49,19 +49,22 @@ class Dequantized(Values):
 
 def through_4_bits(weight: Values, form: FourBitForm) -> Dequantized:
     """Quantize a weight as loading it in 4 bits does, a block at a time."""
-    functional, codes, scales = _bitsandbytes(), [], []
+    functional, size = _bitsandbytes(), form.blocksize
+    # Made first: small results that are kept between large passing ones would keep those in memory too.
+    codes = torch.empty(-(-weight.numel // 2), dtype=torch.uint8)
+    scales = torch.empty(-(-weight.numel // size))
     starts = range(0, weight.numel, _QUANTIZED_AT_A_TIME)
-    for block in weight.blocks([range(start, min(weight.numel, start + _QUANTIZED_AT_A_TIME)) for start in starts]):
+    spans = [range(start, min(weight.numel, start + _QUANTIZED_AT_A_TIME)) for start in starts]
+    for start, block in zip(starts, weight.blocks(spans), strict=True):
         loaded = block.to(getattr(torch, form.dtype))
-        packed, state = functional.quantize_4bit(loaded, blocksize=form.blocksize, quant_type=form.quant_type)
-        codes.append(packed)
-        scales.append(state.absmax)
-    all_scales = torch.cat(scales)
+        packed, state = functional.quantize_4bit(loaded, blocksize=size, quant_type=form.quant_type)
+        codes[start // 2 :][: len(packed)] = packed.flatten()
+        scales[start // size :][: len(state.absmax)] = state.absmax
     if form.is_nested:
-        offset = all_scales.mean()
-        nested = functional.quantize_blockwise(all_scales - offset, blocksize=_SCALES_IN_A_BLOCK)
-        all_scales = functional.dequantize_blockwise(*nested) + offset
-    return Dequantized(torch.cat(codes), all_scales, weight.shape, form)
+        offset = scales.mean()
+        nested = functional.quantize_blockwise(scales - offset, blocksize=_SCALES_IN_A_BLOCK)
+        scales = functional.dequantize_blockwise(*nested) + offset
+    return Dequantized(codes, scales, weight.shape, form)
 
 
 class PackedWeight:
