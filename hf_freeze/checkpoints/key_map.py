@@ -1,6 +1,5 @@
 """The one map between the names of a model's weights in memory, and their keys on disk."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +9,7 @@ from torch import nn
 
 from ..engines.tensors import full_shape
 from ..models.adapters import has_adapters, names_by_saved_key
-from ..models.tree import parameters_by_name, plain_name, unwrapped
+from ..models.tree import parameters_by_name, plain_name, renamed_as_on_load, unwrapped
 from ..versions import is_transformers_4
 
 if TYPE_CHECKING:
@@ -130,17 +129,8 @@ def _key_translator(model: nn.Module) -> Translate:
 
 def _v4_translator(model: "PreTrainedModel") -> Translate:
     """Follow transformers 4, which fixes legacy names and then applies the first renaming that matches."""
-    renamings = dict(model._checkpoint_conversion_mapping)
     fix_legacy_name = model._fix_state_dict_key_on_load
-
-    def translate(key: str) -> _Destination:
-        key = fix_legacy_name(key)[0]
-        for pattern, replacement in renamings.items():
-            if re.search(pattern, key):
-                return _Destination((re.sub(pattern, replacement, key),))
-        return _Destination((key,))
-
-    return translate
+    return lambda key: _Destination((renamed_as_on_load(model, fix_legacy_name(key)[0]),))
 
 
 def _v5_translator(model: "PreTrainedModel") -> Translate:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..findings import FreezeError
 from ..text import cause, some
-from ..versions import require_extra
+from ..versions import is_transformers_4, require_extra
 from .patching import around, replaced
 
 if TYPE_CHECKING:
@@ -147,12 +147,21 @@ def load_bare_adapter(model: "nn.Module", folder: Path) -> None:
     from peft import load_peft_weights, set_peft_model_state_dict
 
     saved = load_peft_weights(str(folder), device="cpu")
-    state = {key.removeprefix(_PEFT_PREFIX): tensor for key, tensor in saved.items()}
+    state = {key_in_memory(model, key).removeprefix(_PEFT_PREFIX): tensor for key, tensor in saved.items()}
     result = set_peft_model_state_dict(model, state, adapter_name=model.active_adapters()[0])
     if result.unexpected_keys:
         raise FreezeError(
             f"The model has no place for {some(result.unexpected_keys)} of {folder}. Add the same adapter."
         )
+
+
+def key_in_memory(base: "nn.Module", key: str) -> str:
+    """Return an adapter's key with the base's present names. After add_adapter(), transformers 4 saves older ones."""
+    from .tree import renamed_as_on_load
+
+    if not (is_transformers_4() and key.startswith(_PEFT_PREFIX)):
+        return key
+    return _PEFT_PREFIX + renamed_as_on_load(base, key.removeprefix(_PEFT_PREFIX))
 
 
 def is_ignored_on_load(key: str) -> bool:

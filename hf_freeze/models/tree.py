@@ -4,6 +4,7 @@ A path is a dotted name such as "model.layers.0", and "" is the root. Paths leav
 FSDP1 and checkpoint wrappers add, so they are the same before and after a model is wrapped.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -145,6 +146,14 @@ def token_embedding(model: nn.Module) -> nn.Module | None:
     except (AttributeError, NotImplementedError):
         return None
     return embedding if isinstance(embedding, nn.Module) else None
+
+
+def renamed_as_on_load(model: nn.Module, key: str) -> str:
+    """Return the name for a key that transformers 4 saves in an older layout, as it does a vision model's."""
+    for pattern, replacement in (getattr(model, "_checkpoint_conversion_mapping", None) or {}).items():
+        if re.search(pattern, key):
+            return re.sub(pattern, replacement, key)
+    return key
 
 
 def vocabulary_size(model: nn.Module) -> int | None:

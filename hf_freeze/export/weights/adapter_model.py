@@ -14,7 +14,14 @@ from ...checkpoints.layout import loaded_first, saved_tensors
 from ...checkpoints.stored import StoredTensor
 from ...checkpoints.tensor_reader import file_dtype, mapped_tensors, torch_dtype
 from ...findings import FreezeError
-from ...models.adapters import is_adapter_weight, is_spare_copy, merging_layers, name_after_merge, with_adapters
+from ...models.adapters import (
+    is_adapter_weight,
+    is_spare_copy,
+    key_in_memory,
+    merging_layers,
+    name_after_merge,
+    with_adapters,
+)
 from ...models.meta import on_meta, without_upstream_logs
 from ...models.patching import replaced
 from ...models.tree import token_embedding
@@ -136,7 +143,8 @@ class AdapterModel(TrainedWeights):
             without_upstream_logs(),
             replaced(self._model, "load_state_dict", lambda state, **_: renamed.update(state)),
         ):
-            set_peft_model_state_dict(self._model, dict(mapped))
+            state = {key_in_memory(self.base.skeleton, key): tensor for key, tensor in mapped.items()}
+            set_peft_model_state_dict(self._model, state)
 
         placeholders = self._model.state_dict(keep_vars=True)
         by_name = {name: value for name, value in renamed.items() if name in placeholders or not is_spare_copy(name)}
