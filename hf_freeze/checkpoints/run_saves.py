@@ -1,13 +1,12 @@
 """The saves in a run's output folder, and which run made each."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .layout import TRAINER_STATE, checkpoints_in
 from .record import Record, Run, usable_record, was_retrained
 from .stamps import ADAPTER, MODEL, Stamps, agree, stamps_of
-from .stored import Damaged, read_json
+from .stored import json_in
 from .verify import Verification, VerifyContext
 
 
@@ -30,9 +29,7 @@ class Save(NamedTuple):
     @property
     def state(self) -> dict[str, Any]:
         """Its trainer_state.json, or nothing if that cannot be read."""
-        with suppress(Damaged, OSError):
-            return read_json(self.folder / TRAINER_STATE)
-        return {}
+        return json_in(self.folder, TRAINER_STATE)
 
     def has_the_weights_of(self, other: "Save") -> bool:
         """Whether it holds the same weights, and no model or adapter besides."""

@@ -11,7 +11,7 @@ from ..findings import Finding
 from ..models.adapters import base_model_name
 from ..text import some
 from .loader_files import CONFIG, NAMING_CODE, PROCESSOR, TOKENIZER_CONFIG, own_code
-from .stored import Damaged, StoredTensor, read_json
+from .stored import StoredTensor, json_in
 
 _LORA_MATRIX = re.compile(r"(?P<module>.*)\.lora_(?P<half>[AB])\.weight")
 _FLOATS = ("F32", "BF16", "F16")
@@ -28,10 +28,7 @@ class Saved:
 
     def json(self, name: str) -> dict[str, Any]:
         """One of its JSON files. One that is absent or damaged, which other checks report, is empty."""
-        try:
-            return read_json(self.folder / name)
-        except (Damaged, OSError):
-            return {}
+        return json_in(self.folder, name)
 
     @property
     def has_chat_template(self) -> bool:

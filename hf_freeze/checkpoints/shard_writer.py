@@ -44,8 +44,8 @@ class Piece:
 Shards = dict[str, list[Piece]]  # by file name
 
 
-def split_by_size(pieces: list[Piece], most_bytes: int | str) -> list[list[Piece]]:
-    """Deal pieces into shards of this size at most, such as "5GB". A larger piece gets a shard of its own."""
+def split_by_size(pieces: list[Piece], most_bytes: int | str = "5GB") -> list[list[Piece]]:
+    """Deal pieces into shards of this size at most. A larger piece gets a shard of its own."""
     by_key = {piece.key: piece for piece in pieces}
     split = split_state_dict_into_shards_factory(
         by_key, get_storage_size=lambda piece: piece.n_bytes, filename_pattern="{suffix}", max_shard_size=most_bytes

@@ -22,7 +22,6 @@ from .stored import Damaged
 from .tensor_reader import read_weight_file
 
 _FROZEN = "model-frozen-*.safetensors"
-_SHARD_SIZE = "5GB"
 
 
 def is_slim(folder: Path) -> bool:
@@ -72,9 +71,9 @@ class SharedShards:
     def write(self, writer: ShardWriter, trainable: list[Piece], frozen: list[Piece] | None, scanner: Scanner) -> None:
         """Write the trainable shards, the frozen ones and an index. Without `frozen`, those shards are linked."""
         folder = writer.folder
-        files = numbered(split_by_size(trainable, _SHARD_SIZE), "model-trainable")
+        files = numbered(split_by_size(trainable), "model-trainable")
         if frozen is not None:
-            files |= numbered(split_by_size(frozen, _SHARD_SIZE), "model-frozen")
+            files |= numbered(split_by_size(frozen), "model-frozen")
         writer.write(files)
         if frozen is not None or self._home is None:
             self.adopt(folder, scanner)

@@ -82,6 +82,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_object(path.read_bytes(), "bad-json")
 
 
+def json_in(folder: Path, name: str) -> dict[str, Any]:
+    """Return what a JSON file holds. One that is absent or damaged, which the verification reports, is empty."""
+    try:
+        return read_json(folder / name)
+    except (Damaged, OSError):
+        return {}
+
+
 def file_size(path: Path) -> int:
     """Return a file's size in bytes. Raise Damaged if it is missing or empty."""
     if not path.is_file():

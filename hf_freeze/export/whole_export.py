@@ -17,7 +17,7 @@ from .weights.adapter_model import AdapterModel
 from .weights.model_files import main_dtype
 from .weights.trained_weights import CheckpointWeights
 from .weights.updates import UpdateKeeper
-from .weights.whole_model import SHARD_SIZE, WholeModel
+from .weights.whole_model import WholeModel
 
 _MERGES_IN_FP32 = 4  # to see what peft's rounding does
 
@@ -134,5 +134,5 @@ def _write_packed(
     _write_config(configs.made_for_serving(settings, dtype=None), model, destination)
     pieces = [Piece(key, slot.dtype, slot.shape, slot.stored) for key, slot in files.slots.items() if slot.stored]
     with destination.writing(pieces) as writer:
-        writer.write_model(split_by_size(pieces, SHARD_SIZE))
+        writer.write_model(split_by_size(pieces))
     return Record(digests=writer.digests)

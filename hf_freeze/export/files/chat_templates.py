@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ...checkpoints.loader_files import TEMPLATES, TOKENIZER_CONFIG
+from ...checkpoints.stored import json_in
 from ...findings import Finding
-from .small_files import copy_files, edit_json, first_with, json_in, present
+from .small_files import copy_files, edit_json, first_with, present
 
 Templates = dict[str, str]  # by name
 _KEY = "chat_template"

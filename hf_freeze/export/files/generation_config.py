@@ -6,8 +6,9 @@ from typing import Any
 
 from ...checkpoints.loader_files import CONFIG, GENERATION_CONFIG
 from ...checkpoints.serving import Saved
+from ...checkpoints.stored import json_in
 from ...findings import Finding
-from .small_files import edit_json, json_in, write_json, write_or_copy
+from .small_files import edit_json, write_json, write_or_copy
 
 _OF_THE_RUN = ("transformers_version", "_from_model_config", "use_cache", "output_attentions", "output_hidden_states")
 _TOKEN_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id")

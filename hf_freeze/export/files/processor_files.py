@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoints.loader_files import PROCESSOR
+from ...checkpoints.stored import json_in
 from ...models.meta import without_upstream_logs
-from .small_files import copy_files, edit_json, first_with, json_in
+from .small_files import copy_files, edit_json, first_with
 
 _WHOLE, _PICTURES_OR_SOUND, _VIDEO = PROCESSOR
 # The file that each part has, unless it is inside the whole processor's, as transformers 5 saves it.

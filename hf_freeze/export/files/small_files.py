@@ -9,18 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoints.loader_files import NAMING_CODE, own_code
-from ...checkpoints.stored import Damaged, read_json
+from ...checkpoints.stored import json_in
 
 # Older releases of transformers wrote where a tokenizer or a processor was loaded from.
 _PLACE_KEY = re.compile(r"_?name_or_path|\w+_file")
 _READ_BY_CODE = ("*.tiktoken", "*.model")
-
-
-def json_in(folder: Path, name: str) -> dict[str, Any]:
-    """Return what a JSON file holds. One that is absent or damaged, which the verification reports, is empty."""
-    with suppress(Damaged, OSError):
-        return read_json(folder / name)
-    return {}
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -109,7 +109,7 @@ def _write(pieces: list[Piece], adapter_name: str, target: Path) -> None:
     pieces = [replace(piece, key=plain_name(piece.key)) for piece in pieces]
     of_adapter = [piece for piece in pieces if saved_key(piece.key, adapter_name) != piece.key]
     if not of_adapter and not any("lora_" in piece.key for piece in pieces):
-        ShardWriter(target).write_model(split_by_size(pieces, "5GB"))
+        ShardWriter(target).write_model(split_by_size(pieces))
         return
     # DeepSpeed's have the adapter's name in them, and the base's weights beside them. FSDP's are as peft saves them.
     renamed = [replace(piece, key=saved_key(piece.key, adapter_name)) for piece in of_adapter]

@@ -21,8 +21,6 @@ from .trained_weights import CheckpointWeights, TrainedWeights
 from .updates import Update, UpdateKeeper
 from .values import InFile, joined
 
-SHARD_SIZE = "5GB"
-
 
 class WholeModel:
     """The pieces of a trained model. Each is read, merged and rounded only when it is written.
@@ -63,7 +61,7 @@ class WholeModel:
     def shards(self, as_in_layout: bool) -> list[list[Piece]]:
         """Deal the pieces into files: those of the layout, with any new piece in the last, or else files of 5 GB."""
         if not as_in_layout or self._layout.is_unpacked:
-            return split_by_size(self.pieces, SHARD_SIZE)
+            return split_by_size(self.pieces)
         by_file: dict[Path, list[Piece]] = {}
         for piece in self.pieces:
             by_file.setdefault(self._files.get(piece.key) or max(self._files.values()), []).append(piece)
