@@ -3,10 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+import transformers
+
 from ..checkpoints.layout import loaded_first
+from ..checkpoints.loader_files import CONFIG
 from ..checkpoints.record import Record, usable_record
 from ..checkpoints.stamps import MODEL
-from ..checkpoints.stored import Damaged
+from ..checkpoints.stored import Damaged, json_in
 from ..checkpoints.verify import Verification, VerifyContext
 from ..findings import Finding, FreezeError
 from ..models.adapters import ADAPTER_FILES
@@ -115,6 +118,11 @@ class _Export:
             fix = " If float16 overflowed, give --dtype bfloat16."
             has_float16 = any(check.tensors[key].tensor.dtype == "F16" for key in broken)
             problems.append(f"{some(broken)} came out with NaN or inf.{fix if has_float16 else ''}")
+        named_classes = json_in(self.target, CONFIG).get("architectures") or ()
+        if not all(hasattr(transformers, str(name)) for name in named_classes):  # so it loads only with its own code
+            problems += [
+                f"{item.message} Put it beside the base." for item in check.findings if item.code == "lost-code"
+            ]
         if usable_record(self.target) is None:
             problems.append("Its record could not be written.")
         if problems:

@@ -70,6 +70,8 @@ def open_checkpoint(folder: Path, chosen: Chosen, base: BaseChoice, request: Req
         _refuse_weights_that_would_not_load(tuned)
     blueprint = blueprint.with_settings(architectures=[type(tuned.skeleton).__name__])
     trained_base = _base_of_checkpoint(tuned, blueprint, frozen, base, is_needed)
+    if trained_base is None and named and not scripts_class:  # untrusted code of its own was read as a stock class
+        blueprint = blueprint.with_settings(architectures=[named])
     weights = CheckpointWeights(tuned, trained_base.files if trained_base and not tuned.is_packed else None, frozen)
     if is_in_shards or not has_config:  # any other was verified against its config
         weights.refuse_if_incomplete(knows_frozen=chosen.record is not None)

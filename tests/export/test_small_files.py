@@ -210,6 +210,14 @@ def test_a_models_own_code_comes_with_what_it_imports(lora, flags, monkeypatch):
     assert tiny.codes(verify_checkpoint("whole").findings) == {"lost-code"}
 
 
+def test_a_model_whose_own_class_is_in_no_file_is_refused():
+    edit_json(
+        f"{saved_base()}/config.json", auto_map={"AutoModelForCausalLM": "modeling_mine.Mine"}, architectures=["Mine"]
+    )
+    with pytest.raises(FreezeError, match="names modeling_mine.py, which is not here"):
+        export("base", "whole", "--base", "base")
+
+
 def test_a_processor_is_the_bases_with_what_the_run_changed_and_its_loss_is_told():
     families.save_base("whisper", "base")
     transformers.WhisperFeatureExtractor(feature_size=8).save_pretrained("base")
