@@ -78,10 +78,16 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """A test that needs an optional library skips without it, but not in CI."""
+    """A race on the simulated card fails a test. One that needs an optional library skips without it, but not in CI."""
+    from helpers import card
+
+    card.take_race()
     try:
-        return (yield)
+        result = yield
     except ModuleNotFoundError as error:
         if error.name not in OPTIONAL or os.environ.get("CI"):
             raise
         pytest.skip(f"needs {error.name}")
+    if race := card.take_race():
+        pytest.fail(f"a stream race: {race}")
+    return result

@@ -1,10 +1,11 @@
 """A simulated CUDA card for a CPU-only build of torch, so that Trainer and hf_freeze take their GPU paths.
 
 It has a memory of its own, with a capacity, and counts the bytes that enter and leave it. An operator that is given a
-host tensor beside a card's tensor fails, as on a GPU, and memory that was never written holds NaN.
+host tensor beside a card's tensor fails, as on a GPU, and memory that was never written holds NaN. It reports races:
+memory that two streams use, or that is freed or reused, with no wait between them.
 
-It runs the CPU's kernels, one after another. So it shows no stream race, no time, no fragmentation, and nothing of
-Triton, NCCL or pinning.
+It runs the CPU's kernels, one after another. So it shows no time, no fragmentation, and nothing of Triton or NCCL.
+`hollow.py` installs the same card in a mode that keeps time, and computes nothing large.
 """
 
 import ctypes
@@ -12,6 +13,7 @@ import gc
 import os
 import shutil
 import sys
+import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,10 +28,22 @@ _FOLDER = Path(__file__).parent
 _counters = None
 
 
-class Counters(ctypes.Structure):
-    """The struct of the same name in card.cpp."""
+class State(ctypes.Structure):
+    """The struct of the same name in state.h."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("allocated", "peak", "capacity", "bytes_in", "bytes_out")]
+    _COUNTS = "is_hollow allocated peak capacity bytes_in bytes_out kernels races".split()
+    _TIMES = "kernel_seconds own_seconds".split()
+    _RATES = "half_flops float_flops attention_flops memory_rate pinned_rate pageable_rate shortest_kernel".split()
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in _COUNTS),
+        *((name, ctypes.c_double) for name in (*_TIMES, *_RATES)),
+        ("first_race", ctypes.c_char * 200),
+    ]
+    context_bytes = 0  # of the card's memory, besides its capacity
+
+    @property
+    def total(self):
+        return self.capacity + self.context_bytes
 
 
 @dataclass
@@ -55,27 +69,37 @@ def why_unavailable():
     return None
 
 
-def install(capacity=DEFAULT_CAPACITY):
-    """Give this process the card, for good. Call it before transformers is imported. The first call compiles."""
+def install(capacity=DEFAULT_CAPACITY, name="simulated card", is_hollow=False):
+    """Give this process the card, for good, and return its State. Call it before transformers is imported."""
     global _counters
     if _counters is None:
-        library = ctypes.CDLL(_compiled_library())
-        library.install.restype = ctypes.POINTER(Counters)
-        _counters = library.install().contents
-        cuda_api.install(_counters)
+        library = ctypes.PyDLL(_compiled_library())
+        library.install.restype = ctypes.POINTER(State)
+        _counters = library.install(is_hollow).contents
+        cuda_api.install(library, _counters, name)
     _counters.capacity = capacity
     # DeepSpeed would look for CUDA's libraries, and transformers would fetch CUDA kernels.
     os.environ.update(DS_ACCELERATOR="cpu", USE_HUB_KERNELS="0", CUDA_VISIBLE_DEVICES="0")
+    return _counters
 
 
 def _compiled_library():
-    """Compile card.cpp, or reuse the build for this release of torch, and return the shared library's path."""
+    """Compile the card, or reuse the build of these sources for this torch, and return the shared library's path."""
     from torch.utils.cpp_extension import load
 
     # ninja lies beside the interpreter, whose environment need not be active.
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-    release = torch.__version__.partition("+")[0].replace(".", "_")
-    return load(f"simulated_card_{release}", [str(_FOLDER / "card.cpp")], ["-O1"], is_python_module=False)
+    sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cpp")]
+    version = zlib.crc32(b"".join([torch.__file__.encode(), torch.__version__.encode(), bytes(_FOLDER), *sources]))
+    return load(f"simulated_card_{version}", [str(_FOLDER / "operators.cpp")], ["-O2"], is_python_module=False)
+
+
+def take_race():
+    """Return the words for the first race since the last call, or None if there was none."""
+    if _counters is None or not _counters.races:
+        return None
+    _counters.races = 0
+    return _counters.first_race.decode()
 
 
 def pass_on_to_children():

@@ -1,6 +1,5 @@
 """The functions of torch.cuda, answered from the simulated card's counters."""
 
-import contextlib
 import importlib
 import importlib.util
 import warnings
@@ -8,29 +7,12 @@ from types import SimpleNamespace
 
 import torch
 
-NAME = "simulated card"
+from helpers.card import streams
+
 _operators = []  # torch forgets a registration when its Library is collected
 
 
-class Stream:
-    """Stands for a stream and for an event. All work is done at once, so there is nothing to wait for."""
-
-    def __init__(self, *_, **__):
-        self.device = torch.device("cuda", 0)
-
-    def synchronize(self, *_, **__):
-        pass
-
-    record = wait = wait_stream = wait_event = synchronize
-
-    def query(self):
-        return True
-
-    def record_event(self, event=None):
-        return event or Stream()
-
-
-def install(counters):
+def install(library, counters, name):
     """Replace torch.cuda's functions with stand-ins that read `counters`, and add the operators that CUDA needs."""
     # These must see the real functions as they are imported: one lists them, and the other picks its kernels by them.
     importlib.import_module("torch._dynamo")
@@ -38,15 +20,16 @@ def install(counters):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # dozens, from the parts of torch that it imports
             importlib.import_module("bitsandbytes")
-    vars(torch.cuda).update(_device_functions(counters), **_memory_functions(counters), **_random_functions())
+    vars(torch.cuda).update(_device_functions(counters, name), **_memory_functions(counters), **_random_functions())
+    vars(torch.cuda).update(streams.functions(library))
     vars(torch.cuda.random).update(_random_functions())
     torch.UntypedStorage.clone = torch.storage._to = _copy_storage
     # An operator that accepts more dtypes or overloads on CUDA than on the CPU needs a line here.
-    library = torch.library.Library("aten", "IMPL")
-    _operators.append(library)
-    library.impl("histc", _histogram_of_any_dtype, "CUDA")
+    operators = torch.library.Library("aten", "IMPL")
+    _operators.append(operators)
+    operators.impl("histc", _hollow_histogram if counters.is_hollow else _histogram_of_any_dtype, "CUDA")
     if hasattr(torch.ops.aten.addmm, "dtype_out"):
-        library.impl("addmm.dtype_out", _addmm_in_another_dtype, "CUDA")
+        operators.impl("addmm.dtype_out", _addmm_in_another_dtype, "CUDA")
 
 
 def _returning(value):
@@ -54,28 +37,24 @@ def _returning(value):
     return lambda *_, **__: value
 
 
-def _device_functions(counters):
-    """Stand-ins, by name, for torch.cuda's device and stream functions. They describe one A100."""
+def _device_functions(counters, name):
+    """Stand-ins, by name, for torch.cuda's device functions. They describe one A100."""
 
     def properties(*_):
         a100 = dict(major=8, minor=0, memory_clock_rate=1_215_000, memory_bus_width=5120, multi_processor_count=108)
-        return SimpleNamespace(name=NAME, total_memory=counters.capacity, is_integrated=False, **a100)
+        return SimpleNamespace(name=name, total_memory=counters.total, is_integrated=False, **a100)
 
-    no_ops = ("_lazy_init", "init", "set_device", "synchronize", "empty_cache", "check_error")
-    runtime = SimpleNamespace(cudaHostRegister=_returning(0), cudaHostUnregister=_returning(0))
+    no_ops = ("_lazy_init", "init", "set_device", "empty_cache", "check_error")
     return {
         **dict.fromkeys(no_ops, _returning(None)),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), _returning(True)),
         **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), _returning(0)),
-        **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), Stream),
         "_initialized": True,
-        "cudart": _returning(runtime),
         "device_count": _returning(1),
         "get_device_capability": _returning((8, 0)),
-        "get_device_name": _returning(NAME),
+        "get_device_name": _returning(name),
         "get_device_properties": properties,
         "is_current_stream_capturing": _returning(False),
-        "stream": _returning(contextlib.nullcontext()),
     }
 
 
@@ -88,7 +67,7 @@ def _memory_functions(counters):
     return {
         **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda *_, **__: counters.allocated),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), lambda *_, **__: counters.peak),
-        "mem_get_info": lambda *_: (counters.capacity - counters.allocated, counters.capacity),
+        "mem_get_info": lambda *_: (counters.capacity - counters.allocated, counters.total),
         "memory_stats": _returning({}),
         "reset_peak_memory_stats": reset_peak,
     }
@@ -115,6 +94,10 @@ def _copy_storage(storage, device=None, non_blocking=False):
 def _histogram_of_any_dtype(values, *args, **kwargs):
     """torch.histc as on CUDA, where it takes integers too. The CPU's kernel takes only floats."""
     return torch.histc(values.cpu().float(), *args, **kwargs).to(values)
+
+
+def _hollow_histogram(values, bins=100, *_, **__):
+    return values.new_zeros(bins)
 
 
 def _addmm_in_another_dtype(bias, left, right, out_dtype, *, beta=1, alpha=1, out):
