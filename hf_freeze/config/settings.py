@@ -168,6 +168,7 @@ class RunSettings:
     task: Task = SFT
     padded: bool = False  # a batch of several samples mixes lengths
     chunked_loss: bool = False  # TRL computes the loss in chunks, without the full logits
+    is_admitted: bool = True  # no code of the user's keeps the batches from sharing a streamed layer's copy
     old_gpu: bool = False  # before Ampere: no bf16, and no flash attention
     not_modelled: tuple[str, ...] = ()  # what bears on memory in ways that the planner does not know
     total_steps: int | None = None
@@ -190,6 +191,16 @@ class RunSettings:
     def sequences_per_batch(self) -> int:
         """The sequences that train in one micro-batch of one rank."""
         return int(self.argument("per_device_train_batch_size") * self.task.sequences)
+
+    @property
+    def may_sweep(self) -> bool:
+        """Whether batches can share a streamed layer's copy."""
+        return self.is_admitted and self.task.has_known_inputs
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether a step's micro-batches go through streamed layers together, and backward too."""
+        return self.may_sweep and bool(self.argument("gradient_accumulation_steps") > 1)
 
     @property
     def samples_per_step(self) -> int:

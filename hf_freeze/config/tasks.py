@@ -18,6 +18,7 @@ class Task:
     extra_passes: int = 0  # forward passes without a graph, for each that trains
     has_reference: bool = False  # a second model, unless an adapter can be switched off instead
     shares_frozen_weights: bool = False  # with that model
+    has_known_inputs: bool = True  # the model is given the batches as they are, so that they can be read ahead
 
     def with_precomputed_reference(self) -> "Task":
         """Return the task as it is if the reference's part is computed once, before training."""
@@ -35,7 +36,7 @@ TASKS = {
     "dpo": Task("dpo", sequences=2, extra_passes=1, has_reference=True),
     "ipo": Task("ipo", sequences=2, extra_passes=1, has_reference=True),
     # Both models also read a mismatched answer.
-    "kto": Task("kto", extra_passes=3, has_reference=True),
+    "kto": Task("kto", extra_passes=3, has_reference=True, has_known_inputs=False),
     **{name: Task(name, sequences=2) for name in ("orpo", "simpo", "cpo", "rm", "reward")},
 }
 

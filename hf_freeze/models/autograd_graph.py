@@ -7,14 +7,13 @@ import torch
 from torch.autograd.graph import Node
 
 
-def graph_behind(outputs: Sequence[torch.Tensor], stopping_at: Sequence[torch.Tensor] = ()) -> list[Node]:
-    """The nodes that backward from these outputs would run, if it went no further at the tensors in `stopping_at`."""
-    stops = {tensor.grad_fn for tensor in stopping_at}
-    pending = [tensor.grad_fn for tensor in outputs]
+def graph_behind(starts: Sequence[Node | None]) -> list[Node]:
+    """These nodes, and all that backward would run after them."""
+    pending = list(starts)
     nodes: dict[Node, None] = {}  # a dict keeps their order
     while pending:
         node = pending.pop()
-        if node is None or node in nodes or node in stops:
+        if node is None or node in nodes:
             continue
         nodes[node] = None
         pending += [following for following, _ in node.next_functions]
@@ -30,7 +29,7 @@ def leaves_behind(output: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that a backward pass from `output` would give a gradient."""
     if output.grad_fn is None:
         return [output] if output.requires_grad else []
-    return [node.variable for node in graph_behind([output]) if is_leaf_node(node)]
+    return [node.variable for node in graph_behind([output.grad_fn]) if is_leaf_node(node)]
 
 
 def divides_by(result: object, number: float) -> bool:

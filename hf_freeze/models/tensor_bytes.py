@@ -13,3 +13,8 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     """The bytes of a tensor on the host, for reading."""
     # Not through numpy(), which fixes the storage's size for good. FSDP frees a weight by resizing its storage.
     return np.from_dlpack(as_bytes(tensor))
+
+
+def shaped_like(tensor: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
+    """A view of the bytes with the tensor's dtype and shape."""
+    return flat_bytes.view(tensor.dtype).view(tensor.shape)

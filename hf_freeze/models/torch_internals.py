@@ -49,9 +49,22 @@ def forward_hook_tables(module: nn.Module) -> tuple[HookTable, HookTable]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def hook_tables(module: nn.Module) -> list[HookTable]:
-    """The module's live tables of hooks of every kind."""
+def hook_tables(module: nn.Module, in_calls: bool = False) -> list[HookTable]:
+    """The module's live tables of hooks of every kind, or only of those that run in forward or backward."""
+    if in_calls:
+        return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
     return [table for name, table in vars(module).items() if name.startswith("_") and name.endswith("_hooks")]
+
+
+def global_hook_tables() -> list[HookTable]:
+    """The live tables of the hooks that run in every module's forward or backward."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def gradient_hook_tables(tensor: torch.Tensor) -> list[HookTable]:
+    """The live tables of the hooks that see a tensor's gradient."""
+    return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -5,7 +5,7 @@ FSDP1 and checkpoint wrappers add, so they are the same before and after a model
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -103,6 +103,18 @@ def _items_of(value: object) -> Iterable[object]:
     if isinstance(value, Mapping):
         return value.values()
     return ()
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any, kind: type) -> Any:
+    """Return nested tuples, lists and dicts with `change` applied to each item of this kind."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) is dict:
+        return {key: map_leaves(change, item, kind) for key, item in value.items()}
+    if not isinstance(value, (tuple, list)):
+        return value
+    items = [map_leaves(change, item, kind) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
 def needs_gradient(value: object) -> bool:

@@ -15,6 +15,7 @@ from torch import nn
 from ..engines.tensors import full_shape
 from ..freezing.selection import Selection
 from ..models.tree import is_within, join, modules_by_path, text_config
+from ..schedule.sweep_sizes import STATES_IN_TRANSIT
 from ..text import cause
 from .allocations import Event, TracedStep
 from .work import Operations, Work
@@ -126,6 +127,22 @@ class Peaks:
         trace, roles = traced
         return _peak_of_all_layers(trace.events, roles, gradient_share)
 
+    def peak_in_sweep(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype]) -> Peak:
+        """Return the peak, without gradients, of a step whose layers' inputs wait on the host."""
+        hidden_size, item_size = getattr(text_config(self.model), "hidden_size", 0), step.item_size(dtypes)
+        in_transit = STATES_IN_TRANSIT * step.batch_size * step.seq_len * hidden_size * item_size
+        traced = self._traced(step, selection, dtypes)
+        if traced is None:
+            peak = rough_peak(self.model, selection, step, item_size, keeps_inputs=False)
+            in_layer, logits = peak.activations, peak.logits
+        else:
+            usage: dict[Hashable, _Usage] = defaultdict(_Usage)
+            for event in traced[0].events:
+                usage[event.segment].add(event.n_bytes)
+            logits = int(usage.pop(HEAD, _Usage()).highest)
+            in_layer = int(max(segment.highest for segment in usage.values()))
+        return Peak(in_transit + max(in_layer, logits), in_transit + in_layer, logits)
+
     def work(self, step: Step, selection: Selection, dtypes: dict[str, torch.dtype]) -> Work | None:
         """Return the operations of that same step, or None if it is not traced."""
         traced = self._traced(step, selection, dtypes)
@@ -234,7 +251,7 @@ def _peak_of_all_layers(events: list[Event], roles: list[Role], gradient_share: 
     return Peak(int(total), int(activations), int(logits))
 
 
-def rough_peak(model: nn.Module, selection: Selection, step: Step, item_size: int) -> Peak:
+def rough_peak(model: nn.Module, selection: Selection, step: Step, item_size: int, keeps_inputs: bool = True) -> Peak:
     """Estimate the peak without a trace, as if each matrix kept its input and its output for every token."""
     modules = modules_by_path(model)
     config = text_config(model)
@@ -242,7 +259,7 @@ def rough_peak(model: nn.Module, selection: Selection, step: Step, item_size: in
     widths = [_elements_per_token(modules, paths) for paths in selection.stack.layers]
     widths_in_backward = widths if selection.trainable_upstream else widths[selection.n :]
     if all(step.checkpointed):
-        kept_per_token = len(widths_in_backward) * getattr(config, "hidden_size", 0)
+        kept_per_token = len(widths_in_backward) * getattr(config, "hidden_size", 0) if keeps_inputs else 0
     else:
         kept_per_token = sum(widths_in_backward)
     activations = tokens * item_size * (kept_per_token + max(widths))

@@ -195,8 +195,14 @@ class Estimator:
 
     def room_to_spare(self, settings: RunSettings, n: int) -> float:
         """Return the bytes left for more tensors on the device, with all possible layers streamed. May be negative."""
-        needed = self._estimate(settings, n, self._smallest_storage(settings, n)).total
-        return (streaming_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
+        smallest = self._smallest_storage(settings, n)
+        needed = self._estimate(settings, n, smallest).total
+        room = (streaming_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
+        # With all layers kept there is no sweep. And one that is narrowed could not go back, should sweeps end.
+        is_narrowed = bool(self.loaded.narrowable) and settings.precision is not None and self.options.store_16bit
+        if room > 0 and settings.is_swept and (is_narrowed or not smallest.stream.keeping(room).crossed):
+            return max(0, self.room_to_spare(replace(settings, is_admitted=False), n))
+        return room
 
     def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
         """Return the bytes that an evaluation batch of `tokens` tokens needs beyond a training step.
@@ -242,8 +248,12 @@ class Estimator:
         states.gathered_layers += storage.stream.in_transit
         states.reference_model = reference_bytes(self.loaded, self.loading, settings, selection.trainable)
         if peak is None:
-            compute_dtypes = self._compute_dtypes(dtypes, selection)
-            peak = self.peaks.peak(self._step(settings, storage), selection, compute_dtypes, states.gradient_share)
+            step, compute_dtypes = self._step(settings, storage), self._compute_dtypes(dtypes, selection)
+            if settings.is_swept and storage.stream.crossed:
+                states.gradient_share = 0  # the earlier micro-batches of each layer have made them
+                peak = self.peaks.peak_in_sweep(step, selection, compute_dtypes)
+            else:
+                peak = self.peaks.peak(step, selection, compute_dtypes, states.gradient_share)
 
         loading_bytes = 0
         if loads_onto_gpu(self.loading, settings) and not self.options.stream_weights:

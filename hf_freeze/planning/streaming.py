@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from ..config.settings import RunSettings
 from ..models.tree import text_config
-from ..schedule.run_ahead import SHARE_OF_DEVICE, SHARE_OF_HOST
-from ..storage.host_memory import PINNABLE_SHARE
-from ..storage.parking import bytes_to_park
-from ..storage.transfers import STAGING_BUFFERS, STAGING_BYTES
+from ..schedule.sweep_sizes import SHARE_FOR_PREDICTED, batches_in_first_sweep, waiting_bytes
+from ..storage.host_memory import room_to_pin
+from ..storage.layer_copy import STAGING_BUFFERS, STAGING_BYTES
 from ..text import size
 from .estimate import Estimate, Estimator
+
+_MOST_TOKENS = 2**30  # for a host of no given size
 
 
 @dataclass(frozen=True)
@@ -48,30 +49,24 @@ def plan_streaming(
 ) -> Streaming:
     """Divide the `host` bytes of all ranks as a run does: first the layers' inputs, and then weights to pin."""
     free = math.inf if host is None else (host - estimate.host_bytes) / (settings.world_size or 1)
-    room = PINNABLE_SHARE * free
     stream = estimator.storage(settings, estimate.n).stream
     streamed = estimator.stored_bytes(stream.names) if can_stay_in_files else estimate.streamed_bytes
     if not can_stay_in_files:
-        room -= streamed
+        free -= streamed
 
     tokens = estimator.seq_len * settings.sequences_per_batch
     token_bytes = hidden_bytes_of_a_token(estimator)
     accumulated = settings.argument("gradient_accumulation_steps")
-    calls_model_once = not settings.task.extra_passes  # or each micro-batch pays for its own copies
     waiting, batches = 0, 1
-    if stream.crossed and calls_model_once:
+    if stream.crossed and settings.is_swept:
         selection = estimator.select(estimate.n)
-        each = bytes_to_park(tokens * token_bytes, crossed_layers=selection.stack.depth - selection.first_crossed)
-        sweeps = math.ceil(accumulated / int(max(1, min(accumulated, room / each))))
-        batches = math.ceil(accumulated / sweeps)
-        waiting = batches * each if batches > 1 else 0
+        each = waiting_bytes(tokens * token_bytes, kept_inputs=selection.stack.depth - selection.first_crossed)
+        batches = max(1, batches_in_first_sweep([each] * accumulated, room_to_pin(free, reserved=0)))
+        waiting = batches * each
 
-    # A window runs between two micro-batches, when there are no activations.
-    in_use = estimate.total - estimate.parts["activations"] - estimate.parts["logits"]
-    window_bytes = min(
-        SHARE_OF_DEVICE * ((estimator.limit or 0) - in_use), SHARE_OF_HOST * (free - min(room, streamed))
-    )
-    in_memory = int(min(streamed, max(0, room - waiting))) if can_stay_in_files else streamed
+    in_memory = int(min(streamed, room_to_pin(free, waiting))) if can_stay_in_files else streamed
+    left_over = free - waiting - (in_memory if can_stay_in_files else 0)
+    predicted_tokens = min(SHARE_FOR_PREDICTED * left_over / waiting_bytes(token_bytes, kept_inputs=0), _MOST_TOKENS)
     layers = [part for part in stream.parts if part.layer is not None]
     return Streaming(
         in_memory=in_memory,
@@ -79,9 +74,9 @@ def plan_streaming(
         waiting_inputs=waiting,
         prefix_bytes=estimator.stored_bytes(name for part in layers if not part.is_crossed for name in part.names),
         crossed_bytes=estimator.stored_bytes(name for part in stream.crossed for name in part.names),
-        tokens_per_window=max(tokens, int(window_bytes / token_bytes)) if calls_model_once else tokens,
+        tokens_per_window=accumulated * tokens + max(0, int(predicted_tokens)) if settings.may_sweep else tokens,
         batches_per_copy=batches,
-        shares_copies=calls_model_once and batches == accumulated,
+        shares_copies=settings.may_sweep and batches == accumulated,
     )
 
 

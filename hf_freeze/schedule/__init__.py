@@ -1,6 +1,8 @@
-"""Which batch passes through which frozen layer when: running ahead, the cache, and a step's sweeps.
+"""Which batch passes through which frozen layer when: sweeps, and the cache.
+
+A *sweep* takes several batches through the layers, a layer at a time, so that they share each streamed layer's copy.
+`sweeper.py` has a batch's way through that, from top to bottom.
 
 The *prefix* is the embeddings and the layers before the first that trains. Its output depends on nothing that trains,
-so it can be computed early or kept. `runner.py` has a batch's way through it, from top to bottom. The later layers can
-be shared only among the micro-batches of one optimizer step, and `sweeper.py` has their way.
+so a sweep may compute it for the batches of later steps too, and the cache may keep it.
 """

@@ -6,17 +6,17 @@ host. What is computed from it is kept under a key of its tokens, so a wrong pre
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ..models.patching import replaced
 from ..text import cause
+from .calls import DecoderCall
 from .collating import Collate, Tokens, are_same_tokens, collate_like, tokens_of
 from .side_loader import SideLoader, why_not_read_twice
+
+if TYPE_CHECKING:
+    from .sweep import SweptBatch
 
 _MOST_PREDICTED = 2**12
 _EXAMPLES = 4  # the real batches from which the collator's way is worked out
@@ -28,14 +28,21 @@ class QueuedBatch:
     """A batch that is yet to be computed, or is being computed."""
 
     batch: Any  # the real one once Trainer has it, and until then its predicted tokens
-    outputs: dict[str, torch.Tensor] = field(default_factory=dict)  # of the prefix, by the key of a call
+    results: dict[Hashable, "SweptBatch"] = field(default_factory=dict)  # of sweeps, by the key of a call
     position: int = 0  # in its optimizer step, once it is real
+    decoder_calls: int = 0  # so far
+    unused: set[Hashable] = field(default_factory=set)  # the keys of what was computed for its prediction
+
+    def result(self, key: Hashable) -> "SweptBatch | None":
+        self.unused.discard(key)
+        return self.results.get(key)
 
 
 class BatchQueue:
     """One pass over a loader. Make it just before the pass begins."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, is_for_evaluation: bool = False) -> None:
+        self.is_for_evaluation = is_for_evaluation
         self.current: QueuedBatch | None = None
         self.batches_after_this_step: float = math.inf  # in the whole run
         self.why_not_predicted: str | None = None
@@ -59,11 +66,11 @@ class BatchQueue:
         return list(self._waiting)
 
     def begin_step(self, batches: Sequence[Any]) -> None:
-        """Queue an optimizer step's real batches, each with any outputs that were computed for its prediction."""
+        """Queue an optimizer step's real batches, each with any results that were computed for its prediction."""
         self._waiting.clear()
         for position, batch in enumerate(batches):
-            outputs = self._predicted[0].outputs if self._predicted else {}
-            self._waiting.append(QueuedBatch(batch, outputs, position))
+            results = self._predicted[0].results if self._predicted else {}
+            self._waiting.append(QueuedBatch(batch, results, position, unused=set(results)))
             try:
                 self._compare_with_prediction(batch)
             except Exception as error:
@@ -73,14 +80,25 @@ class BatchQueue:
         """Make the step's next real batch the current one."""
         self.current = self._waiting.popleft() if self._waiting else None
 
-    @contextmanager
-    def advanced_to(self, queued: QueuedBatch) -> Iterator[None]:
-        """A context in which this batch of the step is the current one, as it will be in its turn."""
-        later = deque(other for other in self._waiting if other.position > queued.position)
-        with replaced(self, "current", queued), replaced(self, "_waiting", later):
-            yield
+    def end_batch(self) -> None:
+        """Let go of the current batch. If a result of its was in vain, so are those of the predicted batches."""
+        ended, self.current = self.current, None
+        if ended:
+            ended.results.clear()
+            if ended.unused:
+                self._discard_predictions()
 
-    def following(self) -> Iterator[QueuedBatch]:
+    def calls_after(self, call: DecoderCall, only_real: bool = False) -> Iterator[tuple[QueuedBatch, DecoderCall]]:
+        """Yield the batches after the current one, each with the call that it will lead to if it is like this one."""
+        if self.current is None or not call.is_made_from(self.current.batch):
+            return
+        for queued in self.waiting if only_real else self._following():
+            later = call.with_tokens_of(queued.batch)
+            if later is None:
+                return
+            yield queued, later
+
+    def _following(self) -> Iterator[QueuedBatch]:
         """The batches after the current one. Each is predicted only when it is asked for."""
         yield from [*self._waiting, *self._predicted]
         most = min(self._allowance + self._hits, _MOST_PREDICTED, self.batches_after_this_step)
@@ -95,9 +113,9 @@ class BatchQueue:
             self._predicted.append(QueuedBatch(tokens))
             yield self._predicted[-1]
 
-    def discard_predictions(self) -> None:
+    def _discard_predictions(self) -> None:
         """Drop what was computed ahead. From now on predict only about as far as predictions have held."""
-        if any(queued.outputs for queued in self._predicted):
+        if any(queued.results for queued in self._predicted):
             self._allowance, self._hits = self._hits + 1, 0
         self._predicted.clear()
 
@@ -111,7 +129,7 @@ class BatchQueue:
             self._predicted.popleft()
             self._hits += 1
             return
-        self.discard_predictions()
+        self._discard_predictions()
         self._examples.append((indices, tokens))
         self._collate = None
 

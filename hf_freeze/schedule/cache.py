@@ -1,14 +1,14 @@
 """The prefix's output for samples seen before. A thread of its own does the reading, the writing and the digests."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
 from ..findings import Finding, tell
-from ..storage.link import Link
+from ..storage.link import Link, Mark
 from ..text import cause
 from .cache_keys import Piece, pieces_of
 from .cache_store import CacheStore
@@ -126,8 +126,8 @@ class PrefixCache:
         self._wait_for_writes(_MOST_WAITING_WRITES)
         return not differing
 
-    def _write(self, pieces: list[Piece], hidden: torch.Tensor, wait_for_copy: Callable[[], None]) -> None:
-        wait_for_copy()
+    def _write(self, pieces: list[Piece], hidden: torch.Tensor, copied: Mark) -> None:
+        copied.wait()
         for piece in pieces:
             self.store.put(piece.key, hidden[piece.row, piece.span])
 

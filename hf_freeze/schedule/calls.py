@@ -23,7 +23,6 @@ BATCH_INPUTS = (*TOKEN_INPUTS, *BOUNDARY_INPUTS)
 _IDLE_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache")
 ROUTER_LOGITS_FLAG = "output_router_logits"
 _INNER_OUTPUTS = ("output_hidden_states", "output_attentions")
-MADE_ON_THE_FLY = "the model's inputs are made on the fly, and are not the batch's own"
 Inputs = dict[str, Any]
 
 
@@ -88,18 +87,18 @@ def parse_call(
     state: LayerState,
     reads: Reads,
     weight_changes: int = 0,
-    gives_router_logits: bool = False,
+    for_sweep: bool = False,
 ) -> DecoderCall:
     """Check that a decoder call may skip some layers, and work out its context. Raises UnsafeCall if it may not.
 
     The context is text that names all that the layers' output depends on, besides the tokens and the weights.
-    `weight_changes` counts how often the weights have been seen to change. With `gives_router_logits`, the caller
-    supplies those too.
+    `weight_changes` counts how often the weights have been seen to change. A sweep supplies router logits too, and
+    is made only where no loss can read inside the layers.
     """
     inputs = {name: value for name, value in inputs.items() if value is not None}
     config = getattr(decoder, "config", decoder)
     options = {name: value for name, value in inputs.items() if name not in BATCH_INPUTS + _IDLE_INPUTS}
-    refused_outputs = _INNER_OUTPUTS if gives_router_logits else (ROUTER_LOGITS_FLAG, *_INNER_OUTPUTS)
+    refused_outputs = _INNER_OUTPUTS if for_sweep else (ROUTER_LOGITS_FLAG, *_INNER_OUTPUTS)
     for name in refused_outputs:
         if asks_for(name, inputs, decoder):
             raise UnsafeCall(f"{name} needs more from the frozen layers than their last hidden state")
@@ -107,9 +106,10 @@ def parse_call(
 
     is_checkpointed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
     fills_kv_cache = bool(inputs.get("use_cache", getattr(config, "use_cache", False))) and not is_checkpointed
-    if reads is Reads.ANYTHING and fills_kv_cache:
+    is_own_loss = reads is Reads.ANYTHING and not for_sweep
+    if is_own_loss and fills_kv_cache:
         raise UnsafeCall("a loss of your own may reuse past_key_values (if it does not, set config.use_cache = False)")
-    if reads is Reads.ANYTHING and state.users_hooks:
+    if is_own_loss and state.users_hooks:
         raise UnsafeCall("a loss of your own may read what a hook sees in the frozen layers")
 
     device = inputs["input_ids"].device.type

@@ -19,8 +19,14 @@ def is_close_in_every_token(other: torch.Tensor, real: torch.Tensor) -> bool:
 
 def _is_full_precision(hidden: torch.Tensor) -> bool:
     """Whether it is being computed in true fp32."""
-    is_tf32 = hidden.is_cuda and torch.get_float32_matmul_precision() != "highest"  # no more bits than fp16 has
+    is_tf32 = hidden.is_cuda and _allows_tf32()  # which has no more bits than fp16
     return hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type) and not is_tf32
+
+
+def _allows_tf32() -> bool:
+    # From torch 2.9 on, reading the older switches raises once the newer has been set. The newer shows both.
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
 def _relative_errors(other: torch.Tensor, real: torch.Tensor) -> torch.Tensor:

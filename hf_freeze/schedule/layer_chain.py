@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch import nn
 from ..freezing.stack import Stack
 from ..models.patching import replaced
 from ..models.torch_internals import around_call, write_count
-from ..models.tree import ancestor_paths, hidden_state, is_kv_cache, is_within, modules_by_path, tensors_in, trains
+from ..models.tree import ancestor_paths, hidden_state, is_kv_cache, is_within, modules_by_path, trains
 
 
 class UnsafeCall(Exception):
@@ -55,46 +54,21 @@ class LayerCall(NamedTuple):
 
 
 HIDDEN = object()  # stands for the hidden state among the arguments of a postponed call
+Forward = Callable[..., Any]  # the decoder's
 Interceptor = Callable[[int, LayerCall], Any]  # answers a call of the layer with this index, in the layer's place
+OutputForm = int | None  # the length of the tuple that a layer returns, or None for a tensor
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-@dataclass
-class PostponedBatch:
-    """One batch's calls of a chain's layers, to be made later. Each has its own: masks differ by kind of layer."""
-
-    hidden: torch.Tensor  # the input of the layer that is next
-    calls: list[LayerCall]  # each with HIDDEN in place of its hidden state
-
-    @property
-    def tokens(self) -> int:
-        return self.hidden.shape[:-1].numel()
-
-    @property
-    def n_bytes(self) -> int:
-        """What it takes on the device while it passes through the layers."""
-        arguments = {}  # by identity, since most layers are given the same masks and positions
-        for call in self.calls:
-            for value in (*call.args, *call.kwargs.values()):
-                arguments[id(value)] = value
-        return sum(tensor.nbytes for tensor in {self.hidden, *tensors_in(list(arguments.values()))})
-
-    def run_layer(self, index: int) -> None:
-        output = hidden_state(self.calls[index].replacing(HIDDEN, self.hidden).run())
-        assert output is not None
-        self.hidden = output
-
-
-class _StopDecoder(Exception):
-    """Ends a call of the decoder that was made only to see what the layers are given."""
+class StopDecoder(Exception):
+    """Ends a call of the decoder that was made only to see what some layers are given, or what they do."""
 
 
 class LayerChain:
-    """A model's first `count` layers, and what feeds them. Until `undo` closes, each layer's calls can be intercepted.
+    """A model's first `count` layers, and what feeds them. The prefix is one such chain, and all the layers another."""
 
-    The prefix is one such chain. A sweep takes the chain of all the layers.
-    """
-
-    def __init__(self, model: nn.Module, stack: Stack, count: int, undo: ExitStack) -> None:
+    def __init__(self, model: nn.Module, stack: Stack, count: int) -> None:
+        self.stack = stack
         modules = modules_by_path(model)
         self.layers = list(modules[stack.path].children())[:count]
         self.parent = modules[ancestor_paths(stack.path)[-1]]  # of the list of layers
@@ -103,11 +77,6 @@ class LayerChain:
         self._roots = _root_modules(modules, stack, count)
         inside_layers = [module for layer in self.layers for module in layer.modules()]
         self._checkpointing = [module for module in inside_layers if hasattr(module, "gradient_checkpointing")]
-        # For each layer in training and in evaluation, the length of the tuple that it returns, or None for a tensor.
-        self._output_lengths: dict[tuple[bool, int], int | None] = {}
-        self._interceptor: Interceptor | None = None
-        for index, layer in enumerate(self.layers):
-            undo.enter_context(around_call(layer, partial(self._call_layer, index)))
 
     def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments of a call of the decoder, all by name."""
@@ -133,9 +102,17 @@ class LayerChain:
             tensors += [*root.parameters(), *root.buffers()]
         return [*tensors, *self.parent.buffers(recurse=False)]
 
-    def intercepted(self, interceptor: Interceptor) -> AbstractContextManager[None]:
-        """A context in which the interceptor answers each call of a layer."""
-        return replaced(self, "_interceptor", interceptor)
+    @contextmanager
+    def intercepted(self, interceptor: Interceptor, count: int | None = None) -> Iterator[None]:
+        """A context in which the interceptor answers each call of a layer, or of the first so many."""
+
+        def intercept(index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return interceptor(index, LayerCall(call, args, kwargs))
+
+        with ExitStack() as undo:
+            for index, layer in enumerate(self.layers[:count]):
+                undo.enter_context(around_call(layer, partial(intercept, index)))
+            yield
 
     @contextmanager
     def without_checkpointing(self) -> Iterator[None]:
@@ -145,79 +122,52 @@ class LayerChain:
                 undo.enter_context(replaced(module, "gradient_checkpointing", False))
             yield
 
-    def _call_layer(self, index: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Wraps every call of a layer: give it to the interceptor if one is set, or else run the layer."""
-        if self._interceptor is None:
-            return call(*args, **kwargs)
-        return self._interceptor(index, LayerCall(call, args, kwargs))
-
-    def note_output(self, index: int, output: object) -> None:
-        """Learn from a real result whether this layer returns a tensor or a tuple."""
-        length = len(output) if isinstance(output, tuple | list) else None
-        self._output_lengths[self.decoder.training, index] = length
-
-    def _as_output(self, index: int, hidden: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor | None, ...]:
-        """A hidden state in the form in which this layer returns one."""
-        length = self._output_lengths[self.decoder.training, index]
-        if length is None:
-            return hidden
-        return (hidden, *[None] * (length - 1))
-
-    def skipped(self, output: torch.Tensor, then: Callable[[], None] | None = None) -> AbstractContextManager[None]:
-        """A context in which the layers compute nothing. The last one returns `output`, and calls `then`."""
+    def skipped(
+        self, output: torch.Tensor, forms: list[OutputForm], then: Callable[[], None] | None = None
+    ) -> AbstractContextManager[None]:
+        """A context in which the layers with these forms compute nothing. The last gives `output`, and calls `then`."""
 
         def skip(index: int, call: LayerCall) -> object:
             hidden = call.hidden
-            if index == len(self.layers) - 1:
+            if index == len(forms) - 1:
                 hidden = output.to(hidden.device, non_blocking=True, copy=True)  # a later layer may write to it
                 if then:
                     then()
-            return self._as_output(index, hidden)
+            return _as_output(hidden, forms[index])
 
-        return self.intercepted(skip)
+        return self.intercepted(skip, len(forms))
 
-    def postpone(self, forward: Callable[..., Any], inputs: dict[str, Any], start: int = 0) -> PostponedBatch:
-        """Run the decoder's `forward` with layers that only note how they are called.
+    def postpone(
+        self, forward: Forward, inputs: dict[str, Any], forms: list[OutputForm]
+    ) -> tuple[torch.Tensor, list[Arguments]]:
+        """Run the decoder's `forward` through the layers with these forms, which only note how they are called.
 
-        The layers before `start` run as usual, and the batch has no calls for them.
+        Returns the first one's hidden state, and each one's arguments with HIDDEN in the place of that.
         """
-        batch: PostponedBatch | None = None
-        writes_at_start = 0
+        first: list[tuple[torch.Tensor, int]] = []  # with its count of writes
+        arguments: list[Arguments] = []
 
         def note(index: int, call: LayerCall) -> object:
-            nonlocal batch, writes_at_start
-            if index < start:
-                return call.run()
             hidden = call.hidden
-            if batch is None:
-                batch, writes_at_start = PostponedBatch(hidden, calls=[]), write_count(hidden)
-            is_handed_straight_on = hidden is batch.hidden and write_count(hidden) == writes_at_start
-            if index != start + len(batch.calls) or not is_handed_straight_on:
+            first.append((hidden, write_count(hidden)))
+            if index != len(arguments) or hidden is not first[0][0] or write_count(hidden) != first[0][1]:
                 raise UnsafeCall("the model computes something between its layers")
             # A key-value cache would grow by every layer of every postponed batch.
-            batch.calls.append(call.without_kv_cache().replacing(hidden, HIDDEN))
-            # Whoever runs the layers before `start` needs the call to return.
-            if index == len(self.layers) - 1 and not start:
-                raise _StopDecoder
-            return self._as_output(index, hidden)
+            _, args, kwargs = call.without_kv_cache().replacing(hidden, HIDDEN)
+            arguments.append((args, kwargs))
+            if len(arguments) == len(forms):
+                raise StopDecoder
+            return _as_output(hidden, forms[index])
 
-        with self.intercepted(note), suppress(_StopDecoder):
+        with self.intercepted(note, len(forms)), suppress(StopDecoder):
             forward(**inputs)
-        if batch is None or start + len(batch.calls) != len(self.layers):
+        if len(arguments) != len(forms):
             raise UnsafeCall("the model leaves out some of its layers")
-        return batch
+        return first[0][0], arguments
 
-    def first_input(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> torch.Tensor:
-        """Run the decoder's `forward` as far as the first layer, and return the hidden state that this is given."""
-        given = []
 
-        def stop(_index: int, call: LayerCall) -> None:
-            given.append(call.hidden)
-            raise _StopDecoder
-
-        with self.intercepted(stop), suppress(_StopDecoder):
-            forward(**inputs)
-        return given[0]
+def _as_output(hidden: torch.Tensor, form: OutputForm) -> torch.Tensor | tuple[torch.Tensor | None, ...]:
+    return hidden if form is None else (hidden, *[None] * (form - 1))
 
 
 def _innermost_taking_tokens(ancestors: list[nn.Module]) -> nn.Module:

@@ -4,14 +4,15 @@ import inspect
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property
 from itertools import chain
 
 import torch
 from torch import nn
 
 from ..models.adapters import adapter_switches
-from ..models.torch_internals import HookTable, forward_hook_tables, member_tables
+from ..models.torch_internals import HookTable, forward_hook_tables, hook_tables, member_tables
+from .known_code import code_behind, unknown_code_in
 from .layer_chain import LayerChain
 
 SCALARS = (bool, int, float, str, type(None))
@@ -38,6 +39,11 @@ class LayerState:
         self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, self.modules)))
         self._containers = [*chain.from_iterable(map(_containers_of, self.modules)), *_buffers_of(layer_chain.parent)]
         self._contents = self._contents_now()
+
+    @cached_property
+    def unknown_code(self) -> str | None:
+        """The name of some code in the modules that is not on our list. Ask while the state is current."""
+        return unknown_code_in(self.modules)
 
     def is_current(self) -> bool:
         """Whether the modules still hold the very same objects, so that the description is still true."""
@@ -68,7 +74,7 @@ def _containers_of(module: nn.Module) -> Iterator[Iterable[object]]:
     """Yield a live view of each collection that the module's description is made from."""
     yield vars(module).values()
     yield from (table.values() for table in member_tables(module))
-    yield from (table.values() for table in forward_hook_tables(module))
+    yield from (table.values() for table in hook_tables(module, in_calls=True))
     for name, value in vars(module).items():
         if not name.startswith("_") or type(value) is list:
             yield from _nested_containers(value)
@@ -96,7 +102,7 @@ def _buffers_of(module: nn.Module) -> list[Iterable[object]]:
 def _describe(module: nn.Module) -> tuple[object, ...]:
     """All that a callback may have switched in one module: the code, hooks, dropout, train or eval, a LoRA scale."""
     users_code = [_code_name(table[key]) for table, key in users_hooks([module])]
-    users_code += _wrapper_names(vars(module).get("forward"), seen=set())
+    users_code += [name for name in code_behind(vars(module).get("forward")) if not name.startswith(_LIBRARIES)]
     return type(module).__name__, _code_name(module.forward), users_code, plain_settings(module)
 
 
@@ -131,30 +137,3 @@ def _code_name(function: Callable[..., object]) -> str:
     function = inspect.unwrap(function)
     function = getattr(function, "func", function)
     return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
-
-
-def _wrapper_names(function: object, seen: set[int]) -> list[str]:
-    """The names of the user's functions in a chain of wrappers. functools.wraps does not hide them."""
-    if id(function) in seen:
-        return []
-    names = []
-    if inspect.isfunction(function):
-        name = f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"
-        if not name.startswith(_LIBRARIES):
-            names.append(name)
-    for inner in _held_by(function):
-        names += _wrapper_names(inner, seen | {id(function)})
-    return names
-
-
-def _held_by(function: object) -> list[object]:
-    """What a callable carries with it, and so may call. Nothing for a class's own method, or for any other object."""
-    if isinstance(function, partial):
-        return [function.func, *function.args, *function.keywords.values()]
-    if inspect.ismethod(function):
-        is_the_classes_own = function.__func__ is getattr(type(function.__self__), function.__name__, None)
-        return [] if is_the_classes_own else [function.__func__]
-    if inspect.isfunction(function):
-        closure = [cell.cell_contents for cell in function.__closure__ or ()]
-        return [*closure, *(function.__defaults__ or ())]
-    return []

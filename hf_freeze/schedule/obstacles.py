@@ -1,6 +1,5 @@
 """What, in a model's structure, rules a schedule out. A reason is a clause for a note."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -36,11 +35,6 @@ def why_not_a_chain(model: nn.Module, stack: Stack) -> str | None:
     if "dynamic" in _rope_settings(config) or getattr(config, "use_dynamic_ntk", False):
         return _ROPE_BY_LENGTH
     return None
-
-
-def has_dropout(modules: Iterable[nn.Module]) -> bool:
-    """Whether any is a dropout module that drops something, as a frozen LoRA adapter's may."""
-    return any(isinstance(module, nn.Dropout) and module.p > 0 for module in modules)
 
 
 def _config_of(model: nn.Module, stack: Stack) -> Any:

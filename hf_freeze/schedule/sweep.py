@@ -1,154 +1,189 @@
-"""One sweep: several micro-batches go forward a layer at a time, and later backward a layer at a time.
+"""One sweep: several batches go forward a layer at a time, and perhaps later backward a layer at a time.
 
-Forward builds no graph, and parks each layer's inputs on the host. Backward computes each layer again from those, as
+Forward builds no graph, and each layer's inputs wait on the host. Backward computes each layer again from those, as
 gradient checkpointing does, and with the random state that forward had, so that dropout draws the same masks.
 """
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 
 from ..models.tree import hidden_state, needs_gradient
 from ..storage.held_weights import HeldWeights
-from ..storage.parking import Parked, Parking
+from ..storage.waiting_tensors import Space, Waiting, WaitingRoom
 from .calls import DecoderCall
-from .layer_chain import HIDDEN, LayerCall, LayerChain, PostponedBatch, UnsafeCall
+from .control import ControlPass
+from .layer_chain import HIDDEN, Forward, LayerCall, LayerChain, UnsafeCall
 from .random_state import RandomState, generators_kept, seeded
 from .router_logits import Router, collecting
-from .run_ahead import Forward
+from .sweep_sizes import FETCHED_AHEAD
 
 
 @dataclass(eq=False)
 class SweptBatch:
-    """One micro-batch in a sweep. Its dicts are keyed by a layer's index; the depth stands for "after the last"."""
+    """One batch in a sweep. Its dicts are keyed by a layer's index; the depth stands for "after the last"."""
 
     call: DecoderCall
     seed: int
-    calls: dict[int, LayerCall]  # with their tensors parked, and HIDDEN for the hidden state
-    inputs: dict[int, Parked]
-    random_states: dict[int, RandomState]  # as each layer began
-    router_logits: dict[Router, Parked] = field(default_factory=dict)
+    layers: range  # that it passes through
+    space: Space
+    keeps: set[int] = field(default_factory=set)  # the inputs that are wanted afterwards, besides those for backward
+    inputs: dict[int, Waiting] = field(default_factory=dict)
+    arguments: list[tuple[Any, Any]] = field(default_factory=list)  # of each layer, with HIDDEN for the hidden state
+    random_states: dict[int, RandomState] = field(default_factory=dict)  # as each layer began
+    router_logits: dict[Router, Waiting] = field(default_factory=dict)
+    is_from_cache: bool = False  # its first input is
     # The gradients that have arrived: of the input of the lowest layer that backward has passed, and of router logits.
-    gradient: Parked | None = None
-    router_gradients: dict[Router, Parked] = field(default_factory=dict)
+    gradient: Waiting | None = None
+    router_gradients: dict[Router, Waiting] = field(default_factory=dict)
 
-    @property
-    def has_gradient(self) -> bool:
-        return self.gradient is not None or bool(self.router_gradients)
+
+Visit = tuple[int, list[SweptBatch]]  # a layer's index, and the batches that pass through it
 
 
 class Sweep:
-    """Micro-batches that share one copy of each streamed layer for forward, and one for backward.
+    """Batches that share one copy of each streamed layer for forward, and one for backward.
 
     Make it inside the decoder's call, where autocast is as the layers need it.
     """
 
     def __init__(
-        self, chain: LayerChain, held: HeldWeights, parking: Parking, routers: list[Router], start: int
+        self, chain: LayerChain, held: HeldWeights, room: WaitingRoom, control: ControlPass, forward: Forward
     ) -> None:
-        """It begins at the layer with the index `start`."""
-        self.chain, self.held, self.parking, self.routers, self.start = chain, held, parking, routers, start
-        self.depth = len(chain.layers)
+        """`forward` is the decoder's."""
+        self.chain, self.held, self.room, self.control, self.forward = chain, held, room, control, forward
         self.batches: list[SweptBatch] = []
+        self.depth = len(chain.layers)
         self._device = held.device
-        self._builds_graph = torch.is_grad_enabled()
         self._is_autocast_on = torch.is_autocast_enabled(self._device.type)
         self._autocast_dtype = torch.get_autocast_dtype(self._device.type)
         self._do_embeddings_train = False
-
-    @property
-    def first_crossed(self) -> int:
-        """The lowest layer that backward has to pass through, or the depth if there is none."""
-        if not self._builds_graph:
-            return self.depth
-        return self.start if self._do_embeddings_train else max(self.start, self.chain.first_crossed())
-
-    def add(self, forward: Forward, call: DecoderCall, seed: int) -> SweptBatch:
-        """Embed a micro-batch with the decoder's `forward`, and park what each layer is to be given."""
-        with seeded(seed, self._device), self.chain.without_checkpointing():
-            postponed = self.chain.postpone(forward, call.inputs, self.start)
-            random_state = RandomState.now(self._device)
-        _check_only_hidden_state_needs_gradient(postponed)
-        self._do_embeddings_train |= postponed.hidden.requires_grad
-        calls = dict(enumerate(self.parking.park_all(postponed.calls), self.start))
-        inputs = {self.start: self.parking.park(postponed.hidden)}
-        self.batches.append(SweptBatch(call, seed, calls, inputs, {self.start: random_state}))
-        return self.batches[-1]
+        self._first_crossed = self.depth  # the lowest layer that backward has to pass through
 
     # Forward
 
-    def run_forward(self) -> None:
-        """Pass all the batches through each layer in turn."""
-        tokens = sum(batch.call.ids.numel() for batch in self.batches)
-        first_crossed = self.first_crossed
-        with self._computing_layers(), torch.no_grad(), self._autocast():
-            for index in range(self.start, self.depth):
-                arguments = [(batch.calls[index], batch.inputs[index]) for batch in self.batches]
-                fetched = self.parking.fetch_each(arguments)
-                with self.held.lend(self.chain.layers[index], tokens):
-                    for batch in self.batches:
-                        self._forward_through(index, batch, next(fetched), keeps_input=index >= first_crossed)
+    def run_forward(self, batches: list[SweptBatch], going_back: Sequence[SweptBatch]) -> None:
+        """Pass all the batches through each layer in turn. Those `going_back` keep what their backward needs."""
+        self.batches = batches
+        visits = [(index, [batch for batch in batches if index in batch.layers]) for index in range(self.depth)]
+        self.held.expect([self.chain.layers[index] for index, passing in visits if passing])
+        for batch in batches:
+            self._embed(batch)
+        if going_back:
+            self._first_crossed = 0 if self._do_embeddings_train else self.chain.first_crossed()
+        for batch in going_back:
+            batch.keeps.update(range(self._first_crossed, self.depth))
+        afterwards = range(self.depth - 1, self._first_crossed - 1, -1)
+        with torch.no_grad(), self._autocast():
+            self._walk(visits, afterwards, _needed_in_forward, self._forward_through)
 
-    def _forward_through(self, index: int, batch: SweptBatch, fetched: Any, keeps_input: bool) -> None:
-        """Run one layer on one batch, and park its results."""
-        call, hidden = fetched
-        output, router_logits = self._run_layer(index, batch, call, hidden)
+    def _embed(self, batch: SweptBatch) -> None:
+        """Have what each layer is to be given for this batch wait. Its first input may be there already."""
+        inputs = send_to_device(batch.call.inputs, self._device)
+        with seeded(batch.seed, self._device), self.chain.without_checkpointing():
+            hidden, arguments = self.chain.postpone(self.forward, inputs, self.control.forms[: batch.layers.stop])
+            batch.random_states[batch.layers.start] = RandomState.now(self._device)
+        if needs_gradient(arguments):
+            raise UnsafeCall("the layers are given more than their hidden state that needs a gradient")
+        self._do_embeddings_train |= hidden.requires_grad
+        if batch.layers.start:
+            batch.arguments = self.room.put(arguments, batch.space)
+        else:
+            batch.inputs[0], batch.arguments = self.room.put((hidden, arguments), batch.space)
+
+    def _forward_through(self, index: int, batch: SweptBatch, fetched: Any) -> None:
+        output, router_logits = self._run_layer(index, batch, *fetched)
         batch.random_states[index + 1] = RandomState.now(self._device)
-        unneeded = None if keeps_input else batch.inputs.pop(index)
-        batch.inputs[index + 1] = self.parking.park(output, reusing=unneeded)
-        batch.router_logits |= self.parking.park_all(router_logits)
+        unneeded = None
+        if index not in batch.keeps:
+            unneeded = batch.inputs.pop(index)
+            del batch.random_states[index]
+        batch.inputs[index + 1], router_logits = self.room.put((output, router_logits), batch.space, unneeded)
+        batch.router_logits |= router_logits
 
     def _run_layer(
-        self, index: int, batch: SweptBatch, call: LayerCall, hidden: torch.Tensor
-    ) -> tuple[torch.Tensor, dict[Router, torch.Tensor]]:
+        self, index: int, batch: SweptBatch, arguments: tuple[Any, Any], hidden: torch.Tensor
+    ) -> tuple[torch.Tensor, dict[Router, Any]]:
         """Return a layer's hidden state and its routers' logits."""
         batch.random_states[index].restore()
-        with collecting([router for router in self.routers if router.layer == index]) as router_logits:
-            output = hidden_state(call.replacing(HIDDEN, hidden).run())
+        with collecting([router for router in self.control.routers if router and router.layer == index]) as logits:
+            output = hidden_state(LayerCall(self.chain.layers[index], *arguments).replacing(HIDDEN, hidden).run())
         assert output is not None
-        return output, router_logits
+        return output, logits
 
     # Backward
 
-    def run_backward(self, forward: Forward) -> None:
-        """Pass the gradients that have arrived down through the layers, and add to the weights' own.
+    def run_backward(self) -> None:
+        """Pass the gradients that have arrived down through the layers, and add to the weights' own."""
+        batches = [batch for batch in self.batches if batch.gradient or batch.router_gradients]
+        crossed = range(self._first_crossed, self.depth)
 
-        `forward` is the decoder's, with which embeddings that train are computed again.
+        def backward_through(index: int, batch: SweptBatch, fetched: Any) -> None:
+            """Compute one layer again for one batch, run its backward, and have its input's gradient wait."""
+            arguments, hidden, gradient, router_gradients = fetched
+            hidden.requires_grad_(index > self._first_crossed or self._do_embeddings_train)
+            with self._autocast(), self.control.needless_products.skipped_in(self.chain.layers[index]) as results:
+                output, router_logits = self._run_layer(index, batch, arguments, hidden)
+                results += [output, *router_logits.values()]
+            pairs = [(router_logits[router], router_gradients[router]) for router in router_gradients]
+            _backward([(output, gradient), *pairs])
+            batch.gradient = self.room.put(hidden.grad, batch.space, reusing=batch.inputs[index])
+
+        with torch.enable_grad():
+            # The last two layers are the first that the next step needs.
+            self._walk(
+                [(index, batches) for index in reversed(crossed)], crossed, _needed_in_backward, backward_through
+            )
+            for batch in batches if self._do_embeddings_train else ():
+                self._backward_through_embeddings(batch)
+        self.held.doubt_copies()
+
+    def _backward_through_embeddings(self, batch: SweptBatch) -> None:
+        with seeded(batch.seed, self._device), self._autocast(), self.chain.without_checkpointing():
+            embedded, _ = self.chain.postpone(self.forward, batch.call.inputs, self.control.forms[:1])
+        _backward([(embedded, self.room.fetch(batch.gradient)())])
+
+    # Either way
+
+    def _walk(
+        self,
+        visits: list[Visit],
+        afterwards: Sequence[int],
+        needed: Callable[[int, SweptBatch], Any],
+        compute: Callable[[int, SweptBatch, Any], None],
+    ) -> None:
+        """Lend each visit's layer, and call `compute` for each of its batches with what is `needed` on the device.
+
+        `afterwards` are the layers that will be lent next.
         """
-        batches = [batch for batch in self.batches if batch.has_gradient]
-        if not batches:
+        visits = [(index, batches) for index, batches in visits if batches]
+        if not visits:
             return
-        first_crossed = self.first_crossed
-        with self._computing_layers(), torch.enable_grad():
-            for index in reversed(range(first_crossed, self.depth)):
-                passes_gradient_on = index > first_crossed or self._do_embeddings_train
-                fetched = self.parking.fetch_each([_needed_in_backward(index, batch) for batch in batches])
-                with self.held.lend_for_backward(self.chain.layers[index]):
-                    for batch in batches:
-                        self._backward_through(index, batch, next(fetched), passes_gradient_on)
-            if self._do_embeddings_train:
-                for batch in batches:
-                    self._backward_through_embeddings(forward, batch)
+        layers = [self.chain.layers[index] for index in (*(index for index, _ in visits), *afterwards)]
+        fetched = self._fetched_ahead([(index, batch) for index, batches in visits for batch in batches], needed)
+        with self._computing_layers():
+            for place, (index, batches) in enumerate(visits):
+                with self.held.lend(layers[place], then=layers[place + 1 :]):
+                    for done, batch in enumerate(batches):
+                        compute(index, batch, next(fetched))
+                        self.held.copy_ahead(parts=len(batches) - done)
 
-    def _backward_through(self, index: int, batch: SweptBatch, fetched: Any, passes_gradient_on: bool) -> None:
-        """Compute one layer again for one batch, run its backward, and park its input's gradient."""
-        call, hidden, gradient, router_gradients = fetched
-        hidden.requires_grad_(passes_gradient_on)
-        with self._autocast():
-            output, router_logits = self._run_layer(index, batch, call, hidden)
-        pairs = [(router_logits[router], router_gradients[router]) for router in router_gradients]
-        _backward([(output, gradient), *pairs])
-        batch.gradient = None
-        if hidden.grad is not None:
-            batch.gradient = self.parking.park(hidden.grad, reusing=batch.inputs[index])
-
-    def _backward_through_embeddings(self, forward: Forward, batch: SweptBatch) -> None:
-        with seeded(batch.seed, self._device), self._autocast():
-            embedded = self.chain.first_input(forward, batch.call.inputs)
-        _backward([(embedded, self.parking.fetch(batch.gradient))])
+    def _fetched_ahead(self, turns: list[tuple[int, SweptBatch]], needed: Callable[..., Any]) -> Iterator[Any]:
+        """Yield what each turn needs. A few more are on their way meanwhile, as far as they have been computed."""
+        under_way: deque[tuple[SweptBatch, Callable[[], Any]]] = deque()
+        asked = 0
+        while under_way or asked < len(turns):
+            for index, batch in turns[asked : asked + 1 + FETCHED_AHEAD - len(under_way)]:
+                if any(batch is earlier for earlier, _ in under_way):
+                    break
+                under_way.append((batch, self.room.fetch(needed(index, batch))))
+                asked += 1
+            yield under_way.popleft()[1]()
 
     @contextmanager
     def _computing_layers(self) -> Iterator[None]:
@@ -162,16 +197,14 @@ class Sweep:
         return torch.autocast(self._device.type, self._autocast_dtype, self._is_autocast_on, cache_enabled=False)
 
 
-def _check_only_hidden_state_needs_gradient(postponed: PostponedBatch) -> None:
-    for call in postponed.calls:
-        if needs_gradient((call.args, call.kwargs)):
-            raise UnsafeCall("the layers are given more than their hidden state that needs a gradient")
+def _needed_in_forward(index: int, batch: SweptBatch) -> tuple[object, ...]:
+    return batch.arguments[index], batch.inputs[index]
 
 
 def _needed_in_backward(index: int, batch: SweptBatch) -> tuple[object, ...]:
-    """A layer's call and input, and the gradients of its output and of its routers' logits, all still parked."""
+    """A layer's arguments and input, and the gradients of its output and of its routers' logits."""
     router_gradients = {router: found for router, found in batch.router_gradients.items() if router.layer == index}
-    return batch.calls[index], batch.inputs[index], batch.gradient, router_gradients
+    return batch.arguments[index], batch.inputs[index], batch.gradient, router_gradients
 
 
 def _backward(pairs: list[tuple[torch.Tensor, torch.Tensor | None]]) -> None:

@@ -1,6 +1,27 @@
-"""Dividing an optimizer step's micro-batches among sweeps."""
+"""How large a sweep is, and what it takes of the host and of the device. The planner calls these too."""
 
 from collections.abc import Sequence
+
+from ..storage.held_weights import HeldWeights
+from ..storage.waiting_tensors import MOST_LEAVING
+
+SHARE_FOR_PREDICTED = 0.05  # of the host's free memory
+FETCHED_AHEAD = 2  # the batches whose inputs are on their way to the device while one is computed
+# Hidden states on the device beside those of the batch at work. Backward fetches a gradient with each input.
+STATES_IN_TRANSIT = 2 * FETCHED_AHEAD + MOST_LEAVING
+# A batch's last hidden state waits too, and one more stands for its masks, positions and router logits.
+_STATES_BESIDE_INPUTS = 2
+_LEAST_WINDOW_TOKENS = 2048  # since a small layer's times are mostly noise
+
+
+def waiting_bytes(hidden_bytes: float, kept_inputs: int) -> int:
+    """What batches take on the host, given the size of their hidden states, and at how many layers those are kept."""
+    return int(hidden_bytes * (kept_inputs + _STATES_BESIDE_INPUTS))
+
+
+def window_tokens(held: HeldWeights) -> int:
+    """How many tokens should share a copy of the prefix, for it to cost little."""
+    return max(_LEAST_WINDOW_TOKENS, held.link.headroom * held.copy_cost.tokens_to_hide_a_copy)
 
 
 def batches_in_first_sweep(sizes: Sequence[int], room: float) -> int:

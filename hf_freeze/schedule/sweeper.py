@@ -1,18 +1,21 @@
-"""A micro-batch's way through streamed layers under gradient accumulation.
+"""A batch's way through streamed layers, where all the code around them is known (see `trainer/admission.py`).
 
-When Trainer calls the model for a micro-batch, it and the step's later ones go forward through all the layers in one
-`Sweep`. In each one's own call the layers are then skipped, and the decoder goes on from the sweep's result, so that
-the head and the loss are Trainer's own. Its backward ends at that result. After the last, the sweep goes backward.
+When the decoder is called for a batch that has no result yet, it and some later ones go forward in one `Sweep`. In each
+one's own call those layers are then skipped, and the decoder goes on from the sweep's result, so that the head and the
+loss are Trainer's own. A result is used only for the very tokens and context that it was computed for.
 
-Two things come first, in each context (see `runner.py`). One micro-batch goes the usual way as a `SweepTrial`. The next
-sweep then takes that batch along, and has to give the same result for it.
+A batch goes *whole*, through all the layers, if that saves copies: in evaluation, and under accumulation. Its backward
+then ends at the sweep's result, and after the last one's the sweep goes backward. Otherwise it goes through the prefix
+alone. The predicted batches of later steps come along that far.
 
-Each micro-batch draws its random numbers from a seed of its own, whichever way it goes. So dropout does not depend on
-how a step is divided, and a resumed run repeats the original.
+In each context a control pass comes first, and the first sweep has to give the same result.
+
+A micro-batch that may go whole draws its random numbers from a seed of its own, whichever way it goes. So dropout does
+not depend on how a step is divided, and a resumed run repeats the original.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,49 +23,27 @@ from typing import Any
 import torch
 
 from ..findings import FreezeError, must_stop_the_run
-from ..models.torch_internals import write_count
-from ..storage import host_memory
 from ..storage.held_weights import HeldWeights
-from ..storage.parking import Parking, bytes_to_park
-from ..text import cause, size
-from .batch_queue import BatchQueue, QueuedBatch
-from .calls import MADE_ON_THE_FLY, DecoderCall, Inputs, parse_call
+from ..storage.waiting_tensors import WaitingRoom
+from ..text import cause
+from .cached_prefix import CachedPrefix
+from .calls import ROUTER_LOGITS_FLAG, Inputs, asks_for
 from .closeness import is_close
-from .layer_chain import LayerChain, UnsafeCall
+from .control import ControlPass
+from .layer_chain import Forward, LayerChain, UnsafeCall
 from .layer_state import LayerStates
+from .prefix import MOST_CONTEXTS, LossCall, Prefix
 from .random_state import seeded
 from .router_logits import Router
-from .run_ahead import Forward
-from .runner import LossCall, PrefixRunner, labels_of
 from .sweep import Sweep, SweptBatch
-from .sweep_sizes import batches_in_first_sweep
-from .sweep_trial import SweepTrial
+from .sweep_members import MemberChoice
+from .turn import Turn
 
 _CHANGED_IN_MID_STEP = (
-    "A layer's weights, settings or adapters were changed between two micro-batches of one optimizer step, or in a "
-    "loss. With stream_weights the micro-batches have not gone backward yet, so their gradients would be wrong. Make "
-    "the change between optimizer steps, or set gradient_accumulation_steps=1."
+    "A layer's settings or adapters were changed between two micro-batches of one optimizer step. With stream_weights "
+    "they have not gone backward yet, so their gradients would be wrong. Make the change between optimizer steps, or "
+    "set gradient_accumulation_steps=1."
 )
-
-
-@dataclass
-class _Proof:
-    """What a trial has shown of one context."""
-
-    context: str
-    routers: list[Router | None]
-    routers_with_gradient: set[Router]
-    hidden_bytes_per_token: float
-    control: "_Control | None"  # until a sweep has repeated it
-
-
-@dataclass
-class _Control:
-    """The trial's batch, and the layers' output for it."""
-
-    call: DecoderCall
-    seed: int
-    output: torch.Tensor
 
 
 @dataclass
@@ -70,272 +51,222 @@ class _OpenSweep:
     """A sweep that has gone forward, and not yet backward."""
 
     sweep: Sweep
-    forward: Forward  # the decoder's
-    stamp: object  # of the layers, as they were after it went forward
-    waiting: list[SweptBatch]  # for Trainer to call the model with them
+    settings: Hashable  # of the layers then
+    last_position: int  # of its micro-batches
     # The batch that the model has just been given, with the leaves at which its backward ends.
-    served: "tuple[SweptBatch, torch.Tensor, dict[Router, torch.Tensor]] | None" = field(default=None)
+    served: list[tuple[SweptBatch, torch.Tensor, dict[Router, torch.Tensor]]] = field(default_factory=list)
 
 
 class Sweeper:
-    """Serves one decoder's first call for each micro-batch from sweeps, wherever that is known to be right.
+    """Serves one model's calls of its decoder from sweeps."""
 
-    It takes either the calls that build a graph or those that do not, such as a reference model's.
-    """
-
-    def __init__(
-        self, chain: LayerChain, held: HeldWeights, runner: PrefixRunner | None, builds_graph: bool, seed: int | None
-    ) -> None:
-        """`runner` may supply the prefix. With no `seed`, the run does not accumulate, and only the trial is made."""
-        self.chain, self.held, self.runner, self.builds_graph = chain, held, runner, builds_graph
-        self.why_off: str | None = None  # why each micro-batch goes the usual way for the rest of the run
-        self.why_divided: str | None = None  # why a step has taken more than one sweep
+    def __init__(self, chain: LayerChain, prefix: Prefix, held: HeldWeights, cached: CachedPrefix | None) -> None:
+        """`chain` has all the layers."""
+        self.chain, self.prefix, self.held, self.cached = chain, prefix, held, cached
+        self.states = LayerStates(chain)
+        # Whoever runs the steps sets these.
+        self.step_seed: Hashable = None  # None unless the run accumulates
+        self.why_no_backward: str | None = None  # why gradients cannot wait for the end of a step
+        self.before_unswept_graph: Callable[[], None] = lambda: None
+        # And reads these.
+        self.why_slow: str | None = None  # why a batch has paid for its own copies
         self.tokens_per_batch = 0  # in the last one
-        self._seed, self._step = seed, 0
-        self._accumulates = seed is not None
-        self._states = LayerStates(chain)
-        self._parking = Parking(held.device)
-        self._host_room: float | None = None
-        self._last_position: int | None = None  # of the last micro-batch that the decoder was called for
-        self._trial: SweepTrial | None = None  # until its loss is known
-        self._stamp_in_trial: object = None  # just after its layers ran
-        self._proof: _Proof | None = None
-        self._open: _OpenSweep | None = None
+        self.needs_accumulation = False  # some streamed layer's copy can serve only one optimizer step
 
-    @property
-    def may_sweep(self) -> bool:
-        """Whether the next micro-batch may be served from a sweep."""
-        return self._accumulates and self.why_off is None
+        self._room = WaitingRoom(held.link)
+        self.members = MemberChoice(chain, prefix.depth, held, self._room, cached)
+        self._controls: dict[Hashable, ControlPass] = {}  # of the latest contexts
+        self._open: _OpenSweep | None = None
 
     def close(self) -> None:
         self._open = None
-        self._parking.close()
-
-    # Trainer's order of events
-
-    def begin_step(self, step: int) -> None:
-        """Call it before an optimizer step's first micro-batch."""
-        self._finish_sweep()  # there is one only if a callback has ended an epoch in mid-step
-        self._step, self._last_position = step, None
-        if self._accumulates and self._proof and self._proof.control:
-            self._proof = None  # the weights have moved since, so no sweep can repeat it
+        self.held.cancel_loans()
+        self._room.close()
 
     def run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Wraps the decoder's forward: take the layers' output from a sweep, or else run them as usual."""
-        plain = partial(forward, *args, **kwargs)
-        usual = partial(self.runner.run_decoder, loss_call, forward, *args, **kwargs) if self.runner else plain
-        call = self._guarded(partial(self._parse, self.chain.inputs_of(args, kwargs), loss_call))
-        if call is None:
-            return usual()
-        assert loss_call.queue and loss_call.queue.current
-        self.tokens_per_batch = call.ids.numel()
-        own_random_numbers = self._seeded_for(loss_call.queue.current)
-
-        if self._proof is None or self._proof.context != call.context:
-            self._trial = SweepTrial(self.chain, call, loss_call.reads)
-            with own_random_numbers:
-                result = self._trial.run(usual)
-            self._stamp_in_trial = self._guarded(self._stamp)
-            return result
-        if self._open is None:
-            self._open = self._guarded(partial(self._sweep_forward, call, loss_call, forward))
-        with own_random_numbers:
-            return self._from_sweep(plain) if self._open and self._open.waiting else usual()
-
-    def after_loss(self, loss: object) -> None:
-        """Conclude the trial, if this micro-batch was one."""
-        trial, self._trial = self._trial, None
-        if trial:
-            self._proof = self._guarded(partial(self._conclude, trial, loss))
-
-    def after_backward(self, is_end_of_step: bool) -> None:
-        """Park the micro-batch's gradients. If it was its sweep's last, send the sweep backward."""
-        if self._open is None:
-            return
-        self._park_gradients(self._open)
-        if self.builds_graph and self._open.stamp != self._stamp():
-            raise FreezeError(_CHANGED_IN_MID_STEP)  # backward would compute the layers again in another way
-        if is_end_of_step or not self._open.waiting:
-            self._finish_sweep()
-
-    # Understanding the call
-
-    def _guarded(self, job: Callable[[], Any]) -> Any:
-        """Run a job that changes no gradient. If it fails, turn sweeps off and return None."""
-        if self.why_off:
-            return None
+        turn, serve = None, None
         try:
-            return job()
-        except Exception as error:
+            turn = self._begin_turn(forward, self.chain.inputs_of(args, kwargs), loss_call)
+            control = self._choose_way(turn)
+            batch = turn.queued.result(turn.result_key(turn.call, turn.is_whole)) or self._sweep_forward(turn, control)
+            serve = partial(self._serve, turn, batch, control, loss_call)
+        except Exception as error:  # no gradient has changed yet
             if must_stop_the_run(error):
                 raise
-            self.why_off = str(error) if isinstance(error, UnsafeCall) else f"our own code failed ({cause(error)})"
-        if self._open:
-            self._open.waiting.clear()
-        return None
+            self.why_slow = _reason_for(error)
 
-    def _parse(self, inputs: Inputs, loss_call: LossCall) -> DecoderCall | None:
-        """Describe a call of the decoder. Raises UnsafeCall if it shows that sweeps cannot serve this run."""
-        queued = loss_call.queue.current if loss_call.queue else None
-        if torch.is_grad_enabled() != self.builds_graph:
-            raise UnsafeCall("the reference model builds a graph")
-        if queued is None:
-            raise UnsafeCall("the batches do not come from Trainer's own loop")
-        is_repeated, self._last_position = queued.position == self._last_position, queued.position
-        if is_repeated:
-            raise UnsafeCall("the loss calls the model more than once")
-        if self._open and self._open.stamp != self._stamp():
-            if any(batch.has_gradient for batch in self._open.sweep.batches):
-                raise FreezeError(_CHANGED_IN_MID_STEP)
-            raise UnsafeCall("the layers change within an optimizer step")
+        is_seeded = turn is not None and turn.is_whole and self.chain.decoder.training
+        with seeded(turn.seed_for(turn.queued), self.held.device) if turn and is_seeded else nullcontext():
+            if serve:
+                return serve(partial(forward, *args, **kwargs))
+            if torch.is_grad_enabled():
+                self.before_unswept_graph()
+            if self.cached:
+                return self.cached.run_decoder(loss_call, forward, *args, **kwargs)
+            return forward(*args, **kwargs)
 
-        call = self._describe(inputs, loss_call)
-        if not call.is_made_from(queued.batch):
-            raise UnsafeCall(MADE_ON_THE_FLY)
-        if self._open and call.key != self._open.waiting[0].call.key:
-            raise UnsafeCall("the model is called in another way for each micro-batch")
-        return call
+    # Choosing the way
 
-    def _describe(self, inputs: Inputs, loss_call: LossCall) -> DecoderCall:
-        state = self._states.current()
-        return parse_call(inputs, self.chain.decoder, state, loss_call.reads, gives_router_logits=True)
+    def _begin_turn(self, forward: Forward, inputs: Inputs, loss_call: LossCall) -> Turn:
+        """Describe a call of the decoder. Raises UnsafeCall if no sweep can serve it."""
+        queue, reads = loss_call.queue, loss_call.reads
+        assert queue is not None and queue.current is not None
+        queue.current.decoder_calls += 1
+        call = self.prefix.describe(inputs, reads, for_sweep=True)
+        if not call.is_made_from(queue.current.batch):
+            raise UnsafeCall("the model's inputs are made on the fly, and are not the batch's own")
+        if self.cached and not self.cached.switch_off_if_weights_changed():
+            self.cached.read_ahead(call, loss_call)
+        self.tokens_per_batch = call.ids.numel()
+        return Turn(forward, queue, queue.current, reads, call, self._settings(), self, self.step_seed)
 
-    def _stamp(self) -> object:
-        """A value that changes with the layers' settings, and when a trainable weight is written to."""
-        state = self._states.current()
-        writes = [write_count(tensor) for tensor in state.tensors if tensor.requires_grad and self.builds_graph]
-        return state.description, state.adapters, writes
+    def _settings(self) -> Hashable:
+        state = self.states.current()
+        return state.description, state.adapters
 
-    def _seed_of(self, position: int) -> int:
-        return abs(hash((self._seed or 0, self._step, position, self.builds_graph)))
+    def _choose_way(self, turn: Turn) -> ControlPass:
+        """Decide whether the call goes whole, and return the control pass that allows its way."""
+        why_not_whole = self.why_no_backward if torch.is_grad_enabled() else None
+        may_go_whole = (turn.queue.is_for_evaluation or self.step_seed is not None) and not why_not_whole
+        streams_later_layers = self.held.streams_any(self.chain.layers[self.prefix.depth :])
+        impurity = self.prefix.impurity
+        if asks_for(ROUTER_LOGITS_FLAG, turn.call.inputs, self.chain.decoder):
+            impurity = f"{ROUTER_LOGITS_FLAG} needs more from the frozen layers than their last hidden state"
+            if self.cached:
+                self.cached.say_why_off("for batches where", impurity)
 
-    def _seeded_for(self, queued: QueuedBatch) -> AbstractContextManager[None]:
-        if not self._accumulates:
-            return nullcontext()
-        return seeded(self._seed_of(queued.position), self.held.device)
+        if not (impurity or (may_go_whole and streams_later_layers)):
+            control = self._control_for(turn)
+            impurity, turn.is_prefix_pure = control.impurity, not control.impurity
+            if turn.is_prefix_pure:
+                self.needs_accumulation = streams_later_layers
+                self.why_slow = why_not_whole if why_not_whole and streams_later_layers else self.why_slow
+                return control
+        self.needs_accumulation = True
+        if not may_go_whole:
+            # With no prefix and no accumulation there is nothing to share, and so nothing to say.
+            raise UnsafeCall(why_not_whole or (impurity if self.prefix.depth else ""))
+        turn.is_whole = True
+        control = self._control_for(turn, tells_the_cache=not impurity)
+        if control.obstacle or (turn.queue.is_for_evaluation and control.is_random):
+            raise UnsafeCall(control.obstacle or "the layers are random in evaluation")
+        turn.is_prefix_pure = not (impurity or control.impurity)
+        return control
 
-    def _conclude(self, trial: SweepTrial, loss: object) -> _Proof:
-        """What the trial has proved. Raises UnsafeCall if it has shown an obstacle."""
-        trial.check_loss(loss)
-        if trial.impurity or trial.output is None:
-            raise UnsafeCall(trial.impurity)
-        if self.builds_graph and self._stamp_in_trial != self._stamp():
-            raise UnsafeCall("the loss changes the layers' settings, such as their mode, around its call of the model")
-        assert self._last_position is not None
-        call = trial.call
-        control = _Control(call, self._seed_of(self._last_position), trial.output.cpu())
-        bytes_per_token = trial.output.nbytes / call.ids.numel()
-        return _Proof(call.context, trial.routers, trial.routers_with_gradient, bytes_per_token, control)
+    def _control_for(self, turn: Turn, tells_the_cache: bool = True) -> ControlPass:
+        """The control pass of this context and way. It is made with this batch if there is none yet."""
+        cached = self.cached if tells_the_cache and self.cached and self.cached.is_on else None
+        probe = cached.probe_for(turn.call) if cached else None
+        control = self._controls.get(turn.control_key)
+        if control and (control.impurity or not probe):
+            return control
+        with seeded(turn.seed_for(turn.queued), self.held.device):
+            chain = self.chain if turn.is_whole else self.prefix.chain
+            control = ControlPass(chain, self.prefix.depth, turn.call.ids, probe)
+            with self._running_layers(turn, control):
+                control.run_aside(turn.forward, turn.call.inputs, to_the_end=turn.is_whole)
+        if cached:
+            cached.learn(turn.call, control, was_probed=probe is not None)
+        return control
+
+    @contextmanager
+    def _running_layers(self, turn: Turn, control: ControlPass) -> Iterator[None]:
+        """A context after which the control stands for the turn's context. A failure in it rules out sweeps there."""
+        try:
+            yield
+            # Running may have changed a layer's settings, as when it makes a table of positions longer.
+            turn.call = self.prefix.describe(turn.call.inputs, turn.reads, for_sweep=True)
+            turn.settings = self._settings()
+        except Exception as error:
+            control.obstacle = control.impurity = _reason_for(error)
+            raise
+        finally:
+            self._controls[turn.control_key] = control
+            if control.obstacle or (control.impurity and not turn.is_whole):
+                control.outputs.clear()
+            if len(self._controls) > MOST_CONTEXTS:
+                del self._controls[next(iter(self._controls))]
 
     # Forward
 
-    def _sweep_forward(self, call: DecoderCall, loss_call: LossCall, forward: Forward) -> _OpenSweep | None:
-        """Send the current micro-batch and some later ones forward. None if there would be nothing to gain."""
-        proof, queue = self._proof, loss_call.queue
-        assert proof is not None and queue is not None
-        members = self._choose_members(call, queue, proof)
-        if not members:
-            return None
-        control = proof.control
-        runner = None if control else self._runner_for(call, loss_call, members)
-        start = len(runner.prefix.layers) if runner else 0
+    def _sweep_forward(self, turn: Turn, control: ControlPass) -> SweptBatch:
+        """Send the current batch and some later ones forward, and leave each one's result with it."""
+        if turn.goes_back and self._open:
+            raise UnsafeCall("the model is called twice with a graph, or in another way for each micro-batch")
+        members = self.members.choose(turn, control)
+        first = members[0].batch
+        going_back = [member for member in members if member.is_whole and turn.goes_back]
+        if first.layers or turn.goes_back:
+            sweep = Sweep(self.chain, self.held, self._room, control, turn.forward)
+            first_row = self.members.first_row_alone(turn, first) if control.outputs else []
+            with self._running_layers(turn, control):
+                # The control's batch goes first. If the layers share a batch's state out of our sight, in a global
+                # variable say, the others overwrite it, and the comparison shows that.
+                sweep.run_forward([*(member.batch for member in members), *first_row], [m.batch for m in going_back])
+                if control.outputs:
+                    self._compare(control, first, first_row)
+            if going_back:
+                self._open = _OpenSweep(sweep, turn.settings, going_back[-1].queued.position)
+        for queued, batch, is_whole in members:
+            queued.results[turn.result_key(replace(batch.call, context=turn.call.context), is_whole)] = batch
+        if not turn.is_whole and turn.queue.why_not_predicted:
+            self.why_slow = f"only one optimizer step's batches are known in advance: {turn.queue.why_not_predicted}"
+        return first
 
-        sweep = Sweep(self.chain, self.held, self._parking, [router for router in proof.routers if router], start)
-        # The control goes first. If the layers share a batch's state out of our sight, the others overwrite it.
-        repeated = sweep.add(forward, control.call, control.seed) if control else None
-        waiting = []
-        for queued, member_call in members.items():
-            embed = forward
-            if runner:
-                embed = partial(runner.run_decoder, replace(loss_call, labels=labels_of(queued.batch)), forward)
-            with queue.advanced_to(queued):
-                waiting.append(sweep.add(embed, member_call, self._seed_of(queued.position)))
-        sweep.run_forward()
-        if control and repeated:
-            if not is_close(control.output, self._parking.fetch(repeated.inputs[sweep.depth])):
-                raise UnsafeCall("the layers give another result when they are run apart from the model")
-            proof.control = None
+    def _compare(self, control: ControlPass, first: SweptBatch, first_row: list[SweptBatch]) -> None:
+        """Raise UnsafeCall unless the sweep has given what the control pass did."""
+        expected, control.outputs = control.outputs, {}
+        if not is_close(expected[control.depth], self._room.fetch(first.inputs[control.depth])()):
+            raise UnsafeCall("the layers give another result when they are run apart from the model")
+        for row in first_row:
+            alone = self._room.fetch(row.inputs[self.prefix.depth])()
+            if self.cached and not is_close(expected[self.prefix.depth][:1], alone):
+                self.cached.cache.distrust("a sample's result depends on the others in its batch")
 
-        # Running may have changed a layer's settings, as when it makes a table of positions longer.
-        proof.context = self._describe(call.inputs, loss_call).context
-        for batch in waiting:
-            batch.call = replace(batch.call, context=proof.context)
-        return _OpenSweep(sweep, forward, self._stamp(), waiting)
+    def _serve(self, turn: Turn, batch: SweptBatch, control: ControlPass, loss_call: LossCall, run: Forward) -> Any:
+        """Run the decoder with the sweep's results in place of the layers."""
+        output, router_logits = self._room.fetch((batch.inputs[control.depth], batch.router_logits))()
+        if self.cached and self.cached.is_on and turn.is_prefix_pure:
+            if batch.is_from_cache:
+                self.cached.cache.skipped += 1
+            else:
+                of_prefix = self._room.fetch(batch.inputs[self.prefix.depth])() if turn.is_whole else output
+                self.cached.store(turn.call, loss_call.labels, turn.reads, of_prefix)
+        if not turn.is_whole:
+            with self.chain.skipped(output, control.forms):
+                return run()
 
-    def _runner_for(
-        self, call: DecoderCall, loss_call: LossCall, members: dict[QueuedBatch, DecoderCall]
-    ) -> PrefixRunner | None:
-        """The runner, if taking the prefix from it needs fewer copies than sweeping that too."""
-        tokens = sum(member_call.ids.numel() for member_call in members.values())
-        saves_copies = self.runner is not None and self.runner.saves_copies(call.inputs, loss_call.reads, tokens)
-        return self.runner if saves_copies else None
-
-    def _choose_members(self, call: DecoderCall, queue: BatchQueue, proof: _Proof) -> dict[QueuedBatch, DecoderCall]:
-        """The micro-batches of the next sweep, each with its call, having made room for them. There may be none."""
-        assert queue.current is not None
-        calls = {}
-        for queued in (queue.current, *queue.waiting):
-            foreseen = call.with_tokens_of(queued.batch)
-            if foreseen is None:
-                break
-            calls[queued] = foreseen
-        controls = [proof.control.call] if proof.control else []
-        if not self._accumulates or len(controls) + len(calls) < 2:
-            return {}
-
-        crossed_layers = self._count_crossed_layers()
-        sizes = []
-        for member_call in (*controls, *calls.values()):
-            sizes.append(bytes_to_park(proof.hidden_bytes_per_token * member_call.ids.numel(), crossed_layers))
-        if self._host_room is None:  # once, since the buffer stays and then counts as used
-            self._host_room = host_memory.PINNABLE_SHARE * host_memory.room()
-        count = batches_in_first_sweep(sizes, self._host_room)
-        if count < len(sizes) and not controls:
-            self.why_divided = (
-                f"their inputs take {size(sum(sizes))}, and the host has {size(self._host_room)} for them"
-            )
-        if count < 2:
-            if controls:
-                raise UnsafeCall(f"the host has no room for two micro-batches' inputs ({size(sum(sizes[:2]))})")
-            return {}
-        self._parking.reset(sum(sizes[:count]))
-        return dict(list(calls.items())[: count - len(controls)])
-
-    def _count_crossed_layers(self) -> int:
-        """How many layers' inputs have to wait for backward."""
-        if not self.builds_graph:
-            return 0
-        return len(self.chain.layers) - self.chain.first_crossed()
-
-    def _from_sweep(self, run_decoder: Forward) -> Any:
-        """Run the decoder with the sweep's results for the next micro-batch in place of the layers."""
-        assert self._open and self._proof
-        depth, batch = self._open.sweep.depth, self._open.waiting.pop(0)
-        output, router_logits = self._parking.fetch((batch.inputs[depth], batch.router_logits))
-        output.requires_grad_(self.builds_graph)
-        for router in self._proof.routers_with_gradient:
-            router_logits[router].requires_grad_()
-        self._open.served = batch, output, router_logits
-
-        with self.chain.without_checkpointing(), self.chain.skipped(output, then=batch.random_states[depth].restore):
-            result = run_decoder()
-        if self._proof.routers:
-            result["router_logits"] = tuple(router_logits.get(router) for router in self._proof.routers)
+        if self._open and turn.goes_back:
+            for leaf in (output, *(router_logits[router] for router in control.routers_with_gradient)):
+                leaf.requires_grad_()
+            self._open.served.append((batch, output, router_logits))
+        go_on = batch.random_states[control.depth].restore if self.chain.decoder.training else None
+        with self.chain.without_checkpointing(), self.chain.skipped(output, control.forms, then=go_on):
+            result = run()
+        if control.routers:
+            result["router_logits"] = tuple(router_logits.get(router) for router in control.routers)
         return result
 
     # Backward
 
-    def _park_gradients(self, open_sweep: _OpenSweep) -> None:
-        if open_sweep.served is None:
+    def after_backward(self, position: float) -> None:
+        """Have this micro-batch's gradients wait. If it was its sweep's last, send the sweep backward."""
+        open_sweep = self._open
+        if open_sweep is None:
             return
-        (batch, output, router_logits), open_sweep.served = open_sweep.served, None
-        if output.grad is not None:
-            batch.gradient = self._parking.park(output.grad, reusing=batch.inputs[open_sweep.sweep.depth])
-        for router, logits in router_logits.items():
-            if logits.grad is not None:
-                batch.router_gradients[router] = self._parking.park(logits.grad, reusing=batch.router_logits[router])
+        while open_sweep.served:
+            batch, output, router_logits = open_sweep.served.pop()
+            gradients = {router: logits.grad for router, logits in router_logits.items() if logits.grad is not None}
+            batch.gradient = self._room.put(output.grad, batch.space, reusing=batch.inputs[open_sweep.sweep.depth])
+            for router, gradient in gradients.items():
+                batch.router_gradients[router] = self._room.put(gradient, batch.space, batch.router_logits[router])
+        if position >= open_sweep.last_position:
+            self._open = None
+            if open_sweep.settings != self._settings():
+                raise FreezeError(_CHANGED_IN_MID_STEP)
+            open_sweep.sweep.run_backward()
 
-    def _finish_sweep(self) -> None:
-        finished, self._open = self._open, None
-        if finished:
-            finished.sweep.run_backward(finished.forward)
+
+def _reason_for(error: Exception) -> str:
+    return str(error) if isinstance(error, UnsafeCall) else f"our own code failed ({cause(error)})"

@@ -10,11 +10,15 @@ from ..engines.tensors import local_part
 from ..models.lazy_weight import is_lazy
 from ..models.tensor_bytes import as_array
 from ..models.torch_internals import write_count
-from ..storage.held_weights import HeldWeights
+from ..storage.process_memory import PAGE_BYTES
+from ..storage.sources import Sources
+from ..storage.stored_forms import stored_tensors
 from ..versions import installed
 
 _CHUNK_ELEMENTS = 2**22
 _SAMPLED_ELEMENTS = 8
+# A smaller weight shares its pages with its neighbours in the file.
+_LEAST_BYTES_FOR_OWN_PAGE = 4 * PAGE_BYTES
 
 
 class WeightWatch:
@@ -24,22 +28,22 @@ class WeightWatch:
     each tensor are compared too.
     """
 
-    def __init__(self, tensors: list[torch.Tensor], held: HeldWeights, sharded: bool, with_fingerprint: bool) -> None:
+    def __init__(self, tensors: list[torch.Tensor], sources: Sources, sharded: bool, with_fingerprint: bool) -> None:
         """Note the tensors' present state, to compare with later. All ranks call it.
 
         `with_fingerprint` also reads every value, so that `self.fingerprint` identifies the weights to the cache.
         """
         self.changes = 0  # how many have been seen
-        self._held, self._is_sharded = held, sharded
+        self._sources, self._is_sharded = sources, sharded
         # An engine that shards swaps the tensors in and out, so there we hold on to the shards.
         self._tensors = [local_part(tensor) for tensor in tensors] if sharded else tensors
         self._digest = self._read_all() if with_fingerprint else None
         self._stamps = self._take_stamps()
-        self._sample = _Sample(self._tensors, held)
+        self._sample = _Sample(self._tensors, sources)
         digests = ranks.gather(self._digest) if sharded else [self._digest]
         self.fingerprint = f"{installed('transformers')} {digests}"
 
-    def seem_changed(self, tensors: list[torch.Tensor]) -> bool:
+    def look(self, tensors: list[torch.Tensor]) -> None:
         """Check cheaply whether the weights have changed since the last call, and count it in `changes` if so.
 
         `tensors` are the prefix's present ones. A write through `.data` that misses the sampled elements goes unseen.
@@ -54,15 +58,14 @@ class WeightWatch:
             is_changed = self._digest is None or self.have_changed()
 
         if is_changed or stamps != self._stamps:
-            self._stamps, self._sample = stamps, _Sample(self._tensors, self._held)
+            self._stamps, self._sample = stamps, _Sample(self._tensors, self._sources)
         if is_changed:
             self._digest = None
             self.changes += 1
-        return is_changed
 
     def accept_moves(self) -> None:
-        """Take the tensors' present addresses for their own. Call it after the pass that pins them."""
-        self._stamps, self._sample = self._take_stamps(), _Sample(self._tensors, self._held)
+        """Take the tensors' present addresses for their own. Call it after pinning them."""
+        self._stamps, self._sample = self._take_stamps(), _Sample(self._tensors, self._sources)
 
     def have_changed(self) -> bool:
         """Whether any value differs from the fingerprint. It reads them all."""
@@ -78,10 +81,10 @@ class WeightWatch:
         """The digest of every value."""
         forms = [(tensor.dtype, tensor.numel()) for tensor in self._tensors]
         digest = xxhash.xxh3_128(repr(forms).encode())
-        for tensor in self._held.stored_tensors(self._tensors):
+        for tensor in stored_tensors(self._tensors):
             if not tensor.numel():
                 continue
-            with self._held.reading(tensor):
+            with self._sources.reading(tensor):
                 for chunk in local_part(tensor).split(_CHUNK_ELEMENTS):
                     digest.update(as_array(chunk.cpu()))
         return digest.hexdigest()
@@ -90,12 +93,12 @@ class WeightWatch:
 class _Sample:
     """A few elements of each tensor, as they were when this was made."""
 
-    def __init__(self, tensors: list[torch.Tensor], held: HeldWeights) -> None:
+    def __init__(self, tensors: list[torch.Tensor], sources: Sources) -> None:
         """Copy a few elements of each tensor. One that is mapped from a file and unedited is only listed."""
-        self._held = held
+        self._sources = sources
         tensors = [tensor for tensor in tensors if not is_lazy(tensor)]  # one that is written to is lazy no more
         # Reading elements would bring pages of a mapped weight into memory. It is enough that it stays unedited.
-        self._in_files = [tensor for tensor in held.watchable_in_files(tensors) if held.looks_unedited(tensor)]
+        self._in_files = list(filter(self._looks_unedited, tensors))
         unread = set(map(id, self._in_files))
         # One concatenation for each device and dtype reads all their elements at once.
         views = defaultdict(list)
@@ -107,8 +110,14 @@ class _Sample:
 
     def is_current(self) -> bool:
         """Whether those elements are still the same."""
-        are_files_unedited = all(map(self._held.looks_unedited, self._in_files))
+        are_files_unedited = all(map(self._looks_unedited, self._in_files))
         return are_files_unedited and all(map(torch.equal, self._values_now(), self._values))
+
+    def _looks_unedited(self, tensor: torch.Tensor) -> bool:
+        """Whether it is mapped, and nobody has written to its middle page. Nothing is read into memory."""
+        middle = tensor.nbytes // 2
+        is_large = tensor.nbytes > _LEAST_BYTES_FOR_OWN_PAGE
+        return is_large and self._sources.is_unedited(tensor, slice(middle, middle + 1))
 
     def _values_now(self) -> list[torch.Tensor]:
         return [torch.cat(views).view(torch.uint8) for views in self._views]  # as bytes, so that a NaN equals itself

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..models.tensor_bytes import as_bytes
-from .sources import read_bytes
+from ..models.tensor_bytes import shaped_like
+from .sources import Run, Sources
 
 _SLICES = 8
 _STACKING = ("MergeModulelist", "Concatenate")
 _BY_EXPERT = (*_STACKING, "Fp8Dequantize", "Mxfp4Dequantize")
-Copy = tuple[torch.Tensor, torch.Tensor]  # a tensor of bytes to fill, and the stored tensor to fill it from
+Filling = tuple[torch.Tensor, Run]  # a tensor of bytes to fill, and the stored tensors to fill it from
 Allocate = Callable[[int], torch.Tensor]  # makes a tensor of so many bytes
 
 
@@ -48,9 +48,10 @@ Inputs = dict[str, list[Stored]]  # by the pattern of their keys
 class Conversion:
     """One of transformers' conversions with its inputs. It makes one weight, or a few."""
 
-    def __init__(self, transform: Any, name: str, inputs: Inputs, skeleton: nn.Module) -> None:
+    def __init__(self, transform: Any, name: str, inputs: Inputs, skeleton: nn.Module, sources: Sources) -> None:
         """`name` is that of the first weight. `skeleton` is the model on the meta device, for the operations to ask."""
         self._transform, self._name, self._inputs, self._skeleton = transform, name, inputs, skeleton
+        self.sources = sources
         self._operations = [type(operation).__name__ for operation in getattr(transform, "operations", ())]
         self.stored = [item.tensor for items in inputs.values() for item in items]
 
@@ -64,21 +65,22 @@ class Conversion:
         is_computed = not set(self._operations) <= {*_STACKING, "Chunk", "Split", "Transpose", "Interleave"}
         return not is_computed and all(tensor.dtype == dtype for tensor in self.stored)
 
-    def prepare(self, allocate: Allocate) -> tuple[list[Copy], Callable[[], dict[str, torch.Tensor]]]:
-        """Return the copies to make, and a function that gives the weights by name once those are done."""
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The stored tensors as they are copied: as the weight itself if it only stacks them, and else each alone."""
         if self.order_in_place:
-            return self._prepare_in_place(self.order_in_place, allocate)
-        arrived = [shaped_like(tensor, allocate(tensor.nbytes)) for tensor in self.stored]
-        copies = [(as_bytes(target), tensor) for target, tensor in zip(arrived, self.stored, strict=True)]
-        run = self._run_in_slices if self._can_run_in_slices else self._run
-        return copies, lambda: run(self._inputs_with(arrived))
+            return [Run([self.stored[index] for index in self.order_in_place])]
+        return [Run([tensor]) for tensor in self.stored]
 
-    def _prepare_in_place(self, order: list[int], allocate: Allocate) -> tuple[list[Copy], Callable[[], Any]]:
-        ((name, outline),) = self.outlines.items()
-        buffer = allocate(outline.nbytes)
-        in_order = [self.stored[index] for index in order]
-        places = buffer.split([tensor.nbytes for tensor in in_order])
-        return list(zip(places, in_order, strict=True)), lambda: {name: shaped_like(outline, buffer)}
+    def prepare(self, allocate: Allocate) -> tuple[list[Filling], Callable[[], dict[str, torch.Tensor]]]:
+        """Return the copies to make, and a function that gives the weights by name once those are done."""
+        buffers = [allocate(run.n_bytes) for run in self.runs]
+        copies = list(zip(buffers, self.runs, strict=True))
+        if self.order_in_place:
+            ((name, outline),) = self.outlines.items()
+            return copies, lambda: {name: shaped_like(outline, buffers[0])}
+        convert = self._run_in_slices if self._can_run_in_slices else self._run
+        return copies, lambda: convert(self._inputs_with(list(map(shaped_like, self.stored, buffers))))
 
     @cached_property
     def order_in_place(self) -> list[int] | None:
@@ -145,14 +147,9 @@ class Converted:
     def value(self) -> torch.Tensor:
         """Read the stored tensors, and convert them on the host."""
         copies, finish = self.conversion.prepare(lambda n_bytes: torch.empty(n_bytes, dtype=torch.uint8, device="cpu"))
-        for target, tensor in copies:
-            read_bytes(tensor, 0, target)
+        for target, run in copies:
+            self.conversion.sources.read_run(run, 0, target)
         return finish()[self.name]
-
-
-def shaped_like(tensor: torch.Tensor, flat_bytes: torch.Tensor) -> torch.Tensor:
-    """A view of the bytes with the tensor's dtype and shape."""
-    return flat_bytes.view(tensor.dtype).view(tensor.shape)
 
 
 def _of_experts(inputs: Inputs, experts: slice) -> Inputs:

@@ -35,7 +35,7 @@ class CopyCost:
             return 0
         return int(self._seconds_per_byte * self.timed_layer_bytes / self.seconds_per_token) + 1
 
-    def explain(self, reason: str) -> None:
+    def explain(self, reason: str, cure: str = "") -> None:
         """Say that each batch pays for its own copies: once for each reason, and not before a pass has been timed."""
         if reason in self._told or not self.tokens_to_hide_a_copy:
             return
@@ -46,7 +46,7 @@ class CopyCost:
             f"{size(self.all_layers_bytes)} in about {seconds:.2g} s; about {self.tokens_to_hide_a_copy:,} tokens a "
             "pass would hide that."
         )
-        tell(Finding("stream", "note", message))
+        tell(Finding("stream", "note", message, cure))
 
     def advise_on_accumulation(self, tokens_per_batch: int, accumulated: int) -> None:
         """Say how many micro-batches of this size hide a layer's copy, if the run accumulates fewer."""

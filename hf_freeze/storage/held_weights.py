@@ -13,17 +13,18 @@ from ..findings import Finding
 from ..models.patching import override_property
 from ..models.torch_internals import Change
 from ..models.tree import parameters_by_name, unwrapped
-from . import sources
-from .process_memory import PAGE_BYTES
+from ..text import size
+from .copy_cost import CopyCost
+from .link import Link
+from .pinning import Pinning
 from .recast_weights import RecastWeights
-from .storage_plan import StoragePlan
-from .stored_forms import stored_tensors
+from .sources import Sources
+from .storage_plan import StoragePlan, StreamPlan
+from .stored_forms import runs_of, stored_bytes
 from .streamed_model import agree_between_ranks, route_through_streamer
 from .streamer import Streamer
 
 _ATTRIBUTE = "_hf_freeze_held_weights"
-# A smaller weight shares its pages with its neighbours in the file.
-_LEAST_BYTES_FOR_OWN_PAGE = 4 * PAGE_BYTES
 
 
 class HeldWeights:
@@ -35,7 +36,9 @@ class HeldWeights:
 
     def __init__(self) -> None:
         self._recast = RecastWeights()
-        self._streamer = Streamer()
+        self.sources = Sources()
+        self._pinning = Pinning(self.sources)
+        self._streamer = Streamer(self.sources, self._pinning)
         self._streaming_changes: list[Change] = []
         self._carriers: list[nn.Module] = []  # the modules that have this object as an attribute
 
@@ -60,7 +63,7 @@ class HeldWeights:
             return
         self._recast.cast_as_planned(model, plan)
         if device is not None:
-            self._stream(unwrapped(model), plan, device)
+            self.place(model, plan.stream, device)
         self._recast.install_hooks(model, plan, will_be_sharded)
 
         self._detach()
@@ -72,6 +75,10 @@ class HeldWeights:
         weights = parameters_by_name(model)
         self._recast.remove_hooks()
         self._recast = RecastWeights({weights[name]: owner.loaded_dtype(weights[name]) for name in plan.dtypes})
+        if self.sources is not owner.sources:
+            self._streamer.cancel_loans()
+            self.sources, self._pinning = owner.sources, owner._pinning
+            self._streamer = Streamer(self.sources, self._pinning)
         self.apply(model, plan, device=owner.device)
 
     # Dtypes
@@ -117,80 +124,73 @@ class HeldWeights:
         return self._streamer.link.device
 
     @property
-    def streams_for_backward(self) -> bool:
-        """Whether backward passes through any streamed layer."""
-        return bool(self._streamer.crossed)
+    def link(self) -> Link:
+        return self._streamer.link
+
+    @property
+    def copy_cost(self) -> CopyCost:
+        return self._streamer.cost
 
     @property
     def bytes_copied(self) -> int:
         """How many bytes of streamed layers have been copied to the device so far."""
         return self._streamer.bytes_copied
 
-    def prepare_streaming(self, reserved: int) -> Finding:
-        """Give all ranks the same streamed weights, digest the mapped embeddings, and pin what there is room for.
+    def streams_any(self, layers: Sequence[nn.Module]) -> bool:
+        return any(layer in self._streamer.layers for layer in layers)
 
-        `reserved` bytes of the host are left for other uses. Returns a note of where they are. All ranks call it.
-        """
-        agree_between_ranks(self._streamer)
-        ranks.run_without_timeout(self._streamer.take_embedding_digests)
-        return ranks.run_without_timeout(partial(self._streamer.pin_if_room, reserved))
-
-    def lend(self, layer: nn.Module, tokens: int) -> AbstractContextManager[None]:
-        """A context in which the layer's weights are on the device, for so many tokens to pass through it."""
-        return self._streamer.lend(layer, tokens)
-
-    def lend_for_backward(self, layer: nn.Module) -> AbstractContextManager[None]:
-        """Like `lend`, but the layer that is copied meanwhile is the one below."""
-        return self._streamer.lend(layer, tokens=0, for_backward=True)
-
-    def cancel_loans(self) -> None:
-        """Leave no copy under way, and no layer lent to a backward pass that has failed."""
-        self._streamer.cancel_loans()
-
-    def tokens_worth_a_loan(self) -> int:
-        """How many tokens a layer should compute per copy, for the copy to cost little. 0 until one has been timed."""
-        return self._streamer.link.headroom * self._streamer.cost.tokens_to_hide_a_copy
-
-    def explain_slow_streaming(self, reason: str) -> None:
-        """Tell the user, once for each reason, that every batch pays for its own copies."""
-        self._streamer.cost.explain(reason)
-
-    def advise_on_accumulation(self, tokens_per_batch: int, accumulated: int) -> None:
-        """Tell the user which accumulation would hide the layers' copies, if the run has less."""
-        self._streamer.cost.advise_on_accumulation(tokens_per_batch, accumulated)
-
-    # Reading weights that may be mapped from files
-
-    def source_of(self, weight: torch.Tensor) -> sources.WeightSource | None:
-        """The weight's range of a file, or None if it is in memory only."""
-        return sources.source_of(weight)
-
-    def stored_tensors(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The tensors that these weights are made of: themselves, their scales, or a conversion's inputs."""
-        return stored_tensors(weights)
-
-    def reading(self, weight: torch.Tensor) -> AbstractContextManager[None]:
-        """A context for one read of a whole weight, which then takes no more memory than before."""
-        return sources.evicting_pages_after(weight)
-
-    def watchable_in_files(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The weights that are mapped from a file, and large enough for `looks_unedited` to answer."""
-        large = (weight for weight in weights if weight.nbytes > _LEAST_BYTES_FOR_OWN_PAGE)
-        return [weight for weight in large if sources.source_of(weight)]
-
-    def looks_unedited(self, weight: torch.Tensor) -> bool:
-        """Whether nobody has written to the middle page of a mapped weight. False for a weight that is not mapped."""
-        # The kernel tracks writes by the page, so one byte stands for its page. Nothing is read into memory.
-        source, middle = sources.source_of(weight), weight.nbytes // 2
-        return source is not None and source.is_unedited(slice(middle, middle + 1))
-
-    def _stream(self, model: nn.Module, plan: StoragePlan, device: torch.device) -> None:
-        """Stream what the plan names, and replace the model's streaming patches with ones for those weights."""
+    def place(self, model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
+        """Stream what the plan names, wherever it is now, and put on the device what it no longer names."""
         while self._streaming_changes:
             self._streaming_changes.pop().remove()
-        self._streamer.follow(model, plan.stream, device)
+        self._streamer.place(unwrapped(model), plan, device)
         if self.is_streaming:
-            self._streaming_changes = route_through_streamer(model, self._streamer)
+            self._streaming_changes = route_through_streamer(unwrapped(model), self._streamer)
+
+    def prepare_streaming(self, reserved: int) -> Finding:
+        """Give all ranks the same streamed weights, and choose what to pin. All ranks call it.
+
+        `reserved` bytes of the host are left for other uses. Returns a note of where the weights are.
+        """
+        agree_between_ranks(self._streamer)
+        return ranks.run_without_timeout(partial(self._prepare_on_this_rank, reserved))
+
+    def _prepare_on_this_rank(self, reserved: int) -> Finding:
+        # Only some rows of an embedding are ever read, and a change to its file could not be told from a touch.
+        for embedding in self._streamer.embeddings.values():
+            for source in filter(None, map(self.sources.of, embedding.weights)):
+                source.take_digests()
+        layers = [runs_of(layer.weights) for layer in self._streamer.layers.values()]
+        where = self._pinning.choose(layers, self.link, reserved)
+        total = size(stored_bytes(self.streamed_weights))
+        return Finding("stream", "note", f"{total} of frozen weights stay on the host, {where}")
+
+    def pin_chosen(self) -> bool:
+        """Read the weights that were chosen into pinned memory. Returns whether any was still to be read."""
+        return self._pinning.pin_chosen(self.link)
+
+    def expect(self, layers: Sequence[nn.Module]) -> None:
+        """Start on the copies of these layers, which are about to be lent in this order."""
+        for layer in filter(self._streamer.layers.__contains__, layers):
+            self._streamer.move_thawed_to_device(layer)
+        self._streamer.expect(layers)
+        self._streamer.copy_ahead(parts=1)
+
+    def lend(self, layer: nn.Module, then: Sequence[nn.Module]) -> AbstractContextManager[None]:
+        """A context in which the layer's weights are on the device. `then` are the layers to come, in their order."""
+        return self._streamer.lend(layer, then)
+
+    def copy_ahead(self, parts: int) -> None:
+        """During a loan, send one of so many parts that are left of the next layer."""
+        self._streamer.copy_ahead(parts)
+
+    def doubt_copies(self) -> None:
+        """Before code of the user's runs: from now on, use a copy that is there only if it can be proved current."""
+        self._streamer.doubt_copies()
+
+    def cancel_loans(self) -> None:
+        """Leave no copy on the device, and no layer lent to a backward pass that has failed."""
+        self._streamer.cancel_loans()
 
     def _forget_dtypes_after_a_cast(self) -> None:
         """Drop our hooks and the loaded dtypes if the user has cast the whole model, as with model.float()."""

@@ -1,13 +1,15 @@
 """One module's streamed weights on the host, and putting their copies in their places."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from ..models.lazy_weight import is_lazy
 from ..models.torch_internals import own_parameters, write_count
-from .stored_forms import stored_bytes, stored_tensors
+from .stored_forms import stored_bytes
 
 
 class HostLayer:
@@ -16,19 +18,45 @@ class HostLayer:
     def __init__(self, module: nn.Module, weights: list[torch.Tensor]) -> None:
         self.module, self.weights = module, weights
         self.is_lent = False
-
-    def has_exactly(self, weights: list[torch.Tensor]) -> bool:
-        """Whether it holds these very tensors, in this order."""
-        return list(map(id, self.weights)) == list(map(id, weights))
+        # Stand-ins, each with its weight's index: those of the last loan, and those that a kernel has kept.
+        self._last_lent: list[tuple[int, weakref.ref[nn.Parameter]]] = []
+        self._emptied: list[tuple[int, weakref.ref[nn.Parameter]]] = []
 
     @property
     def n_bytes(self) -> int:
         """What one copy to the device moves. It is worked out afresh, since a user may cast the model."""
         return stored_bytes(self.weights)
 
-    def stamp(self) -> list[tuple[int, int]]:
-        """A value that changes when a weight is written to in place, or given other data."""
-        return [(write_count(tensor), tensor.data_ptr()) for tensor in stored_tensors(self.weights)]
+    def stamps(self) -> list[tuple[int, int]]:
+        """For each weight, a value that changes when it is written to in place, or given other data."""
+        return [(write_count(weight), 0 if is_lazy(weight) else weight.data_ptr()) for weight in self.weights]
+
+    @contextmanager
+    def lent(self, stand_ins: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+        """Like `replaced_by`. The stand-ins that were emptied have their values again meanwhile."""
+        self._last_lent = [(index, weakref.ref(stand_in)) for index, stand_in in enumerate(stand_ins)]
+        self._emptied = [(index, kept) for index, kept in self._emptied if kept() is not None]
+        try:
+            for index, kept in self._emptied:
+                if (stand_in := kept()) is not None:
+                    stand_in.data = stand_ins[index].data
+            with self.replaced_by(stand_ins) as others:
+                yield others
+        finally:
+            self._empty()
+
+    def empty_kept_stand_ins(self) -> None:
+        """After a loan, take the memory from those of its matrices that something still holds, until the next loan.
+
+        Fused kernels such as axolotl's keep their weights for backward, where no checkpoint frees them.
+        """
+        self._emptied += [(index, kept) for index, kept in self._last_lent if self.weights[index].ndim > 1]
+        self._empty()
+
+    def _empty(self) -> None:
+        for _, kept in self._emptied:
+            if (stand_in := kept()) is not None:
+                stand_in.data = torch.empty(0, dtype=stand_in.dtype, device=stand_in.device)
 
     @contextmanager
     def replaced_by(self, stand_ins: Sequence[nn.Parameter | None]) -> Iterator[list[nn.Parameter]]:

@@ -45,6 +45,11 @@ def room() -> int:
     return free // min(ranks.local_world_size(), ranks.world_size())
 
 
+def room_to_pin(free: float, reserved: float) -> float:
+    """How many of so many free bytes may go to pinned weights, if `reserved` bytes are for waiting activations."""
+    return max(0, PINNABLE_SHARE * free - reserved)
+
+
 def _limits() -> Iterator[_Limit]:
     """Yield the limit of each control group that this process is in, and of each group above those."""
     if not MEMBERSHIP.exists():

@@ -14,7 +14,7 @@ from ..models.lazy_weight import LazyWeight
 from ..models.patching import active_patches, around, around_every
 from ..versions import is_transformers_4
 from .conversions import Conversion, Converted, Stored
-from .sources import find_sources
+from .sources import Sources
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def _load_lazily(load: Callable[..., Any], model: nn.Module, *args: Any, **kwarg
         for kind in (core_model_loading.WeightConverter, core_model_loading.WeightRenaming):
             undo.enter_context(around_every(kind, "convert", lazy.convert))
         result = load(model, *args, **kwargs)
-    find_sources(lazy.stored)
+    lazy.sources.find(lazy.stored, are_private=True)
     return result
 
 
@@ -65,6 +65,7 @@ class _LazyLoad:
 
     def __init__(self, model: nn.Module) -> None:
         self.stored: list[torch.Tensor] = []  # the checkpoint's tensors that lazy weights are made from
+        self.sources = Sources()
         self._model = model
         # Some operations ask the model for a weight's dtype, and by then PEFT may have moved that weight.
         shared_with_skeleton = {id(weight): weight for weight in model.parameters()}  # loading replaces them
@@ -84,7 +85,9 @@ class _LazyLoad:
         conversion = None
         if kwargs.get("model") is self._model and self._can_wait(transform, kwargs.get("hf_quantizer")):
             with tolerating_failure(f"Leaving {name} in its file"):
-                conversion = Conversion(transform, name, dict(transform.collected_tensors), self._skeleton)
+                conversion = Conversion(
+                    transform, name, dict(transform.collected_tensors), self._skeleton, self.sources
+                )
         if conversion is None or not conversion.makes_copies or not all(map(self._may_be_lazy, conversion.outlines)):
             return original(name, **kwargs)
         self.stored += conversion.stored

@@ -2,23 +2,37 @@
 
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from ..models.tensor_bytes import as_array
 from . import host_memory
 
 T = TypeVar("T")
+Copy = tuple[torch.Tensor, torch.Tensor]  # a target and its source
+
+
+class Mark:
+    """A point in the device's work. This one is for a CPU, which has always got there."""
+
+    def is_reached(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """Return when the device has got there. Any thread may call it."""
+
+    def hold_device(self) -> None:
+        """Make the work that the device is given from now on wait for it."""
 
 
 class Link:
     """The way to a device. This one is for a CPU: it makes the same copies as to a GPU, within one memory."""
 
-    pins = False  # whether pinning makes copies faster
+    pins = False  # whether more memory can be pinned, which makes copies faster
     # How many times as long as its copy a layer should compute. Here the copy takes cores away from the computing.
     headroom = 40
 
@@ -30,30 +44,37 @@ class Link:
         with torch.inference_mode(False):
             return torch.empty(n_bytes, dtype=torch.uint8, device=self.device)
 
-    def host_buffer(self, n_bytes: int) -> np.ndarray:
-        """A pinned buffer of exactly this size, where torch's would be rounded up to a power of two."""
-        pages = mmap.mmap(-1, n_bytes, access=mmap.ACCESS_COPY)
+    def pinned_bytes(self, n_bytes: int) -> torch.Tensor:
+        """A pinned tensor of exactly this size, where torch's would be rounded up to a power of two."""
+        pages = mmap.mmap(-1, max(n_bytes, 1), access=mmap.ACCESS_COPY)
         buffer = np.frombuffer(pages, np.uint8)
         self._pin(pages, buffer)
-        return buffer
+        with torch.inference_mode(False):
+            return torch.from_numpy(buffer)[:n_bytes]
 
-    def host_tensor(self, n_bytes: int) -> torch.Tensor:
-        """A tensor of bytes on the host, which is pinned if more can be."""
+    def host_bytes(self, n_bytes: int, is_small: bool = False) -> torch.Tensor:
+        """A tensor of bytes on the host, which is pinned if it can be. A small one is tried even after a failure."""
         try:
-            return torch.from_numpy(self.host_buffer(n_bytes))
+            if self.pins or is_small:
+                return self.pinned_bytes(n_bytes)
         except RuntimeError:  # ordinary memory is only slower
+            pass
+        with torch.inference_mode(False):
             return torch.empty(n_bytes, dtype=torch.uint8)
 
     def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
         """Lock the pages in memory for as long as the buffer lives. A CPU has no need."""
 
-    def mark(self) -> Callable[[], None]:
-        """Return a function that waits, on any thread, until the device has done all that it has been given so far."""
-        return lambda: None
+    def mark(self) -> Mark:
+        """The end of all that the device has been given so far."""
+        return Mark()
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Copy bytes either way beside the device's other work, and return when done. Call it on another thread."""
-        np.copyto(target.numpy(), source.numpy())
+    def copy(self, copies: list[Copy], after: Iterable[Mark] = ()) -> Mark:
+        """Start copies that all go the same way, beside the device's other work. Returns the mark of their end."""
+        for target, source in copies:
+            # Through numpy, which takes one thread and leaves torch's to the computing.
+            np.copyto(target.reshape(-1).view(torch.uint8).numpy(), as_array(source))
+        return Mark()
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """Start copying a tensor to the host. The host may read the result only after waiting for a `mark`."""
@@ -67,52 +88,74 @@ class Link:
         """The bytes that can still be allocated on the device, if it is taken to have no more than `limit`."""
         return host_memory.room()
 
-    def host_room(self) -> int:
-        return host_memory.room()
+
+class _CudaMark(Mark):
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.device = stream.device
+        self.event = torch.cuda.Event(blocking=True)
+        self.event.record(stream)
+
+    def is_reached(self) -> bool:
+        return bool(self.event.query())
+
+    def wait(self) -> None:
+        _on_card(self.device, self.event.synchronize)
+
+    def hold_device(self) -> None:
+        self.event.wait(torch.cuda.current_stream(self.device))
 
 
 class CudaLink(Link):
-    """The way to a GPU. Copies run on a stream of their own, beside the computing."""
+    """The way to a GPU. Copies run beside the computing, on one stream for each direction."""
 
     pins = True
     headroom = 3
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream = torch.cuda.Stream(device)
-
-    def _on_this_card(self, call: Callable[..., T], *args: Any) -> T:
-        """Make a CUDA call from any thread. A new thread starts on card 0, and would make a context there."""
-        torch.cuda.set_device(self.device)
-        return call(*args)
+        self._to_card, self._to_host = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._unpinners: list[Callable[[], object]] = []
 
     def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
         """Register the buffer with CUDA as pinned memory, until it is garbage collected."""
+        if hasattr(mmap, "MADV_DONTFORK"):  # or Linux copies pinned pages for each worker of a data loader
+            pages.madvise(mmap.MADV_DONTFORK)
         runtime, address = torch.cuda.cudart(), buffer.ctypes.data
         # On a thread of its own: CUDA remembers a failure per thread, and the next kernel there would raise it.
         with ThreadPoolExecutor(1, "hf_freeze-pin") as thread:
-            status = thread.submit(self._on_this_card, runtime.cudaHostRegister, address, buffer.nbytes, 0).result()
-        torch.cuda.check_error(int(status))
+            status = thread.submit(_on_card, self.device, runtime.cudaHostRegister, address, buffer.nbytes, 0).result()
+        if int(status):
+            self._stop_pinning()
+            torch.cuda.check_error(int(status))
         unpin = weakref.finalize(buffer, runtime.cudaHostUnregister, address)
         unpin.atexit = False
-        if hasattr(mmap, "MADV_DONTFORK"):  # or Linux copies pinned pages for each worker of a data loader
-            pages.madvise(mmap.MADV_DONTFORK)
+        self._unpinners.append(unpin)
 
-    def mark(self) -> Callable[[], None]:
-        event = torch.cuda.Event(blocking=True)
-        event.record(torch.cuda.current_stream(self.device))
-        return partial(self._on_this_card, event.synchronize)
+    def _stop_pinning(self) -> None:
+        """Unpin all. The system has a cap, as WSL2 does, and Trainer's loader fails if it finds none of that left."""
+        self.pins = False
+        _on_card(self.device, torch.cuda.synchronize, self.device)
+        unpinners, self._unpinners = self._unpinners, []
+        for unpin in unpinners:
+            unpin()
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with self._on_this_card(torch.cuda.stream, self._stream):
-            target.copy_(source, non_blocking=True)
-        self._stream.synchronize()
+    def mark(self) -> Mark:
+        return _CudaMark(torch.cuda.current_stream(self.device))
+
+    def copy(self, copies: list[Copy], after: Iterable[Mark] = ()) -> Mark:
+        stream = self._to_host if copies and copies[0][0].is_cpu else self._to_card
+        with _on_card(self.device, torch.cuda.stream, stream):
+            for mark in after:
+                mark.hold_device()
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+        return _CudaMark(stream)
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to("cpu", non_blocking=True)
 
     def ready_to_send(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._on_this_card(tensor.pin_memory)
+        return _on_card(self.device, tensor.pin_memory)
 
     def room(self, limit: int | None) -> int:
         free, _total = torch.cuda.mem_get_info(self.device)
@@ -120,6 +163,12 @@ class CudaLink(Link):
         if limit:
             within_reach = min(within_reach, limit)
         return int(within_reach - torch.cuda.memory_allocated(self.device))
+
+
+def _on_card(device: torch.device, call: Callable[..., T], *args: Any) -> T:
+    """Make a CUDA call from any thread. A new thread starts on card 0, and would make a context there."""
+    torch.cuda.set_device(device)
+    return call(*args)
 
 
 def link_to(device: torch.device) -> Link:

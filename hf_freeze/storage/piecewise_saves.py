@@ -22,7 +22,7 @@ from ..checkpoints.tensor_reader import file_dtype
 from ..models.lazy_weight import is_lazy, value_of
 from ..models.patching import active_patches, around, replaced
 from ..versions import is_transformers_4
-from .sources import evicting_pages_after
+from .process_memory import evicting_pages_after
 
 WriteShards = Callable[[ShardWriter, list[Piece]], None]
 _ONE_FILE = 2**62

@@ -1,89 +1,107 @@
-"""Moving as many streamed tensors into pinned memory as the host has room for.
-
-They are chosen when training starts, and each is pinned when it is first copied, since it has to be read then anyway.
-"""
+"""Moving as many streamed tensors into pinned memory as the host has room for."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..findings import Finding, tell
+from ..models.tensor_bytes import shaped_like
 from ..text import cause, size
-from .conversions import shaped_like
+from . import host_memory
 from .link import Link
-from .sources import read_bytes, source_of
+from .sources import Run, Sources
 
 _READERS = 8
-_chosen = WeakTensorKeyDictionary()  # to be pinned; it is used as a set
-_pinned_at = WeakTensorKeyDictionary()  # the address of each pinned tensor
 
 
-def is_pinned(tensor: torch.Tensor) -> bool:
-    """Whether we have pinned the tensor, and it has not been given other data since."""
-    return bool(_pinned_at.get(tensor) == tensor.data_ptr())
+class Pinning:
+    """Which of a model's tensors are pinned. Of each run that is the first so many, end to end in one buffer."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._addresses = WeakTensorKeyDictionary()  # of each buffer, by its first tensor
+        self._chosen: list[Run] = []
+
+    def __reduce__(self) -> tuple[type, tuple[Sources]]:
+        """Nothing of a model's copy is pinned."""
+        return Pinning, (self._sources,)
+
+    def pinned_start_of(self, run: Run) -> torch.Tensor:
+        """The pinned bytes with which the run begins. There are none if it has been given other data since."""
+        first, no_bytes = run.tensors[0], torch.empty(0, dtype=torch.uint8)
+        if self._addresses.get(first) != first.data_ptr():
+            return no_bytes
+        return no_bytes.set_(first.untyped_storage())[: run.n_bytes]
+
+    def choose(self, layers: Sequence[list[Run]], link: Link, reserved: int) -> str:
+        """Pin what is in memory, and choose what else fits beside `reserved` bytes. Returns words for the result."""
+        runs = [run for layer in layers for run in layer]
+        is_in_files = any(self._sources.of(run.tensors[0]) for run in runs)
+        without_pinning = "read from their files" if is_in_files else "copied from its memory"
+        # Now, before a data loader's workers are forked and hold on to the old pages.
+        least_room = host_memory.PINNABLE_SHARE * host_memory.room()
+        for layer in layers:
+            # Whatever else holds such a tensor keeps its memory taken, so see that the room really comes back.
+            if link.pins and host_memory.room() >= max(least_room, sum(run.n_bytes for run in layer)):
+                self._pin([run for run in layer if _owns_its_memory(run)], link)
+        if not link.pins:
+            return without_pinning
+
+        unpinned = [run for run in runs if not len(self.pinned_start_of(run))]
+        self._chosen = _starts_that_fit(unpinned, host_memory.room_to_pin(host_memory.room(), reserved))
+        pinned_bytes = sum(len(self.pinned_start_of(run)) for run in runs) + sum(run.n_bytes for run in self._chosen)
+        if pinned_bytes == sum(run.n_bytes for run in runs):
+            return "pinned"
+        return f"{size(pinned_bytes)} pinned and the rest {without_pinning}, as there is no room for more"
+
+    def pin_chosen(self, link: Link) -> bool:
+        """Read what was chosen into pinned memory, unless that has been done. Returns whether there was any."""
+        chosen, self._chosen = self._chosen, []
+        self._pin(chosen, link)
+        return bool(chosen)
+
+    def _pin(self, runs: list[Run], link: Link) -> None:
+        """Give these runs' tensors pinned memory. If the system allows no more, say so."""
+        try:
+            with ThreadPoolExecutor(_READERS, "hf_freeze-pin") as threads:
+                for run, buffer in zip(runs, threads.map(partial(self._pinned_copy, link), runs), strict=True):
+                    for tensor, (start, end) in zip(run.tensors, pairwise(run.edges), strict=True):
+                        with torch.inference_mode(False):
+                            tensor.data = shaped_like(tensor, buffer[start:end])
+                    self._addresses[run.tensors[0]] = buffer.data_ptr()
+        except (RuntimeError, OSError) as error:
+            link.pins = False
+            tell(Finding("stream", "note", f"The frozen weights stay unpinned, as pinning failed ({cause(error)})"))
+
+    def _pinned_copy(self, link: Link, run: Run) -> torch.Tensor:
+        buffer = link.pinned_bytes(run.n_bytes)
+        self._sources.read_run(run, 0, buffer)
+        return buffer
 
 
-def choose_what_to_pin(tensors: Sequence[torch.Tensor], link: Link, room: float) -> str:
-    """Choose tensors that take no more than `room` bytes of new memory. Returns words for where all will be."""
-    unpinned = [tensor for tensor in tensors if tensor.nbytes and not is_pinned(tensor)]
-    in_files = [tensor for tensor in unpinned if source_of(tensor)]
-    in_memory = [tensor for tensor in unpinned if not source_of(tensor)]
-    without_pinning = "read from their files" if in_files else "copied from its memory"
-    if not link.pins:
-        return without_pinning
-
-    # A tensor that is in memory already only moves, so it needs room just for a moment.
-    free = link.host_room()
-    chosen = [tensor for tensor in in_memory if tensor.nbytes <= free]
-    chosen += [in_files[index] for index in spread_over([tensor.nbytes for tensor in in_files], room)]
-    for tensor in unpinned:
-        _chosen.pop(tensor, None)
-    _chosen.update((tensor, True) for tensor in chosen)
-    if len(chosen) == len(unpinned):
-        return "pinned"
-    pinned_bytes = sum(tensor.nbytes for tensor in tensors if tensor in _chosen or is_pinned(tensor))
-    return f"{size(pinned_bytes)} pinned and the rest {without_pinning}, as there is no room for more"
+def _owns_its_memory(run: Run) -> bool:
+    """Whether torch has allocated it, so that pinning only moves it. Any other may be mapped, and take no memory."""
+    return all(tensor.untyped_storage().resizable() for tensor in run.tensors)
 
 
-def pin_if_chosen(tensors: Sequence[torch.Tensor], link: Link) -> None:
-    """Pin those of these tensors that were chosen. If the system allows no more, say so, and pin none from now on."""
-    due = [tensor for tensor in tensors if _chosen.pop(tensor, False)]
-    if not due:
-        return
-    try:
-        with ThreadPoolExecutor(_READERS, "hf_freeze-pin") as threads:
-            buffers = list(threads.map(partial(_pinned_copy, link), due))
-    except (RuntimeError, OSError) as error:
-        _chosen.clear()
-        tell(Finding("stream", "note", f"The other frozen weights stay unpinned, as pinning failed ({cause(error)})"))
-        return
-    for tensor, buffer in zip(due, buffers, strict=True):
-        with torch.inference_mode(False):
-            tensor.data = shaped_like(tensor, buffer)
-        _pinned_at[tensor] = tensor.data_ptr()
-
-
-def _pinned_copy(link: Link, tensor: torch.Tensor) -> torch.Tensor:
-    buffer = torch.from_numpy(link.host_buffer(tensor.nbytes))
-    read_bytes(tensor, 0, buffer)
-    return buffer
-
-
-def spread_over(sizes: Sequence[int], room: float) -> list[int]:
-    """Choose indices whose sizes fit in `room`, so that each stretch of the sequence has about the same share chosen.
+def _starts_that_fit(runs: Sequence[Run], room: float) -> list[Run]:
+    """Choose the first tensors of runs, to fit in `room` and to give each stretch of the runs about the same share.
 
     Every layer then reads about as much from the disk, and has its own computing to hide that behind.
     """
-    total = sum(sizes)
+    total = sum(run.n_bytes for run in runs)
     chosen, chosen_bytes, seen_bytes = [], 0, 0
-    for index, n_bytes in enumerate(sizes):
-        seen_bytes += n_bytes
-        due_bytes = room * seen_bytes / total
-        is_nearer_with_it = chosen_bytes + n_bytes / 2 <= due_bytes
-        if is_nearer_with_it and chosen_bytes + n_bytes <= room:
-            chosen.append(index)
-            chosen_bytes += n_bytes
+    for run in runs:
+        seen_bytes += run.n_bytes
+        due_bytes, count = room * seen_bytes / total, 0
+        for tensor in run.tensors:
+            if chosen_bytes + tensor.nbytes / 2 > due_bytes or chosen_bytes + tensor.nbytes > room:
+                break
+            chosen_bytes, count = chosen_bytes + tensor.nbytes, count + 1
+        if count:
+            chosen.append(Run(run.tensors[:count]))
     return chosen

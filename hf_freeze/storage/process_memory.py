@@ -8,17 +8,22 @@ such a weight from its file, which is several times faster than faulting its pag
 2. nobody has edited the weight. A write through `.data` leaves no trace on the tensor, and comparing with the file
    would read every page. /proc/self/pagemap says which pages a write has made private.
 
-Without /proc no weight counts as mapped, and each is read from memory.
+Where either is missing, as the page map is under gVisor, a weight is read from memory.
 """
 
 import ctypes
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+
+from ..models.lazy_weight import LazyWeight
+from ..models.tensor_bytes import as_bytes
 
 PAGE_BYTES = mmap.PAGESIZE
 _MAPS, _PAGE_MAP = Path("/proc/self/maps"), Path("/proc/self/pagemap")
@@ -38,9 +43,13 @@ class FileMapping:
     path: Path
 
 
+def can_see_edits() -> bool:
+    return os.access(_PAGE_MAP, os.R_OK)
+
+
 def file_mappings() -> list[FileMapping]:
     """This process's copy-on-write mappings of files, in the order of their addresses."""
-    if not os.access(_PAGE_MAP, os.R_OK):
+    if not _MAPS.exists():
         return []
     mappings = []
     for line in os.fsdecode(_MAPS.read_bytes()).split("\n")[:-1]:
@@ -56,15 +65,21 @@ def edited_stretches(flat: torch.Tensor) -> list[slice]:
     return _stretches(flat, _edited_pages(flat))
 
 
-def prefetch_pages(flat: torch.Tensor) -> None:
-    """Ask the kernel to read the pages of a tensor of bytes ahead."""
-    _advise(flat, mmap.MADV_WILLNEED)
+@contextmanager
+def evicting_pages_after(*tensors: torch.Tensor) -> Iterator[None]:
+    """A context that prefetches tensors' pages, and afterwards frees those that a file can give back.
 
-
-def evict_unedited_pages(flat: torch.Tensor) -> None:
-    """Let the pages of a tensor of bytes leave this process, except those that a file cannot give back."""
-    for stretch in _stretches(flat, ~_edited_pages(flat)):
-        _advise(flat[stretch], mmap.MADV_DONTNEED)
+    Use it around one read of the whole tensors. No other thread may write to them meanwhile.
+    """
+    in_memory = (tensor for tensor in tensors if can_see_edits() and not isinstance(tensor, LazyWeight))
+    on_host = [tensor for tensor in in_memory if tensor.is_cpu and tensor.is_contiguous()]
+    flats = [as_bytes(tensor) for tensor in on_host if tensor.nbytes > PAGE_BYTES]
+    for flat in flats:
+        _advise(flat, mmap.MADV_WILLNEED)
+    yield
+    for flat in flats:
+        for stretch in _stretches(flat, ~_edited_pages(flat)):
+            _advise(flat[stretch], mmap.MADV_DONTNEED)
 
 
 def _edited_pages(flat: torch.Tensor) -> np.ndarray:

@@ -17,9 +17,9 @@ from ..models.torch_internals import Hook, own_parameters, write_count
 from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
 from ..text import some
 from .held_weights import HeldWeights
-from .sources import SourceFile, evicting_pages_after, find_sources, source_of
+from .sources import Sources
 from .storage_plan import StoragePlan, StreamPlan
-from .stored_forms import stored_tensors
+from .stored_forms import find_sources, stored_tensors
 from .streamable import Streamable
 
 _CHUNK_ELEMENTS = 2**22
@@ -64,11 +64,12 @@ class SharedWeights:
         weights = parameters_by_name(policy)
         wanted = {weights[name] for name in frozen}
         held, counterparts = HeldWeights.of(policy), _by_aliases(self.reference)
-        find_sources([*wanted, *counterparts.values()])
+        sources = Sources()
+        find_sources([*wanted, *counterparts.values()], sources)
         replacements = {}
         for aliases, weight in _by_aliases(policy).items():
             own = counterparts.get(aliases)
-            if weight in wanted and own is not None and own is not weight and _is_equal(own, weight, held):
+            if weight in wanted and own is not None and own is not weight and _is_equal(own, weight, held, sources):
                 replacements[own] = weight
         self._give_copies([weight for weight in self._shared if weight not in wanted and weight not in replacements])
         self._replace(replacements)
@@ -163,28 +164,28 @@ def _by_aliases(model: nn.Module) -> dict[frozenset[str], nn.Parameter]:
     return {frozenset(aliases): weight for weight, aliases in names.items()}
 
 
-def _is_equal(own: torch.Tensor, weight: torch.Tensor, held: HeldWeights) -> bool:
+def _is_equal(own: torch.Tensor, weight: torch.Tensor, held: HeldWeights, sources: Sources) -> bool:
     """Whether the reference model's own weight is the policy's as that was loaded."""
     are_plain = all(is_plain_parameter(tensor) or is_lazy(tensor) for tensor in (own, weight))
     if not are_plain or own.is_meta or weight.is_meta:
         return False
     if own.shape != weight.shape or own.dtype != held.loaded_dtype(weight):
         return False
-    ranges = _ranges_of(own)
-    if ranges and ranges == _ranges_of(weight):
+    ranges = _ranges_of(own, sources)
+    if ranges and ranges == _ranges_of(weight, sources):
         return True  # with no need to read either
-    with evicting_pages_after(own, weight):
+    with sources.reading(own, weight):
         chunks = zip(*(value_of(tensor).flatten().split(_CHUNK_ELEMENTS) for tensor in (own, weight)), strict=True)
         return all(torch.equal(ours, theirs.to(ours)) for ours, theirs in chunks)
 
 
-def _ranges_of(weight: torch.Tensor) -> list[tuple[SourceFile, int]] | None:
+def _ranges_of(weight: torch.Tensor, sources: Sources) -> list[tuple[object, int]] | None:
     """The file and the offset of each tensor that the weight is made of, or None unless all are as stored."""
-    ranges = []
-    for source in map(source_of, stored_tensors([weight])):
-        if source is None or not (is_lazy(weight) or source.is_unedited()):
+    ranges: list[tuple[object, int]] = []
+    for source in map(sources.of, stored_tensors([weight])):
+        if source is None or not source.is_unedited():
             return None
-        ranges.append((source.file, source.offset))
+        ranges.append((source.file.identity, source.offset))
     return ranges
 
 

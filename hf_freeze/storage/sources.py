@@ -4,9 +4,10 @@ import bisect
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,6 @@ from . import process_memory
 from .process_memory import PAGE_BYTES, FileMapping
 
 _BLOCK_BYTES = 2**24
-_sources = WeakTensorKeyDictionary()  # each mapped weight's WeightSource
 
 
 class _Stamp(NamedTuple):
@@ -41,6 +41,7 @@ class SourceFile:
         self._tensors = sorted(read_weight_file(path).tensors, key=lambda tensor: (tensor.offset, tensor.n_bytes))
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
+        self.identity = os.fstat(self._descriptor)[1:3]  # its inode and its device
         self._stamp = self._stamp_now()
         self._checking = threading.Lock()
 
@@ -95,6 +96,7 @@ class WeightSource:
     file: SourceFile
     offset: int
     mapped: torch.Tensor  # the weight's bytes in memory; holding them keeps the address from being used again
+    is_private: bool  # only a conversion has the tensor, so nobody can edit it
     digests: dict[tuple[int, int], int] = field(default_factory=dict)  # of each range's first read, by start and end
 
     def read(self, start: int, into: torch.Tensor) -> None:
@@ -105,6 +107,8 @@ class WeightSource:
         self.file.check()
         if (start, end) not in self.digests:
             self.digests[start, end] = xxhash.xxh3_64_intdigest(buffer)
+        if self.is_private:
+            return
         mapped = self.mapped[start:end]
         for stretch in process_memory.edited_stretches(mapped):
             into[stretch] = mapped[stretch]
@@ -112,7 +116,7 @@ class WeightSource:
     def is_unedited(self, part: slice = slice(None)) -> bool:
         """Whether the weight, or this part of its bytes, is still as the file has it."""
         self.file.check()
-        return not process_memory.edited_stretches(self.mapped[part])
+        return self.is_private or not process_memory.edited_stretches(self.mapped[part])
 
     def take_digests(self) -> None:
         """Read the weight through once, so that a later change to the file can be told from a touch."""
@@ -146,26 +150,85 @@ class WeightSource:
         return xxhash.xxh3_64_intdigest(buffer)
 
 
-def find_sources(weights: Iterable[torch.Tensor]) -> None:
-    """Look for the files of these weights. From now on `source_of` knows those that are mapped from a checkpoint."""
-    in_memory = (weight for weight in weights if not isinstance(weight, LazyWeight))
-    candidates = [weight for weight in in_memory if weight.is_cpu and weight.numel() and weight.is_contiguous()]
-    if not candidates:
-        return
-    mappings = process_memory.file_mappings()
-    known_files = {source.file for source in _sources.values()}
-    files: dict[Path, SourceFile | None] = {file.path: file for file in known_files if file.is_still_at_its_path()}
-    for weight in candidates:
-        mapping = _mapping_around(weight, mappings)
-        if mapping is None or source_of(weight):
-            continue
-        if mapping.path not in files:
-            files[mapping.path] = _opened(mapping.path)
-        file = files[mapping.path]
-        offset = mapping.offset + weight.data_ptr() - mapping.start
-        if file is not None and file.holds(offset, weight.nbytes):
-            _sources[weight] = WeightSource(file, offset, as_bytes(weight))
-            file.sources.add(_sources[weight])
+class Run:
+    """Tensors that lie end to end in one buffer of the device: a weight, or the experts that it is stacked from."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.tensors = tensors
+        self.edges = [0, *accumulate(tensor.nbytes for tensor in tensors)]
+        self.n_bytes = self.edges[-1]
+
+
+class Sources:
+    """The range of a file that each of some tensors is mapped from."""
+
+    def __init__(self) -> None:
+        self._table = WeakTensorKeyDictionary()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """The weights of a model's copy are in memory."""
+        return Sources, ()
+
+    def find(self, tensors: Iterable[torch.Tensor], are_private: bool = False) -> None:
+        """Look for the files of these tensors. `are_private` says that nobody else has them, and so can edit them."""
+        in_memory = (tensor for tensor in tensors if not isinstance(tensor, LazyWeight) and not self.of(tensor))
+        candidates = [tensor for tensor in in_memory if tensor.is_cpu and tensor.numel() and tensor.is_contiguous()]
+        if not candidates or not (are_private or process_memory.can_see_edits()):
+            return
+        mappings = process_memory.file_mappings()
+        known_files = {source.file for source in self._table.values()}
+        files: dict[Path, SourceFile | None] = {file.path: file for file in known_files if file.is_still_at_its_path()}
+        for tensor in candidates:
+            mapping = _mapping_around(tensor, mappings)
+            if mapping is None:
+                continue
+            if mapping.path not in files:
+                files[mapping.path] = _opened(mapping.path)
+            file = files[mapping.path]
+            offset = mapping.offset + tensor.data_ptr() - mapping.start
+            if file is not None and file.holds(offset, tensor.nbytes):
+                self._table[tensor] = WeightSource(file, offset, as_bytes(tensor), are_private)
+                file.sources.add(self._table[tensor])
+
+    def take_over(self, other: "Sources") -> None:
+        """Know all that another one knows."""
+        self._table.update(other._table)
+
+    def of(self, tensor: torch.Tensor) -> WeightSource | None:
+        """The tensor's range of a file, or None if it is in memory only."""
+        source: WeightSource | None = self._table.get(tensor)
+        if source and (source.mapped.data_ptr() != tensor.data_ptr() or source.mapped.nbytes != tensor.nbytes):
+            self._table.pop(tensor, None)  # it has moved
+            return None
+        return source
+
+    def is_unedited(self, tensor: torch.Tensor, part: slice = slice(None)) -> bool:
+        """Whether the tensor is mapped from a file, and it or this part of its bytes is still as the file has it."""
+        source = self.of(tensor)
+        return source is not None and source.is_unedited(part)
+
+    def check(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Raise if a file of these tensors has changed."""
+        for source in filter(None, map(self.of, tensors)):
+            source.file.check()
+
+    def reading(self, *tensors: torch.Tensor) -> AbstractContextManager[None]:
+        """A context for one read of whole tensors, which then take no more memory than before."""
+        self.check(tensors)
+        return process_memory.evicting_pages_after(*tensors)
+
+    def read_run(self, run: Run, start: int, into: torch.Tensor) -> None:
+        """Fill a tensor of bytes with the run's, from `start` on, whichever source each of its tensors has."""
+        index, done = bisect.bisect(run.edges, start) - 1, 0
+        while done < len(into):
+            tensor, skipped = run.tensors[index], start + done - run.edges[index]
+            part = into[done : done + tensor.nbytes - skipped]
+            if source := self.of(tensor):
+                source.read(skipped, part)
+            else:
+                # Through numpy, which takes one thread and leaves torch's to the computing.
+                part.numpy()[:] = as_array(tensor)[skipped : skipped + len(part)]
+            index, done = index + 1, done + len(part)
 
 
 def _mapping_around(weight: torch.Tensor, mappings: list[FileMapping]) -> FileMapping | None:
@@ -182,45 +245,3 @@ def _opened(path: Path) -> SourceFile | None:
         return SourceFile(path)
     except (OSError, Damaged):
         return None
-
-
-def source_of(weight: torch.Tensor) -> WeightSource | None:
-    """The weight's range of a file, or None if it is in memory only."""
-    source: WeightSource | None = _sources.get(weight)
-    if source is None:
-        return None
-    has_moved = source.mapped.data_ptr() != weight.data_ptr() or source.mapped.nbytes != weight.nbytes
-    if has_moved:
-        del _sources[weight]
-        return None
-    return source
-
-
-def read_bytes(weight: torch.Tensor, start: int, into: torch.Tensor) -> None:
-    """Fill a tensor of bytes with the weight's, from `start` on, whichever source it has."""
-    if source := source_of(weight):
-        source.read(start, into)
-    else:
-        # Through numpy, which takes one thread and leaves torch's to the computing.
-        into.numpy()[:] = as_array(weight)[start : start + len(into)]
-
-
-@contextmanager
-def evicting_pages_after(*tensors: torch.Tensor) -> Iterator[None]:
-    """A context that prefetches mapped tensors' pages, and frees the unedited ones afterwards.
-
-    Use it around one read of the whole tensors. No other thread may write to them meanwhile.
-    """
-    if not len(_sources):
-        yield
-        return
-    for source in filter(None, map(source_of, tensors)):
-        source.file.check()
-    in_memory = (tensor for tensor in tensors if not isinstance(tensor, LazyWeight))
-    on_host = [tensor for tensor in in_memory if tensor.is_cpu and tensor.is_contiguous()]
-    flats = [as_bytes(tensor) for tensor in on_host if tensor.nbytes > PAGE_BYTES]
-    for flat in flats:
-        process_memory.prefetch_pages(flat)
-    yield
-    for flat in flats:
-        process_memory.evict_unedited_pages(flat)

@@ -7,6 +7,8 @@ import torch
 from ..findings import Finding
 from ..text import spans
 
+LAYERS_IN_TRANSIT = 2  # the layer at work, and the next
+
 
 @dataclass(frozen=True)
 class StreamedPart:
@@ -42,7 +44,7 @@ class StreamPlan:
     def in_transit(self) -> int:
         """The most bytes of streamed layers that are on the device at once."""
         largest = max((part.n_bytes for part in self.parts if part.layer is not None), default=0)
-        return 2 * largest  # the layer at work, and the next
+        return LAYERS_IN_TRANSIT * largest
 
     @property
     def notes(self) -> list[Finding]:
@@ -65,7 +67,7 @@ class StreamPlan:
         """This plan with as many crossed layers kept on the device as fit in `room` bytes.
 
         They are spread out, so that each copy that remains has more computing to hide behind. More room only adds to
-        those kept, since a later plan sends none back.
+        those kept, so that another plan moves few.
         """
         crossed, kept = self.crossed, []
         for index in _evenly_spread(len(crossed)):
@@ -96,3 +98,5 @@ class StoragePlan:
     rounded: tuple[str, ...] = ()  # the bf16 weights whose updates are rounded stochastically
     autocast: torch.dtype | None = None  # what masters compute in, if the run has no mixed precision of its own
     stream: StreamPlan = StreamPlan()
+    # If kept layers have taken the room that sweeps leave: what to stream once a micro-batch goes by itself.
+    stream_without_sweeps: StreamPlan | None = None

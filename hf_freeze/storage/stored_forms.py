@@ -11,9 +11,10 @@ from torch import nn
 
 from ..models.lazy_weight import is_lazy
 from ..models.narrowed_weight import is_plain_parameter
-from ..models.tensor_bytes import as_bytes
-from .conversions import Allocate, Conversion, Converted, Copy, shaped_like
+from ..models.tensor_bytes import shaped_like
+from .conversions import Allocate, Conversion, Converted, Filling
 from .four_bit import is_4bit, rebuilt_from, scales_of
+from .sources import Run, Sources
 
 
 def can_be_streamed(weight: torch.Tensor) -> bool:
@@ -39,6 +40,25 @@ def stored_tensors(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return list({id(tensor): tensor for tensor in stored}.values())
 
 
+def conversions_of(weights: Iterable[torch.Tensor]) -> list[Conversion]:
+    """The conversions that make the lazy ones among these weights, each once."""
+    return list(dict.fromkeys(recipe.conversion for recipe in map(recipe_of, weights) if recipe))
+
+
+def find_sources(weights: Sequence[torch.Tensor], sources: Sources) -> None:
+    """Let `sources` know the files that these weights are mapped from, or made from."""
+    for of_load in {conversion.sources for conversion in conversions_of(weights)}:
+        sources.take_over(of_load)
+    sources.find(weights)
+
+
+def runs_of(weights: Sequence[torch.Tensor]) -> list[Run]:
+    """The stored tensors of these weights, grouped as they are copied."""
+    plain = stored_tensors(weight for weight in weights if not is_lazy(weight))
+    converted = [run for conversion in conversions_of(weights) for run in conversion.runs]
+    return [*(Run([tensor]) for tensor in plain if tensor.nbytes), *converted]
+
+
 def stored_bytes(weights: Iterable[torch.Tensor]) -> int:
     return sum(tensor.nbytes for tensor in stored_tensors(weights))
 
@@ -52,7 +72,7 @@ class Delivery:
     """Some weights on their way to the device: the copies to make, and what to do when those are done."""
 
     def __init__(self, weights: Sequence[torch.Tensor], allocate: Allocate) -> None:
-        self.copies: list[Copy] = []
+        self.copies: list[Filling] = []
         self._allocate = allocate
         self._conversions: dict[Conversion, Callable[[], dict[str, torch.Tensor]]] = {}
         self._finishers = [self._prepare(weight) for weight in weights]
@@ -83,6 +103,6 @@ class Delivery:
         return lambda: nn.Parameter(converted()[recipe.name], requires_grad=False)
 
     def _add_copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        target = shaped_like(tensor, self._allocate(tensor.nbytes))
-        self.copies.append((as_bytes(target), tensor))
-        return target
+        buffer = self._allocate(tensor.nbytes)
+        self.copies.append((buffer, Run([tensor])))
+        return shaped_like(tensor, buffer)

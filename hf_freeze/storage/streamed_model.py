@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 
 from ..engines import ranks
 from ..models.adapters import merging_layers
-from ..models.lazy_weight import is_lazy, value_of
+from ..models.lazy_weight import value_of
 from ..models.patching import around
 from ..models.tensor_bytes import as_bytes
 from ..models.torch_internals import MOVE_METHOD, Change, Hook, around_call, ignore_in_ddp, own_parameters
 from .four_bit import is_4bit, without_keeping_weight
-from .sources import evicting_pages_after, source_of
+from .sources import Sources
 from .stored_forms import stored_tensors
 from .streamed_saves import save_in_small_shards
 from .streamer import Streamer
@@ -60,7 +60,7 @@ def _route_module(module: nn.Module, streamer: Streamer, weights: set[torch.Tens
     yield around(module, MOVE_METHOD, partial(_move_all_but_streamed, streamer, module))
     for owner in module.modules():
         if not weights.isdisjoint(owner.parameters(recurse=False)):
-            yield Hook(owner, owner.register_load_state_dict_pre_hook(_skip_equal_weights))
+            yield Hook(owner, owner.register_load_state_dict_pre_hook(partial(_skip_equal_weights, streamer.sources)))
 
 
 def agree_between_ranks(streamer: Streamer) -> None:
@@ -71,19 +71,19 @@ def agree_between_ranks(streamer: Streamer) -> None:
     if ranks.world_size() == 1:
         return
     weights = streamer.weights
-    origins_by_rank = ranks.gather([_origin(weight) for weight in weights])
+    origins_by_rank = ranks.gather([_origin(weight, streamer.sources) for weight in weights])
     for weight, *origins in zip(weights, *origins_by_rank, strict=True):
         if None not in origins and len(set(origins)) == 1:
             continue
         # A rank's weight may be lazy while another's is not, so a weight goes in its final form.
         for tensor in stored_tensors([weight]) if is_4bit(weight) else [weight]:
-            _take_from_first_rank(tensor, streamer.link.device)
+            _take_from_first_rank(tensor, streamer)
 
 
-def _take_from_first_rank(tensor: torch.Tensor, device: torch.device) -> None:
-    with evicting_pages_after(tensor):
+def _take_from_first_rank(tensor: torch.Tensor, streamer: Streamer) -> None:
+    with streamer.sources.reading(tensor):
         own = value_of(tensor)
-        sent = own.to(device, copy=True)
+        sent = own.to(streamer.link.device, copy=True)
         ranks.barrier()
         dist.broadcast(sent, 0)
         received = sent.cpu()
@@ -92,13 +92,13 @@ def _take_from_first_rank(tensor: torch.Tensor, device: torch.device) -> None:
             tensor.data.copy_(received)
 
 
-def _origin(weight: torch.Tensor) -> tuple[tuple[int, int], ...] | None:
+def _origin(weight: torch.Tensor, sources: Sources) -> tuple[tuple[int, int], ...] | None:
     """Identify an unedited mapped weight by the digests of its tensors' ends, to compare between ranks. Else None."""
     digests = []
     # A 4-bit weight's scales come from the same checkpoint as its values.
     for tensor in [weight] if is_4bit(weight) else stored_tensors([weight]):
-        source = source_of(tensor)
-        if source is None or not (is_lazy(weight) or source.is_unedited()):
+        source = sources.of(tensor)
+        if source is None or not source.is_unedited():
             return None
         digests.append(source.digests_of_ends())
     return tuple(digests)
@@ -110,12 +110,16 @@ def _run_embedding(
     """Call an embedding whose table is on the host."""
     if module in streamer.embeddings:
         streamer.move_thawed_to_device(module)
-    with _LookupOnHost():
+    with _LookupOnHost(streamer.sources):
         return call(*args, **kwargs)
 
 
 class _LookupOnHost(TorchFunctionMode):
     """Runs `embedding` on the host, and sends only the rows to the device. A subclass's other steps run as usual."""
+
+    def __init__(self, sources: Sources) -> None:
+        super().__init__()
+        self._sources = sources
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -124,8 +128,7 @@ class _LookupOnHost(TorchFunctionMode):
         if function is not nn.functional.embedding or not args[1].is_cpu:
             return function(*args, **kwargs)
         ids, table, *others = args
-        if source := source_of(table):
-            source.file.check()
+        self._sources.check([table])
         return function(ids.cpu(), table, *others, **kwargs).to(ids.device)
 
 
@@ -142,22 +145,22 @@ def _move_all_but_streamed(
         wanted = convert(torch.empty(0, dtype=weight.dtype, device=streamer.link.device))
         streamer.use(wanted.device)
         if wanted.dtype != weight.dtype:
-            with evicting_pages_after(weight):
+            with streamer.sources.reading(weight):
                 weight.data = weight.data.to(wanted.dtype)
     with host_layer.replaced_by([None] * len(host_layer.weights)):
         return move(convert, *args, **kwargs)
 
 
-def _skip_equal_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _skip_equal_weights(sources: Sources, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Before a load, make each mapped weight that would not change load from itself, which writes nothing.
 
     Loading a checkpoint would otherwise write every mapped page, and so bring the whole model into memory.
     """
     for name, weight in own_parameters(module).items():
         value = state.get(prefix + name)
-        if weight is None or not source_of(weight) or not isinstance(value, torch.Tensor) or not value.is_cpu:
+        if weight is None or not sources.of(weight) or not isinstance(value, torch.Tensor) or not value.is_cpu:
             continue
-        with evicting_pages_after(weight, value):
+        with sources.reading(weight, value):
             if torch.equal(weight, value.to(weight.dtype)):
                 state[prefix + name] = weight
 

@@ -13,7 +13,6 @@ from ..checkpoints.staged_save import StagedSave, WeightFiles
 from ..models.patching import around
 from ..versions import is_transformers_4
 from .piecewise_saves import arguments_of_save, save_through_writer
-from .sources import source_of
 from .stored_forms import stored_tensors
 from .streamer import Streamer
 
@@ -30,8 +29,7 @@ def save_in_small_shards(
     folder, options = arguments_of_save(model, args, kwargs)
     if "max_shard_size" not in options and streamer.layers:
         options["max_shard_size"] = max(_SMALLEST_SHARD, *(layer.n_bytes for layer in streamer.layers.values()))
-    for source in filter(None, map(source_of, stored_tensors(streamer.weights))):
-        source.file.check()
+    streamer.sources.check(stored_tensors(streamer.weights))
     # On transformers 4 every rank writes, unless it is told otherwise.
     is_main_process = options.get("is_main_process", True)
     writes_files = getattr(model, "should_save_on_this_rank", bool)(is_main_process)

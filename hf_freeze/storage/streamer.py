@@ -2,56 +2,54 @@
 
 To *lend* a layer is to copy its weights to the device and put the copies in its parameters' places, until the *loan*
 ends. A layer is *crossed* if backward passes through it, as with a frozen base under a LoRA adapter that trains. Such a
-layer is lent twice: for forward, and for backward, where gradient checkpointing computes it again. Checkpointing is
-also what frees the first copy, which autograd would otherwise keep. A schedule may lend a layer itself, for many calls.
+layer is lent twice: for forward, and for backward, where gradient checkpointing computes it again.
 
-`streamed_model.route_through_streamer` sends each streamed layer's calls to `run_layer`.
+A sweep lends a layer for many calls, and says which come next. Otherwise `streamed_model.route_through_streamer` sends
+each call of a streamed layer to `run_layer`.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..findings import Finding
 from ..models.lazy_weight import is_lazy, value_of
 from ..models.torch_internals import after_backward, is_in_backward
 from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters_by_name, tensors_in
-from ..text import size
-from . import host_memory, link
+from . import link
 from .copy_cost import CopyCost
 from .host_layer import HostLayer
-from .pinning import choose_what_to_pin, pin_if_chosen
-from .sources import evicting_pages_after, find_sources, source_of
-from .storage_plan import StreamPlan
-from .stored_forms import stored_bytes, stored_tensors
-from .transfers import Staging, Transfer
+from .layer_copy import LayerCopy, Staging
+from .pinning import Pinning
+from .sources import Sources
+from .storage_plan import LAYERS_IN_TRANSIT, StreamPlan
+from .stored_forms import find_sources, stored_tensors
 
 
 class Streamer:
     """The streamed weights of one model. While one layer is lent, the next is being copied."""
 
-    def __init__(self) -> None:
+    def __init__(self, sources: Sources, pinning: Pinning) -> None:
+        self.sources, self.pinning = sources, pinning
         self.layers: dict[nn.Module, HostLayer] = {}  # in the order of the forward pass
         self.embeddings: dict[nn.Module, HostLayer] = {}
-        self.crossed: set[nn.Module] = set()  # the layers that backward passes through
+        self.crossed: list[nn.Module] = []  # the layers that backward passes through, in its order
         self.link = link.Link(torch.device("cpu"))
         self.cost = CopyCost()
         self.bytes_copied = 0
         self._staging: Staging | None = None
-        self._transfer: Transfer | None = None  # the copy that is under way
+        self._copies: dict[HostLayer, LayerCopy] = {}  # the next that are needed, in that order
         self._backward_loan = ExitStack()  # holds the one layer that is lent to backward; closing it ends the loan
-        self._next_in_forward: dict[nn.Module, nn.Module] = {}
-        self._next_in_backward: dict[nn.Module, nn.Module] = {}
         self._timed_layer: nn.Module | None = None
         self._awaits_n = False  # under "auto", trainable weights are streamed too until train() has chosen
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
+    def __reduce__(self) -> tuple[type, tuple[Sources, Pinning]]:
         """A copy of the model streams nothing."""
-        return Streamer, ()
+        return Streamer, (self.sources, self.pinning)
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -60,107 +58,45 @@ class Streamer:
             weights += part.weights
         return weights
 
+    # Placing
+
     def use(self, device: torch.device) -> None:
         """Lend to this device from now on."""
         if self._staging is None or device != self.link.device:
             self.cancel_loans()
             self.link = link.link_to(device)
-            self._staging = Staging(self.link)
+            self._staging = Staging(self.link, self.sources)
 
-    def follow(self, model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
-        """Stream what the plan names. What it no longer names goes to the device; what is there never comes back."""
+    def place(self, model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
+        """Move what the plan names to the host, and what it no longer names to the device."""
         self.cancel_loans()
         self.use(torch.empty(0, device=device).device)  # with its index
         modules, weights = modules_by_path(model), parameters_by_name(model)
-        streamed_before, known = self.weights, self.layers | self.embeddings
+        streamed_before = self.weights
 
         self.layers, self.embeddings = {}, {}
         for part in plan.parts:
-            module = modules[part.path]
-            on_host = [weights[name] for name in part.names if weights[name].is_cpu]
-            if not on_host:
-                continue
-            table = self.embeddings if part.layer is None else self.layers
-            # One that is known may be pinned already.
-            is_known = module in known and known[module].has_exactly(on_host)
-            table[module] = known[module] if is_known else HostLayer(module, on_host)
+            # A callback may have thawed or replaced one since the plan was made.
+            named = [weights[name] for name in part.names if name in weights]
+            on_host = [weight for weight in named if weight.is_cpu or not weight.requires_grad]
+            self._move((weight for weight in on_host if not weight.is_cpu), torch.device("cpu"))
+            if on_host:
+                table = self.embeddings if part.layer is None else self.layers
+                table[modules[part.path]] = HostLayer(modules[part.path], on_host)
 
-        self.crossed = {modules[part.path] for part in plan.crossed}.intersection(self.layers)
-        self._plan_order_and_timing()
+        self.crossed = [modules[part.path] for part in reversed(plan.crossed) if modules[part.path] in self.layers]
+        self._choose_timed_layer()
         self._awaits_n = any(weight.requires_grad for weight in self.weights)
-        find_sources(stored_tensors(self.weights))
+        find_sources(self.weights, self.sources)
         # A reference model may have given a weight back to the policy that owns it.
-        self._move_to_device(set(streamed_before).intersection(weights.values()).difference(self.weights))
+        self._move(set(streamed_before).intersection(weights.values()).difference(self.weights), self.link.device)
 
-    def _plan_order_and_timing(self) -> None:
-        """Work out which layer to copy during each loan, and which layer's computing to time."""
-        forward = list(self.layers)
-        backward = [module for module in reversed(forward) if module in self.crossed]
-        self._next_in_forward = dict(zip(forward, forward[1:], strict=False))
-        self._next_in_backward = dict(zip(backward, backward[1:], strict=False))
-
-        # The last of the largest in the prefix, where the kernels are warm.
-        candidates = [module for module in forward if module not in self.crossed] or forward
+    def _choose_timed_layer(self) -> None:
+        """Take the last of the largest in the prefix, where the kernels are warm."""
+        candidates = [module for module in self.layers if module not in self.crossed] or list(self.layers)
         self._timed_layer = max(reversed(candidates), key=lambda module: self.layers[module].n_bytes, default=None)
         self.cost.timed_layer_bytes = self.layers[self._timed_layer].n_bytes if self._timed_layer else 0
         self.cost.all_layers_bytes = sum(layer.n_bytes for layer in self.layers.values())
-
-    def take_embedding_digests(self) -> None:
-        """Read each mapped embedding through, so that a later change to its file can be told from a mere touch."""
-        for embedding in self.embeddings.values():
-            for source in filter(None, map(source_of, embedding.weights)):
-                source.take_digests()
-
-    def pin_if_room(self, reserved: int) -> Finding:
-        """Choose as much to pin as fits beside `reserved` bytes. Returns a note that says where the weights are."""
-        room = max(0, host_memory.PINNABLE_SHARE * host_memory.room() - reserved)
-        of_layers = stored_tensors(weight for layer in self.layers.values() for weight in layer.weights)
-        where = choose_what_to_pin(of_layers, self.link, room)
-        total = size(stored_bytes(self.weights))
-        return Finding("stream", "note", f"{total} of frozen weights stay on the host, {where}")
-
-    def run_layer(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a streamed layer with its weights on the device, and see that they are there again for its backward."""
-        if module not in self.layers:
-            return call(*args, **kwargs)
-        if is_in_backward():  # a checkpoint is computing the layer again
-            self._lend_for_backward(module)
-            return call(*args, **kwargs)
-        self._backward_loan.close()  # still open only if a backward pass has failed
-        if self.layers[module].is_lent:  # by running ahead, or by the wrapper around this same call
-            return call(*args, **kwargs)
-
-        hidden = hidden_state((args, kwargs))
-        tokens = 0 if hidden is None else hidden.shape[:-1].numel()
-        with self.lend(module, tokens):
-            output = call(*args, **kwargs)
-        self._lend_when_backward_arrives(module, (args, kwargs), output)
-        if module is self._timed_layer and _is_generating(hidden, kwargs):
-            self.cost.explain("generation makes its inputs a token at a time")
-        return output
-
-    def before_part_of(self, module: nn.Module, *_: object) -> None:
-        """A forward pre-hook on a crossed layer's children: lend the layer if backward is computing them again."""
-        # A loss on a tensor from inside the layer gets here without a gradient having reached the layer's output.
-        if is_in_backward():
-            self._lend_for_backward(module)
-
-    def _lend_when_backward_arrives(self, module: nn.Module, inputs: object, output: object) -> None:
-        """Lend the layer again when a gradient reaches its output.
-
-        A checkpoint around the layer's call recomputes through `run_layer`. One inside the call needs this hook.
-        """
-        passed_through = set(map(id, tensors_in(inputs)))
-        for tensor in tensors_in(output):
-            if tensor.requires_grad and id(tensor) not in passed_through:
-                tensor.register_hook(lambda _gradient: self._lend_for_backward(module))
-
-    def _lend_for_backward(self, module: nn.Module) -> None:
-        """Lend a layer until backward reaches the next streamed one, or ends."""
-        if module in self.layers and not self.layers[module].is_lent:
-            self._backward_loan.close()
-            self._backward_loan.enter_context(self.lend(module, tokens=0, for_backward=True))
-            after_backward(self._backward_loan.close)
 
     def move_thawed_to_device(self, module: nn.Module) -> None:
         """Stop streaming those of a layer's or an embedding's weights that now need a gradient."""
@@ -171,79 +107,143 @@ class Streamer:
         will_train = module.training or (torch.is_grad_enabled() and not self._awaits_n)
         if thawed and will_train and not is_in_backward():
             self.cancel_loans()
-            self._move_to_device(thawed)
+            self._move(thawed, self.link.device)
             still_frozen = [weight for weight in table[module].weights if weight not in thawed]
             table[module] = HostLayer(module, still_frozen)
 
-    @contextmanager
-    def lend(self, module: nn.Module, tokens: int, for_backward: bool = False) -> Iterator[None]:
-        """Put copies of the layer's weights on the device for the length of a block, and start on the next layer's.
-
-        `tokens` is how many pass through it in that time, or 0 if the block is not to be timed.
-        """
-        if module in self.layers and not for_backward:
-            self.move_thawed_to_device(module)
-        layer = self.layers.get(module)
-        if layer is None or not layer.weights:
-            yield
-            return
-        stand_ins = self._copy_now(layer)
-        self._prefetch_after(module, for_backward)
-        with layer.replaced_by(stand_ins) as other_weights:
-            if self.link.device.type != "cpu":
-                # A new weight, such as an adapter's, is made beside the one that it belongs to, and so on the host.
-                self._move_to_device(weight for weight in other_weights if weight.is_cpu)
-            is_timed = tokens > 0 and module is self._timed_layer
-            started = self._device_clock() if is_timed else 0
-            yield
-            if is_timed:
-                self.cost.seconds_per_token = (self._device_clock() - started) / tokens
-
-    def cancel_loans(self) -> None:
-        """Leave no copy under way, and no layer lent to a backward pass that has failed."""
-        self._backward_loan.close()
-        self._cancel_transfer()
-
-    def _copy_now(self, layer: HostLayer) -> list[nn.Parameter]:
-        """The layer's weights on the device, from the copy that is under way if that is still good."""
-        transfer = self._transfer
-        if transfer is None or not transfer.is_current_copy_of(layer):
-            transfer = self._start_transfer(layer)
-        self._transfer = None
-        self.cost.add_copy(layer.n_bytes, seconds=transfer.finish())
-        return transfer.stand_ins()
-
-    def _prefetch_after(self, module: nn.Module, for_backward: bool) -> None:
-        """Start copying the layer that is needed after this one."""
-        order = self._next_in_backward if for_backward else self._next_in_forward
-        if module in order and self.layers[order[module]].weights:
-            self._start_transfer(self.layers[order[module]])
-
-    def _start_transfer(self, layer: HostLayer) -> Transfer:
-        assert self._staging is not None
-        self._cancel_transfer()
-        pin_if_chosen(stored_tensors(layer.weights), self.link)
-        self._transfer = Transfer(layer, self._staging)
-        self.bytes_copied += layer.n_bytes
-        return self._transfer
-
-    def _cancel_transfer(self) -> None:
-        transfer, self._transfer = self._transfer, None
-        if transfer:
-            transfer.cancel()
-
-    def _move_to_device(self, weights: Iterable[torch.Tensor]) -> None:
-        """Move weights to the device for good."""
+    def _move(self, weights: Iterable[torch.Tensor], device: torch.device) -> None:
         for weight in weights:
             for tensor in [weight] if is_lazy(weight) else stored_tensors([weight]):
-                with evicting_pages_after(tensor):
-                    tensor.data = value_of(tensor).to(self.link.device, copy=True)
+                with self.sources.reading(tensor):
+                    tensor.data = value_of(tensor).to(device, copy=True)
 
-    def _device_clock(self) -> float:
-        """The time, once the device has done all that it has been given."""
-        wait = self.link.mark()
-        wait()
-        return time.perf_counter()
+    # Lending
+
+    def expect(self, modules: Iterable[nn.Module]) -> None:
+        """Have the first two streamed layers among these on the device or on their way, and no others."""
+        layers = (self.layers[module] for module in modules if module in self.layers and self.layers[module].weights)
+        wanted = list(islice(dict.fromkeys(layers), LAYERS_IN_TRANSIT))
+        for layer in set(self._copies).difference(wanted):
+            self._copies.pop(layer).cancel()
+        for layer in wanted:
+            self._copies[layer] = self._current_copy_of(layer)
+        if self._staging and not self._copies:
+            self._staging.end_threads()
+
+    def _current_copy_of(self, layer: HostLayer) -> LayerCopy:
+        """The copy that there is, or a new one with those of its weights that surely have not changed."""
+        assert self._staging is not None
+        old, stamps, kept = self._copies.pop(layer, None), layer.stamps(), {}
+        if old and old.stamps == stamps and not old.is_doubtful:
+            return old
+        if old:
+            old.finish()
+            for index, weight in enumerate(layer.weights):
+                if old.stamps[index] == stamps[index] and (is_lazy(weight) or self.sources.is_unedited(weight)):
+                    kept[index] = old.stand_ins[index]
+            del old  # first, to make room
+        copy = LayerCopy(layer, self._staging, self.pinning, kept)
+        self.bytes_copied += copy.n_bytes
+        return copy
+
+    def copy_ahead(self, parts: int) -> None:
+        """Send one of so many parts of the next layer that is still to be sent."""
+        any(copy.send_pinned(parts) for copy in self._copies.values())
+
+    def doubt_copies(self) -> None:
+        """Note that code is about to run that may edit a weight through `.data`."""
+        for copy in self._copies.values():
+            copy.is_doubtful = True
+
+    @contextmanager
+    def lend(self, module: nn.Module, then: Sequence[nn.Module]) -> Iterator[None]:
+        """Put copies of the layer's weights on the device for the length of a block. `then` are the layers to come."""
+        self.expect([module, *then])
+        copy = self._copies.get(self.layers[module]) if module in self.layers else None
+        if copy is None:
+            yield
+            return
+        if seconds := copy.finish():
+            self.cost.add_copy(copy.n_bytes, seconds)
+        with copy.layer.lent(copy.stand_ins) as other_weights:
+            if self.link.device.type != "cpu":
+                # A new weight, such as an adapter's, is made beside the one that it belongs to, and so on the host.
+                self._move((weight for weight in other_weights if weight.is_cpu), self.link.device)
+            yield
+
+    def cancel_loans(self) -> None:
+        """Leave no copy on the device, and no layer lent to a backward pass that has failed."""
+        self._backward_loan.close()
+        self.expect([])
+
+    # A layer that is called outside a sweep
+
+    @contextmanager
+    def _lent_for_one_call(self, module: nn.Module, order: list[nn.Module]) -> Iterator[None]:
+        then = order[order.index(module) + 1 :] if module in order else []
+        try:
+            with self.lend(module, then):
+                self.copy_ahead(parts=1)
+                yield
+        finally:
+            self.expect(then[:1])
+
+    def run_layer(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a streamed layer with its weights on the device, and see that they are there again for its backward."""
+        if module not in self.layers or not self.layers[module].weights:
+            return call(*args, **kwargs)
+        if is_in_backward():  # a checkpoint is computing the layer again
+            self._lend_for_backward(module)
+            return call(*args, **kwargs)
+        self._backward_loan.close()  # still open only if a backward pass has failed
+        if self.layers[module].is_lent:  # by a sweep, or by the wrapper around this same call
+            return call(*args, **kwargs)
+
+        self.move_thawed_to_device(module)
+        hidden = hidden_state((args, kwargs))
+        with self._lent_for_one_call(module, list(self.layers)), self._timing(module, hidden):
+            output = call(*args, **kwargs)
+        if self._lend_when_backward_arrives(module, (args, kwargs), output) and module in self.crossed:
+            self.layers[module].empty_kept_stand_ins()
+        if module is self._timed_layer and _is_generating(hidden, kwargs):
+            self.cost.explain("generation makes its inputs a token at a time")
+        return output
+
+    @contextmanager
+    def _timing(self, module: nn.Module, hidden: torch.Tensor | None) -> Iterator[None]:
+        """A context for a layer's call, which measures its seconds for each token if it is the timed layer."""
+        if module is not self._timed_layer or hidden is None or not hidden.numel():
+            yield
+            return
+        self.link.mark().wait()
+        started = time.perf_counter()
+        yield
+        self.link.mark().wait()
+        self.cost.seconds_per_token = (time.perf_counter() - started) / hidden.shape[:-1].numel()
+
+    def before_part_of(self, module: nn.Module, *_: object) -> None:
+        """A forward pre-hook on a crossed layer's children: lend the layer if backward is computing them again."""
+        # A loss on a tensor from inside the layer gets here without a gradient having reached the layer's output.
+        if is_in_backward():
+            self._lend_for_backward(module)
+
+    def _lend_when_backward_arrives(self, module: nn.Module, inputs: object, output: object) -> bool:
+        """Lend the layer again when a gradient reaches its output. Returns whether one can.
+
+        A checkpoint around the layer's call recomputes through `run_layer`. One inside the call needs this hook.
+        """
+        passed_through = set(map(id, tensors_in(inputs)))
+        results = [tensor for tensor in tensors_in(output) if tensor.requires_grad and id(tensor) not in passed_through]
+        for tensor in results:
+            tensor.register_hook(lambda _gradient: self._lend_for_backward(module))
+        return bool(results)
+
+    def _lend_for_backward(self, module: nn.Module) -> None:
+        """Lend a layer until backward reaches the next streamed one, or ends."""
+        if module in self.layers and not self.layers[module].is_lent:
+            self._backward_loan.close()
+            self._backward_loan.enter_context(self._lent_for_one_call(module, self.crossed))
+            after_backward(self._backward_loan.close)
 
 
 def _is_generating(hidden: torch.Tensor | None, kwargs: dict[str, Any]) -> bool:

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,7 +34,7 @@ _CHECK = "The check of the data"
 class DataWatch:
     """Collects the samples of a fixed number of micro-batches, judges them once, and then does nothing."""
 
-    def __init__(self, trainer: ManagedTrainer, undo: ExitStack) -> None:
+    def __init__(self, trainer: ManagedTrainer) -> None:
         """All ranks call it, before any wrapper of ours is on the loss."""
         self.trainer = trainer
         self._batches_left = max(_LEAST_BATCHES, math.ceil(_ROWS_WANTED / trainer.args.per_device_train_batch_size))
@@ -44,17 +43,13 @@ class DataWatch:
         self._fills_cache = False
         self._tokenizer = trainer.text_tokenizer
         self._loss_scale = LossScaleWatch(trainer)
-        if self._loss_scale.is_wanted:
-            undo.enter_context(trainer.around(compute_loss=self._loss_scale.compute_loss))
         self._model: Any = None  # the language model, on the first rank alone, if the task is understood
         with tolerating_failure(_CHECK):
             self._model = _causal_language_model(trainer) if ranks.rank() == 0 else None
-        if self._model is not None:
-            undo.enter_context(trainer.around(compute_loss=self._compute_loss))
 
-    def _compute_loss(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Wraps the loss: keep the batch's samples if the loss is the model's own."""
-        compute = partial(original, model, inputs, *args, **kwargs)
+    def compute_loss(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute the loss, and keep the batch's samples if the loss is the model's own."""
+        compute = partial(self._loss_scale.compute_loss, original, model, inputs, *args, **kwargs)
         if not (self._batches_left and self._model is not None and self._model.training):
             return compute()
         is_plain = self.trainer.behaviour.has_plain_loss
@@ -155,7 +150,9 @@ def _causal_language_model(trainer: ManagedTrainer) -> nn.Module | None:
 
 
 def _is_made_from(loss: object, models_loss: torch.Tensor | None) -> bool:
-    return models_loss is not None and models_loss.grad_fn in graph_behind(list(tensors_in(loss))[:1])
+    return models_loss is not None and models_loss.grad_fn in graph_behind(
+        [part.grad_fn for part in tensors_in(loss)][:1]
+    )
 
 
 def _stop_ids(model: Any, tokenizer: Any) -> list[int]:

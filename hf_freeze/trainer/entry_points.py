@@ -132,7 +132,7 @@ def _train(
 
 
 def _evaluation_loop(original: Callable[..., T], trainer: Trainer, *args: Any, **kwargs: Any) -> T:
-    """Let a streamed prefix run ahead in an evaluation before or after train(). Inside train() it does so already."""
+    """Let the batches of an evaluation before or after train() share streamed layers. Inside it they do already."""
     managed = None if running_call(trainer.args) else _managed(trainer)
     if managed is None or managed.freezing is None or not managed.freezing.stream_weights:
         return original(*args, **kwargs)
@@ -140,7 +140,8 @@ def _evaluation_loop(original: Callable[..., T], trainer: Trainer, *args: Any, *
         return original(*args, **kwargs)
     with ExitStack() as undo:
         steps = ScheduleSteps(managed, managed.history.selection, managed.freezing, undo)
-        steps.start(for_training=False)
+        steps.start(make_room=None)
+        undo.enter_context(managed.around(compute_loss=steps.compute_loss))
         return steps.evaluation_loop(original, *args, **kwargs)
 
 

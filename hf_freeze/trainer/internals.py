@@ -40,6 +40,17 @@ STEPS = {
     "push_checkpoint": "_push_from_checkpoint",
     "push_model": "push_to_hub",
 }
+# The methods that a subclass may replace without running between a step's or an evaluation's batches.
+METHODS_APART_FROM_BATCHES = frozenset(
+    """__init__ train _inner_training_loop evaluate predict _evaluate log log_metrics _maybe_log_save_evaluate
+    create_optimizer create_scheduler create_optimizer_and_scheduler get_decay_parameter_names
+    get_optimizer_cls_and_kwargs get_train_dataloader get_eval_dataloader get_test_dataloader _get_dataloader
+    _get_train_sampler _get_eval_sampler _prepare_dataset _remove_unused_columns _set_signature_columns_if_needed
+    _clip_grad_norm _get_grad_norm _get_learning_rate _move_model_to_device add_callback save_model save_state
+    save_metrics _save _save_checkpoint _save_optimizer_and_scheduler _save_rng_state _load_from_checkpoint
+    _load_optimizer_and_scheduler _load_rng_state _load_best_model _rotate_checkpoints _push_from_checkpoint
+    push_to_hub create_model_card""".split()
+)
 # These steps are functions of Trainer's module, or in transformers 4 perhaps private methods of the same name.
 FUNCTION_STEPS = {"load_engine": "deepspeed_load_checkpoint", "rotate": "rotate_checkpoints"}
 

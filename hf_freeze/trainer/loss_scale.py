@@ -36,7 +36,7 @@ class LossScaleWatch:
         self.is_wanted = self._accumulated > 1 and trainer.behaviour.scales_own_loss and not trainer.is_compiled
 
     def compute_loss(self, original: Step, *args: Any, **kwargs: Any) -> Any:
-        """Wraps the loss."""
+        """Compute the loss, and see whether the first uses the count of labels."""
         count = kwargs.get("num_items_in_batch")
         if not (self.is_wanted and self._trainer.model.training and isinstance(count, torch.Tensor)):
             return original(*args, **kwargs)

@@ -18,6 +18,7 @@ from ..lint.check import tell_findings
 from ..models.tree import pretrained_models, text_config, unwrapped
 from ..storage.held_weights import HeldWeights
 from ..storage.shared_weights import SharedWeights
+from .admission import Refusal, refusal_of_trainer
 from .behaviour import TrainerBehaviour
 from .internals import TrainerAccess
 
@@ -108,6 +109,10 @@ class ManagedTrainer(TrainerAccess):
     def only_checks(self) -> bool:
         """Whether it has asked us to freeze and stream nothing, so that no number in its run may change."""
         return self.freezing is None or self.freezing.only_checks
+
+    def refusal_to_reorder(self, is_training: bool) -> Refusal | None:
+        """What code of the user's runs between a step's or an evaluation's batches, the model's aside, or None."""
+        return refusal_of_trainer(self._trainer, is_training)
 
     def ignores(self, code: str) -> bool:
         """Whether the user has told LintConfig to ignore this code."""

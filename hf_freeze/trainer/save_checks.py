@@ -38,7 +38,7 @@ def live_fingerprints(trainer: ManagedTrainer, refresh: bool = False) -> Fingerp
         is_unknown_anywhere = is_sharded and ranks.on_any(expected is None)
         if is_unknown_anywhere or expected is None:
             return {}
-        return take_fingerprints(_weights_to_compare(trainer), expected, is_sharded, trainer.held_weights.source_of)
+        return take_fingerprints(_weights_to_compare(trainer), expected, is_sharded, trainer.held_weights.sources.of)
 
     if is_sharded:
         return ranks.result_on_all_or_none(COMPARISON, take) or {}

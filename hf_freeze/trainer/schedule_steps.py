@@ -1,17 +1,16 @@
 """The schedules under Trainer: starting them, and showing them each batch and those to come.
 
-In one optimizer step, `get_batch_samples` queues the micro-batches, `training_step` makes the next one current, and
-`compute_loss` routes the decoder's forward through the sweeps, or else through `schedule.runner.PrefixRunner`.
+In one optimizer step, `get_batch_samples` queues the micro-batches, `training_on_batch` makes the next one current, and
+`compute_loss` routes the decoder's forward through the sweeps, or else through the cache.
 """
 
 import inspect
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -21,92 +20,82 @@ from ..findings import Finding, tell
 from ..freezing.selection import Selection
 from ..models.patching import around, replaced
 from ..models.tree import pretrained_models
-from ..planning import hardware
 from ..schedule.batch_queue import BatchQueue
 from ..schedule.cache import PrefixCache
 from ..schedule.cache_store import CacheStore
+from ..schedule.cached_prefix import CachedPrefix
 from ..schedule.calls import Reads
-from ..schedule.layer_chain import LayerChain
-from ..schedule.obstacles import has_dropout, why_impure
+from ..schedule.obstacles import why_impure
 from ..schedule.plain_data import sequence_lengths
-from ..schedule.run_ahead import RunAhead
-from ..schedule.runner import LossCall, PrefixRunner, labels_of
-from ..schedule.weight_watch import WeightWatch
+from ..schedule.prefix import LossCall, labels_of, prefix_of
 from ..storage.link import link_to
 from ..text import cause, size
 from .internals import Step
 from .managed import ManagedTrainer
 from .sweeps import Sweeps
 
-_STEPS = ("get_batch_samples", "training_step", "evaluation_loop", "prediction_step", "compute_loss")
-# Advice on the speed waits for this batch, since the first warms the kernels up.
-_FIRST_TIMED_BATCH = 2
-
 
 class ScheduleSteps:
-    """Connects the cache, running ahead and sweeps to Trainer. A method with an `original` wraps that step."""
+    """Connects the cache and the sweeps to Trainer. A method with an `original` wraps that step."""
 
     def __init__(self, trainer: ManagedTrainer, selection: Selection, options: FreezeOptions, undo: ExitStack) -> None:
+        """Make it before the loss is wrapped."""
         self.trainer, self.selection, self.options, self.undo = trainer, selection, options, undo
-        self.held = trainer.held_weights
-        self.streams = self.held.is_streaming
+        self.streams = trainer.held_weights.is_streaming
+        self.is_wanted = self.streams or bool(options.cache_dir)
         self.impurity = why_impure(trainer.model, selection)  # why the prefix can never be skipped, or None
         self.reads = Reads.LABELLED_POSITIONS if trainer.behaviour.has_known_loss else Reads.ANYTHING
-        self.runner: PrefixRunner | None = None
+        self.cached: CachedPrefix | None = None
         self.sweeps: Sweeps | None = None
         self.queue: BatchQueue | None = None  # of the batch that is being computed
         self._training_queue: BatchQueue | None = None
         self._evaluation_queue: BatchQueue | None = None
         self._epoch: Iterator[object] | None = None  # the iterator that the training queue follows
-        self._batches = 0
+        self._is_routed = False
         if self.streams:
-            undo.callback(self.held.cancel_loans)
-        if self.streams or options.cache_dir:
-            undo.enter_context(trainer.around(**{step: getattr(self, step) for step in _STEPS}))
+            undo.callback(trainer.held_weights.cancel_loans)
+        if self.is_wanted:
+            steps = ("get_batch_samples", "evaluation_loop", "prediction_step")
+            undo.enter_context(trainer.around(**{step: getattr(self, step) for step in steps}))
 
-    def start(self, for_training: bool) -> None:
-        """Make the schedules that the run can use. All ranks call it, once the model is in its final wrappers."""
-        if self.streams or self.options.cache_dir:
-            new_runner = partial(self._new_runner, with_cache=for_training)
-            self.runner = ranks.result_on_all_or_none("The prefix cache, or running the prefix ahead,", new_runner)
-        if self.streams and for_training:
-            new_sweeps = partial(Sweeps, self.trainer, self.selection.stack, self.reads, self.runner, self.undo)
-            self.sweeps = ranks.result_on_all_or_none("Sharing a layer's copy among micro-batches", new_sweeps)
+    def start(self, make_room: Callable[[], None] | None) -> None:
+        """Make the schedules that the run can use. All ranks call it, once the model is in its final wrappers.
 
-    def _wants_sweeps(self) -> bool:
-        """Whether some streamed layer would otherwise be copied for every micro-batch."""
-        if self.held.streams_for_backward:
-            return True
-        if self.trainer.args.gradient_accumulation_steps == 1 or not self.selection.n:
-            return False
-        # The runner would find dropout too, but only after one batch, and a resumed run would then draw other masks.
-        return self.runner is None or self.runner.has_met_obstacle or has_dropout(self.runner.prefix.modules())
+        In training, `make_room` makes room on the device for micro-batches that go without a sweep.
+        """
+        if self.is_wanted:
+            schedules = partial(self._new_schedules, with_cache=make_room is not None)
+            made = ranks.result_on_all_or_none("The prefix cache, or sharing a layer's copy among batches,", schedules)
+            self.cached, self.sweeps = made or (None, None)
+        if make_room and self.sweeps:
+            self.sweeps.call_before_unswept_graph(make_room)
+        elif make_room:
+            make_room()
 
     def finish(self) -> None:
         """Make the cache's last check. All ranks call it, after the last step."""
-        if self.runner:
+        if self.cached:
             with ranks.tolerating_together("The last check of the prefix cache"):
-                self.runner.finish()
+                self.cached.finish()
 
-    def _new_runner(self, with_cache: bool) -> PrefixRunner | None:
-        """Make a runner with a cache, running ahead or both. None if the run can use neither."""
-        trainer, folder = self.trainer, self.options.cache_dir
+    def _new_schedules(self, with_cache: bool) -> tuple[CachedPrefix | None, Sweeps | None]:
+        trainer, selection, folder = self.trainer, self.selection, self.options.cache_dir
         store = self._open_store(folder) if with_cache and folder else None
-        if self.impurity or not (store or self.streams):
-            return None
-        is_sharded, link = trainer.engine.shards_weights, link_to(trainer.args.device)
-        prefix = LayerChain(trainer.model, self.selection.stack, self.selection.n, self.undo)
-        watch = WeightWatch(prefix.tensors(), self.held, is_sharded, with_fingerprint=store is not None)
-        cache, ahead = None, None
-        if store:
+        if not (store or self.streams):
+            return None, None
+        is_sharded = trainer.engine.shards_weights
+        prefix = prefix_of(trainer.model, selection.stack, selection.n, self.impurity, is_sharded, store is not None)
+        cached, sweeps = None, None
+        if store and prefix.watch:
             generates = any(part.can_generate() for part in pretrained_models(trainer.model).values())
-            cache = PrefixCache(store, watch.fingerprint, link, generates)
+            cache = PrefixCache(store, prefix.watch.fingerprint, link_to(trainer.args.device), generates)
             self.undo.callback(cache.close)
             tell(self._note_of_cache_size())
+            cached = CachedPrefix(prefix, cache, lockstep=is_sharded)
         if self.streams:
-            limit = hardware.memory_limit(self.options.gpu_memory, trainer.args.device.type == "cuda")
-            ahead = RunAhead(prefix, self.held, link, limit)
-        return PrefixRunner(prefix, watch, cache, ahead, lockstep=is_sharded)
+            sweeps = Sweeps(trainer, selection, prefix, cached)
+            self.undo.callback(sweeps.close)
+        return cached, sweeps
 
     def _open_store(self, folder: Path) -> CacheStore | None:
         """The cache's folder, or None with a warning if any rank cannot use it."""
@@ -147,10 +136,8 @@ class ScheduleSteps:
 
     def get_batch_samples(self, original: Step, iterator: Iterator[object], *args: Any, **kwargs: Any) -> Any:
         """Fetch an optimizer step's micro-batches and queue them, so that the layers can run over them together."""
-        if not (self.runner or self.sweeps):
+        if not (self.cached or self.sweeps):
             return original(iterator, *args, **kwargs)
-        if self.sweeps:
-            self.sweeps.begin_step()
         if self._training_queue is None or self._epoch is not iterator:
             self._training_queue, self._epoch = BatchQueue(_loader_of(iterator)), iterator
         batches_and_count = original(iterator, *args, **kwargs)
@@ -160,76 +147,60 @@ class ScheduleSteps:
         self._training_queue.begin_step(batches_and_count[0])
         return batches_and_count
 
-    def training_step(self, original: Step, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Train on the queue's next micro-batch. Early in a streamed run, also advise on the speed."""
-        with self._computing_next_of(self._training_queue), ExitStack() as afterwards:
-            if self.sweeps and self.queue:
-                self.sweeps.is_wanted = self.sweeps.is_wanted or self._wants_sweeps()
-                afterwards.enter_context(self.sweeps.training_on_batch(is_end_of_step=not self.queue.waiting))
-            loss = original(*args, **kwargs)
-        self._batches += 1
-        if self.streams and self._batches >= _FIRST_TIMED_BATCH:
-            self._tell_of_speed()
-        return loss
-
-    def _tell_of_speed(self) -> None:
-        """Say what makes streaming slow in training. Each thing is said once."""
-        sweeps = self.sweeps
-        if sweeps and self._batches == _FIRST_TIMED_BATCH:
-            sweeps.advise_on_accumulation()
-        reason = self._take_why_prefix_is_slow()
-        if sweeps and sweeps.is_wanted:
-            sweeps.tell_of_obstacles()
-        elif reason:
-            self.held.explain_slow_streaming(reason)
-
-    def _take_why_prefix_is_slow(self) -> str | None:
-        """Why batches have paid for their own copies of the prefix since this was last asked, or None."""
-        if self.runner is None:
-            return self.impurity if self.selection.n else None
-        reason, self.runner.why_slow = self.runner.why_slow, None
-        return reason
+    @contextmanager
+    def training_on_batch(self) -> Iterator[None]:
+        """A context for training on the queue's next micro-batch."""
+        with self._computing_next_of(self._training_queue):
+            queued = self.queue.current if self.queue else None
+            if self.sweeps:
+                self.sweeps.pin_weights()  # only now, so that a fault in the first batch is told before this wait
+            with self.sweeps.training_on(queued) if self.sweeps and queued else nullcontext():
+                yield
 
     def evaluation_loop(self, original: Step, dataloader: DataLoader, *args: Any, **kwargs: Any) -> Any:
-        """Evaluate with a batch queue of its own, so that the prefix can run ahead over the evaluation's batches."""
-        queue = BatchQueue(dataloader) if self.runner else None
+        """Evaluate with a batch queue of its own, so that the evaluation's batches can share the layers' copies."""
+        queue = BatchQueue(dataloader, is_for_evaluation=True) if self.cached or self.sweeps else None
+        if self.sweeps:
+            self.sweeps.decide(is_training=False)
         with replaced(self, "_evaluation_queue", queue):
             result = original(dataloader, *args, **kwargs)
-        if self.runner and (reason := self._take_why_prefix_is_slow()):
-            self.held.explain_slow_streaming(reason)
+        if self.sweeps:
+            self.sweeps.tell_of_obstacles(is_training=False)
         return result
 
     def prediction_step(
         self, original: Step, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        """Make an evaluation batch the current one, and route it through the runner even if it has no labels."""
+        """Make an evaluation batch the current one, and route it through the schedules even if it has no labels."""
         if self._evaluation_queue:
             self._evaluation_queue.begin_step([inputs])
         with self._computing_next_of(self._evaluation_queue), ExitStack() as undo:
             if not prediction_loss_only and self.reads is Reads.LABELLED_POSITIONS:
                 undo.enter_context(replaced(self, "reads", Reads.ALL_POSITIONS))  # the caller gets the logits
             # With no labels Trainer calls the model itself, and not compute_loss. A subclass may generate here.
-            if self.runner and labels_of(inputs) is None and not self.trainer.behaviour.predicts_its_own_way:
-                undo.enter_context(_routed_through(self.runner, LossCall(None, self.reads, self.queue)))
-                undo.enter_context(replaced(self, "runner", None))  # so that compute_loss does not serve it twice
+            if labels_of(inputs) is None and not self.trainer.behaviour.predicts_its_own_way:
+                undo.enter_context(self.serving_layers(inputs))
             return original(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def compute_loss(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Compute the loss with the decoder's forward routed through the schedules, which may skip its layers.
+        with self.serving_layers(inputs):
+            return original(model, inputs, *args, **kwargs)
+
+    @contextmanager
+    def serving_layers(self, batch: object) -> Iterator[None]:
+        """A context for a loss, in which the decoder's forward goes through the schedules, which may skip its layers.
 
         Generation happens outside this, and so always runs the real layers.
         """
-        loss_call = LossCall(labels_of(inputs), self.reads, self.queue)
-        sweeps = self.sweeps if self.queue and self.queue is self._training_queue else None
+        loss_call = LossCall(labels_of(batch), self.reads, self.queue)
         with ExitStack() as undo:
-            if sweeps:
-                sweeps.route_decoders(loss_call, undo)
-            if self.runner and not (sweeps and sweeps.is_wanted):  # or else the sweeps call it
-                undo.enter_context(_routed_through(self.runner, loss_call))
-            loss = original(model, inputs, *args, **kwargs)
-        if sweeps:
-            sweeps.after_loss(loss)
-        return loss
+            if not self._is_routed:
+                undo.enter_context(replaced(self, "_is_routed", True))
+                is_swept = self.sweeps is not None and self.sweeps.route_decoders(loss_call, undo)
+                if self.cached and not is_swept:  # or else the sweeper calls it
+                    decoder = self.cached.prefix.chain.decoder
+                    undo.enter_context(around(decoder, "forward", partial(self.cached.run_decoder, loss_call)))
+            yield
 
     @contextmanager
     def _computing_next_of(self, queue: BatchQueue | None) -> Iterator[None]:
@@ -239,12 +210,7 @@ class ScheduleSteps:
         with replaced(self, "queue", queue):
             yield
         if queue:
-            queue.current = None  # or the batch would stay on the device while the next one is made
-
-
-def _routed_through(runner: PrefixRunner, loss_call: LossCall) -> AbstractContextManager[None]:
-    """A context in which the decoder's forward goes through the runner."""
-    return around(runner.prefix.decoder, "forward", partial(runner.run_decoder, loss_call))
+            queue.end_batch()  # or the batch would stay on the device while the next one is made
 
 
 def _loader_of(iterator: Iterator[object]) -> DataLoader | None:

@@ -23,8 +23,9 @@ from ..freezing.token_needs import Exemptions
 from ..models.tree import frozen_names, parameters_by_name
 from ..planning import hardware
 from ..planning.live import LivePlanner
+from ..schedule.known_code import unknown_code_in
+from ..schedule.sweep_sizes import waiting_bytes
 from ..storage.choose_storage import LoadedWeights, plan_storage
-from ..storage.parking import bytes_to_park
 from ..storage.storage_plan import StoragePlan
 from ..storage.streamable import refuse_placed_model, why_layer_is_too_large
 from ..text import some, spans
@@ -46,6 +47,7 @@ class ModelSetup:
     def __init__(self, trainer: ManagedTrainer) -> None:
         self.trainer = trainer
         self.storage = StoragePlan()
+        self._is_admitted = True  # to sweeps, as far as can be told before the run
 
     @property
     def options(self) -> FreezeOptions:
@@ -56,7 +58,7 @@ class ModelSetup:
     @property
     def settings(self) -> RunSettings:
         settings, _findings = describe_run(self.trainer)
-        return settings
+        return replace(settings, is_admitted=self._is_admitted)
 
     @property
     def choice(self) -> Choice:
@@ -105,6 +107,9 @@ class ModelSetup:
         self._untie()
         if trainer.history.shared_with_reference:
             trainer.history.shared_with_reference.undo_freezing_of_reference()
+        if self.options.stream_weights:
+            modules = list(trainer.model.modules())
+            self._is_admitted = not (trainer.refusal_to_reorder(is_training=True) or unknown_code_in(modules))
         options = self._decided_options(resumed)
         if self._exempt_for_tokens(options, resumed_for_tokens):
             options = self._decided_options(resumed)
@@ -208,8 +213,8 @@ class ModelSetup:
         plan = self._plan_storage(selection, options, settings)
         if not (plan.stream.crossed or plan.stream.kept):
             return plan
-        eval_batch_size = self.trainer.args.per_device_eval_batch_size
-        room = self.planner.room_to_spare(settings, selection, self.trainer.eval_dataset, eval_batch_size)
+        evaluation = self.trainer.eval_dataset, self.trainer.args.per_device_eval_batch_size
+        room = self.planner.room_to_spare(settings, selection, *evaluation)
         # With no room given, layers are kept only because they are not checkpointed.
         if plan.stream.kept and (room is None or room < 0):
             layers = spans({part.layer or 0 for part in plan.stream.kept})
@@ -222,7 +227,20 @@ class ModelSetup:
             )
         if room is None or room <= 0:
             return plan
-        return self._plan_storage(selection, options, settings, room)
+        keeping = self._plan_storage(selection, options, settings, room)
+        if not (settings.is_swept and keeping.stream.crossed and keeping.stream.kept):
+            return keeping
+        room = self.planner.room_to_spare(replace(settings, is_admitted=False), selection, *evaluation)
+        without_sweeps = plan.stream.keeping(room or 0)
+        return keeping if without_sweeps == keeping.stream else replace(keeping, stream_without_sweeps=without_sweeps)
+
+    def make_room_for_checkpoints(self) -> None:
+        """Stream the layers that were kept on the device in the room which sweeps leave, if there are any."""
+        trainer, plan = self.trainer, self.storage.stream_without_sweeps
+        if plan:
+            self.storage = replace(self.storage, stream=plan, stream_without_sweeps=None)
+            trainer.held_weights.place(trainer.model, plan, trainer.args.device)
+            share_with_reference(trainer)
 
     @ranks.tolerating_together("The report")
     def report(self, selection: Selection) -> None:
@@ -249,12 +267,12 @@ class ModelSetup:
     def _bytes_of_waiting_inputs(self, selection: Selection) -> int:
         """About what the layers' inputs will take on the host in a step's sweep."""
         trainer, args = self.trainer, self.trainer.args
-        if args.gradient_accumulation_steps == 1 or not self.storage.stream.crossed:
+        if not (self.storage.stream.crossed and self.settings.is_swept):
             return 0
         samples = args.gradient_accumulation_steps * args.per_device_train_batch_size
         tokens = samples * self.planner.usual_length()
         hidden_bytes = tokens * trainer.hidden_bytes_per_token
-        return bytes_to_park(hidden_bytes, crossed_layers=selection.stack.depth - selection.first_crossed)
+        return waiting_bytes(hidden_bytes, kept_inputs=selection.stack.depth - selection.first_crossed)
 
     def prune_optimizer(self) -> None:
         """Take the frozen weights out of an optimizer that exists already. DeepSpeed leaves them out by itself."""

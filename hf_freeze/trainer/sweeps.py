@@ -1,111 +1,129 @@
-"""Sweeps under Trainer: whether the run may have them, DDP's all-reduce after them, and the notes on their speed."""
+"""Sweeps under Trainer: one sweeper for each streamed model, whether the run may use them, and the notes on that."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
-import torch
+from torch import nn
 
 from ..engines import ranks
 from ..findings import Finding, tell
-from ..freezing.stack import Stack
-from ..models.adapters import adapter_configs
+from ..freezing.selection import Selection
 from ..models.patching import around
-from ..schedule.calls import Reads
+from ..schedule.batch_queue import QueuedBatch
+from ..schedule.cached_prefix import CachedPrefix
 from ..schedule.layer_chain import LayerChain
 from ..schedule.obstacles import why_not_a_chain
-from ..schedule.run_ahead import Forward
-from ..schedule.runner import LossCall, PrefixRunner
+from ..schedule.prefix import LossCall, Prefix, prefix_of
 from ..schedule.sweeper import Sweeper
 from ..storage.held_weights import HeldWeights
+from .admission import Refusal, refusal_of_model
 from .managed import ManagedTrainer
+
+# Advice on the speed waits for this batch, since the first warms the kernels up.
+_FIRST_TIMED_BATCH = 2
+
+
+def admit(trainer: ManagedTrainer, model: nn.Module, sweeper: Sweeper, is_training: bool) -> Refusal | None:
+    """Return why the model's batches may not share their copies now, or None if they may."""
+    if reason := why_not_a_chain(model, sweeper.chain.stack):
+        return Refusal(reason, "")
+    return trainer.refusal_to_reorder(is_training) or refusal_of_model(model, sweeper.chain, sweeper.states.current())
 
 
 class Sweeps:
-    """A streamed run's sweepers: for the model's passes with a graph and without, and for a reference model's."""
+    """The sweepers of a streamed run: its model's, and that of a reference model which shares streamed layers."""
 
     def __init__(
-        self, trainer: ManagedTrainer, stack: Stack, reads: Reads, runner: PrefixRunner | None, undo: ExitStack
+        self, trainer: ManagedTrainer, selection: Selection, prefix: Prefix, cached: CachedPrefix | None
     ) -> None:
-        self.trainer, self.held = trainer, trainer.held_weights
-        self.is_wanted = False  # for the model that trains; the caller sets it if no cheaper schedule serves that
+        self.trainer = trainer
+        chain = LayerChain(trainer.model, selection.stack, selection.stack.depth)
+        self._of_policy = Sweeper(chain, prefix, trainer.held_weights, cached)
+        self._of_policy.why_no_backward = trainer.engine.why_not_reduced_later(trainer.wrapped)
+        self._sweepers: dict[nn.Module, Sweeper] = {trainer.model: self._of_policy}
+        shared = trainer.history.shared_with_reference
+        if shared and (held := HeldWeights.of(shared.reference)).is_streaming:
+            chain = LayerChain(shared.reference, shared.stack, shared.stack.depth)
+            of_reference = prefix_of(shared.reference, shared.stack, prefix.depth, prefix.impurity)
+            self._sweepers[shared.reference] = Sweeper(chain, of_reference, held, None)
+        self._refusals: dict[tuple[Sweeper, bool], Refusal | None] = {}  # in training, and in evaluation
         self._has_told_of_division = False
-        accumulates = trainer.args.gradient_accumulation_steps > 1
-        seed = hash((trainer.args.seed, ranks.rank())) if accumulates else None
+        self._batches = 0
 
-        chain = LayerChain(trainer.model, stack, stack.depth, undo)
-        self._with_graph = Sweeper(chain, self.held, runner, builds_graph=True, seed=seed)
-        self._without_graph = Sweeper(chain, self.held, runner, builds_graph=False, seed=seed)
-        self._with_graph.why_off = self._without_graph.why_off = self._obstacle(stack, reads)
-        self._of_reference = self._sweeper_for_reference(seed, undo)
-        self._all = [sweeper for sweeper in (self._with_graph, self._without_graph, self._of_reference) if sweeper]
-        for sweeper in self._all:
-            undo.callback(sweeper.close)
+    def close(self) -> None:
+        for sweeper in self._sweepers.values():
+            sweeper.close()
 
-    def _obstacle(self, stack: Stack, reads: Reads) -> str | None:
-        """What rules sweeps out before any batch has been seen, or None."""
-        trainer = self.trainer
-        if not trainer.behaviour.has_known_training_step:
-            return "a training_step of your own may read each micro-batch's gradients"
-        if reads is Reads.ANYTHING and len(adapter_configs(trainer.model)) > 1:
-            return "a loss of your own may switch adapters between micro-batches"
-        return why_not_a_chain(trainer.model, stack) or trainer.engine.why_not_reduced_later(trainer.wrapped)
+    def call_before_unswept_graph(self, action: Callable[[], None]) -> None:
+        """Have `action` called before each micro-batch that keeps its layers' inputs on the device."""
+        self._of_policy.before_unswept_graph = action
 
-    def _sweeper_for_reference(self, seed: int | None, undo: ExitStack) -> Sweeper | None:
-        """A sweeper for a reference model that shares streamed layers, if there is one."""
-        shared = self.trainer.history.shared_with_reference
-        if shared is None or not HeldWeights.of(shared.reference).is_streaming:
-            return None
-        reference, held = shared.reference, HeldWeights.of(shared.reference)
-        undo.callback(held.cancel_loans)
-        stack = shared.stack
-        sweeper = Sweeper(LayerChain(reference, stack, stack.depth, undo), held, None, builds_graph=False, seed=seed)
-        sweeper.why_off = why_not_a_chain(reference, stack)
-        return sweeper
+    def pin_weights(self) -> None:
+        """Pin what was chosen, unless that has been done."""
+        if self._of_policy.held.pin_chosen():
+            for sweeper in self._sweepers.values():
+                if sweeper.prefix.watch:
+                    sweeper.prefix.watch.accept_moves()
 
-    def begin_step(self) -> None:
-        for sweeper in self._all:
-            sweeper.begin_step(self.trainer.state.global_step)
+    def decide(self, is_training: bool) -> None:
+        """See which models are admitted. Call it just before a step's or an evaluation's first batch."""
+        for model, sweeper in self._sweepers.items():
+            self._refusals[sweeper, is_training] = admit(self.trainer, model, sweeper, is_training)
 
     @contextmanager
-    def training_on_batch(self, is_end_of_step: bool) -> Iterator[None]:
+    def training_on(self, queued: QueuedBatch) -> Iterator[None]:
         """A context for one training_step. A sweep that ends with this micro-batch goes backward on leaving."""
+        args, policy = self.trainer.args, self._of_policy
+        accumulates = args.gradient_accumulation_steps > 1
+        if queued.position == 0:
+            policy.after_backward(math.inf)  # there is a sweep only if a callback has ended an epoch in mid-step
+            self.decide(is_training=True)
+            for sweeper in self._sweepers.values() if accumulates else ():
+                sweeper.step_seed = args.seed, ranks.rank(), self.trainer.state.global_step
         with ExitStack() as last:
-            if self.is_wanted and self._with_graph.may_sweep:
+            if self._refusals[policy, True] or policy.why_no_backward:
+                policy.before_unswept_graph()
+            elif accumulates:
                 last.enter_context(self.trainer.engine.reducing_afterwards(self.trainer.wrapped))
             yield
-            for sweeper in self._all:
-                sweeper.after_backward(is_end_of_step)
+            policy.after_backward(queued.position)
+        self._batches += 1
+        if self._batches == _FIRST_TIMED_BATCH:
+            self._advise_on_accumulation()
+        if self._batches >= _FIRST_TIMED_BATCH:
+            self.tell_of_obstacles(is_training=True)
 
-    def route_decoders(self, loss_call: LossCall, undo: ExitStack) -> None:
-        """Send the decoders' calls through their sweepers until `undo` closes. Call `after_loss` then."""
-        if self.is_wanted:
-            undo.enter_context(around(self._with_graph.chain.decoder, "forward", partial(self._run_decoder, loss_call)))
-        if sweeper := self._of_reference:
-            undo.enter_context(around(sweeper.chain.decoder, "forward", partial(sweeper.run_decoder, loss_call)))
+    def route_decoders(self, loss_call: LossCall, undo: ExitStack) -> bool:
+        """Send the admitted models' calls through their sweepers until `undo` closes. Returns whether the policy is."""
+        if loss_call.queue is None or loss_call.queue.current is None:  # a call of the user's own
+            self._of_policy.before_unswept_graph()
+            return False
+        is_training = not loss_call.queue.is_for_evaluation
+        for sweeper in self._sweepers.values():
+            if not self._refusals[sweeper, is_training]:
+                undo.enter_context(around(sweeper.chain.decoder, "forward", partial(sweeper.run_decoder, loss_call)))
+        return not self._refusals[self._of_policy, is_training]
 
-    def _run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        sweeper = self._with_graph if torch.is_grad_enabled() else self._without_graph
-        return sweeper.run_decoder(loss_call, forward, *args, **kwargs)
-
-    def after_loss(self, loss: object) -> None:
-        for sweeper in self._all:
-            sweeper.after_loss(loss)
-
-    def tell_of_obstacles(self) -> None:
-        """Say, once each, why micro-batches pay for their own copies, or why a step takes several sweeps."""
-        sweeper = self._with_graph
-        if sweeper.why_off:
-            self.held.explain_slow_streaming(sweeper.why_off)
-        elif sweeper.why_divided and not self._has_told_of_division:
+    def tell_of_obstacles(self, is_training: bool) -> None:
+        """Say, once each, why batches pay for their own copies, or why a step takes several sweeps."""
+        policy = self._of_policy
+        reason, policy.why_slow = policy.why_slow, None
+        has_nothing_to_share = is_training and policy.step_seed is None and not policy.prefix.depth
+        refusal = self._refusals.get((policy, is_training))
+        if refusal and not has_nothing_to_share:
+            policy.held.copy_cost.explain(*refusal)
+        elif reason:
+            policy.held.copy_cost.explain(reason)
+        if policy.members.why_divided and not self._has_told_of_division:
             self._has_told_of_division = True
             message = "A step's micro-batches go through the layers in groups, each with copies of its own"
-            tell(Finding("stream", "note", f"{message}: {sweeper.why_divided}."))
+            tell(Finding("stream", "note", f"{message}: {policy.members.why_divided}."))
 
-    def advise_on_accumulation(self) -> None:
+    def _advise_on_accumulation(self) -> None:
         """Say which gradient_accumulation_steps would hide the copies, where accumulation helps."""
-        sweeper = self._with_graph if self.is_wanted else self._of_reference
-        if sweeper and not sweeper.why_off and sweeper.tokens_per_batch:
+        policy = self._of_policy
+        if policy.tokens_per_batch and policy.needs_accumulation and not policy.why_no_backward:
             accumulated = self.trainer.args.gradient_accumulation_steps
-            sweeper.held.advise_on_accumulation(sweeper.tokens_per_batch, accumulated)
+            policy.held.copy_cost.advise_on_accumulation(policy.tokens_per_batch, accumulated)

@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from ..checkpoints.divergence import DivergenceWatch
 from ..engines import ranks
 from ..findings import tell
-from ..schedule.runner import labels_of
+from ..schedule.prefix import labels_of
 from ..storage.stepping_in_parts import SteppingInParts
 from .advice import Advice
 from .data_watch import DataWatch
@@ -108,7 +108,9 @@ class TrainCall(TrainerCallback):
             self._prepare(undo)
             self.resume_report = ResumeReport(self.trainer, kwargs.get("resume_from_checkpoint"), undo)
             if self.trainer.linting:
-                self.data = DataWatch(self.trainer, undo)
+                self.data = DataWatch(self.trainer)
+            if self.data or self.schedule:
+                undo.enter_context(self._wrapping("compute_loss"))
             return original(*args, **kwargs)
 
     @ranks.failing_together()
@@ -158,7 +160,7 @@ class TrainCall(TrainerCallback):
             self.stepping = stepping_for_small_updates(self.trainer)
             self.steps.undo.enter_context(self.stepping or nullcontext())
         if self.schedule:
-            self.schedule.start(for_training=True)
+            self.schedule.start(self.setup.make_room_for_checkpoints)
         if self.saves:
             self.saves.take_starting_weights(self.resume.verified)
             self.resume.confirm()
@@ -172,19 +174,27 @@ class TrainCall(TrainerCallback):
     # Each step
 
     def training_step(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Count and check a micro-batch, and train on it. `ScheduleSteps.training_step`, if in use, wraps this one."""
+        """Count and check a micro-batch, and train on it."""
         labels = labels_of(inputs)  # before the loss takes them out
         if self.trainer.guards_saves:
             self.summary.add_batch(inputs)
         self.advice.before_batch(inputs)
         if self.steps:
             self.steps.before_batch(inputs)
-        loss = original(model, inputs, *args, **kwargs)
+        with self.schedule.training_on_batch() if self.schedule else nullcontext():
+            loss = original(model, inputs, *args, **kwargs)
         if self.trainer.verifying:
             self.divergence.batches.append((loss, labels))
         if self.data:
             self.data.after_batch()
         return loss
+
+    def compute_loss(self, original: Step, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute the loss with the layers served by the schedules, while the first batches are watched."""
+        with self.schedule.serving_layers(inputs) if self.schedule else nullcontext():
+            if self.data:
+                return self.data.compute_loss(original, model, inputs, *args, **kwargs)
+            return original(model, inputs, *args, **kwargs)
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         if self.steps:

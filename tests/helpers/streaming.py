@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from helpers import tiny
 from helpers.batches import padding, ragged
 from hf_freeze import FreezeTopN
+from hf_freeze.schedule import known_code
 from hf_freeze.storage import link
 from hf_freeze.storage.held_weights import HeldWeights
 
@@ -17,6 +18,9 @@ RUN = dict(max_steps=10, data=ragged(12), collator=padding())
 # A gpu_memory below what the planner sets aside for CUDA itself, so no frozen layer stays on the GPU for backward.
 # The few layers that are being streamed still have room.
 KEEPING_NO_LAYER = "256MB" if tiny.GPU else None
+# 14 samples make a step of 4 micro-batches and a short one of 3.
+ACCUMULATING = dict(gradient_accumulation_steps=4, max_steps=4, data=ragged(14), optim="sgd", learning_rate=0.1)
+CHECKPOINTING = tiny.checkpointing("non-reentrant")
 
 
 def loader(kind="llama", folder="base", **changes):
@@ -40,6 +44,20 @@ def train(subject, *callbacks, **changes):
     run = tiny.train(subject, *callbacks, tiny.on("pre_optimizer_step", note), **{**RUN, **changes})
     run.gradients = gradients
     return run
+
+
+def run_both(build, n=0, options=None, callbacks=(), **changes):
+    """A streamed run that also has `passes`, those of each step, and its resident twin."""
+    settings, options = {**ACCUMULATING, **CHECKPOINTING, **changes}, options or {}
+    passes, counting = passes_in_each_step()
+    run = train(build(), streamed(n, **options), counting, *callbacks, **settings)
+    run.passes = passes
+    return run, train(build(), FreezeTopN(n, lint=False, **options), *callbacks, **settings)
+
+
+def lora(kind="llama", targets=("q_proj", "v_proj"), sizes=None, **settings):
+    load = loader(kind, **sizes or {})
+    return lambda: tiny.with_lora(load(), targets, **settings)
 
 
 def assert_identical(run, reference):
@@ -80,7 +98,7 @@ def passes_in_each_step():
 
 
 def slow_link(monkeypatch, pins=False, delay=0.004):
-    """Delay every copy to the device, into a buffer that holds NaN until then, so that reading too early shows.
+    """Delay every copy that a thread makes, into a buffer that holds NaN until then, so that reading too early shows.
 
     Return the patched-in Link class. Its `most_alive` is the most bytes of weights that were on the device at
     once, and its `threads` are the names of the threads that copied.
@@ -95,14 +113,20 @@ def slow_link(monkeypatch, pins=False, delay=0.004):
             SlowLink.most_alive = max(self.most_alive, sum(storage.nbytes() for storage in self.alive))
             return buffer
 
-        def copy(self, target, source):
-            self.threads.add(threading.current_thread().name.rpartition("_")[0])
-            time.sleep(delay)
-            super().copy(target, source)
+        def copy(self, copies, after=()):
+            if threading.current_thread().name.startswith("hf_freeze-"):
+                self.threads.add(threading.current_thread().name.rpartition("_")[0])
+                time.sleep(delay)
+            return super().copy(copies, after)
 
     SlowLink.pins = pins
     monkeypatch.setattr(link, "link_to", SlowLink)
     return SlowLink
+
+
+def trust(monkeypatch, *modules):
+    """Put these modules of the tests on the list of known code, so that their hooks can look into a sweep."""
+    monkeypatch.setattr(known_code, "_KNOWN", known_code._KNOWN | {name.partition(".")[0] for name in modules})
 
 
 def our_threads():

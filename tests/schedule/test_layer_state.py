@@ -1,7 +1,6 @@
 """The description of the frozen layers is made once, and is never stale."""
 
 import random
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -40,7 +39,7 @@ def test_the_remembered_state_is_always_what_a_fresh_look_gives(seed, monkeypatc
     subject, chance = tiny.with_lora(tiny.model()), random.Random(seed)
     mlp = type(subject.base_model.model.model.layers[0].mlp)
     monkeypatch.setattr(mlp, "forward", mlp.forward)
-    prefix = LayerChain(subject, select(subject, FreezeOptions(2)).stack, 2, ExitStack())
+    prefix = LayerChain(subject, select(subject, FreezeOptions(2)).stack, 2)
     states = LayerStates(prefix)
     for _ in range(60):
         chance.choice(changes(subject, chance))()

@@ -10,14 +10,14 @@ from transformers import DataCollatorForLanguageModeling, DataCollatorWithFlatte
 
 from helpers import tiny
 from helpers.batches import padding, ragged
-from helpers.streaming import assert_identical, loader, passes, streamed, train
+from helpers.streaming import assert_identical, loader, passes, streamed, train, trust
 from hf_freeze import FreezeTopN
-from hf_freeze.schedule.run_ahead import RunAhead
+from hf_freeze.schedule import sweep_sizes
 
 
 @pytest.fixture(autouse=True)
 def whole_epochs(monkeypatch):
-    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 10**6)
+    monkeypatch.setattr(sweep_sizes, "window_tokens", lambda _: 10**6)
 
 
 def as_table(rows):
@@ -52,7 +52,7 @@ def test_plain_data_at_batch_size_one_takes_a_whole_epoch_in_a_visit(source, cap
     load, settings = loader(), dict(per_device_train_batch_size=1, max_steps=30)
     run = train(load(), streamed(), **settings, **PLAIN_SOURCES[source]())
     assert_identical(run, train(load(), FreezeTopN(4), **settings, **PLAIN_SOURCES[source]()))
-    # The first batch by itself, and a visit for each of the two epochs.
+    # The control pass, and a visit for each of the two epochs.
     assert passes(run.model) == 3 and "loaded as it is called" not in capsys.readouterr().err
 
 
@@ -140,7 +140,7 @@ def test_a_random_collator_is_not_run_early_but_a_steps_own_batches_share_a_visi
         for ours in (streamed(), FreezeTopN(4))
     )
     assert_identical(run, reference)
-    assert passes(run.model) == 1 + 4 + 4 and "the collator is random" in capsys.readouterr().err
+    assert passes(run.model) == 2 + 4 + 4 and "the collator is random" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("seed", [None, 7])
@@ -160,7 +160,9 @@ def test_dropout_above_the_prefix_draws_the_same_numbers_and_a_resume_is_exact()
         assert passes(resumed.model) <= 3
 
 
-def test_metrics_are_trimmed_at_the_last_batch_and_no_earlier():
+def test_metrics_are_trimmed_at_the_last_batch_and_no_earlier(monkeypatch):
+    trust(monkeypatch, __name__)
+
     class Watching(tiny.Trainer):
         def compute_loss(self, *args, **kwargs):
             self.ends = [*getattr(self, "ends", ()), self.accelerator.gradient_state.end_of_dataloader]
@@ -280,11 +282,13 @@ def test_a_transform_that_is_set_in_mid_epoch_is_not_run_early(monkeypatch):
         return log
 
     load = loader()
-    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 40)
+    monkeypatch.setattr(sweep_sizes, "window_tokens", lambda _: 40)
     assert calls(streamed()) == calls(FreezeTopN(4, lint=False))
 
 
-def test_predictions_that_keep_failing_waste_little_work():
+def test_predictions_that_keep_failing_waste_little_work(monkeypatch):
+    trust(monkeypatch, __name__)
+
     def swap(state, **_):
         rows[:] = ragged(200, seed=state.global_step // 10)
 

@@ -9,22 +9,31 @@ import torch
 from helpers import lookalikes, tiny
 from helpers.batches import padding, ragged
 from helpers.models import llava, with_images
-from helpers.streaming import assert_identical, loader, our_threads, passes, slow_link, streamed, streamer_of, train
+from helpers.streaming import (
+    assert_identical,
+    loader,
+    our_threads,
+    passes,
+    slow_link,
+    streamed,
+    streamer_of,
+    train,
+    trust,
+)
 from hf_freeze import FreezeError, FreezeTopN
-from hf_freeze.models.tree import hidden_state
-from hf_freeze.schedule import run_ahead
-from hf_freeze.schedule.run_ahead import RunAhead
-from hf_freeze.storage import host_memory, transfers
+from hf_freeze.schedule import sweep_sizes
+from hf_freeze.schedule.sweep import Sweep
+from hf_freeze.storage import host_memory, layer_copy
 from hf_freeze.storage.copy_cost import CopyCost
 
 EVALUATING = dict(eval_data=ragged(10, seed=1), eval_strategy="epoch", per_device_eval_batch_size=2)
-REAL_WINDOW_TOKENS = RunAhead.window_tokens
+REAL_WINDOW_TOKENS = sweep_sizes.window_tokens
 
 
 @pytest.fixture(autouse=True)
 def whole_epochs(monkeypatch):
     """So that counts do not depend on the clock."""
-    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 10**6)
+    monkeypatch.setattr(sweep_sizes, "window_tokens", lambda _: 10**6)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +58,7 @@ def test_gradients_and_weights_are_those_of_a_resident_run(kind, changes, mode):
     for weight in resident.base_model.get_submodule("h" if kind == "gpt2" else "layers")[:4].parameters():
         weight.data = weight.data.clone()
     assert_identical(run, train(resident, FreezeTopN(4), **settings))
-    # Of 20 batches: one by itself in training and in evaluation, and then a visit for each epoch of each.
+    # Of 20 batches: a control pass in training and in evaluation, and then a visit for each epoch of each.
     assert passes(run.model) == 6
 
 
@@ -61,11 +70,11 @@ def test_lora_streams_both_ways_over_a_slow_link_with_two_layers_at_most(mode, n
     load, settings = loader(), dict(max_steps=3, **tiny.checkpointing(mode))
     reference = train(tiny.with_lora(load()), FreezeTopN(n), **settings)
     link = slow_link(monkeypatch, pins, delay=0.003)
-    monkeypatch.setattr(transfers, "STAGING_BYTES", 8192)
+    monkeypatch.setattr(layer_copy, "STAGING_BYTES", 8192)
     run = train(tiny.with_lora(load()), streamed(n), **settings)
     assert_identical(run, reference)
     assert link.most_alive == 2 * max(layer.n_bytes for layer in streamer_of(run.model).layers.values())
-    assert not link.alive and link.threads == {"hf_freeze-stream"} and not our_threads()
+    assert not link.alive and link.threads == (set() if pins else {"hf_freeze-stream"}) and not our_threads()
     report = capsys.readouterr().err
     assert ("pinned" if pins else "read from their files") in report and f"{n}-5 streamed in both directions" in report
     assert "gradient_accumulation_steps=" in report
@@ -114,42 +123,14 @@ def test_a_window_is_no_larger_than_memory_allows(monkeypatch):
     assert 3 < passes(run.model) < 10
 
 
-def test_a_window_that_runs_out_of_memory_is_followed_by_smaller_ones(monkeypatch):
-    def with_room_for_four(ahead, batches):
-        if len(batches) > 4:
-            failures.append(len(batches))
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        run_layers(ahead, batches)
-
-    load, run_layers, failures = loader(), RunAhead._run_layers, []
-    reference = train(load(), FreezeTopN(4))
-    monkeypatch.setattr(host_memory, "room", lambda: 20 * 20000)
-    monkeypatch.setattr(RunAhead, "_run_layers", with_room_for_four)
-    run = train(load(), streamed())
-    assert_identical(run, reference)
-    assert len(failures) == 1 and passes(run.model) < 10
-
-
-@pytest.mark.parametrize("writer", ["embed_tokens", "layers.0"])
-def test_layers_that_share_a_batchs_state_out_of_sight_are_not_run_apart(writer):
-    def build():
-        subject, shared = load(), {}
-        source, reader = subject.model.get_submodule(writer), subject.model.layers[1]
-
-        def write(module, *args, **kwargs):
-            output = type(module).__base__.forward(module, *args, **kwargs)
-            shared["mean"] = hidden_state(output).mean()
-            return output
-
-        def read(layer, hidden, *args, **kwargs):
-            return type(layer).__base__.forward(layer, hidden + 10 * shared["mean"], *args, **kwargs)
-
-        source.__class__ = type("Writing", (type(source),), {"forward": write})
-        reader.__class__ = type("Reading", (type(reader),), {"forward": read})
-        return subject
+def test_after_a_sweep_that_fails_each_layer_is_loaded_as_it_is_called(monkeypatch, capsys):
+    def failing(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
 
     load = loader()
-    assert_identical(train(build(), streamed()), train(build(), FreezeTopN(4)))
+    monkeypatch.setattr(Sweep, "_forward_through", failing)
+    assert_identical(train(load(), streamed()), train(load(), FreezeTopN(4)))
+    assert capsys.readouterr().err.count("our own code failed") == 1 and not our_threads()
 
 
 def test_fp32_masters_over_streamed_bf16_weights():
@@ -182,11 +163,14 @@ PLAIN = dict(data=tiny.samples(12), collator=None)
         (lookalikes.chatglm, {**PLAIN, **tiny.checkpointing("default")}, "not laid out"),
     ],
 )
-def test_where_it_cannot_run_ahead_each_layer_is_loaded_as_called_and_that_is_said_once(build, changes, reason, capsys):
+def test_where_it_cannot_run_ahead_each_layer_is_loaded_as_called_and_that_is_said_once(
+    build, changes, reason, monkeypatch, capsys
+):
+    trust(monkeypatch, __name__, lookalikes.__name__)
     run = train(build(), streamed(2), **changes)
     assert_identical(run, train(build(), FreezeTopN(2), **changes))
     (note,) = [line for line in capsys.readouterr().err.splitlines() if "loaded as it is called" in line]
-    assert reason in note and "Each pass moves" in note and passes(run.model) == 10
+    assert reason in note and "Each pass moves" in note and 10 <= passes(run.model) <= 11  # with a control pass
 
 
 def test_a_cached_epoch_moves_no_weights_and_the_cache_works_on_its_own_thread(monkeypatch):
@@ -233,10 +217,10 @@ def test_the_window_grows_with_the_time_that_a_copy_takes(monkeypatch):
     assert tokens_to_hide(0.3) > tokens_to_hide(0) > 0
 
 
-@pytest.mark.parametrize(("tokens_to_hide_a_copy", "expected_passes"), [(1, 10), (10**5, 3)])
+@pytest.mark.parametrize(("tokens_to_hide_a_copy", "expected_passes"), [(1, 11), (10**5, 3)])
 def test_a_window_has_the_tokens_that_hide_a_copy(tokens_to_hide_a_copy, expected_passes, monkeypatch):
-    monkeypatch.setattr(RunAhead, "window_tokens", REAL_WINDOW_TOKENS)
-    monkeypatch.setattr(run_ahead, "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(sweep_sizes, "window_tokens", REAL_WINDOW_TOKENS)
+    monkeypatch.setattr(sweep_sizes, "_LEAST_WINDOW_TOKENS", 1)
     monkeypatch.setattr(CopyCost, "tokens_to_hide_a_copy", tokens_to_hide_a_copy)
     assert passes(train(loader()(), streamed()).model) == expected_passes
 
@@ -251,6 +235,7 @@ def test_an_interrupt_leaves_no_thread_and_no_lent_weight_and_the_run_resumes(mo
         if next(calls) == 8:
             raise KeyboardInterrupt
 
+    trust(monkeypatch, __name__)
     subject.model.layers[1].mlp.register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt), tiny.warned():
         train(subject, streamed(cache_dir="cache", cache_size=1), **saving)

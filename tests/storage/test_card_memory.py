@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from helpers import card, tiny
 from helpers.streaming import assert_identical, loader, streamed, train
 from hf_freeze import FreezeTopN, plan_memory, verify_checkpoint
-from hf_freeze.schedule.run_ahead import RunAhead
+from hf_freeze.schedule import sweep_sizes
 
 pytestmark = pytest.mark.card
 DEPTH = 12
@@ -19,7 +19,7 @@ SHORT = dict(max_steps=4, per_device_train_batch_size=1)
 
 @pytest.fixture(autouse=True)
 def whole_epochs(monkeypatch):
-    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 10**6)
+    monkeypatch.setattr(sweep_sizes, "window_tokens", lambda _: 10**6)
 
 
 def measure(build, *callbacks, capacity=card.DEFAULT_CAPACITY, **settings):
@@ -133,6 +133,6 @@ def test_the_cards_peak_does_not_grow_with_accumulation(method, monkeypatch):
         data = tiny.samples(2 * accumulated, length=32)
         return measure(build, streamed(0, train_every=spacing), data=data, collator=None, **settings)[1].peak
 
-    monkeypatch.setattr(RunAhead, "window_tokens", lambda _: 1)
+    monkeypatch.setattr(sweep_sizes, "window_tokens", lambda _: 1)
     load = loader(**{**SIZES, "num_hidden_layers": 8})
     assert peak(16) <= 1.02 * peak(2)

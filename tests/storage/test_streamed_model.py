@@ -16,8 +16,8 @@ from helpers.batches import padding, ragged
 from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN
 from hf_freeze.storage import host_memory
-from hf_freeze.storage.pinning import is_pinned, spread_over
-from hf_freeze.storage.sources import SourceFile
+from hf_freeze.storage.pinning import _starts_that_fit
+from hf_freeze.storage.sources import Run, SourceFile
 
 SAVING = dict(save_strategy="steps", save_steps=5)
 
@@ -72,7 +72,7 @@ def test_evaluate_predict_and_generate_during_and_after_training(capsys):
 
 
 def test_evaluation_after_training_runs_ahead(monkeypatch):
-    monkeypatch.setattr("hf_freeze.schedule.run_ahead.RunAhead.window_tokens", lambda _: 10**6)
+    monkeypatch.setattr("hf_freeze.schedule.sweep_sizes.window_tokens", lambda _: 10**6)
     run = train(loader()(), streamed(), per_device_eval_batch_size=1)
     before = passes(run.model)
     run.evaluate(ragged(12))
@@ -164,7 +164,7 @@ def test_what_fits_is_pinned_and_only_the_rest_is_read_from_disk_evenly_through_
         counting_last_step = tiny.on("step_end", lambda **_: read.clear(), 1)
         run = train(tiny.with_lora(load()), streamed(0), counting_last_step, **settings)
         assert_identical(run, reference)
-        return sum(read), streamer_of(run.model).layers.values()
+        return sum(read), streamer_of(run.model)
 
     load, read, read_into = loader(num_hidden_layers=12), [], SourceFile.read_into
     layer = sum(weight.nbytes for weight in load().model.layers[0].parameters())
@@ -174,22 +174,26 @@ def test_what_fits_is_pinned_and_only_the_rest_is_read_from_disk_evenly_through_
     monkeypatch.setattr(SourceFile, "read_into", counting)
 
     assert bytes_read_in_a_step(0)[0] == 2 * 12 * layer and bytes_read_in_a_step(1)[0] == 0
-    with_half, layers = bytes_read_in_a_step(0.5)
+    with_half, streamer = bytes_read_in_a_step(0.5)
     assert 12 * layer <= with_half <= 1.1 * 12 * layer and "pinned and the rest read from" in capsys.readouterr().err
-    for part in layers:
-        assert 0.3 * layer < sum(weight.nbytes for weight in part.weights if is_pinned(weight)) < 0.7 * layer
+    for part in streamer.layers.values():
+        pinned_bytes = sum(len(streamer.pinning.pinned_start_of(Run([weight]))) for weight in part.weights)
+        assert 0.3 * layer < pinned_bytes < 0.7 * layer
 
 
 def test_any_weights_are_spread_over_within_the_room():
     draw = random.Random(0)
     for _ in range(200):
-        sizes = [draw.choice([1, 30, 100]) for _ in range(draw.randint(1, 60))]
-        room = draw.uniform(0, 1.2) * sum(sizes)
-        chosen = spread_over(sizes, room)
-        assert min(room, sum(sizes)) - 100 <= sum(sizes[index] for index in chosen) <= room
-        for end in range(len(sizes)):
-            due = min(1, room / sum(sizes)) * sum(sizes[:end])
-            assert abs(sum(sizes[index] for index in chosen if index < end) - due) <= 100
+        runs = [
+            Run([torch.empty(draw.choice([1, 8, 25]))] * draw.choice([1, 1, 9])) for _ in range(draw.randint(1, 30))
+        ]
+        total = sum(run.n_bytes for run in runs)
+        room = draw.uniform(0, 1.2) * total
+        chosen = {id(start.tensors[0]): start.n_bytes for start in _starts_that_fit(runs, room)}
+        assert min(room, total) - 100 <= sum(chosen.values()) <= room
+        for end in range(len(runs)):
+            due = min(1, room / total) * sum(run.n_bytes for run in runs[:end])
+            assert abs(sum(chosen.get(id(run.tensors[0]), 0) for run in runs[:end]) - due) <= 100
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,6 @@ from hf_freeze.checkpoints.key_map import KeyMap
 from hf_freeze.checkpoints.shard_writer import ShardWriter
 from hf_freeze.checkpoints.staged_save import StagedSave, WeightFiles
 from hf_freeze.storage import streamed_saves
-from hf_freeze.storage.sources import source_of
 
 FROZEN = "model.layers.1.mlp.up_proj.weight"
 SAVING = dict(save_strategy="steps", save_steps=5)
@@ -58,8 +57,8 @@ def test_saves_resume_and_the_best_model(kind, slim, pins, monkeypatch):
 def test_a_resume_leaves_frozen_weights_in_their_file():
     load = loader(intermediate_size=512)
     train(load(), streamed(), **SAVING)
-    weight = train(load(), streamed(), resume="out/checkpoint-5").model.get_parameter(FROZEN)
-    assert tiny.GPU or source_of(weight).is_unedited(slice(8192, -8192))
+    subject = train(load(), streamed(), resume="out/checkpoint-5").model
+    assert tiny.GPU or streamer_of(subject).sources.is_unedited(subject.get_parameter(FROZEN), slice(8192, -8192))
 
 
 @pytest.mark.parametrize("lora", [False, True])

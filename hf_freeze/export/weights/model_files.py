@@ -21,7 +21,7 @@ from ...models.lazy_weight import is_lazy, value_of
 from ...models.meta import without_upstream_logs
 from ...models.quantizers import UNPACKING_CONFIGS, is_unpacked_for_training, method_of, own_quantization
 from ...storage.lazy_loading import lazy_weights
-from ...storage.sources import evicting_pages_after, find_sources
+from ...storage.process_memory import evicting_pages_after
 from ...versions import is_transformers_4
 from ..config.blueprint import Blueprint
 from .four_bit_values import packed_weights
@@ -185,5 +185,4 @@ class ModelFiles:
         with lazy_weights(), without_upstream_logs():
             model = type(self.skeleton).from_pretrained(self.folder, config=self.blueprint.config(), **options)
         state: State = model.state_dict()
-        find_sources(state.values())
         return state
