@@ -143,7 +143,7 @@ def _yaml_text(job: Job | None) -> str:
     path = Path(job.file.name)
     if path.suffix.lower() == ".json":
         return as_yaml(job.file.data)
-    text, _ = read_text(path)
+    text = read_text(path)
     first_line, _, rest = text.partition("\n")
     return rest if first_line.startswith(f"# {MARK}: ") and "Start it with:" in first_line else text
 

@@ -30,29 +30,10 @@ _JSON_TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_BYTE_ORDER_MARK = "\ufeff"
 _COMMENT_STARTS = ("#", "//", "/*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "TRUE": "true", "FALSE": "false"}
 _PYTHON_ASSIGNMENT = re.compile(r"(?m)^[ \t]*\w{1,80}[ \t]*=[ \t]*(?=\{)")  # `ds_config = ` before a brace
-_CODE_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")  # Markdown's, which comes along from a web page
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # `read_text` keeps a byte 0xNN that is not UTF-8 as \udcNN
-
-# Undoes what word processors put in. Each \udcNN is the byte that Windows saves the same character as.
-_PLAIN_CHARACTERS = str.maketrans(
-    {
-        **dict.fromkeys("“”\udc93\udc94", '"'),
-        **dict.fromkeys("‘’\udc91\udc92", "'"),
-        **dict.fromkeys("\xa0\udca0", " "),  # the no-break space
-        **dict.fromkeys("\u200b\ufeff", ""),  # the zero-width space and the byte-order mark
-    }
-)
-_CURLY_QUOTES = "“”‘’\udc91-\udc94"
-# In YAML a curly quote is part of the text, as in a job's prompt, unless a pair of them encloses a whole value.
-_TYPOGRAPHY_IN_YAML = re.compile(
-    r"(?m)(?<=[:-]\s)"  # after "key: " or "- ",
-    rf"[{_CURLY_QUOTES}][^{_CURLY_QUOTES}\n]*[{_CURLY_QUOTES}]"  # text in curly quotes,
-    r"(?= *$| +#)"  # which ends the line or comes before a comment;
-    r"|[\xa0\udca0\u200b\ufeff]"  # or an invisible character anywhere
-)
 _TAB_INDENT = re.compile(r"(?m)^ *\t")
 _EXPONENT_NUMBER = re.compile(r"^\d+\.?\d*[eE][-+]?\d+$")  # such as 2e-5
 _MERGE_TAG = "tag:yaml.org,2002:merge"  # of the key `<<`
@@ -90,34 +71,27 @@ def read_config(path: Path, skip_tags: bool = False) -> ConfigFile:
     With `skip_tags`, a tagged YAML value, which only its framework can build, reads as None.
     """
     config = ConfigFile(str(path))
-    text, encoding = read_text(path)
-    cleaned = _CODE_FENCE.sub("", text)
-    is_yaml = _is_yaml(path, cleaned)
-    cleaned = _undo_typography(cleaned, is_yaml)
-
-    is_accepted_encoding = encoding == "utf-8" or (is_yaml and encoding == "utf-8-sig")
-    if not is_accepted_encoding or _UNDECODED_BYTE.search(text):
-        config.add_syntax_error("it has a byte-order mark, or is not saved as UTF-8", "Save it as plain UTF-8.")
-
-    data = _parse_yaml(cleaned, config, skip_tags) if is_yaml else _parse_json(text, cleaned, config)
+    text = read_text(path, "utf-8")  # with any byte-order mark, which Trainer refuses in JSON
+    data = _parse_yaml(text, config, skip_tags) if _is_yaml(path, text) else _parse_json(text, config)
     if not isinstance(data, dict) or not data:
         raise FreezeError(f"{path} is not a config: it holds no settings. {_WHAT_TO_GIVE}")
     config.data = data
     return config
 
 
-def read_text(path: Path) -> tuple[str, str]:
-    """Return a small file's text, with Unix line ends, and the name of its encoding."""
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+    """Return a small file's text, with Unix line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise FreezeError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config. Check the path.")
-        encoding = json.detect_encoding(data)
-        text = data.decode(encoding, "surrogateescape")
-    except (OSError, UnicodeError) as error:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FreezeError(f"{path}:{line}: this line is not UTF-8. Save the file as UTF-8.") from error
+    except OSError as error:
         raise FreezeError(f"Cannot read {path} ({cause(error)}). {_WHAT_TO_GIVE}") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
 def _is_yaml(path: Path, text: str) -> bool:
@@ -125,7 +99,7 @@ def _is_yaml(path: Path, text: str) -> bool:
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
         return True
-    return suffix != ".json" and not _starts_like_json(text)
+    return suffix != ".json" and not _starts_like_json(text.removeprefix(_BYTE_ORDER_MARK))
 
 
 def _starts_like_json(text: str) -> bool:
@@ -138,16 +112,6 @@ def _starts_like_json(text: str) -> bool:
     return assigned_value.startswith("{")
 
 
-def _undo_typography(text: str, is_yaml: bool) -> str:
-    """Replace the curly quotes and invisible characters that word processors put in by plain characters."""
-    if is_yaml:  # here a curly quote may be part of a text, such as a prompt, so not all of them are replaced
-        text = _TYPOGRAPHY_IN_YAML.sub(lambda match: match[0].translate(_PLAIN_CHARACTERS), text)
-    else:
-        text = text.translate(_PLAIN_CHARACTERS)
-    # Any byte that was not valid UTF-8, and is still in the text as a surrogate, becomes "?".
-    return text.encode(errors="replace").decode()
-
-
 def _check_limits(config: ConfigFile, depth: int, items: int = 0) -> None:
     """Refuse a file that nests too deeply or has too many items."""
     if depth > MAX_DEPTH:
@@ -156,11 +120,11 @@ def _check_limits(config: ConfigFile, depth: int, items: int = 0) -> None:
         raise FreezeError(f"{config.name} has more than the limit of {MAX_YAML_ITEMS:,} items, so it is not a config.")
 
 
-def _parse_json(original: str, cleaned: str, config: ConfigFile) -> object:
-    """Parse the original text as strict JSON. Failing that, parse the cleaned text leniently and add a finding."""
+def _parse_json(original: str, config: ConfigFile) -> object:
+    """Parse the text as strict JSON. Failing that, parse it leniently and add a finding."""
     import hjson
 
-    cleaned = _PYTHON_ASSIGNMENT.sub("", cleaned, count=1)
+    cleaned = _PYTHON_ASSIGNMENT.sub("", original.removeprefix(_BYTE_ORDER_MARK), count=1)
     _record_json_keys(cleaned, config)
     try:
         return json.loads(original)
@@ -174,7 +138,10 @@ def _parse_json(original: str, cleaned: str, config: ConfigFile) -> object:
         data = hjson.loads(cleaned, object_pairs_hook=dict)
     except (ValueError, IndexError, OverflowError) as error:
         raise FreezeError(f"{config.name}:{line}: not JSON, even read leniently ({cause(error)}).") from error
-    fix = "Remove comments and trailing commas, use double quotes, and write true, false and null in lower case."
+    fix = (
+        "Save it without a byte-order mark, comments or trailing commas, use plain double quotes, and write true, "
+        "false and null in lower case."
+    )
     config.add_syntax_error(f"it is not strict JSON ({problem})", fix, line)
     return data
 

@@ -119,7 +119,7 @@ def _mentions_our_keys(path: Path) -> bool:
 def _keys_in_text(path: Path) -> set[str]:
     """The words that look like keys, at any depth. The file is not parsed, and a data set has none."""
     try:
-        text = read_text(path)[0]
+        text = read_text(path, "latin-1")  # our keys are ASCII, whatever the rest is
     except FreezeError:
         return set()
     if path.suffix.lower() == ".json" and _JSON_ROWS.match(text):
@@ -135,7 +135,7 @@ def _yaml_without_our_keys(path: Path) -> str:
     import yaml
 
     try:
-        root = cast(yaml.MappingNode, yaml.compose(read_text(path)[0], yaml.SafeLoader))
+        root = cast(yaml.MappingNode, yaml.compose(read_text(path), yaml.SafeLoader))
     except yaml.YAMLError as error:
         raise FreezeError(f"{path} is not valid YAML: {error}") from error
     yaml.SafeLoader("").flatten_mapping(root)  # brings in the keys that `<<:` names, before the file's own

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from .placeholder import placeholder_like
 from .torch_internals import as_plain_tensors, write_count
 
 # These say nothing of a tensor's values, and give no way to them.
@@ -30,8 +31,8 @@ class LazyWeight(nn.Parameter):
     """A weight that takes no memory until it has to.
 
     An operation that only reads it gets the true value, which is then dropped. One that writes to it, keeps a view of
-    it or needs its gradient turns this very object into a plain nn.Parameter. Its own data is one NaN, so code that
-    goes around torch's overrides cannot take it for a value either.
+    it or needs its gradient turns this very object into a plain nn.Parameter. Code that goes around torch's overrides
+    gets its placeholder.
     """
 
     recipe: Recipe
@@ -41,8 +42,7 @@ class LazyWeight(nn.Parameter):
     def like(cls, outline: torch.Tensor, recipe: Recipe, requires_grad: bool) -> "LazyWeight":
         """Make one with the shape and dtype of `outline`."""
         with torch.inference_mode(False):
-            nan = torch.full((), torch.nan).to(outline.dtype)
-            weight = cls(nan.expand(outline.shape), requires_grad)
+            weight = cls(placeholder_like(outline, recipe.value), requires_grad)
         weight.recipe = recipe
         return weight
 

@@ -13,6 +13,7 @@ from .patching import Patch, Wrapping
 
 MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # what a transformers layer calls to checkpoint itself
+NEGATED = torch._C.DispatchKey.Negative  # what a negated view has among its dispatch keys
 HookTable = dict[int, Callable[..., Any]]
 
 
@@ -104,6 +105,10 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 def write_count(tensor: torch.Tensor) -> int:
     """How often the tensor has been written to in place. A write through `.data` is not counted."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
 
 
 def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> Wrapping:

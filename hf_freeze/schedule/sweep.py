@@ -172,6 +172,7 @@ class Sweep:
                     for done, batch in enumerate(batches):
                         compute(index, batch, next(fetched))
                         self.held.copy_ahead(parts=len(batches) - done)
+        self.held.expect(layers[len(visits) :])
 
     def _fetched_ahead(self, turns: list[tuple[int, SweptBatch]], needed: Callable[..., Any]) -> Iterator[Any]:
         """Yield what each turn needs. A few more are on their way meanwhile, as far as they have been computed."""

@@ -17,20 +17,12 @@ SAVED_AS = {
     "plain": (RUN_5.encode(), False),
     "crlf": (RUN_5.replace("\n", "\r\n").encode(), False),
     "bom": (codecs.BOM_UTF8 + RUN_5.encode(), True),
-    "utf-16": (RUN_5.encode("utf-16"), True),
-    "utf-16 without a mark": (RUN_5.encode("utf-16-be"), True),
     "comments": (RUN_5.replace("2,", '2, // it\'s "two" {').replace("1e9,", "1e9, # True").encode(), True),
     "trailing commas": (RUN_5.replace('"cpu"}', '"cpu",},').encode(), True),
     "python": (("ds_config = " + RUN_5.replace("true", "True").replace('"', "'")).encode(), True),
-    "utf-32": (RUN_5.encode("utf-32"), True),
     "a replacement character": (RUN_5.replace("auto", "\ufffd").encode(), False),
     "old mac": (RUN_5.replace("\n", "\r").encode(), False),
-    "windows-1252": (RUN_5.replace('"auto"', '"résumé, déjà"').replace(" ", "\xa0").encode("cp1252"), True),
-    "smart quotes in windows-1252": (
-        re.sub(r'"([^"]*)"', "“\\1”", RUN_5.replace("auto", "a b")).encode("cp1252"),
-        True,
-    ),
-    "smart quotes": (re.sub(r'"([^"]*)"', "“\\1”", RUN_5).encode(), True),
+
 }
 
 
@@ -45,6 +37,27 @@ def test_reported_run_5_however_it_was_saved(name):
         ("constant-lr", "ds.json", 8),
     }
     assert ("syntax" in tiny.codes(findings)) == refused
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "line"),
+    [
+        ("ds.json", RUN_5.encode("utf-16"), 1),
+        ("ds.json", RUN_5.replace('"cpu"', '"résumé"').encode("cp1252"), 6),
+        ("ds.json", RUN_5.replace('"cpu"', "“cpu”").encode(), 6),
+        ("ds.json", f"```json\n{RUN_5}\n```".encode(), 1),
+        ("job.yaml", "bf16: true\n# déjà\n".encode("cp1252"), 2),
+        ("job.yaml", b"bf16: true\n```\n", 2),
+    ],
+    ids=["utf-16", "windows-1252", "curly quotes", "a fence", "yaml in windows-1252", "a fence in yaml"],
+)
+def test_other_bytes_quotes_and_fences_get_an_error_with_the_line(name, data, line):
+    Path(name).write_bytes(data)
+    try:
+        errors = [str(finding) for finding in lint_config(name) if finding.code == "syntax"]
+    except FreezeError as error:
+        errors = [str(error)]
+    assert errors[0].startswith(f"{name}:{line}:")
 
 
 @pytest.mark.smoke

@@ -38,9 +38,9 @@ TOLERATED = {
         "trainer.steps.GradientAudit.finish",
         "trainer.steps.GradientAudit._stopping_point",
     ],
-    "The prefix cache, or running the prefix ahead,": [
+    "The prefix cache, or sharing a layer's copy among batches,": [
         "trainer.schedule_steps.CacheStore",
-        "trainer.schedule_steps.PrefixRunner",
+        "trainer.schedule_steps.CachedPrefix",
     ],
     "Keeping a batch in the prefix cache": ["schedule.cache.PrefixCache.keep"],
     "The last check of the prefix cache": ["schedule.weight_watch.WeightWatch.have_changed"],
@@ -72,9 +72,9 @@ TOLERATED = {
     ],
     "The check that the save can be served": ["trainer.final_saves.check_serving"],
 }
-SHARING_COPIES = "Sharing a layer's copy among micro-batches"
-# The run below does not pass these. One follows an error, test_lazy_weights.py breaks one, and one has its own test.
-NOT_IN_THE_RUN = {"Our advice on this error", "Leaving the weights in their files", SHARING_COPIES}
+SHARING_COPIES = "sharing a layer's copy among batches"
+# The run below does not pass these. One follows an error, and test_lazy_weights.py breaks the other.
+NOT_IN_THE_RUN = {"Our advice on this error", "Leaving the weights in their files"}
 # Only the rank that saves comes by these.
 ON_THE_FIRST_RANK = {"The check of out", "The check against config.json", "Writing hf_freeze.json"}
 ON_THE_FIRST_RANK |= {"Describing the run", "Noting which run this is", "Stamping the saved weights"}

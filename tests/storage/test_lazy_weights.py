@@ -65,6 +65,8 @@ READS = {
     "deepcopy": lambda weight: copy.deepcopy(weight).detach() + 0,
     "pickle": lambda weight: pickle.loads(pickle.dumps(weight)),
     "torch.save": lambda weight: pickled({"weight": weight.detach()})["weight"],
+    "torch.tensor": lambda weight: torch.tensor(weight.detach()),
+    "as_tensor": lambda weight: torch.as_tensor(weight.detach(), dtype=torch.float64),
     "tolist": lambda weight: torch.tensor(weight.detach().tolist()),
 }
 WRITES = {
@@ -100,10 +102,15 @@ def test_any_write_is_kept_by_the_same_parameter():
 
 
 @needs_v5
-def test_code_that_goes_around_torch_gets_nan_and_never_zeros():
-    thief = torch.zeros(1)
-    thief.data = experts_of(saved("mixtral")()).gate_up_proj.detach()
-    assert thief.isnan().all()
+def test_a_tensor_that_was_given_its_data_reads_truly_or_refuses():
+    load, other = saved("mixtral"), torch.zeros(1)
+    other.data = experts_of(load()).gate_up_proj.detach()
+    assert torch.equal(other + 0, experts_of(load(lazily=False)).gate_up_proj)
+    for use in (lambda: other.mul_(2), lambda: other[1].sum(), lambda: other.transpose(1, 2) + 0):
+        with pytest.raises(hf_freeze.FreezeError, match="weight.clone"):
+            use()
+    negated = torch.tensor([1 + 2j]).conj().imag
+    assert negated.is_neg() and negated.clone() == -2 and torch.empty(1).copy_(negated) == -2
 
 
 @needs_v5

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from helpers import tiny
+from helpers import card, tiny
 from helpers.batches import ragged
 from helpers.streaming import RUN, assert_identical, loader, passes, streamed, train
 from hf_freeze import FreezeTopN
@@ -160,6 +160,7 @@ def test_a_copy_that_was_started_early_is_used_only_if_it_is_still_right(change)
 
     load = loader()
     assert torch.equal(logits(streamed()), logits(FreezeTopN(4)))
+    card.take_race()  # the edit is one, and that copy is thrown away
 
 
 class NormedEmbedding(nn.Embedding):

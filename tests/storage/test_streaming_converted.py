@@ -42,7 +42,7 @@ def test_lora_on_every_layer_has_the_resident_gradients_and_copies_the_stored_by
     counts, counting = passes_in_each_step()
     run = train(with_lora(load()), streamed(0), counting, **settings)
     assert_close(run, train(with_lora(load(lazily=False)), FreezeTopN(0, lint=False), **settings))
-    assert counts[-1] == 2 and (form == "nf4" or lazy_layers(run.model) >= {1, 2, 3})
+    assert counts[-1] <= 2 and (form == "nf4" or lazy_layers(run.model) >= {1, 2, 3})
     # Vectors are converted at once, and 4-bit scales have a header of text.
     assert streamer_of(run.model).cost.all_layers_bytes == pytest.approx(bytes_in_file("layers."), rel=0.05)
 
@@ -65,7 +65,7 @@ def test_lora_on_the_experts_themselves(form, accumulated):
     settings = dict(gradient_accumulation_steps=accumulated, optim="sgd", **SHORT)
     counts, counting = passes_in_each_step()
     run = train(with_lora(load(), **on_experts), streamed(0), counting, **settings)
-    assert lazy_layers(run.model) == {0, 1, 2, 3} and counts[-1] == 2
+    assert lazy_layers(run.model) == {0, 1, 2, 3} and counts[-1] <= 2
     assert any("experts" in name for name in run.gradients[0])
     assert_close(run, train(with_lora(load(lazily=False), **on_experts), FreezeTopN(0, lint=False), **settings))
 

@@ -105,7 +105,7 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
         "trainer.tokens:TokenNeeds",
         "trainer.steps:GradientAudit.finish",
         "trainer.steps:audit_engine",
-        "trainer.schedule_steps:WeightWatch",
+        "schedule.prefix:WeightWatch",
         "schedule.cache:pieces_of",
         "schedule.cache:CacheStore.put",
         "trainer.managed:ExpectedWeights",

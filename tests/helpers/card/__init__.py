@@ -85,13 +85,18 @@ def install(capacity=DEFAULT_CAPACITY, name="simulated card", is_hollow=False):
 
 def _compiled_library():
     """Compile the card, or reuse the build of these sources for this torch, and return the shared library's path."""
+    sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cpp")]
+    name = f"simulated_card_{zlib.crc32(b''.join([torch.__version__.encode(), *sources]))}"
+    folder = Path.home() / ".cache" / "torch_extensions" / name
+    # Without asking ninja, which would build it again for each environment.
+    if (folder / f"{name}.so").exists() and not (folder / "lock").exists():
+        return folder / f"{name}.so"
     from torch.utils.cpp_extension import load
 
     # ninja lies beside the interpreter, whose environment need not be active.
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-    sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir()) if path.suffix in (".h", ".cpp")]
-    version = zlib.crc32(b"".join([torch.__file__.encode(), torch.__version__.encode(), bytes(_FOLDER), *sources]))
-    return load(f"simulated_card_{version}", [str(_FOLDER / "operators.cpp")], ["-O2"], is_python_module=False)
+    folder.mkdir(parents=True, exist_ok=True)
+    return load(name, [str(_FOLDER / "operators.cpp")], ["-O2"], build_directory=str(folder), is_python_module=False)
 
 
 def take_race():
