@@ -23,7 +23,7 @@ import transformers
 from hf_freeze import FreezeTopN
 from hf_freeze.storage import host_memory, link, transfers
 from hf_freeze.storage.held_weights import HeldWeights
-from hf_freeze.storage.sources import SourceFile
+from hf_freeze.storage.weight_sources import SourceFile
 from hf_freeze.trainer.schedule_steps import ScheduleSteps
 from streaming import now, write_model, zero_arguments
 

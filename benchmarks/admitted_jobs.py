@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import yaml
+
 from on_a_card import GPU, TESTS, card
 
 # isort: split

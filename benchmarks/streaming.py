@@ -18,10 +18,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from hf_freeze.schedule.run_ahead import RunAhead
 from safetensors.torch import save_file
 
 from hf_freeze import FreezeTopN
-from hf_freeze.schedule.run_ahead import RunAhead
 from hf_freeze.storage import link
 from hf_freeze.storage.held_weights import HeldWeights
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .checkpoints.verify import verify_checkpoint
+    from .checkpoints.verifying.verify import verify_checkpoint
     from .findings import Finding, FreezeError, FreezeWarning
     from .freezing.apply import freeze
     from .lint.check import lint_config
@@ -33,7 +33,7 @@ __all__ = [
 
 # Names load on first use, so that importing the package does not import torch.
 _NAMES_BY_MODULE = {
-    "checkpoints.verify": ["verify_checkpoint"],
+    "checkpoints.verifying.verify": ["verify_checkpoint"],
     "findings": ["Finding", "FreezeError", "FreezeWarning"],
     "freezing.apply": ["freeze"],
     "lint.check": ["lint_config"],

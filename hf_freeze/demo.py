@@ -116,7 +116,7 @@ def _fine_tune(model_folder: str | None, freezing: _Freezing) -> dict[str, Any]:
     """Run one fine-tune and return its measurements. A model with frozen layers is also saved, verified and sampled."""
     import transformers
 
-    from .checkpoints.verify import verify_checkpoint
+    from .checkpoints.verifying.verify import verify_checkpoint
     from .trainer.callbacks import FreezeTopN
 
     sys.stdout = sys.stderr  # Progress and logs stay apart from the result.

@@ -54,8 +54,8 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def one_tracing_process(request, monkeypatch):
     """The planner's child takes seconds to start, so the tests share one, except those that are about it."""
-    from hf_freeze.planning import trace_process
-    from hf_freeze.planning.live import LivePlanner
+    from hf_freeze.planning.live_planner import LivePlanner
+    from hf_freeze.planning.tracing import trace_process
 
     if request.node.get_closest_marker("own_tracer") is None:
         monkeypatch.setattr(trace_process, "_IDLE_SECONDS", 3600)

@@ -14,7 +14,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from helpers import tiny
+from helpers import tiny, users_code
 from helpers.alarms import codes_in
 from helpers.batches import padding, ragged
 from helpers.data_sources import AugmentedDataset, AugmentedStream, as_table, augmented_table
@@ -22,7 +22,7 @@ from helpers.models import from_bf16, untied, widened
 from helpers.streaming import KEEPING_NO_LAYER
 from hf_freeze import FreezeTopN, verify_checkpoint
 from hf_freeze.config.options import LINT_CODES
-from hf_freeze.storage.stepping_in_parts import SteppingInParts
+from hf_freeze.updates.stepping_in_parts import SteppingInParts
 
 # The linter's warnings that some draws bring on themselves.
 DESERVED = {"constant-lr", "single-process", "does-not-fit", "narrow-fit", "resume-finished"}
@@ -98,6 +98,18 @@ def swapping_each_forward(model, **_):
             layer.forward = type(layer).forward.__get__(layer)
 
 
+def hooking_each_layer(model, **_):
+    for layer in model.modules():
+        if isinstance(layer, tiny.transformers.GradientCheckpointingLayer):
+            layer.register_forward_pre_hook(lambda _, args: (args[0] * 0.5, *args[1:]))
+
+
+def halving_the_gradients(model, **_):
+    for weight in model.parameters():
+        if weight.grad is not None:
+            weight.grad /= 2
+
+
 def touching_the_source(**_):
     if os.path.exists("base/model.safetensors"):
         os.utime("base/model.safetensors")
@@ -128,6 +140,8 @@ CALLBACKS = {
     "a wrapper": lambda *_: [tiny.on("step_end", wrapping_each_layer, 2)],
     "swapped kernels": lambda *_: [tiny.on("evaluate", swapping_each_forward)],
     "an annealed setting": lambda *_: [tiny.on("step_end", annealing)],
+    "a hook": lambda *_: [tiny.on("step_end", hooking_each_layer, 2)],
+    "a look at each micro-batch": lambda *_: [tiny.on("substep_end", halving_the_gradients)],
     "a touch": lambda *_: [tiny.on("step_end", touching_the_source, 2)],
 }
 
@@ -191,6 +205,11 @@ class Draw:
         self.is_from_files, self.wishes_for_fsdp = chance.random() < 0.5, chance.random() < 0.1
         self.adapts_experts = self.lora and tiny.V5 and self.kind in MIXTURES and chance.random() < 0.5
         self.options.setdefault("cache_dir", chance.choice([None, "false"]))
+        self.loss = chance.choice([None] * 7 + ["sees only logits"] * 2 + list(users_code.LOSSES))
+        if self.loss == "takes gradients after a warm-up" and self.checkpointing != "off":
+            self.checkpointing = "non-reentrant"  # torch refuses the other
+        if "stream_weights" in self.options and chance.random() < 0.5:
+            self.settings |= dict(gradient_accumulation_steps=chance.choice([2, 3]), neftune_noise_alpha=None)
         # What keeps small updates is the one thing that a stock Trainer lacks, so the twin is given it, or ours not.
         self.is_rounded = self.loaded_in == "bf16" and "trainable_dtype" not in self.options
         if self.is_rounded and chance.random() < 0.3:
@@ -221,6 +240,9 @@ class Draw:
             settings = dict(data=SOURCES[self.source](rows), eval_data=rows[:2], collator=self.collator, folder=folder)
             settings |= dict(save_strategy="steps", eval_strategy="steps", eval_steps=self.settings["save_steps"])
             settings |= dict(max_steps=8, learning_rate=1e-3, load_best_model_at_end=self.best, label_names=["labels"])
+            if self.loss:
+                own = users_code.LOSSES.get(self.loss)
+                settings["kind"] = users_code.trainer_with(own) if own else users_code.WithLossFunction
             return tiny.trainer(
                 subject, *callbacks, *CALLBACKS[self.callbacks](subject, rows), **settings, **self.settings, **changes
             )
@@ -250,7 +272,7 @@ def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys, m
         pytest.skip(f"stock Trainer fails too: {error!r:.200}")
     with tiny.warned() as warnings:
         run = draw.run("out", draw.model, FreezeTopN(draw.n, **draw.options), **tiny.checkpointing(draw.checkpointing))
-    assert codes_in(warnings) & set(LINT_CODES) <= DESERVED, warnings
+    assert codes_in(warnings) & set(LINT_CODES) <= DESERVED | ({"loss-scale"} if draw.loss else set()), warnings
     assert not re.findall(r".*(?:not-checked|not predicted).*", capsys.readouterr().err)  # a failure of our own
     report = verify_checkpoint("out")
     assert report.verdict == "ok", report.findings

@@ -12,7 +12,7 @@ from ..text import printable
 from .output import EXIT_OK, Parser, print_json, print_lines
 
 if TYPE_CHECKING:
-    from ..export.request import Report
+    from ..export.export_request import Report
 
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _LAYERS_IN_A_LINE = 8
@@ -43,7 +43,7 @@ def main(words: list[str], stdout: TextIO) -> int:
     import torch
 
     from ..export.export import export
-    from ..export.request import Request
+    from ..export.export_request import Request
 
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the writing needs a core
     given = {field.name: getattr(options, field.name) for field in fields(Request)}

@@ -14,7 +14,7 @@ from ..config.flag_names import LENGTHS
 from ..config.flags import misspelt_flag, take_flags
 from ..config.frameworks import FRAMEWORKS, TRAINER, TRL, Framework
 from ..config.jobs import SUFFIXES, Job, is_job, read_job
-from ..config.loading import method_of
+from ..config.model_loading import method_of
 from ..config.parsing import switch
 from ..config.settings import split_flags
 from ..config.words import FlagReader, Flags, as_words
@@ -178,7 +178,7 @@ def _make_plan(source: Source, words: list[str], options: argparse.Namespace) ->
     gc.set_threshold(100_000)  # the imports and the model make many objects, and little garbage
 
     from ..planning.plan import CommandLine, plan_memory
-    from ..planning.tracing import trace_step
+    from ..planning.tracing.trace_step import trace_step
 
     given = {}
     for name in ("gpu_memory", "host_memory", "disk", "zero_stage", "total_tokens"):

@@ -9,7 +9,7 @@ from ..text import size, some
 
 if TYPE_CHECKING:
     from ..planning.plan import Plan
-    from ..planning.recipes import Recipe
+    from ..planning.recipes.recipe import Recipe
 
 _DRAWBACK_WIDTH = 36
 _MEASURED_CARD = "H100"

@@ -13,7 +13,7 @@ from ..config.frameworks import SWIFT, TRAINER, Framework, Keys
 from ..config.job_editing import MARK, as_yaml, edited_json, edited_yaml
 from ..config.job_keys import in_users_spelling, needed_keys
 from ..config.jobs import Job
-from ..config.loading import is_pattern
+from ..config.model_loading import is_pattern
 from ..config.parsing import split_names
 from ..config.words import Flags, as_flags
 from ..findings import Finding, FreezeError
@@ -21,7 +21,7 @@ from ..text import cause, printable, some
 
 if TYPE_CHECKING:
     from ..planning.plan import Plan
-    from ..planning.recipes import Recipe
+    from ..planning.recipes.recipe import Recipe
 
 # Flags that describe the machine or the plan, and are no keys of a job.
 _ONLY_FOR_THE_PLAN = {*LENGTHS, "model", "gpus", "nproc_per_node", "nnodes", "padded", "chunked_loss", "local_rank"}

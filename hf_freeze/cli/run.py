@@ -10,12 +10,12 @@ from typing import TextIO
 from ..config.flags import flag_parser, misspelt_flag, options_from, take_flags
 from ..config.jobs import SUFFIXES, UNPREFIXED
 from ..config.options import Options
-from ..config.request import requested_options
+from ..config.request_in_environment import requested_options
 from ..findings import Finding, FreezeError, tell
 from ..launching import processes
 from ..launching.job_files import dialect_of, names_device_map, take_job_keys
 from ..launching.reach import check_reach
-from ..launching.request import new_request
+from ..launching.request_files import new_request
 from ..launching.signals import end_by_signal
 from ..versions import require_extra
 from .output import Parser

@@ -14,7 +14,7 @@ def main(words: list[str], stdout: TextIO) -> int:
     parser.flag("trust_remote_code", action="store_true", help="run the model's own code, to check keys and shapes")
     options = parser.parse_args(words)
 
-    from ..checkpoints.verify import verify_checkpoint
+    from ..checkpoints.verifying.verify import verify_checkpoint
 
     report = verify_checkpoint(options.path, options.base, trust_remote_code=options.trust_remote_code)
     if options.json:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from .frameworks import FRAMEWORKS, TRAINER, Framework, Keys
-from .request import requested_dialect
+from .request_in_environment import requested_dialect
 
 
 class Dialect(NamedTuple):

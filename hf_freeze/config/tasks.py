@@ -1,12 +1,6 @@
 """What a run trains for, as far as that changes a step's memory and time."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
-
-from .frameworks import LLAMA_FACTORY, SWIFT, TRL, Framework
-
-if TYPE_CHECKING:
-    from .words import FlagReader
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,7 @@ TASKS = {
 }
 
 # TRL names its task on the command line, so in a job's file only the keys can tell. The first match counts.
-_TASK_BY_TRL_KEY = {
+TASK_BY_TRL_KEY = {
     "num_generations": "grpo",
     "max_completion_length": "grpo",
     "reward_funcs": "grpo",
@@ -55,34 +49,9 @@ _TASK_BY_TRL_KEY = {
     "rpo_alpha": "dpo",
     "max_prompt_length": "dpo",
 }
-_TASK_BY_TRL_LOSS = {
+TASK_BY_TRL_LOSS = {
     **dict.fromkeys(("nll", "dft", "chunked_nll"), "sft"),
     **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
     **dict.fromkeys(("grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo"), "grpo"),
 }
-TASK_KEYS = (*_TASK_BY_TRL_KEY, "loss_type", "stage", "pref_loss", "rl", "rlhf_type")
-
-
-def task_name(given: "FlagReader", framework: Framework) -> str:
-    """Return the name of the command's task, which is not in TASKS if the planner does not know it."""
-    if framework is TRL:
-        return _task_in_trl(given)
-    # `swift rlhf` means DPO unless the job says otherwise.
-    name = "dpo" if framework is SWIFT and ("beta" in given or "rpo_alpha" in given) else "sft"
-    for key in framework.task_keys:
-        name = str(given.text(key, default=name)).lower()
-    if framework is LLAMA_FACTORY and name == "dpo" and given.text("pref_loss") in ("orpo", "simpo"):
-        return str(given.text("pref_loss"))
-    return name
-
-
-def _task_in_trl(given: "FlagReader") -> str:
-    loss = given.text("loss_type")
-    if loss in _TASK_BY_TRL_LOSS:
-        return _TASK_BY_TRL_LOSS[loss]
-    for key, name in _TASK_BY_TRL_KEY.items():
-        if key in given:
-            return name
-    if given.text("lora_task_type") == "SEQ_CLS":
-        return "reward"
-    return "dpo" if loss else "sft"  # DPO has too many losses to list
+TASK_KEYS = (*TASK_BY_TRL_KEY, "loss_type", "stage", "pref_loss", "rl", "rlhf_type")

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import transformers
 
-from ..checkpoints.loader_files import CONFIG
-from ..checkpoints.stored import json_in
+from ..checkpoints.files.loader_files import CONFIG
+from ..checkpoints.files.stored_tensors import json_in
 from ..models.meta import auto_classes_for
 from ..models.tree import vocabulary_size
 from .choice.base_choice import BaseChoice
 from .choice.choosing import Chosen
+from .export_request import Report, Request
 from .files.card import Facts
-from .request import Report, Request
 from .trained_model import TrainedModel
 from .weights.movement import part_of
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..checkpoints.shard_writer import Piece
-from ..checkpoints.tensor_reader import FLOATS
+from ..checkpoints.files.shard_writer import Piece
+from ..checkpoints.files.tensor_reader import FLOATS
 from ..findings import FreezeError
 from ..models.adapters import base_model_name, with_adapters
 from ..models.meta import on_meta, without_upstream_logs

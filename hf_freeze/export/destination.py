@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from ..checkpoints.shard_writer import Piece, ShardWriter
+from ..checkpoints.files.shard_writer import Piece, ShardWriter
 from ..findings import FreezeError
 from ..models.adapters import ADAPTER_CONFIG
 from ..text import size

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import transformers
 
-from ..checkpoints.layout import loaded_first
-from ..checkpoints.loader_files import CONFIG
-from ..checkpoints.record import Record, usable_record
-from ..checkpoints.stamps import MODEL
-from ..checkpoints.stored import Damaged, json_in
-from ..checkpoints.verify import Verification, VerifyContext
+from ..checkpoints.files.folder_survey import loaded_first
+from ..checkpoints.files.loader_files import CONFIG
+from ..checkpoints.files.stored_tensors import Damaged, json_in
+from ..checkpoints.records.record import Record, usable_record
+from ..checkpoints.records.stamps import MODEL
+from ..checkpoints.verifying.verify import Verification
+from ..checkpoints.verifying.verify_context import VerifyContext
 from ..findings import Finding, FreezeError
 from ..models.adapters import ADAPTER_FILES
 from ..text import cause, some
@@ -18,9 +19,9 @@ from .card_facts import facts_of
 from .choice.base_choice import BaseChoice
 from .choice.choosing import Chosen, choose
 from .destination import Destination
+from .export_request import Report, Request
 from .files.card import write_card
 from .other_files import OtherFiles
-from .request import Report, Request
 from .shared_export import class_to_load_on, run_for_sharing, write_shared
 from .trained_model import TrainedModel, open_adapter, open_checkpoint
 from .weights.adapter_model import AdapterModel

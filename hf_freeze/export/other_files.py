@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from ..checkpoints.loader_files import GENERATION_CONFIG, LICENCES, PROCESSOR, TOKENIZER_CONFIG
-from ..checkpoints.stored import json_in
+from ..checkpoints.files.loader_files import GENERATION_CONFIG, LICENCES, PROCESSOR, TOKENIZER_CONFIG
+from ..checkpoints.files.stored_tensors import json_in
 from ..findings import Finding, FreezeError
 from .choice.choosing import Chosen
 from .destination import Destination
+from .export_request import Request
 from .files.chat_templates import has_same_templates, write_templates
 from .files.generation_config import add_stop_at_end_token, write_generation_config
 from .files.processor_files import write_processor
 from .files.small_files import copy_files, copy_own_code, first_with, present, remove_local_paths
 from .files.tokenizer_files import TokenizerChoice
-from .request import Request
 from .trained_model import TrainedModel
 from .weights.adapter_model import AdapterModel
 

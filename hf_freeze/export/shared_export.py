@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.layout import saved_tensors
-from ..checkpoints.record import Record, Run
-from ..checkpoints.shard_writer import Piece
-from ..checkpoints.tensor_reader import FLOATS
+from ..checkpoints.files.folder_survey import saved_tensors
+from ..checkpoints.files.shard_writer import Piece
+from ..checkpoints.files.tensor_reader import FLOATS
+from ..checkpoints.records.record import Record, Run
 from ..findings import Finding
 from ..models.adapters import ADAPTER_CONFIG, ADAPTER_FILES, name_after_merge, settings_as_json
 from .changes import changes_of, refuse_what_no_adapter_carries

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.base_model import is_old_buffer
-from ..checkpoints.loader_files import CONFIG
-from ..checkpoints.record import Run
+from ..checkpoints.files.loader_files import CONFIG
+from ..checkpoints.records.record import Run
+from ..checkpoints.verifying.base_comparison import is_old_buffer
 from ..findings import Finding, FreezeError
 from ..text import some
 from .choice import bases
 from .choice.base_choice import BaseChoice
 from .choice.choosing import Chosen
 from .config.blueprint import Blueprint, path_to_config_of
-from .request import GIVE_BASE, Request
+from .export_request import GIVE_BASE, Request
 from .trained_base import TrainedBase, blueprint_of_part
 from .weights.adapter_model import AdapterModel
 from .weights.adapter_settings import lora_config, read_adapter_config

@@ -1,9 +1,9 @@
 """Writing a whole model: its weights and its config."""
 
-from ..checkpoints.loader_files import CONFIG
-from ..checkpoints.record import Record
-from ..checkpoints.shard_writer import Piece, split_by_size
-from ..checkpoints.tensor_reader import TORCH_NAMES
+from ..checkpoints.files.loader_files import CONFIG
+from ..checkpoints.files.shard_writer import Piece, split_by_size
+from ..checkpoints.files.tensor_reader import TORCH_NAMES
+from ..checkpoints.records.record import Record
 from ..findings import Finding, FreezeError
 from ..freezing.head import servers_that_tie
 from ..models.tree import text_config

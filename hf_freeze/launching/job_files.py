@@ -14,7 +14,7 @@ from ..config.frameworks import FRAMEWORKS, framework_of
 from ..config.jobs import SUFFIXES, UNPREFIXED, are_keys_of_a_job, freeze_keys, keys_without_effect
 from ..config.settings import split_flags
 from ..findings import Finding, FreezeError, tell
-from .request import Request
+from .request_files import Request
 
 # A key of YAML or JSON: a whole word, perhaps a closing quote, and a colon.
 _KEY = re.compile(r"""(?<![\w-])([\w-]+)["']?\s*:""")

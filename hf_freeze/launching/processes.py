@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..findings import FreezeError
 from ..text import cause
-from .request import VARIABLE
+from .request_files import VARIABLE
 from .signals import SignalForwarder
 from .startup import TrainerWatch
 

@@ -87,7 +87,7 @@ class TrainerWatch:
 
         @wraps(original)
         def from_pretrained(kind: type, *args: Any, **kwargs: Any) -> Any:
-            load_for_streaming = _import_ours("trainer.loading", "load_for_streaming")
+            load_for_streaming = _import_ours("trainer.streamed_loading", "load_for_streaming")
             return load_for_streaming(partial(original, kind), *args, **kwargs)
 
         module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)

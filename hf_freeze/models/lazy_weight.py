@@ -20,7 +20,7 @@ _METADATA = """shape size dim ndim ndimension numel nelement __len__ dtype type 
 _ESCAPES = ("data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__array__", "__dlpack__")
 
 
-class Recipe(Protocol):
+class Maker(Protocol):
     """How to make a lazy weight's value."""
 
     def value(self) -> torch.Tensor:
@@ -35,15 +35,15 @@ class LazyWeight(nn.Parameter):
     gets its placeholder.
     """
 
-    recipe: Recipe
+    maker: Maker
     owner: torch.Tensor | None = None  # in what detach() returns, the weight that it was called on
 
     @classmethod
-    def like(cls, outline: torch.Tensor, recipe: Recipe, requires_grad: bool) -> "LazyWeight":
+    def like(cls, outline: torch.Tensor, maker: Maker, requires_grad: bool) -> "LazyWeight":
         """Make one with the shape and dtype of `outline`."""
         with torch.inference_mode(False):
-            weight = cls(placeholder_like(outline, recipe.value), requires_grad)
-        weight.recipe = recipe
+            weight = cls(placeholder_like(outline, maker.value), requires_grad)
+        weight.maker = maker
         return weight
 
     @classmethod
@@ -72,14 +72,14 @@ class LazyWeight(nn.Parameter):
         owner = _owner_of(self)
         if not is_lazy(owner):
             return owner.detach()
-        alias = LazyWeight.like(self, self.recipe, requires_grad=False)
+        alias = LazyWeight.like(self, self.maker, requires_grad=False)
         alias.owner = owner
         return alias
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         if not is_lazy(self):
             return _owner_of(self).detach().clone()
-        return memo.setdefault(id(self), LazyWeight.like(self, self.recipe, self.requires_grad))
+        return memo.setdefault(id(self), LazyWeight.like(self, self.maker, self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the true value."""
@@ -97,7 +97,7 @@ def is_lazy(tensor: object) -> TypeGuard[LazyWeight]:
 def value_of(tensor: torch.Tensor) -> torch.Tensor:
     """A weight's values as a plain tensor. A lazy weight stays lazy, and the result is then a copy."""
     if is_lazy(tensor):
-        return tensor.recipe.value()
+        return tensor.maker.value()
     return _owner_of(tensor).detach()
 
 
@@ -107,7 +107,7 @@ def _owner_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _become_real(weight: torch.Tensor, value: torch.Tensor) -> None:
     """Turn a lazy weight into a plain nn.Parameter with this data. An optimizer that holds it still does."""
-    del vars(weight)["recipe"]
+    del vars(weight)["maker"]
     vars(weight).pop("owner", None)
     weight.__class__ = nn.Parameter
     weight.data = value

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..config.cards import smaller_card_note
 from ..config.dialect import setting
-from ..config.loading import Loading
+from ..config.model_loading import Loading
 from ..config.parsing import dtype_name
 from ..config.settings import RunSettings
 from ..config.sources import zero_config
@@ -12,15 +12,15 @@ from ..models.meta import attention_of
 from ..models.quantizers import method_of
 from ..models.tree import pretrained_models
 from ..text import size, some
-from .estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate, Estimator
-from .gpu_time import ATTENTION_EFFICIENCY, LINK_EFFICIENCY, MATMUL_EFFICIENCY, MEMORY_EFFICIENCY
 from .hardware import Machine
-from .request import Request
-from .sharding import fsdp_shards
-from .source import ModelSource
-from .speed import DISK_BYTES_PER_SECOND, Speed
-from .states import engine_name
-from .streaming import Streaming
+from .memory.memory_estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate, Estimator
+from .memory.model_states import engine_name
+from .memory.sharded_states import fsdp_shards
+from .memory.streamed_bytes import Streaming
+from .plan_request import Request
+from .planned_model import ModelSource
+from .times.kernel_time import ATTENTION_EFFICIENCY, LINK_EFFICIENCY, MATMUL_EFFICIENCY, MEMORY_EFFICIENCY
+from .times.step_time import DISK_BYTES_PER_SECOND, Speed
 
 
 def list_assumptions(

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..config.parsing import AUTO, layer_count
 from ..config.settings import RunSettings
-from .estimate import Estimator
-from .limits import comfortable_limit
+from .memory.memory_estimate import Estimator
+from .memory.memory_margins import comfortable_limit
 
 # As a share of a run's tensors. So the whole of a GPU's margin is never bought with much over half of the layers.
 _WORTH_OF_ALL_LAYERS = 0.2

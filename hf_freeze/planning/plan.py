@@ -17,20 +17,21 @@ from ..findings import Finding, FreezeError
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
 from ..text import size
-from . import advice, auto, hardware, trace_process
-from .activations import Trace
-from .alternatives import Alternative, alternatives
+from . import auto, fit_advice, hardware
 from .assumptions import list_assumptions
-from .estimate import Estimate, Estimator
-from .learning_rates import training_method
-from .limits import comfortable_limit
-from .quantization import can_stream
-from .recipe_search import RecipeSearch
-from .recipes import Recipe, recipe_of
-from .request import Request, read_request
-from .source import ModelSource
-from .speed import predict_speed
-from .timing import Timing, timing_of
+from .memory.activation_peak import Trace
+from .memory.memory_estimate import Estimate, Estimator
+from .memory.memory_margins import comfortable_limit
+from .memory.quantized_bytes import can_stream
+from .plan_request import Request, read_request
+from .planned_model import ModelSource
+from .recipes.alternatives import Alternative, alternatives
+from .recipes.learning_rates import training_method
+from .recipes.recipe import Recipe, recipe_of
+from .recipes.recipe_search import RecipeSearch
+from .times.reported_times import Timing, timing_of
+from .times.step_time import predict_speed
+from .tracing import trace_process
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
     recipes = [recipe_of(candidate, training_method(estimator, n)) for candidate in candidates]
 
     findings = list(request.findings)
-    findings += advice.fit_findings(estimator, settings, estimate, machine, lambda: _recommend(recipes, search))
+    findings += fit_advice.fit_findings(estimator, settings, estimate, machine, lambda: _recommend(recipes, search))
     findings += _disk_findings(source, estimator, estimate)
     return Plan(
         **vars(estimate),
@@ -209,5 +210,5 @@ def _lint_findings(estimator: Estimator, settings: RunSettings, n: int, limit: i
     facts = replace(model_facts(estimator.model, estimator.options.keeps_small_updates), partitioned_at_load=None)
     if estimator.options.trainable_dtype:
         facts = replace(facts, trainable_dtypes=frozenset({"float32"}))
-    verdict = advice.offload_verdict(estimator, settings, n, limit)
+    verdict = fit_advice.offload_verdict(estimator, settings, n, limit)
     return run_rules(replace(settings, offload_verdict=verdict, model=facts))

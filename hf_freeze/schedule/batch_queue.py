@@ -10,10 +10,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..data.collating import Collate, Tokens, are_same_tokens, collate_like, tokens_of
+from ..data.side_loader import SideLoader, why_not_read_twice
 from ..text import cause
 from .calls import DecoderCall
-from .collating import Collate, Tokens, are_same_tokens, collate_like, tokens_of
-from .side_loader import SideLoader, why_not_read_twice
 
 if TYPE_CHECKING:
     from .sweep import SweptBatch

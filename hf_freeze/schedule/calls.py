@@ -10,15 +10,12 @@ import torch
 import xxhash
 from torch import nn
 
+from ..data.token_inputs import BATCH_INPUTS, BOUNDARY_INPUTS, TOKEN_INPUTS
 from ..models.meta import attention_of
 from ..models.tree import is_kv_cache
 from .layer_chain import UnsafeCall
 from .layer_state import SCALARS, LayerState, plain_settings
 
-TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
-# These say where packed samples begin, which the positions say too.
-BOUNDARY_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q", "max_length_k")
-BATCH_INPUTS = (*TOKEN_INPUTS, *BOUNDARY_INPUTS)
 # These have no bearing on the layers' output.
 _IDLE_INPUTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache")
 ROUTER_LOGITS_FLAG = "output_router_logits"

@@ -9,11 +9,11 @@ from weakref import WeakSet
 
 import torch
 
+from ..models.known_code import PUBLISHED
 from ..models.torch_internals import HookTable, write_count
 from ..models.tree import hidden_state, tensors_in
 from .calls import ROUTER_LOGITS_FLAG, asks_for
 from .closeness import is_close_in_every_token
-from .known_code import PUBLISHED
 from .layer_chain import Forward, LayerCall, LayerChain, OutputForm, StopDecoder, UnsafeCall
 from .layer_state import users_hooks
 from .needless_products import NeedlessProducts

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ..models.adapters import adapter_switches
+from ..models.known_code import code_behind, unknown_code_in
 from ..models.torch_internals import HookTable, forward_hook_tables, hook_tables, member_tables
-from .known_code import code_behind, unknown_code_in
 from .layer_chain import LayerChain
 
 SCALARS = (bool, int, float, str, type(None))
@@ -20,6 +20,7 @@ SCALARS = (bool, int, float, str, type(None))
 _BOOKKEEPING = "name_or_path architectures use_cache transformers_version dtype torch_dtype problem_type".split()
 _ENGINE_STATE = ("_", "ds_", "applied_", "gradient_checkpointing")
 _LIBRARIES = ("hf_freeze.", "accelerate.", "deepspeed.", "peft.", "torch.", "transformers.", "trl.")
+_SMALL_ELEMENTS = 256
 _REMEMBERED = 4  # training and evaluation, each with adapters on and off
 
 
@@ -103,7 +104,13 @@ def _describe(module: nn.Module) -> tuple[object, ...]:
     """All that a callback may have switched in one module: the code, hooks, dropout, train or eval, a LoRA scale."""
     users_code = [_code_name(table[key]) for table, key in users_hooks([module])]
     users_code += [name for name in code_behind(vars(module).get("forward")) if not name.startswith(_LIBRARIES)]
-    return type(module).__name__, _code_name(module.forward), users_code, plain_settings(module)
+    return type(module).__name__, _code_name(module.forward), users_code, plain_settings(module) + _small_tensors(module)
+
+
+def _small_tensors(module: nn.Module) -> list[tuple[str, object]]:
+    """The values of the small tensors that are plain attributes, as when a loss tells the layers its batch's task."""
+    tensors = [(name, value) for name, value in vars(module).items() if type(value) is torch.Tensor]
+    return [(name, value.tolist()) for name, value in tensors if value.numel() <= _SMALL_ELEMENTS and not value.is_meta]
 
 
 def plain_settings(owner: object) -> list[tuple[str, object]]:

@@ -64,6 +64,7 @@ class Sweep:
         self._autocast_dtype = torch.get_autocast_dtype(self._device.type)
         self._do_embeddings_train = False
         self._first_crossed = self.depth  # the lowest layer that backward has to pass through
+        self._space_used: dict[int, int] = {}  # by the batches that go back, after each layer
 
     # Forward
 
@@ -105,6 +106,7 @@ class Sweep:
             del batch.random_states[index]
         batch.inputs[index + 1], router_logits = self.room.put((output, router_logits), batch.space, unneeded)
         batch.router_logits |= router_logits
+        self._space_used[index] = self.batches[0].space.used
 
     def _run_layer(
         self, index: int, batch: SweptBatch, arguments: tuple[Any, Any], hidden: torch.Tensor
@@ -133,6 +135,9 @@ class Sweep:
             pairs = [(router_logits[router], router_gradients[router]) for router in router_gradients]
             _backward([(output, gradient), *pairs])
             batch.gradient = self.room.put(hidden.grad, batch.space, reusing=batch.inputs[index])
+            if batch is batches[-1] and index - 1 in self._space_used:  # all that lies above its input is done with
+                spare = self._space_used[index - 1], self._space_used[self.depth - 1]
+                self.room.spare_room.offer(batch.space.buffer, *spare)
 
         with torch.enable_grad():
             # The last two layers are the first that the next step needs.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..data.token_inputs import BOUNDARY_INPUTS, TOKEN_INPUTS
 from ..storage import host_memory
 from ..storage.held_weights import HeldWeights
 from ..storage.waiting_tensors import Space, Waiting, WaitingRoom
@@ -12,7 +13,7 @@ from ..text import size
 from . import sweep_sizes
 from .batch_queue import QueuedBatch
 from .cached_prefix import CachedPrefix
-from .calls import BOUNDARY_INPUTS, TOKEN_INPUTS, DecoderCall
+from .calls import DecoderCall
 from .control import ControlPass
 from .layer_chain import LayerChain, UnsafeCall
 from .prefix import labels_of

@@ -24,7 +24,6 @@ import torch
 
 from ..findings import FreezeError, must_stop_the_run
 from ..storage.held_weights import HeldWeights
-from ..storage.waiting_tensors import WaitingRoom
 from ..text import cause
 from .cached_prefix import CachedPrefix
 from .calls import ROUTER_LOGITS_FLAG, Inputs, asks_for
@@ -73,7 +72,7 @@ class Sweeper:
         self.tokens_per_batch = 0  # in the last one
         self.needs_accumulation = False  # some streamed layer's copy can serve only one optimizer step
 
-        self._room = WaitingRoom(held.link)
+        self._room = held.waiting_room()
         self.members = MemberChoice(chain, prefix.depth, held, self._room, cached)
         self._controls: dict[Hashable, ControlPass] = {}  # of the latest contexts
         self._open: _OpenSweep | None = None

@@ -11,8 +11,8 @@ from ..models.lazy_weight import is_lazy
 from ..models.tensor_bytes import as_array
 from ..models.torch_internals import write_count
 from ..storage.process_memory import PAGE_BYTES
-from ..storage.sources import Sources
 from ..storage.stored_forms import stored_tensors
+from ..storage.weight_sources import Sources
 from ..versions import installed
 
 _CHUNK_ELEMENTS = 2**22

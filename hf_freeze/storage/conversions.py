@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from ..models.tensor_bytes import shaped_like
-from .sources import Run, Sources
+from .weight_sources import Run, Sources
 
 _SLICES = 8
 _STACKING = ("MergeModulelist", "Concatenate")
@@ -139,7 +139,7 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Converted:
-    """One of the weights that a conversion makes. It is the recipe of a LazyWeight."""
+    """One of the weights that a conversion makes. It is the maker of a LazyWeight."""
 
     conversion: Conversion
     name: str

@@ -18,11 +18,12 @@ from .copy_cost import CopyCost
 from .link import Link
 from .pinning import Pinning
 from .recast_weights import RecastWeights
-from .sources import Sources
 from .storage_plan import StoragePlan, StreamPlan
 from .stored_forms import runs_of, stored_bytes
 from .streamed_model import agree_between_ranks, route_through_streamer
 from .streamer import Streamer
+from .waiting_tensors import WaitingRoom
+from .weight_sources import Sources
 
 _ATTRIBUTE = "_hf_freeze_held_weights"
 
@@ -135,6 +136,10 @@ class HeldWeights:
     def bytes_copied(self) -> int:
         """How many bytes of streamed layers have been copied to the device so far."""
         return self._streamer.bytes_copied
+
+    def waiting_room(self) -> WaitingRoom:
+        """A new place for activations on the host, whose spare memory may keep pieces of these weights."""
+        return WaitingRoom(self.link, self._streamer.spare_room)
 
     def streams_any(self, layers: Sequence[nn.Module]) -> bool:
         return any(layer in self._streamer.layers for layer in layers)

@@ -2,8 +2,11 @@
 
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from queue import SimpleQueue
+from typing import cast
 
 import torch
 from torch import nn
@@ -11,42 +14,57 @@ from torch import nn
 from .host_layer import HostLayer
 from .link import Copy, Link, Mark
 from .pinning import Pinning
-from .sources import Run, Sources
+from .spare_room import SpareRoom
 from .stored_forms import Delivery
+from .weight_sources import Run, Sources
 
 STAGING_BUFFERS, STAGING_BYTES = 8, 2**24
+Read = Callable[[torch.Tensor], None]  # fills a tensor of bytes
 
 
 class Staging:
     """The threads and the small pinned buffers through which bytes that are not pinned pass to the device."""
 
-    def __init__(self, link: Link, sources: Sources) -> None:
-        self.link, self.sources = link, sources
+    def __init__(self, link: Link, sources: Sources, spare_room: SpareRoom) -> None:
+        self.link, self.sources, self.spare_room = link, sources, spare_room
         self.seconds_per_pinned_byte = 0.0  # until the first such copy has been timed
         self._threads: ThreadPoolExecutor | None = None
         self._free: SimpleQueue[torch.Tensor | None] = SimpleQueue()
         for _ in range(STAGING_BUFFERS):
             self._free.put(None)  # each is made when it is first needed
 
-    def start(self, run: Run, start: int, target: torch.Tensor, ready: Mark) -> "Future[float]":
-        """Queue the copy of a run's bytes from `start` on. Its result is the seconds that it worked."""
-        self._threads = self._threads or ThreadPoolExecutor(STAGING_BUFFERS, "hf_freeze-stream")
-        return self._threads.submit(self._send, run, start, [target], ready)
+    def start(self, run: Run, target: torch.Tensor, skipped: int, ready: Mark) -> "list[Future[float]]":
+        """Queue the copy of a run's bytes after the first so many. Each job gives the seconds that it worked."""
+        source, jobs = self.sources.of(run.tensors[-1]), []
+        is_as_in_file = source is not None and skipped < len(target) and source.is_unedited()
+        for start in range(skipped, len(target), STAGING_BYTES):
+            part = target[start : start + STAGING_BYTES]
+            piece = self.spare_room.piece_for((source, start), len(part)) if source and is_as_in_file else None
+            self._threads = self._threads or ThreadPoolExecutor(STAGING_BUFFERS, "hf_freeze-stream")
+            read = None if piece and piece.jobs else partial(self.sources.read_run, run, start)
+            jobs.append(self._threads.submit(self._send, read, piece.data if piece else None, [part], ready))
+            if piece:
+                piece.jobs.append(jobs[-1])
+        return jobs
 
     def end_threads(self) -> None:
         threads, self._threads = self._threads, None
         if threads:
             threads.shutdown()
 
-    def _send(self, run: Run, start: int, targets: list[torch.Tensor], ready: Mark) -> float:
+    def _send(self, read: Read | None, spare: torch.Tensor | None, targets: list[torch.Tensor], ready: Mark) -> float:
+        """Copy one piece: through its place in the spare room if it has one, and else through a staging buffer."""
         target = targets.pop()  # or the thread would keep the layer's memory for a moment after its result
         buffer = self._free.get()
         try:
-            if buffer is None:
+            if spare is not None:
+                ready.wait()
+            elif buffer is None:
                 buffer = self.link.host_bytes(STAGING_BYTES, is_small=True)
-            staged = buffer[: len(target)]
+            staged = cast(torch.Tensor, buffer)[: len(target)] if spare is None else spare
             started = time.perf_counter()
-            self.sources.read_run(run, start, staged)
+            if read:
+                read(staged)
             seconds = time.perf_counter() - started
             ready.wait()
             started = time.perf_counter()
@@ -77,8 +95,7 @@ class LayerCopy:
             pinned = pinning.pinned_start_of(run)
             if len(pinned):
                 self._from_pinned.append((target[: len(pinned)], pinned))
-            for start in range(len(pinned), len(target), STAGING_BYTES):
-                self._jobs.append(staging.start(run, start, target[start : start + STAGING_BYTES], self._ready))
+            self._jobs += staging.start(run, target, len(pinned), self._ready)
         self._pinned_bytes = self._unsent_bytes
 
     @property

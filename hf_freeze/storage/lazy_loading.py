@@ -14,7 +14,7 @@ from ..models.lazy_weight import LazyWeight
 from ..models.patching import active_patches, around, around_every
 from ..versions import is_transformers_4
 from .conversions import Conversion, Converted, Stored
-from .sources import Sources
+from .weight_sources import Sources
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from ..models.adapters import belongs_to_adapter, parametrized_by_adapters
 from ..models.lazy_weight import is_lazy
 from ..models.narrowed_weight import is_plain_parameter
 from ..models.tree import parameters_by_name
-from .stored_forms import recipe_of
+from .stored_forms import maker_of
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CHUNK_ELEMENTS = 2**22
@@ -76,8 +76,8 @@ def is_lossless(weight: torch.Tensor, dtype: torch.dtype, device: torch.device |
         return False
     if weight.dtype == dtype:
         return True
-    if recipe := recipe_of(weight):
-        return recipe.conversion.only_moves_values_of(dtype)
+    if maker := maker_of(weight):
+        return maker.conversion.only_moves_values_of(dtype)
     for chunk in weight.detach().flatten().split(_CHUNK_ELEMENTS):
         chunk = chunk.to(device)
         if not torch.equal(chunk.to(dtype).float(), chunk.float()):

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, modeling_utils
 
-from ..checkpoints.key_map import KeyMap, State
-from ..checkpoints.shard_writer import Piece, ShardWriter
-from ..checkpoints.tensor_reader import file_dtype
+from ..checkpoints.files.key_map import KeyMap, State
+from ..checkpoints.files.shard_writer import Piece, ShardWriter
+from ..checkpoints.files.tensor_reader import file_dtype
 from ..models.lazy_weight import is_lazy, value_of
 from ..models.patching import active_patches, around, replaced
 from ..versions import is_transformers_4

@@ -13,7 +13,7 @@ from ..models.tensor_bytes import shaped_like
 from ..text import cause, size
 from . import host_memory
 from .link import Link
-from .sources import Run, Sources
+from .weight_sources import Run, Sources
 
 _READERS = 8
 

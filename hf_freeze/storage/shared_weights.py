@@ -17,10 +17,10 @@ from ..models.torch_internals import Hook, own_parameters, write_count
 from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
 from ..text import some
 from .held_weights import HeldWeights
-from .sources import Sources
 from .storage_plan import StoragePlan, StreamPlan
 from .stored_forms import find_sources, stored_tensors
 from .streamable import Streamable
+from .weight_sources import Sources
 
 _CHUNK_ELEMENTS = 2**22
 _SAMPLED_ELEMENTS = 16

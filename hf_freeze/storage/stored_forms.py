@@ -14,7 +14,7 @@ from ..models.narrowed_weight import is_plain_parameter
 from ..models.tensor_bytes import shaped_like
 from .conversions import Allocate, Conversion, Converted, Filling
 from .four_bit import is_4bit, rebuilt_from, scales_of
-from .sources import Run, Sources
+from .weight_sources import Run, Sources
 
 
 def can_be_streamed(weight: torch.Tensor) -> bool:
@@ -22,17 +22,17 @@ def can_be_streamed(weight: torch.Tensor) -> bool:
     return is_plain_parameter(weight) or is_lazy(weight) or is_4bit(weight)
 
 
-def recipe_of(weight: torch.Tensor) -> Converted | None:
+def maker_of(weight: torch.Tensor) -> Converted | None:
     """What makes a lazy weight, or None for any other."""
-    return weight.recipe if is_lazy(weight) and isinstance(weight.recipe, Converted) else None
+    return weight.maker if is_lazy(weight) and isinstance(weight.maker, Converted) else None
 
 
 def stored_tensors(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors that have to be copied for these weights, each once."""
     stored = []
     for weight in weights:
-        if recipe := recipe_of(weight):
-            stored += recipe.conversion.stored
+        if maker := maker_of(weight):
+            stored += maker.conversion.stored
         elif is_4bit(weight):
             stored += [weight, *scales_of(weight)]
         else:
@@ -42,7 +42,7 @@ def stored_tensors(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def conversions_of(weights: Iterable[torch.Tensor]) -> list[Conversion]:
     """The conversions that make the lazy ones among these weights, each once."""
-    return list(dict.fromkeys(recipe.conversion for recipe in map(recipe_of, weights) if recipe))
+    return list(dict.fromkeys(maker.conversion for maker in map(maker_of, weights) if maker))
 
 
 def find_sources(weights: Sequence[torch.Tensor], sources: Sources) -> None:
@@ -87,20 +87,20 @@ class Delivery:
 
     def _prepare(self, weight: torch.Tensor) -> Callable[[], nn.Parameter]:
         """Add a weight's copies, and return the function that makes its stand-in."""
-        if recipe := recipe_of(weight):
-            return self._prepare_converted(recipe)
+        if maker := maker_of(weight):
+            return self._prepare_converted(maker)
         own, *scales = map(self._add_copy, stored_tensors([weight]))
         if is_4bit(weight):
             return partial(rebuilt_from, weight, own, scales)
         return partial(nn.Parameter, own, requires_grad=False)
 
-    def _prepare_converted(self, recipe: Converted) -> Callable[[], nn.Parameter]:
-        if recipe.conversion not in self._conversions:
-            copies, convert = recipe.conversion.prepare(self._allocate)
+    def _prepare_converted(self, maker: Converted) -> Callable[[], nn.Parameter]:
+        if maker.conversion not in self._conversions:
+            copies, convert = maker.conversion.prepare(self._allocate)
             self.copies += copies
-            self._conversions[recipe.conversion] = cache(convert)
-        converted = self._conversions[recipe.conversion]
-        return lambda: nn.Parameter(converted()[recipe.name], requires_grad=False)
+            self._conversions[maker.conversion] = cache(convert)
+        converted = self._conversions[maker.conversion]
+        return lambda: nn.Parameter(converted()[maker.name], requires_grad=False)
 
     def _add_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         buffer = self._allocate(tensor.nbytes)

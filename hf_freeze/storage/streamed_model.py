@@ -17,10 +17,10 @@ from ..models.patching import around
 from ..models.tensor_bytes import as_bytes
 from ..models.torch_internals import MOVE_METHOD, Change, Hook, around_call, ignore_in_ddp, own_parameters
 from .four_bit import is_4bit, without_keeping_weight
-from .sources import Sources
 from .stored_forms import stored_tensors
 from .streamed_saves import save_in_small_shards
 from .streamer import Streamer
+from .weight_sources import Sources
 
 Convert = Callable[[torch.Tensor], torch.Tensor]  # what to() and the like do to each tensor
 

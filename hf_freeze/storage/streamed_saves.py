@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..checkpoints.shard_writer import Piece, ShardWriter, split_by_size
-from ..checkpoints.staged_save import StagedSave, WeightFiles
+from ..checkpoints.files.shard_writer import Piece, ShardWriter, split_by_size
+from ..checkpoints.saving.staged_save import StagedSave, WeightFiles
 from ..models.patching import around
 from ..versions import is_transformers_4
 from .piecewise_saves import arguments_of_save, save_through_writer

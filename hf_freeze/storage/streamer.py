@@ -25,9 +25,10 @@ from .copy_cost import CopyCost
 from .host_layer import HostLayer
 from .layer_copy import LayerCopy, Staging
 from .pinning import Pinning
-from .sources import Sources
+from .spare_room import SpareRoom
 from .storage_plan import LAYERS_IN_TRANSIT, StreamPlan
 from .stored_forms import find_sources, stored_tensors
+from .weight_sources import Sources
 
 
 class Streamer:
@@ -40,6 +41,7 @@ class Streamer:
         self.crossed: list[nn.Module] = []  # the layers that backward passes through, in its order
         self.link = link.Link(torch.device("cpu"))
         self.cost = CopyCost()
+        self.spare_room = SpareRoom()
         self.bytes_copied = 0
         self._staging: Staging | None = None
         self._copies: dict[HostLayer, LayerCopy] = {}  # the next that are needed, in that order
@@ -65,7 +67,7 @@ class Streamer:
         if self._staging is None or device != self.link.device:
             self.cancel_loans()
             self.link = link.link_to(device)
-            self._staging = Staging(self.link, self.sources)
+            self._staging = Staging(self.link, self.sources, self.spare_room)
 
     def place(self, model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
         """Move what the plan names to the host, and what it no longer names to the device."""

@@ -16,6 +16,7 @@ import torch
 from ..models.tensor_bytes import shaped_like
 from ..models.tree import map_leaves
 from .link import Copy, Link, Mark
+from .spare_room import SpareRoom
 
 _ALIGNMENT = 512
 MOST_LEAVING = 3  # the results that may be on the device at once, on their way to the host
@@ -63,8 +64,8 @@ class _Job:
 class WaitingRoom:
     """Makes all copies of activations, in the order in which they are asked for."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, spare_room: SpareRoom) -> None:
+        self._link, self.spare_room = link, spare_room
         self._spaces: dict[Hashable, list[Space]] = defaultdict(list)
         self._queued: deque[_Job] = deque()
         self._arriving: set[_Job] = set()  # started, and not yet taken
@@ -79,6 +80,7 @@ class WaitingRoom:
             free = Space(torch.empty(0))
             spaces.append(free)
         if n_bytes > len(free.buffer):
+            self.spare_room.take_back(free.buffer, len(free.buffer))
             free.buffer = torch.empty(0)  # first, to make room
             free.buffer = self._link.host_bytes(n_bytes)
         free.used = 0
@@ -97,6 +99,7 @@ class WaitingRoom:
     def close(self) -> None:
         """Free the buffers."""
         self.finish_copies()
+        self.spare_room.take_back()
         self._spaces.clear()
 
     def put(self, value: Any, space: Space, reusing: Waiting | None = None) -> Any:
@@ -104,7 +107,7 @@ class WaitingRoom:
 
         The first goes in the place of `reusing`, if it has that shape and dtype.
         """
-        job = _Job(is_fetch=False)
+        job, used_before = _Job(is_fetch=False), space.used
         places: dict[torch.Tensor, Waiting] = {}
 
         def put_once(tensor: torch.Tensor) -> Waiting | torch.Tensor:
@@ -117,6 +120,8 @@ class WaitingRoom:
             return places[tensor]
 
         on_host = map_leaves(put_once, value, torch.Tensor)
+        if space.used > used_before:
+            self.spare_room.take_back(space.buffer, space.used)
         job.places, job.ready = list(places.values()), self._link.mark()
         self._queued.append(job)
         while sum(not queued.is_fetch for queued in self._queued) >= MOST_LEAVING:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from torch import nn
 from transformers import Trainer
 
+from ..models.known_code import can_reach, is_known, unknown_code, unknown_code_in, unknown_hook_on
 from ..models.torch_internals import global_hook_tables
 from ..models.tree import pretrained_models
-from ..schedule.known_code import can_reach, is_known, unknown_code, unknown_code_in, unknown_hook_on
 from ..schedule.layer_chain import LayerChain
 from ..schedule.layer_state import LayerState
 from .internals import METHODS_APART_FROM_BATCHES, callbacks_of

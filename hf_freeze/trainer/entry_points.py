@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments
 
 from ..config.flags import FreezeFlags, options_from
 from ..config.options import FreezeOptions, Options
-from ..config.request import requested_options
+from ..config.request_in_environment import requested_options
 from ..freezing.quantized import hiding_quantization
 from ..models.patching import Patch, replaced
 from ..storage.held_weights import HeldWeights

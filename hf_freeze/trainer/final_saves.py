@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..checkpoints.fresh_save import FilesBefore
-from ..checkpoints.layout import loaded_first, readable_tensors
-from ..checkpoints.serving import Saved, check_serving
-from ..checkpoints.stamps import weight_files_in
-from ..checkpoints.values import Fingerprints, StartingWeights
-from ..checkpoints.verify import VerifyContext
+from ..checkpoints.files.folder_survey import loaded_first, readable_tensors
+from ..checkpoints.records.stamps import weight_files_in
+from ..checkpoints.verifying.fresh_save import FilesBefore
+from ..checkpoints.verifying.serving_checks import Saved, check_serving
+from ..checkpoints.verifying.value_checks import Fingerprints, StartingWeights
+from ..checkpoints.verifying.verify_context import VerifyContext
 from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
 from ..models.adapters import ADAPTER_FILES, has_adapters

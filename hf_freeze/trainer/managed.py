@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 from torch import nn
 from transformers import Trainer
 
-from ..checkpoints.expected_weights import ExpectedWeights
-from ..checkpoints.record import Run
-from ..checkpoints.values import StartingWeights
+from ..checkpoints.records.record import Run
+from ..checkpoints.verifying.expected_weights import ExpectedWeights
+from ..checkpoints.verifying.value_checks import StartingWeights
 from ..config.options import FreezeOptions, LintOptions, Options, VerifyOptions
 from ..findings import Finding, FreezeError
 from ..freezing.optimizers import PrunedOptimizer

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ..checkpoints.layout import checkpoints_in
+from ..checkpoints.files.folder_survey import checkpoints_in
 from ..engines import ranks
 from ..findings import tell
 from ..lint.resume_rules import RESUME_IGNORED, resume_ignored

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..checkpoints.base_revision import cached_revision
-from ..checkpoints.base_samples import first_columns, samples_of_weights
-from ..checkpoints.fresh_save import FilesBefore
-from ..checkpoints.loader_files import settings_files
-from ..checkpoints.record import Record, Run
-from ..checkpoints.run_saves import Save, saves_in
+from ..checkpoints.files.loader_files import settings_files
+from ..checkpoints.records.base_revision import cached_revision
+from ..checkpoints.records.base_samples import first_columns, samples_of_weights
+from ..checkpoints.records.record import Record, Run
+from ..checkpoints.records.run_saves import Save, saves_in
+from ..checkpoints.verifying.fresh_save import FilesBefore
 from ..engines import ranks
 from ..findings import Finding, tolerating_failure
 from ..models.adapters import adapter_configs, adapters_in_use, has_adapters, name_after_merge, settings_as_json

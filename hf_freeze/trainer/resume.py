@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoints.layout import TRAINER_STATE, checkpoints_in, is_optional_for_resume
-from ..checkpoints.record import Record, usable_record
-from ..checkpoints.replacing import put_back_after_kill
-from ..checkpoints.restore import has_keys_under_other_names, restore_weights
-from ..checkpoints.slim import is_slim
-from ..checkpoints.values import matches
-from ..checkpoints.verify import Verification, VerifyContext
+from ..checkpoints.files.folder_survey import TRAINER_STATE, checkpoints_in, is_optional_for_resume
+from ..checkpoints.records.record import Record, usable_record
+from ..checkpoints.saving.replacing import put_back_after_kill
+from ..checkpoints.saving.restore import has_keys_under_other_names, restore_weights
+from ..checkpoints.saving.slim_saves import is_slim
+from ..checkpoints.verifying.value_checks import matches
+from ..checkpoints.verifying.verify import Verification
+from ..checkpoints.verifying.verify_context import VerifyContext
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..freezing.token_needs import Exemptions

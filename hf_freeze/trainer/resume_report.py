@@ -6,9 +6,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.layout import TRAINER_STATE
-from ..checkpoints.saved_arguments import saved_arguments
-from ..checkpoints.stored import Damaged, read_json
+from ..checkpoints.files.folder_survey import TRAINER_STATE
+from ..checkpoints.files.saved_arguments import saved_arguments
+from ..checkpoints.files.stored_tensors import Damaged, read_json
 from ..engines import ranks
 from ..findings import FreezeError, tell
 from ..lint.check import tell_findings

@@ -6,7 +6,7 @@ from ..config.stepping import Stepping
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..storage.choose_storage import ways_to_keep_updates
-from ..storage.stepping_in_parts import SteppingInParts, stepping_of
+from ..updates.stepping_in_parts import SteppingInParts, stepping_of
 from .managed import ManagedTrainer
 
 

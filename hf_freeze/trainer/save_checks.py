@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints.fingerprints import take_fingerprints
-from ..checkpoints.fresh_save import FilesBefore, verify_and_record, write_stamped
-from ..checkpoints.layout import is_checkpoint_name
-from ..checkpoints.record import usable_record
-from ..checkpoints.values import Fingerprints
-from ..checkpoints.verify import VerifyContext
+from ..checkpoints.files.folder_survey import is_checkpoint_name
+from ..checkpoints.records.record import usable_record
+from ..checkpoints.verifying.fingerprints import take_fingerprints
+from ..checkpoints.verifying.fresh_save import FilesBefore, verify_and_record, write_stamped
+from ..checkpoints.verifying.value_checks import Fingerprints
+from ..checkpoints.verifying.verify_context import VerifyContext
 from ..engines import ranks
 from ..findings import Finding, tell, tolerating_failure
 from ..models.adapters import belongs_to_adapter, has_adapters, is_read_by_save

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..checkpoints.unsaved_weights import keep_beside_adapter, offloaded_trainable
+from ..checkpoints.verifying.unsaved_weights import keep_beside_adapter, offloaded_trainable
 from ..engines import ranks
 from ..findings import Finding, tell
 from ..freezing.head import reconcile_untied_head, warn_if_head_not_served

@@ -5,17 +5,18 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from ..checkpoints.fresh_save import FilesBefore
-from ..checkpoints.layout import checkpoints_in, set_aside
-from ..checkpoints.replacing import OldCheckpoint
-from ..checkpoints.scanner import Scanner
-from ..checkpoints.values import Fingerprints, StartingWeights
-from ..checkpoints.verify import Verification, VerifyContext
+from ..checkpoints.files.folder_survey import checkpoints_in, set_aside
+from ..checkpoints.saving.replacing import OldCheckpoint
+from ..checkpoints.verifying.fresh_save import FilesBefore
+from ..checkpoints.verifying.parallel_scanner import Scanner
+from ..checkpoints.verifying.value_checks import Fingerprints, StartingWeights
+from ..checkpoints.verifying.verify import Verification
+from ..checkpoints.verifying.verify_context import VerifyContext
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..models.patching import replaced
 from ..models.tree import frozen_names
-from ..planning.disk_space import DiskSpace
+from ..planning.memory.disk_space import DiskSpace
 from ..text import cause
 from .internals import Action
 from .managed import ManagedTrainer

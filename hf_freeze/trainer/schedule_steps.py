@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..config.options import FreezeOptions
+from ..data.plain_data import sequence_lengths
 from ..engines import ranks
 from ..findings import Finding, tell
 from ..freezing.selection import Selection
@@ -26,7 +27,6 @@ from ..schedule.cache_store import CacheStore
 from ..schedule.cached_prefix import CachedPrefix
 from ..schedule.calls import Reads
 from ..schedule.obstacles import why_impure
-from ..schedule.plain_data import sequence_lengths
 from ..schedule.prefix import LossCall, labels_of, prefix_of
 from ..storage.link import link_to
 from ..text import cause, size

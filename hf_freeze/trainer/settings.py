@@ -14,7 +14,7 @@ from ..config.sources import SettingsAndFindings
 from ..config.stepping import Stepping, stepping_by_class
 from ..engines import ranks
 from ..planning import hardware
-from ..storage.stepping_in_parts import stepping_of
+from ..updates.stepping_in_parts import stepping_of
 from .managed import ManagedTrainer
 
 _MEMORY_SAVERS = {"liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy"}

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..config.dialect import option, setting
 from ..config.options import FreezeOptions
-from ..config.request import mark_as_frozen
+from ..config.request_in_environment import mark_as_frozen
 from ..config.settings import RunSettings
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
@@ -20,10 +20,10 @@ from ..freezing.quantized import allow_saving, check_quantized_are_frozen
 from ..freezing.report import describe, no_layer_trains
 from ..freezing.selection import Selection, Selector, select
 from ..freezing.token_needs import Exemptions
+from ..models.known_code import unknown_code_in
 from ..models.tree import frozen_names, parameters_by_name
 from ..planning import hardware
-from ..planning.live import LivePlanner
-from ..schedule.known_code import unknown_code_in
+from ..planning.live_planner import LivePlanner
 from ..schedule.sweep_sizes import waiting_bytes
 from ..storage.choose_storage import LoadedWeights, plan_storage
 from ..storage.storage_plan import StoragePlan

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints.key_map import KeyMap
-from ..checkpoints.layout import SAFETENSORS_INDEX
-from ..checkpoints.scanner import Scanner
-from ..checkpoints.shard_writer import Piece, ShardWriter
-from ..checkpoints.slim import SharedShards, is_shared, why_not_slim
-from ..checkpoints.values import Fingerprint, Fingerprints, matches_in_order
-from ..checkpoints.verify import Verification
+from ..checkpoints.files.folder_survey import SAFETENSORS_INDEX
+from ..checkpoints.files.key_map import KeyMap
+from ..checkpoints.files.shard_writer import Piece, ShardWriter
+from ..checkpoints.saving.slim_saves import SharedShards, is_shared, why_not_slim
+from ..checkpoints.verifying.parallel_scanner import Scanner
+from ..checkpoints.verifying.value_checks import Fingerprint, Fingerprints, matches_in_order
+from ..checkpoints.verifying.verify import Verification
 from ..engines import ranks
 from ..findings import Finding, tell
 from ..models.patching import around

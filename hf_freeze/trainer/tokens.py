@@ -7,6 +7,7 @@ from itertools import islice
 import torch
 
 from ..config.dialect import name_of, option
+from ..data.plain_data import ROWS_FOR_A_SEARCH, ROWS_FOR_AN_IMPRESSION, drawn_rows
 from ..engines import ranks
 from ..findings import Finding, Severity, tell, tolerating_failure
 from ..freezing.apply import frozen_by_us
@@ -15,7 +16,6 @@ from ..freezing.token_needs import BlockedTokens, Exemptions, TokenNeeds
 from ..freezing.token_use import COLUMNS, TokenUse
 from ..models.adapters import has_adapters
 from ..models.tree import parameters_by_name
-from ..schedule.plain_data import ROWS_FOR_A_SEARCH, ROWS_FOR_AN_IMPRESSION, drawn_rows
 from ..text import some
 from .managed import ManagedTrainer
 

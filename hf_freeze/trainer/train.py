@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from ..checkpoints.divergence import DivergenceWatch
+from ..checkpoints.verifying.divergence import DivergenceWatch
 from ..engines import ranks
 from ..findings import tell
 from ..schedule.prefix import labels_of
-from ..storage.stepping_in_parts import SteppingInParts
+from ..updates.stepping_in_parts import SteppingInParts
 from .advice import Advice
 from .data_watch import DataWatch
 from .internals import Step

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 from helpers import tiny
-from hf_freeze.checkpoints.bit_sums import BitSums
-from hf_freeze.checkpoints.fingerprints import on_device
-from hf_freeze.checkpoints.safetensors_file import read_safetensors
-from hf_freeze.checkpoints.scan import scan
+from hf_freeze.checkpoints.files.safetensors_file import read_safetensors
+from hf_freeze.checkpoints.verifying.bit_sums import BitSums
+from hf_freeze.checkpoints.verifying.fingerprints import on_device
+from hf_freeze.checkpoints.verifying.tensor_pass import scan
 
 
 @pytest.mark.parametrize("seed", range(12))

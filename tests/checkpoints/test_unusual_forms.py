@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from helpers import tiny
 from helpers.damage import rewrite
 from hf_freeze import FreezeTopN, verify_checkpoint
-from hf_freeze.checkpoints.stored import MAX_INDEX_BYTES
+from hf_freeze.checkpoints.files.stored_tensors import MAX_INDEX_BYTES
 from hf_freeze.cli import main
 
 KEY = "model.layers.1.mlp.up_proj.weight"

@@ -17,11 +17,11 @@ from helpers import tiny
 from helpers.damage import edit_json, flip_a_bit, overwrite, rewrite
 from helpers.models import llava
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
-from hf_freeze.checkpoints.inert_pickle import load_inert
-from hf_freeze.checkpoints.safetensors_file import read_safetensors
-from hf_freeze.checkpoints.scan import scan
-from hf_freeze.checkpoints.stored import MAX_HEADER_BYTES, Damaged
-from hf_freeze.checkpoints.tensor_reader import CHUNK_BYTES
+from hf_freeze.checkpoints.files.inert_pickle import load_inert
+from hf_freeze.checkpoints.files.safetensors_file import read_safetensors
+from hf_freeze.checkpoints.files.stored_tensors import MAX_HEADER_BYTES, Damaged
+from hf_freeze.checkpoints.files.tensor_reader import CHUNK_BYTES
+from hf_freeze.checkpoints.verifying.tensor_pass import scan
 
 WEIGHTS = Path("m/model.safetensors")
 INDEX = Path("m/model.safetensors.index.json")

@@ -17,7 +17,7 @@ import yaml
 
 from helpers import tiny
 from hf_freeze.launching.job_files import take_job_keys
-from hf_freeze.launching.request import new_request
+from hf_freeze.launching.request_files import new_request
 
 RUN = [sys.executable, "-m", "hf_freeze", "run"]
 N = ["--freeze_top_layers", "2"]

@@ -3,7 +3,6 @@
 import codecs
 import json
 import random
-import re
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,6 @@ SAVED_AS = {
     "python": (("ds_config = " + RUN_5.replace("true", "True").replace('"', "'")).encode(), True),
     "a replacement character": (RUN_5.replace("auto", "\ufffd").encode(), False),
     "old mac": (RUN_5.replace("\n", "\r").encode(), False),
-
 }
 
 

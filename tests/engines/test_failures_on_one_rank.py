@@ -21,7 +21,7 @@ TOLERATING = ("tolerating_failure", "tolerating_together", "result_on_all_or_non
 TOLERATED = {
     "The lint": ["trainer.advice.tell_findings"],
     "The lint of the scheduler": ["trainer.advice.schedule_rules.decay_length"],
-    "The prediction of memory": ["planning.live.LivePlanner.take_prediction"],
+    "The prediction of memory": ["planning.live_planner.LivePlanner.take_prediction"],
     "The summary": ["trainer.summary.RunSummary._peak_bytes", "trainer.summary.spans"],
     "The report": ["trainer.setup.describe", "trainer.setup.no_layer_trains"],
     "The search for parts that the engine must know": ["trainer.setup.model_parts"],
@@ -46,23 +46,23 @@ TOLERATED = {
     "The last check of the prefix cache": ["schedule.weight_watch.WeightWatch.have_changed"],
     "Slimming the checkpoints": ["trainer.slim.why_not_slim"],
     "Linking to the resumed checkpoint": ["trainer.slim.matches_in_order"],
-    "Reading the frozen shards": ["checkpoints.slim._digest"],
+    "Reading the frozen shards": ["checkpoints.saving.slim_saves._digest"],
     "Working out the size of a checkpoint": ["trainer.saves.DiskSpace"],
     "The check of the disk": ["trainer.saves.DiskSpace.check"],
     "Comparing saves with the model in memory": [
         "trainer.managed.ExpectedWeights",
         "trainer.save_checks.take_fingerprints",
-        "checkpoints.fingerprints.Fingerprint",
+        "checkpoints.verifying.fingerprints.Fingerprint",
     ],
-    "Sharing the check of a save among the ranks": ["checkpoints.fresh_save.FilesBefore.new_tensor_files"],
+    "Sharing the check of a save among the ranks": ["checkpoints.verifying.fresh_save.FilesBefore.new_tensor_files"],
     "The check of out": ["trainer.save_checks.verify_and_record"],
-    "The check against config.json": ["checkpoints.verify.Verification.misfits_with_config"],
-    "Writing hf_freeze.json": ["checkpoints.record.asdict"],
-    "Stamping the saved weights": ["checkpoints.fresh_save.stamps_of"],
+    "The check against config.json": ["checkpoints.verifying.verify.Verification.misfits_with_config"],
+    "Writing hf_freeze.json": ["checkpoints.records.record.asdict"],
+    "Stamping the saved weights": ["checkpoints.verifying.fresh_save.stamps_of"],
     "Describing the run": ["trainer.recording._with_the_model"],
     "Noting which run this is": ["trainer.recording.saves_in"],
     "The check of the resume": ["trainer.resume.Resume._not_restored"],
-    "The watch for divergence": ["checkpoints.divergence.DivergenceWatch._count"],
+    "The watch for divergence": ["checkpoints.verifying.divergence.DivergenceWatch._count"],
     "The report of the resume": ["trainer.resume_report.judge_resume", "trainer.resume_report.tell_findings"],
     "The check of the data": [
         "trainer.data_watch._causal_language_model",
@@ -171,7 +171,7 @@ NOT_TOLERATED = [
     "trainer.saves.FilesBefore",
     "trainer.saves.verify_save",
     "storage.streamed_model._origin",
-    "storage.streamer.Streamer.pin_if_room",
+    "storage.pinning.Pinning.choose",
 ]
 
 

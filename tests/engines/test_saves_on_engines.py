@@ -15,7 +15,7 @@ from helpers.damage import spoiling
 from helpers.folders import KEEPING_ONE, folders
 from helpers.two_ranks import SHARDED, load_base, observe
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
-from hf_freeze.checkpoints import scanner
+from hf_freeze.checkpoints.verifying import parallel_scanner
 from hf_freeze.trainer import save_checks
 
 pytestmark = pytest.mark.slow
@@ -84,7 +84,7 @@ def test_divergence_stops_every_rank():
 
 
 def verifying_slowly():
-    from hf_freeze.checkpoints.verify import Verification
+    from hf_freeze.checkpoints.verifying.verify import Verification
 
     original = Verification.run
     run = two_ranks.trainer("ddp", load_base, FreezeTopN(2), save_strategy="steps")
@@ -185,8 +185,8 @@ def test_deepspeeds_legacy_format_and_a_resume_in_another_dtype_are_sound():
 
 
 def saved_and_counted_under(engine):
-    read, scan = [], scanner.scan
-    scanner.scan = lambda tensor, *rest: (
+    read, scan = [], parallel_scanner.scan
+    parallel_scanner.scan = lambda tensor, *rest: (
         read.append((tensor.path.name, tensor.name, tensor.offset)) or scan(tensor, *rest)
     )
     run = observe(engine, load_base, FreezeTopN(2), max_steps=2, save_strategy="steps", save_steps=2)

@@ -11,7 +11,7 @@ import torch
 from helpers import tiny, two_ranks
 from helpers.exports import digests_under, export, load, saved_base
 from hf_freeze import FreezeError
-from hf_freeze.checkpoints import shard_writer
+from hf_freeze.checkpoints.files import shard_writer
 from hf_freeze.cli import main
 from hf_freeze.export import destination
 from hf_freeze.export import export as exporting

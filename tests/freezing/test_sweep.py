@@ -11,7 +11,7 @@ from hf_freeze.freezing.experts import find_expert_blocks
 from hf_freeze.freezing.selection import Selector
 from hf_freeze.models.meta import without_upstream_logs
 from hf_freeze.models.tree import is_within, text_config
-from hf_freeze.planning.allocations import AllocationLog
+from hf_freeze.planning.tracing.allocation_log import AllocationLog
 
 pytestmark = pytest.mark.slow
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")

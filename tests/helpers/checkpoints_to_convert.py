@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import hf_freeze
 from helpers import tiny
-from hf_freeze.storage.sources import SourceFile
+from hf_freeze.storage.weight_sources import SourceFile
 
 DEEPSEEK = dict(num_key_value_heads=4, moe_intermediate_size=16, n_routed_experts=4, num_experts_per_tok=2, n_group=1)
 DEEPSEEK |= dict(topk_group=1, first_k_dense_replace=1, kv_lora_rank=16, q_lora_rank=16)

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from transformers import Trainer
 
-from hf_freeze.checkpoints.safetensors_file import read_safetensors
+from hf_freeze.checkpoints.files.safetensors_file import read_safetensors
 
 
 def rewrite(change, path="m/model.safetensors"):

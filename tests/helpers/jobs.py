@@ -39,7 +39,9 @@ def replace_by_stand_in(name, depth=None):
     """Put a tiny model where the config of the model in REPORTED is, and write data for it."""
     kind, real_depth, *_ = REPORTED[name]
     shutil.rmtree(name)
-    tiny.model(kind, num_hidden_layers=depth or real_depth, hidden_size=256, intermediate_size=64).bfloat16().save_pretrained(name)
+    tiny.model(
+        kind, num_hidden_layers=depth or real_depth, hidden_size=256, intermediate_size=64
+    ).bfloat16().save_pretrained(name)
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(name)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from helpers import tiny
 from helpers.batches import padding, ragged
 from hf_freeze import FreezeTopN
-from hf_freeze.schedule import known_code
+from hf_freeze.models import known_code
 from hf_freeze.storage import link
 from hf_freeze.storage.held_weights import HeldWeights
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from helpers import tiny
 from helpers.alarms import alarms, codes_in, told
 from hf_freeze import FreezeError, FreezeTopN, LintConfig, VerifyCheckpoints
-from hf_freeze.checkpoints.saved_arguments import saved_arguments
+from hf_freeze.checkpoints.files.saved_arguments import saved_arguments
 
 SETTINGS = dict(max_steps=6, save_strategy="steps", save_steps=3)
 CHECKPOINT = "out/checkpoint-3"

@@ -12,7 +12,7 @@ from helpers.models import ONE, reported
 from hf_freeze import FreezeTopN, freeze, plan_memory
 from hf_freeze.config.cards import card_like
 from hf_freeze.planning import plan as planning
-from hf_freeze.planning.recipe_search import RecipeSearch
+from hf_freeze.planning.recipes.recipe_search import RecipeSearch
 from planner_on_h100 import STEPS, predicted_seconds
 
 STREAMED_70B = {**ONE, "dtype": "bf16", "stream_weights": True, "lora_rank": 16, "lora_targets": "all-linear"}

@@ -12,7 +12,7 @@ from helpers import card, jobs, tiny
 from helpers.models import from_bf16, llava, reported
 from helpers.two_ranks import zero_config
 from hf_freeze import FreezeTopN, plan_memory
-from hf_freeze.planning.recipe_search import RecipeSearch
+from hf_freeze.planning.recipes.recipe_search import RecipeSearch
 
 TRL = dict(model_name_or_path="m", dataset_name="d", max_length=64, per_device_train_batch_size=1)
 LLAMA_FACTORY = dict(model_name_or_path="m", stage="sft", template="qwen", bf16=True, per_device_train_batch_size=1)

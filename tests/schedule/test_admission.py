@@ -12,7 +12,7 @@ from helpers import tiny, users_code
 from helpers.models import llava, with_images
 from helpers.streaming import ACCUMULATING, CHECKPOINTING, assert_close, lora, run_both, streamed, train
 from hf_freeze import FreezeTopN
-from hf_freeze.schedule.known_code import unknown_code
+from hf_freeze.models.known_code import unknown_code
 
 SHORT = dict(max_steps=2)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import DataCollatorWithFlattening, Trainer
 
-from helpers import tiny
+from helpers import tiny, users_code
 from helpers.batches import padding, ragged
 from hf_freeze import FreezeTopN
 
@@ -53,6 +53,12 @@ def with_own_loss_function():
 @pytest.mark.parametrize("way", [{"kind": ReadsPadding}, {"kind": GivenAFunction}, {"build": with_own_loss_function}])
 def test_a_loss_of_ones_own_gets_real_values_at_the_padding(compared, way):
     warnings, skipped = compared(**{"build": no_kv, **way}, max_steps=32)
+    assert skipped and not warnings
+
+
+def test_a_tensor_that_a_loss_sets_on_the_layers_is_part_of_the_key(compared):
+    kind = users_code.trainer_with(users_code.LOSSES["sets a tensor on the layers"])
+    warnings, skipped = compared(build=no_kv, kind=kind, max_steps=32)
     assert skipped and not warnings
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from hf_freeze.schedule.collating import are_same_tokens, collate_like, tokens_of
+from hf_freeze.data.collating import are_same_tokens, collate_like, tokens_of
 
 
 def drawn_collator(chance):

@@ -12,9 +12,9 @@ from helpers.alarms import alarms
 from helpers.streaming import streamed
 from hf_freeze import FreezeError, FreezeTopN, FreezeTrainingArguments, lint_config, plan_memory
 from hf_freeze.config.stepping import Stepping, stepping_by_class, stepping_by_name
-from hf_freeze.storage import stepping_in_parts
-from hf_freeze.storage.stepping_in_parts import SteppingInParts
-from hf_freeze.storage.stochastic_rounding import NOISE_PERIOD, StochasticRounding
+from hf_freeze.updates import stepping_in_parts
+from hf_freeze.updates.stepping_in_parts import SteppingInParts
+from hf_freeze.updates.stochastic_rounding import NOISE_PERIOD, StochasticRounding
 
 SLOW = dict(learning_rate=1e-5, max_steps=24, weight_decay=0.0)  # most of these updates round away
 

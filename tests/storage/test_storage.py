@@ -18,7 +18,7 @@ from helpers import tiny
 from helpers.folders import SAVING
 from helpers.models import from_bf16, narrow_share
 from hf_freeze import FreezeTopN, freeze, plan_memory, verify_checkpoint
-from hf_freeze.planning.recipe_search import RecipeSearch
+from hf_freeze.planning.recipes.recipe_search import RecipeSearch
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from helpers.streaming import RUN, assert_identical, loader, passes, slow_link, 
 from hf_freeze import FreezeError, FreezeTopN
 from hf_freeze.storage import host_memory
 from hf_freeze.storage.pinning import _starts_that_fit
-from hf_freeze.storage.sources import Run, SourceFile
+from hf_freeze.storage.weight_sources import Run, SourceFile
 
 SAVING = dict(save_strategy="steps", save_steps=5)
 

@@ -24,9 +24,9 @@ from helpers.batches import ragged
 from helpers.damage import flip_a_bit
 from helpers.streaming import RUN, assert_identical, loader, slow_link, streamed, streamer_of, train
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
-from hf_freeze.checkpoints.key_map import KeyMap
-from hf_freeze.checkpoints.shard_writer import ShardWriter
-from hf_freeze.checkpoints.staged_save import StagedSave, WeightFiles
+from hf_freeze.checkpoints.files.key_map import KeyMap
+from hf_freeze.checkpoints.files.shard_writer import ShardWriter
+from hf_freeze.checkpoints.saving.staged_save import StagedSave, WeightFiles
 from hf_freeze.storage import streamed_saves
 
 FROZEN = "model.layers.1.mlp.up_proj.weight"

@@ -11,7 +11,7 @@ from helpers.alarms import alarms
 from helpers.batches import ragged
 from helpers.data_sources import AugmentedDataset, AugmentedStream, as_table, augmented_table
 from hf_freeze import FreezeError, FreezeTopN
-from hf_freeze.schedule.plain_data import drawn_rows, sequence_lengths
+from hf_freeze.data.plain_data import drawn_rows, sequence_lengths
 
 SOURCES = [AugmentedDataset, AugmentedStream, augmented_table]
 

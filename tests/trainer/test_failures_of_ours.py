@@ -13,7 +13,7 @@ from helpers import tiny
 from helpers.folders import SAVING
 from helpers.models import from_bf16
 from hf_freeze import FreezeError, FreezeTopN, LintConfig, plan_memory, verify_checkpoint
-from hf_freeze.planning import trace_process
+from hf_freeze.planning.tracing import trace_process
 
 TIGHT = "200KB"
 
@@ -97,7 +97,7 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
     [
         "trainer.advice:model_facts",
         "trainer.advice:run_rules",
-        "planning.twin:Estimator",
+        "planning.meta_twin:Estimator",
         "trainer.setup:describe",
         "trainer.setup:exemptions_for_data",
         "storage.narrowing:narrowable",
@@ -112,10 +112,10 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
         "trainer.save_checks:take_fingerprints",
         "trainer.saves:DiskSpace.check",
         "trainer.slim:why_not_slim",
-        "checkpoints.scanner:scan",
-        "checkpoints.values:check_values",
-        "checkpoints.record:asdict",
-        "checkpoints.divergence:DivergenceWatch._count",
+        "checkpoints.verifying.parallel_scanner:scan",
+        "checkpoints.verifying.value_checks:check_values",
+        "checkpoints.records.record:asdict",
+        "checkpoints.verifying.divergence:DivergenceWatch._count",
     ],
 )
 def test_a_failure_in_a_check_or_an_optimization_is_a_line_and_the_run_goes_on(name, monkeypatch, capsys):
@@ -166,6 +166,6 @@ def test_a_record_that_cannot_be_written_leaves_no_earlier_one(monkeypatch):
     run = tiny.train(tiny.model(), FreezeTopN(2))
     run.save_model()
     run.train()
-    monkeypatch.setattr("hf_freeze.checkpoints.record.asdict", lambda _: 1 / 0)
+    monkeypatch.setattr("hf_freeze.checkpoints.records.record.asdict", lambda _: 1 / 0)
     run.save_model()
     assert verify_checkpoint("out").verdict == "ok"

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from hf_freeze.launching.job_files import names_device_map
-from hf_freeze.trainer import loading
+from hf_freeze.trainer import streamed_loading
 
 
 def device_map_when_called_from(module, args=None):
     """The device map that from_pretrained gets if code in a module of this name asks for "auto"."""
-    scope = {"__name__": module, "load": loading.load_for_streaming, "from_pretrained": lambda **given: given}
+    scope = {"__name__": module, "load": streamed_loading.load_for_streaming, "from_pretrained": lambda **given: given}
     exec("def call(args): return load(from_pretrained, device_map='auto')", scope)
     return scope["call"](args)["device_map"]
 
@@ -22,7 +22,7 @@ def test_whose_device_map_it_is(monkeypatch):
     assert device_map_when_called_from("__main__") == "auto"
     config = SimpleNamespace(model_init_kwargs={"device_map": "auto"})
     assert device_map_when_called_from("trl.trainer.sft_trainer", config) == "auto"
-    monkeypatch.setattr(loading, "command_names_device_map", lambda: True)
+    monkeypatch.setattr(streamed_loading, "command_names_device_map", lambda: True)
     assert device_map_when_called_from("axolotl.loaders.model") == "auto"
 
 

@@ -13,7 +13,7 @@ from helpers import tiny
 from helpers.damage import edit_json, rewrite, spoiling
 from helpers.folders import SAVING, folders
 from hf_freeze import FreezeError, FreezeTopN, verify_checkpoint
-from hf_freeze.checkpoints import scanner
+from hf_freeze.checkpoints.verifying import parallel_scanner
 
 TRAINED, FROZEN = "model.layers.3.mlp.up_proj.weight", "model.layers.0.mlp.up_proj.weight"
 
@@ -43,8 +43,8 @@ def test_a_slim_save_never_links_a_shard_whose_weights_have_been_reordered(kind)
 
 @pytest.mark.parametrize("slim", [False, True])
 def test_a_save_reads_each_tensor_once(slim, monkeypatch):
-    read, scan = [], scanner.scan
-    monkeypatch.setattr(scanner, "scan", lambda tensor, *rest: read.append(tensor.name) or scan(tensor, *rest))
+    read, scan = [], parallel_scanner.scan
+    monkeypatch.setattr(parallel_scanner, "scan", lambda tensor, *rest: read.append(tensor.name) or scan(tensor, *rest))
     tiny.train(tiny.model(), FreezeTopN(2, slim_checkpoints=slim), **SAVING)
     assert read.count(FROZEN) == read.count(TRAINED) == 3
 

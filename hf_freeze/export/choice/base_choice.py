@@ -7,7 +7,7 @@ from typing import Any
 
 from ...findings import Finding, FreezeError
 from ..config.blueprint import Blueprint
-from ..request import GIVE_BASE, Request
+from ..export_request import GIVE_BASE, Request
 from ..weights.model_files import ModelFiles
 from . import bases, local_bases
 from .choosing import Chosen

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from ...checkpoints.base_samples import COLUMN, SAMPLE_LENGTH, digest_of, evenly_picked, roundings_of
-from ...checkpoints.fetching import fetch_model
-from ...checkpoints.layout import loaded_first
+from ...checkpoints.files.fetching import fetch_model
+from ...checkpoints.files.folder_survey import loaded_first
+from ...checkpoints.records.base_samples import COLUMN, SAMPLE_LENGTH, digest_of, evenly_picked, roundings_of
 from ...findings import FreezeError
 from ...models.hub import local_folder
 from ...text import some
-from ..request import GIVE_BASE
+from ..export_request import GIVE_BASE
 from ..weights.comparing import is_as_loaded, paired
 from ..weights.model_files import ModelFiles
 from ..weights.movement import is_in_a_layer

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...checkpoints.layout import is_checkpoint_name, is_training_state, readable_tensors, survey
-from ...checkpoints.loader_files import settings_files
-from ...checkpoints.record import Record, usable_record
-from ...checkpoints.run_saves import Save, save_at, saves_in
-from ...checkpoints.stamps import ADAPTER, MODEL, weight_files_in
-from ...checkpoints.verify import Verification, VerifyContext
+from ...checkpoints.files.folder_survey import is_checkpoint_name, is_training_state, readable_tensors, survey
+from ...checkpoints.files.loader_files import settings_files
+from ...checkpoints.records.record import Record, usable_record
+from ...checkpoints.records.run_saves import Save, save_at, saves_in
+from ...checkpoints.records.stamps import ADAPTER, MODEL, weight_files_in
+from ...checkpoints.verifying.verify import Verification
+from ...checkpoints.verifying.verify_context import VerifyContext
 from ...findings import Finding, FreezeError
 from ...models.adapters import ADAPTER_CONFIG
 from .latest_run import saves_of_latest_run

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints.layout import is_checkpoint_name
-from ...checkpoints.run_saves import Save
-from ...checkpoints.saved_arguments import saved_arguments
-from ...checkpoints.stamps import weight_files_in
-from ...checkpoints.verify import Verification, VerifyContext
+from ...checkpoints.files.folder_survey import is_checkpoint_name
+from ...checkpoints.files.saved_arguments import saved_arguments
+from ...checkpoints.records.run_saves import Save
+from ...checkpoints.records.stamps import weight_files_in
+from ...checkpoints.verifying.verify import Verification
+from ...checkpoints.verifying.verify_context import VerifyContext
 from ...findings import Finding, FreezeError
 
 _LOGGED = ("step", "loss", "eval_loss", "learning_rate")

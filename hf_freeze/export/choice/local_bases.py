@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 from huggingface_hub import constants
 
-from ...checkpoints.record import Record
+from ...checkpoints.records.record import Record
 
 _FORMAT = "bases-1"  # a file for each adapter, which holds the path
 

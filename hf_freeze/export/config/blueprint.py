@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from ...checkpoints.record import Run
+from ...checkpoints.records.record import Run
 from ...models.meta import auto_classes_for, build_on_meta, parse_config, read_config
 from .rope_spelling import readable_here
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from ...checkpoints.base_samples import evenly_picked
-from ...checkpoints.saved_arguments import saved_arguments
+from ...checkpoints.files.saved_arguments import saved_arguments
+from ...checkpoints.records.base_samples import evenly_picked
 from ...findings import Finding
 from ...text import holds_local_path
 from ..weights.movement import describe_parts

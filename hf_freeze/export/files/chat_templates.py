@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from ...checkpoints.loader_files import TEMPLATES, TOKENIZER_CONFIG
-from ...checkpoints.stored import json_in
+from ...checkpoints.files.loader_files import TEMPLATES, TOKENIZER_CONFIG
+from ...checkpoints.files.stored_tensors import json_in
 from ...findings import Finding
 from .small_files import copy_files, edit_json, first_with, present
 

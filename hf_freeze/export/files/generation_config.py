@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints.loader_files import CONFIG, GENERATION_CONFIG
-from ...checkpoints.serving import Saved
-from ...checkpoints.stored import json_in
+from ...checkpoints.files.loader_files import CONFIG, GENERATION_CONFIG
+from ...checkpoints.files.stored_tensors import json_in
+from ...checkpoints.verifying.serving_checks import Saved
 from ...findings import Finding
 from .small_files import edit_json, write_json, write_or_copy
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints.loader_files import PROCESSOR
-from ...checkpoints.stored import json_in
+from ...checkpoints.files.loader_files import PROCESSOR
+from ...checkpoints.files.stored_tensors import json_in
 from ...models.meta import without_upstream_logs
 from .small_files import copy_files, edit_json, first_with
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints.loader_files import NAMING_CODE, own_code
-from ...checkpoints.stored import json_in
+from ...checkpoints.files.loader_files import NAMING_CODE, own_code
+from ...checkpoints.files.stored_tensors import json_in
 
 # Older releases of transformers wrote where a tokenizer or a processor was loaded from.
 _PLACE_KEY = re.compile(r"_?name_or_path|\w+_file")

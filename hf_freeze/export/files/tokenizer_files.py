@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
-from ...checkpoints.loader_files import TOKENIZER, TOKENIZER_CONFIG, VOCABULARIES
-from ...checkpoints.stored import json_in
+from ...checkpoints.files.loader_files import TOKENIZER, TOKENIZER_CONFIG, VOCABULARIES
+from ...checkpoints.files.stored_tensors import json_in
 from ...models.meta import without_upstream_logs
 from .small_files import copy_files, edit_json, first_with, present, write_or_copy
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from ...checkpoints.base_samples import evenly_picked
-from ...checkpoints.key_map import State
-from ...checkpoints.layout import loaded_first, saved_tensors
-from ...checkpoints.stored import StoredTensor
-from ...checkpoints.tensor_reader import file_dtype, mapped_tensors, torch_dtype
+from ...checkpoints.files.folder_survey import loaded_first, saved_tensors
+from ...checkpoints.files.key_map import State
+from ...checkpoints.files.stored_tensors import StoredTensor
+from ...checkpoints.files.tensor_reader import file_dtype, mapped_tensors, torch_dtype
+from ...checkpoints.records.base_samples import evenly_picked
 from ...findings import FreezeError
 from ...models.adapters import (
     is_adapter_weight,
@@ -28,7 +28,7 @@ from ...models.tree import token_embedding
 from ...storage.four_bit import FourBitForm
 from ...text import cause, some
 from ..config.blueprint import Blueprint
-from ..request import GIVE_BASE
+from ..export_request import GIVE_BASE
 from .four_bit_values import through_4_bits
 from .merging import attributes_changed_by, merged
 from .model_files import ModelFiles

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...checkpoints.stored import Damaged, read_json
+from ...checkpoints.files.stored_tensors import Damaged, read_json
 from ...findings import FreezeError
 from ...models.adapters import ADAPTER_CONFIG
 from ...text import cause, some

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...checkpoints.base_samples import roundings_of
+from ...checkpoints.records.base_samples import roundings_of
 from .model_files import ModelFiles
 from .values import Values
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from accelerate.utils import merge_fsdp_weights, patch_environment
 
-from ...checkpoints.inert_pickle import load_inert
-from ...checkpoints.layout import saved_tensors
-from ...checkpoints.shard_writer import Piece, ShardWriter, split_by_size
-from ...checkpoints.stored import MAX_INDEX_BYTES
-from ...checkpoints.tensor_reader import TORCH_NAMES, file_dtype
+from ...checkpoints.files.folder_survey import saved_tensors
+from ...checkpoints.files.inert_pickle import load_inert
+from ...checkpoints.files.shard_writer import Piece, ShardWriter, split_by_size
+from ...checkpoints.files.stored_tensors import MAX_INDEX_BYTES
+from ...checkpoints.files.tensor_reader import TORCH_NAMES, file_dtype
 from ...findings import FreezeError
 from ...models.adapters import ADAPTER_FILES, saved_key
 from ...models.tree import plain_name

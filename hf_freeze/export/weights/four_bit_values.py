@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...checkpoints.stored import StoredTensor
-from ...checkpoints.tensor_reader import file_dtype, read_tensor, torch_dtype
+from ...checkpoints.files.stored_tensors import StoredTensor
+from ...checkpoints.files.tensor_reader import file_dtype, read_tensor, torch_dtype
 from ...findings import FreezeError
 from ...storage.four_bit import FourBitForm
 from .values import Values

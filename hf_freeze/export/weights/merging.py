@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...checkpoints.tensor_reader import torch_dtype
+from ...checkpoints.files.tensor_reader import torch_dtype
 from ...models.meta import without_upstream_logs
 from ...models.patching import replaced
 from ...models.torch_internals import own_parameters

@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import nn
 
-from ...checkpoints.expected_weights import heads_that_files_untie
-from ...checkpoints.key_map import KeyGroup, KeyMap, State
-from ...checkpoints.layout import saved_tensors
-from ...checkpoints.stored import StoredTensor
-from ...checkpoints.tensor_reader import FLOATS, file_dtype, torch_dtype
+from ...checkpoints.files.folder_survey import saved_tensors
+from ...checkpoints.files.key_map import KeyGroup, KeyMap, State
+from ...checkpoints.files.stored_tensors import StoredTensor
+from ...checkpoints.files.tensor_reader import FLOATS, file_dtype, torch_dtype
+from ...checkpoints.verifying.expected_weights import heads_that_files_untie
 from ...findings import FreezeError
 from ...models.lazy_weight import is_lazy, value_of
 from ...models.meta import without_upstream_logs

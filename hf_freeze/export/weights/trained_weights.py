@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...checkpoints.key_map import KeyGroup, KeyMap
+from ...checkpoints.files.key_map import KeyGroup, KeyMap
 from ...findings import FreezeError
 from ...models.tree import vocabulary_size
 from ...text import some

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from ...checkpoints.stored import ITEM_SIZES
-from ...checkpoints.tensor_reader import FLOATS, TORCH_NAMES, torch_dtype
+from ...checkpoints.files.stored_tensors import ITEM_SIZES
+from ...checkpoints.files.tensor_reader import FLOATS, TORCH_NAMES, torch_dtype
 from ...findings import Finding
-from ...storage.stochastic_rounding import StochasticRounding
+from ...updates.stochastic_rounding import StochasticRounding
 from .movement import Movement, is_in_a_layer
 from .values import Values
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import torch
 
-from ...checkpoints.stored import StoredTensor
-from ...checkpoints.tensor_reader import file_dtype, read_spans, torch_dtype
+from ...checkpoints.files.stored_tensors import StoredTensor
+from ...checkpoints.files.tensor_reader import file_dtype, read_spans, torch_dtype
 
 _ELEMENTS_IN_A_BLOCK = 2**20
 _LEAST_ROWS = 64  # a product of only a few has another kernel, and so other last bits

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from ...checkpoints.key_map import KeyGroup, State
-from ...checkpoints.shard_writer import Piece, split_by_size
-from ...checkpoints.tensor_reader import FLOATS
+from ...checkpoints.files.key_map import KeyGroup, State
+from ...checkpoints.files.shard_writer import Piece, split_by_size
+from ...checkpoints.files.tensor_reader import FLOATS
 from ...findings import FreezeError
 from ...freezing.head import forward_reads_tie_setting
 from ...models.tree import path_of

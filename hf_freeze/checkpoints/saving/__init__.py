@@ -1,0 +1,1 @@
+"""Saving and loading without losing work: slim saves, and saves over older ones."""

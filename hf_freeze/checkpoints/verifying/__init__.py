@@ -1,0 +1,1 @@
+"""Judging a save, and the run that makes it."""

@@ -1,0 +1,1 @@
+"""The bytes that a run takes on the device, on the host and on the disk."""

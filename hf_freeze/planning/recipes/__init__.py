@@ -1,0 +1,1 @@
+"""The search for the runs that a machine can hold."""

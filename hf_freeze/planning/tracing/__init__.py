@@ -1,0 +1,1 @@
+"""Tracing one step on fake tensors, for what it allocates and computes."""

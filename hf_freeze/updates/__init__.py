@@ -1,0 +1,1 @@
+"""How an optimizer's update enters a 16-bit weight."""
