@@ -19,13 +19,15 @@ import yaml
 from on_a_card import GPU, TESTS, card
 
 # isort: split
+import peft
 from safetensors.torch import load_file
 
-from helpers import jobs
+from helpers import jobs, tiny
 
 MODEL = "qwen2.5-7b"
 STEPS = dict(max_steps=2, gradient_accumulation_steps=4, gradient_checkpointing=True, learning_rate=0.1, seed=1)
 USUAL = dict(**STEPS, per_device_train_batch_size=1, optim="sgd", logging_steps=1, report_to="none")
+ADAPTER = dict(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
 COMMANDS = {
     "trl": "trl sft --config {}",
     "llamafactory": "llamafactory-cli train {}",
@@ -44,7 +46,7 @@ JOBS = {
         adapter="lora",
         lora_r=8,
         lora_alpha=16,
-        lora_target_linear=True,
+        lora_model_dir="adapter",  # since axolotl does not seed a new one
     ),
 }
 
@@ -69,6 +71,8 @@ def main():
         os.chdir(folder)
         Path(MODEL).mkdir()
         jobs.replace_by_stand_in(MODEL, depth=4)
+        adapted = peft.get_peft_model(tiny.AutoModelForCausalLM.from_pretrained(MODEL), peft.LoraConfig(**ADAPTER))
+        adapted.save_pretrained("adapter")
         os.environ.update(PYTHONPATH=str(TESTS), AXOLOTL_DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
         if not GPU:
             os.environ["CUDA_VISIBLE_DEVICES"] = "0"

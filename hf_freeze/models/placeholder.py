@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..findings import FreezeError
-from .torch_internals import NEGATED, negated_view
+from .torch_internals import NEGATED, as_plain_tensors, negated_view
 
 _NOT_LOADED = (
     "This tensor has the data of a weight that lazy_weights() has left in its file, as after `other.data = weight`, "
@@ -33,11 +33,13 @@ def placeholder_like(outline: torch.Tensor, value: Callable[[], torch.Tensor]) -
 
 def _true_value(tensor: torch.Tensor, is_written: bool = False) -> torch.Tensor:
     """The value of a placeholder, or any other tensor itself."""
-    stands_for = vars(tensor.untyped_storage()).get("stands_for") if tensor.is_neg() else None
+    with as_plain_tensors():
+        stands_for = vars(tensor.untyped_storage()).get("stands_for") if tensor.is_neg() else None
+        layout = tensor.shape, tensor.stride()
     if stands_for is None:
         return tensor
     shape, strides, value = stands_for
-    if is_written or (tensor.shape, tensor.stride()) != (shape, strides):
+    if is_written or layout != (shape, strides):
         raise FreezeError(_NOT_LOADED)
     return value()
 

@@ -104,7 +104,12 @@ def _describe(module: nn.Module) -> tuple[object, ...]:
     """All that a callback may have switched in one module: the code, hooks, dropout, train or eval, a LoRA scale."""
     users_code = [_code_name(table[key]) for table, key in users_hooks([module])]
     users_code += [name for name in code_behind(vars(module).get("forward")) if not name.startswith(_LIBRARIES)]
-    return type(module).__name__, _code_name(module.forward), users_code, plain_settings(module) + _small_tensors(module)
+    return (
+        type(module).__name__,
+        _code_name(module.forward),
+        users_code,
+        plain_settings(module) + _small_tensors(module),
+    )
 
 
 def _small_tensors(module: nn.Module) -> list[tuple[str, object]]:

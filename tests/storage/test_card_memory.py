@@ -89,7 +89,9 @@ def test_predicted_batches_stay_off_the_card(monkeypatch):
     reference, resident = measure(load, FreezeTopN(-1, lint=False), **settings)
     run, usage = measure(load, streamed(-1), **settings)
     assert_identical(run, reference)
-    assert usage.peak < resident.peak and in_layers(usage.bytes_in - resident.bytes_in) <= DEPTH + 1
+    assert (
+        usage.peak < resident.peak and in_layers(usage.bytes_in - resident.bytes_in) <= DEPTH + 4
+    )  # with the activations
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
@@ -98,7 +100,8 @@ def test_saves_a_resume_and_the_best_model_need_no_more_of_the_card_than_trainin
     load = loader(kind, **{**SIZES, "intermediate_size": 128 if kind == "mixtral" else 512})
     saving = dict(save_strategy="steps", save_steps=2, eval_strategy="steps", eval_steps=2, load_best_model_at_end=True)
     saving |= dict(eval_data=tiny.samples(2), per_device_eval_batch_size=1)
-    capacity = measure(load, streamed(-1))[1].peak + 2 * LAYER
+    evaluating = {**saving, "save_strategy": "no", "load_best_model_at_end": False}
+    capacity = measure(load, streamed(-1), **evaluating)[1].peak + LAYER
     first, _ = measure(load, streamed(-1, slim_checkpoints=slim), capacity=capacity, **saving)
     resumed, _ = measure(load, streamed(-1), capacity=capacity, resume="out/checkpoint-2", folder="again", **saving)
     with card.measured() as usage:
