@@ -1,17 +1,13 @@
 """Streamed LoRA on every layer under gradient accumulation, and what else shares the host's memory.
 
-python benchmarks/accumulation.py [--only bytes disk dpo time 70b]
+python benchmarks/accumulation.py [--only bytes disk dpo 70b]
 
 Each run is a real Trainer in a process of its own. Bytes are counted on a GPU, or else on the tests' simulated card.
-`time` runs on a CPU over a slowed link. `70b` needs a GPU, and is left out without one.
+`70b` needs a GPU, and is left out without one.
 """
 
 import argparse
-import statistics
-import sys
 import tempfile
-import threading
-import time
 
 from on_a_card import GPU, HAS_CARD, in_a_process, main_or_job
 
@@ -21,77 +17,13 @@ import torch
 import transformers
 
 from hf_freeze import FreezeTopN
-from hf_freeze.storage import host_memory, link, transfers
+from hf_freeze.storage import host_memory
 from hf_freeze.storage.held_weights import HeldWeights
 from hf_freeze.storage.weight_sources import SourceFile
-from hf_freeze.trainer.schedule_steps import ScheduleSteps
-from streaming import now, write_model, zero_arguments
+from streaming import now, write_model
 
-RESIDENT, SWEPT, BY_BATCH = "in memory", "streamed", "streamed, a micro-batch at a time"
-HOOKS, ZERO = "accelerate's offload", "ZeRO-3's offload"
+RESIDENT, SWEPT = "in memory", "streamed"
 KEEPING_NO_LAYER = "256MB"  # less than the planner sets aside for CUDA itself
-
-
-class SlowWire:
-    """A link of a set speed that carries one copy at a time, in the order in which they are asked for."""
-
-    def __init__(self, bytes_per_second):
-        self.bytes_per_second, self.free_at, self.lock = bytes_per_second, 0.0, threading.Lock()
-
-    def book(self, n_bytes):
-        """Return the time at which a copy that is asked for now will have arrived."""
-        with self.lock:
-            self.free_at = max(self.free_at, time.perf_counter()) + n_bytes / self.bytes_per_second
-            return self.free_at
-
-    def carry_ours(self, layer_bytes):
-        """Send hf_freeze's weights and activations over this link, from pinned memory as on a GPU."""
-
-        def copy(owner, target, source):
-            arrival = self.book(source.nbytes)
-            plain_copy(owner, target, source)
-            sleep_until(arrival)
-
-        plain_copy, link.Link.copy, link.Link.pins = link.Link.copy, copy, True
-        transfers.STAGING_BYTES = layer_bytes // 100  # the share of a 70B's layer that one piece is
-
-    def carry_accelerates(self, model):
-        """Offload LoRA's base with accelerate's hooks, which copy each weight when it is needed."""
-        import accelerate
-
-        def load(module, name, device, value=None, **kwargs):
-            if value is not None:
-                sleep_until(self.book(value.nbytes))
-            return plain_load(module, name, device, value=value, **kwargs)
-
-        plain_load, accelerate.hooks.set_module_tensor_to_device = accelerate.hooks.set_module_tensor_to_device, load
-        for base in [module.base_layer for module in model.modules() if hasattr(module, "base_layer")]:
-            accelerate.cpu_offload(base, torch.device("cpu"))
-            base._apply = lambda *_, base=base: base  # or Trainer would try to move what is on the meta device
-
-    def carry_zeros(self):
-        """Start a weight's copy when ZeRO-3 gathers it, perhaps ahead, and wait for it when its module needs it."""
-        from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
-
-        def gather(coordinator, weights, *args, **kwargs):
-            for weight in weights:
-                if weight.ds_status.name == "NOT_AVAILABLE":
-                    arrivals[weight.ds_id] = self.book(weight.ds_numel * weight.element_size())
-            return plain_gather(coordinator, weights, *args, **kwargs)
-
-        def fetch(coordinator, module, *args, **kwargs):
-            plain_fetch(coordinator, module, *args, **kwargs)
-            for weight in module.parameters(recurse=False):
-                sleep_until(arrivals.pop(weight.ds_id, 0))
-
-        arrivals, gather_name = {}, "_PartitionedParameterCoordinator__all_gather_params_"
-        plain_gather, plain_fetch = getattr(Coordinator, gather_name), Coordinator.fetch_sub_module
-        setattr(Coordinator, gather_name, gather)
-        Coordinator.fetch_sub_module = fetch
-
-
-def sleep_until(moment):
-    time.sleep(max(0, moment - time.perf_counter()))
 
 
 class Meter(transformers.TrainerCallback):
@@ -118,32 +50,18 @@ def load_with_lora(folder):
 
 def bytes_of_layer(model):
     frozen = (weight for weight in model.base_model.model.model.layers[0].parameters() if not weight.requires_grad)
-    return sum(getattr(weight, "ds_numel", weight.numel()) * weight.element_size() for weight in frozen)
+    return sum(weight.nbytes for weight in frozen)
 
 
-def train(
-    folder, variant, accumulated, seq_len, steps, link_speed=None, pinned_share=None, gpu_memory=KEEPING_NO_LAYER
-):
+def train(folder, variant, accumulated, seq_len, steps, pinned_share=None, gpu_memory=KEEPING_NO_LAYER):
     """Train LoRA on every layer, and return the means of the steps after the first."""
     settings = dict(gradient_accumulation_steps=accumulated, per_device_train_batch_size=1, num_train_epochs=1)
     settings |= dict(use_cpu=not HAS_CARD, bf16=GPU, gradient_checkpointing=True, save_strategy="no", report_to=[])
-    arguments = transformers.TrainingArguments(
-        f"{folder}/out", **settings, **zero_arguments() if variant == ZERO else {}
-    )
-    if variant == ZERO:
-        sys.modules["deepspeed"].init_distributed("gloo")
+    arguments = transformers.TrainingArguments(f"{folder}/out", **settings)
     model = load_with_lora(folder)
-    layer_bytes, streams = bytes_of_layer(model), variant in (SWEPT, BY_BATCH)
+    layer_bytes, streams = bytes_of_layer(model), variant == SWEPT
     all_layers = layer_bytes * model.config.num_hidden_layers
 
-    if link_speed and streams:
-        SlowWire(link_speed).carry_ours(layer_bytes)
-    if variant == HOOKS:
-        SlowWire(link_speed).carry_accelerates(model)
-    if variant == ZERO:
-        SlowWire(link_speed).carry_zeros()
-    if variant == BY_BATCH:
-        ScheduleSteps._wants_sweeps = lambda _: False
     if pinned_share is not None:
         host_memory.room = lambda: pinned_share * all_layers / host_memory.PINNABLE_SHARE
 
@@ -158,17 +76,6 @@ def train(
     )
     peak = torch.cuda.max_memory_allocated() if HAS_CARD else 0
     return dict(seconds=seconds, copies=copied / all_layers, first=meter.marks[0][1] / all_layers, read=read, peak=peak)
-
-
-def link_speed_for(folder, seq_len):
-    """The bytes a second at which a layer's copy takes five times as long as its forward pass for one micro-batch."""
-    model, ids, seconds = load_with_lora(folder), torch.randint(2000, (1, seq_len)), []
-    with torch.no_grad():
-        for _ in range(9):
-            started = now()
-            model.base_model.model.model(ids)
-            seconds.append((now() - started) / model.config.num_hidden_layers)
-    return bytes_of_layer(model) / (5 * statistics.median(seconds))
 
 
 def weights_held_by_dpo(folder, streams):
@@ -218,25 +125,6 @@ def dpo(folder, _options):
     print(f"DPO with three quarters frozen holds {resident:.2f} models' weights, or {streamed:.2f} when streamed.")
 
 
-def step_time(folder, options):
-    in_a_process(write_model, on_card=False, folder=folder, shape="small", depth=6)
-    speed = in_a_process(link_speed_for, on_card=False, folder=folder, seq_len=128)
-    job = dict(on_card=False, folder=folder, accumulated=16, seq_len=128, link_speed=speed)
-    seconds = {RESIDENT: [], SWEPT: []}
-    for _ in range(options.rounds):
-        for variant, of_variant in seconds.items():
-            of_variant.append(in_a_process(train, variant=variant, steps=4, **job)["seconds"])
-    for variant in (BY_BATCH, HOOKS, ZERO):
-        seconds[variant] = [in_a_process(train, variant=variant, steps=2, **job)["seconds"]]
-
-    print(f"| On a CPU, over a link of {speed / 1e6:.0f} MB/s | Step (s) | Against memory |\n|---|---|---|")
-    medians = {variant: statistics.median(of_variant) for variant, of_variant in seconds.items()}
-    for variant, median in medians.items():
-        print(f"| {variant} | {median:.2f} | {median / medians[RESIDENT]:.2f} |")
-    ratios = (ours / theirs for ours, theirs in zip(seconds[SWEPT], seconds[RESIDENT], strict=True))
-    print("Streamed against memory, by round:", *(f"{ratio:.2f}" for ratio in ratios))
-
-
 def seventy_b(folder, options):
     """A resident layer's time is the difference between two shallow models, and the rest of theirs is the head's."""
 
@@ -256,10 +144,9 @@ def seventy_b(folder, options):
 
 
 def main():
-    parts = {"bytes": copies_and_peak, "disk": disk, "dpo": dpo, "time": step_time, "70b": seventy_b}
+    parts = {"bytes": copies_and_peak, "disk": disk, "dpo": dpo, "70b": seventy_b}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts) if GPU else list(parts)[:-1])
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="for the models: 70b takes 1.7 GB a layer, there and in memory")
     parser.add_argument("--layers", type=int, default=80, help="of 70b")
     parser.add_argument("--shape", default="70B", help="of 70b")

@@ -165,9 +165,11 @@ def reading_speeds(folder, rounds):
                     pass
 
     def read_by_streaming():
-        for layer in model.base_model.model.model.layers:
-            with HeldWeights.of(model).lend(layer, tokens=0):
+        held, layers = HeldWeights.of(model), list(model.base_model.model.model.layers)
+        for index, layer in enumerate(layers):
+            with held.lend(layer, then=layers[index + 1 :]):
                 pass
+        held.cancel_loans()
 
     if not GPU:
         keep_freed_memory()

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from hf_freeze.schedule.run_ahead import RunAhead
 from safetensors.torch import save_file
 
 from hf_freeze import FreezeTopN
+from hf_freeze.schedule.sweep import Sweep
 from hf_freeze.storage import link
 from hf_freeze.storage.held_weights import HeldWeights
 
@@ -85,7 +85,7 @@ class Meter(transformers.TrainerCallback):
         self.marks.append((now(), moved, self.prefix_seconds, self.visits))
 
     def watch_streaming(self):
-        allocate, visit, alive = link.Link.allocate, RunAhead.run_window, weakref.WeakSet()
+        allocate, visit, alive = link.Link.allocate, Sweep.run_forward, weakref.WeakSet()
 
         def counted(owner, n_bytes):
             alive.add((buffer := allocate(owner, n_bytes)).untyped_storage())
@@ -97,7 +97,7 @@ class Meter(transformers.TrainerCallback):
             visit(*args, **kwargs)
             self.prefix_seconds, self.visits = self.prefix_seconds + now() - started, self.visits + 1
 
-        link.Link.allocate, RunAhead.run_window = counted, timed
+        link.Link.allocate, Sweep.run_forward = counted, timed
 
     def watch_layers(self, layers, loads_each_call):
         def enter(*_):
@@ -187,7 +187,7 @@ def speed(folder, options):
     rounds = [{v: in_a_process(variant=v, **job) for v in (RESIDENT, STREAMED)} for _ in range(options.rounds)]
     results = {v: {key: statistics.median(r[v][key] for r in rounds) for key in rounds[0][v]} for v in rounds[0]}
     results |= {variant: in_a_process(variant=variant, **job) for variant in (CACHED, HOOKS, ZERO)}
-    print("| Variant | Step (s) | Against resident | Prefix (s) | MiB a step | Passes | Windows | Layers on device |")
+    print("| Variant | Step (s) | Against resident | Prefix (s) | MiB a step | Passes | Sweeps | Layers on device |")
     print("|---" * 8 + "|")
     for variant, r in results.items():
         on_device = f"{r['layers_on_device']:.1f}" if variant in (STREAMED, CACHED) else ""

@@ -29,6 +29,8 @@ DESERVED = {"constant-lr", "single-process", "does-not-fit", "narrow-fit", "resu
 FEEDERS = {"gpt2": ["wte", "wpe"], "opt": ["embed_tokens", "embed_positions", "project_in"], "mamba": ["embeddings"]}
 KINDS = ["llama", "llama", "qwen2", "qwen3", "gemma2", "mixtral", "qwen2_moe", "gpt2", "opt", "mamba"]
 MIXTURES = ("mixtral", "qwen2_moe")
+# Under those, stock Trainer refuses these losses too, or differs from its own run without checkpoints.
+NOT_UNDER_REENTRANT_CHECKPOINTS = ("takes gradients after a warm-up", "reads hidden states", "calls twice")
 SETTINGS = dict(
     gradient_accumulation_steps=[1, 1, 3],
     per_device_train_batch_size=[1, 2, 3],
@@ -206,8 +208,8 @@ class Draw:
         self.adapts_experts = self.lora and tiny.V5 and self.kind in MIXTURES and chance.random() < 0.5
         self.options.setdefault("cache_dir", chance.choice([None, "false"]))
         self.loss = chance.choice([None] * 7 + ["sees only logits"] * 2 + list(users_code.LOSSES))
-        if self.loss == "takes gradients after a warm-up" and self.checkpointing != "off":
-            self.checkpointing = "non-reentrant"  # torch refuses the other
+        if self.loss in NOT_UNDER_REENTRANT_CHECKPOINTS and self.checkpointing != "off":
+            self.checkpointing = "non-reentrant"
         if "stream_weights" in self.options and chance.random() < 0.5:
             self.settings |= dict(gradient_accumulation_steps=chance.choice([2, 3]), neftune_noise_alpha=None)
         # What keeps small updates is the one thing that a stock Trainer lacks, so the twin is given it, or ours not.

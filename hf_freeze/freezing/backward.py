@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from ..models import torch_internals
+from ..models.adapters import needs_backward_in_every_layer
 from ..models.autograd_graph import leaves_behind
 from ..models.patching import Patch, around, replaced
 from ..models.torch_internals import CHECKPOINT_FUNCTION
@@ -40,7 +41,8 @@ class BackwardStop:
         self.asking = list(filter(torch_internals.asks_for_input_gradient, feeding))
 
         self.input_hooks: dict[nn.Module, RemovableHandle] = {}
-        for module in _marked_as_needing_gradient(list(modules.values()), feeding):
+        marked = _marked_as_needing_gradient(list(modules.values()), feeding)
+        for module in () if needs_backward_in_every_layer(model) else marked:
             self.input_hooks[module] = module.register_forward_hook(_drop_idle_gradient, with_kwargs=True)
         # On every ancestor, because wrappers such as PEFT call forward() directly and so skip a level's hooks.
         self.handles = [modules[path].register_forward_pre_hook(self.refresh) for path in ancestor_paths(stack.path)]

@@ -39,6 +39,11 @@ def adapter_configs(model: object) -> dict[str, "PeftConfig"]:
     return dict(getattr(model, "peft_config", None) or {})
 
 
+def needs_backward_in_every_layer(model: object) -> bool:
+    """Whether PEFT takes a batch's hooks off a checkpointed layer when a gradient leaves it, as it does for aLoRA."""
+    return any(getattr(config, "alora_invocation_tokens", None) for config in adapter_configs(model).values())
+
+
 def settings_as_json(config: "PeftConfig") -> dict[str, Any]:
     """Return what an adapter's config file would hold. In memory its targets are a set."""
     text = json.dumps(config.to_dict(), default=lambda value: sorted(value) if type(value) is set else str(value))

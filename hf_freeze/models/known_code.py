@@ -9,7 +9,10 @@ from functools import partial
 from types import CodeType, FunctionType
 
 from torch import nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .meta import attention_of
 from .torch_internals import gradient_hook_tables, hook_tables
 
 _KNOWN = frozenset(
@@ -58,12 +61,27 @@ def unknown_code_in(modules: Sequence[nn.Module]) -> str | None:
     """Like `unknown_code`, for these modules' classes, their hooks and the functions that were put on them."""
     functions: list[object] = []
     for kind in dict.fromkeys(type(module) for module in modules):
-        functions += [*kind.__mro__, kind.forward, kind.__call__]
+        functions += [*kind.__mro__, kind.forward, kind.__call__, *_functions_named_by(kind.forward)]
     for module in modules:
         # The loss function is given only the logits and the labels.
         functions += [value for name, value in vars(module).items() if name != "_loss_function"]
+        functions += _registered_functions(vars(module).get("config"))
         functions += [hook for table in hook_tables(module, in_calls=True) for hook in table.values()]
     return unknown_code(functions)
+
+
+def _functions_named_by(forward: Callable[..., object]) -> list[object]:
+    """The functions of its module that a forward calls, any of which may have been replaced there."""
+    function = inspect.unwrap(forward)
+    if not inspect.isfunction(function):
+        return []
+    return list(filter(inspect.isfunction, map(function.__globals__.get, _names_in(function.__code__))))
+
+
+def _registered_functions(config: object) -> list[object]:
+    """The functions for attention and for its mask that a config chooses by name."""
+    name = attention_of(config)
+    return [ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)] if isinstance(name, str) else []
 
 
 def unknown_hook_on(weights: Iterable[nn.Parameter]) -> str | None:

@@ -100,6 +100,7 @@ def parse_call(
         if asks_for(name, inputs, decoder):
             raise UnsafeCall(f"{name} needs more from the frozen layers than their last hidden state")
     _check_inputs(inputs, options)
+    state.check_hooks()
 
     is_checkpointed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
     fills_kv_cache = bool(inputs.get("use_cache", getattr(config, "use_cache", False))) and not is_checkpointed

@@ -13,13 +13,15 @@ from torch import nn
 from ..models.adapters import adapter_switches
 from ..models.known_code import code_behind, unknown_code_in
 from ..models.torch_internals import HookTable, forward_hook_tables, hook_tables, member_tables
-from .layer_chain import LayerChain
+from .layer_chain import LayerChain, UnsafeCall
 
 SCALARS = (bool, int, float, str, type(None))
 # Attributes that have no bearing on what a module computes.
 _BOOKKEEPING = "name_or_path architectures use_cache transformers_version dtype torch_dtype problem_type".split()
 _ENGINE_STATE = ("_", "ds_", "applied_", "gradient_checkpointing")
 _LIBRARIES = ("hf_freeze.", "accelerate.", "deepspeed.", "peft.", "torch.", "transformers.", "trl.")
+# Their hooks in a layer may hold an input of one batch, as those of aLoRA, Poly and mixed adapters do.
+_HOOKING_EACH_BATCH = ("peft.", "trl.", "swift.", "axolotl.", "llamafactory.")
 _SMALL_ELEMENTS = 256
 _REMEMBERED = 4  # training and evaluation, each with adapters on and off
 
@@ -35,8 +37,10 @@ class LayerState:
         self.modules = layer_chain.modules()
         self.tensors: list[torch.Tensor] = layer_chain.tensors()
         self.users_hooks = users_hooks(self.modules)
+        self._hook_of_a_batch = _hook_of_a_batch(layer_chain.layers)
         self.description = ", ".join(repr(_describe(module)) for module in self.modules)
         self.adapters = repr(adapter_switches(layer_chain.layers))
+        self.settings = self.description, self.adapters
         self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, self.modules)))
         self._containers = [*chain.from_iterable(map(_containers_of, self.modules)), *_buffers_of(layer_chain.parent)]
         self._contents = self._contents_now()
@@ -45,6 +49,11 @@ class LayerState:
     def unknown_code(self) -> str | None:
         """The name of some code in the modules that is not on our list. Ask while the state is current."""
         return unknown_code_in(self.modules)
+
+    def check_hooks(self) -> None:
+        """Raise UnsafeCall if the layers may depend on more of this batch than the decoder's inputs."""
+        if self._hook_of_a_batch:
+            raise UnsafeCall(f"a hook gives the layers an input of each batch ({self._hook_of_a_batch})")
 
     def is_current(self) -> bool:
         """Whether the modules still hold the very same objects, so that the description is still true."""
@@ -142,6 +151,13 @@ def users_hooks(modules: Iterable[nn.Module]) -> list[tuple[HookTable, int]]:
         for table in forward_hook_tables(module):
             hooks += [(table, key) for key, hook in table.items() if not _code_name(hook).startswith(_LIBRARIES)]
     return hooks
+
+
+def _hook_of_a_batch(layers: Iterable[nn.Module]) -> str | None:
+    """The name of a hook that may give these layers an input which the decoder does not see, or None."""
+    tables = (table for layer in layers for module in layer.modules() for table in forward_hook_tables(module))
+    names = (_code_name(hook) for table in tables for hook in table.values())
+    return next((name for name in names if name.startswith(_HOOKING_EACH_BATCH)), None)
 
 
 def _code_name(function: Callable[..., object]) -> str:

@@ -118,11 +118,11 @@ class Sweeper:
         if self.cached and not self.cached.switch_off_if_weights_changed():
             self.cached.read_ahead(call, loss_call)
         self.tokens_per_batch = call.ids.numel()
-        return Turn(forward, queue, queue.current, reads, call, self._settings(), self, self.step_seed)
-
-    def _settings(self) -> Hashable:
         state = self.states.current()
-        return state.description, state.adapters
+        state.check_hooks()
+        trainable = tuple(tensor.requires_grad for tensor in state.tensors)
+        supplier = self, self.prefix.watch.touches if self.prefix.watch else 0
+        return Turn(forward, queue, queue.current, reads, call, state.settings, trainable, supplier, self.step_seed)
 
     def _choose_way(self, turn: Turn) -> ControlPass:
         """Decide whether the call goes whole, and return the control pass that allows its way."""
@@ -176,9 +176,10 @@ class Sweeper:
             yield
             # Running may have changed a layer's settings, as when it makes a table of positions longer.
             turn.call = self.prefix.describe(turn.call.inputs, turn.reads, for_sweep=True)
-            turn.settings = self._settings()
+            turn.settings = self.states.current().settings
         except Exception as error:
             control.obstacle = control.impurity = _reason_for(error)
+            self.held.cancel_loans()
             raise
         finally:
             self._controls[turn.control_key] = control
@@ -262,7 +263,7 @@ class Sweeper:
                 batch.router_gradients[router] = self._room.put(gradient, batch.space, batch.router_logits[router])
         if position >= open_sweep.last_position:
             self._open = None
-            if open_sweep.settings != self._settings():
+            if open_sweep.settings != self.states.current().settings:
                 raise FreezeError(_CHANGED_IN_MID_STEP)
             open_sweep.sweep.run_backward()
 

@@ -4,12 +4,14 @@ from collections import defaultdict
 
 import torch
 import xxhash
+from torch import nn
 
 from ..engines import ranks
 from ..engines.tensors import local_part
 from ..models.lazy_weight import is_lazy
+from ..models.patching import Patch
 from ..models.tensor_bytes import as_array
-from ..models.torch_internals import write_count
+from ..models.torch_internals import TENSOR_BASE, write_count
 from ..storage.process_memory import PAGE_BYTES
 from ..storage.stored_forms import stored_tensors
 from ..storage.weight_sources import Sources
@@ -34,6 +36,7 @@ class WeightWatch:
         `with_fingerprint` also reads every value, so that `self.fingerprint` identifies the weights to the cache.
         """
         self.changes = 0  # how many have been seen
+        self.touches = 0  # how often a tensor's `.data` has been taken under `noticing_data`
         self._sources, self._is_sharded = sources, sharded
         # An engine that shards swaps the tensors in and out, so there we hold on to the shards.
         self._tensors = [local_part(tensor) for tensor in tensors] if sharded else tensors
@@ -62,6 +65,16 @@ class WeightWatch:
         if is_changed:
             self._digest = None
             self.changes += 1
+
+    def noticing_data(self) -> Patch:
+        """A context that counts each taking of a watched weight's `.data`, through which any element may be edited."""
+        watched, usual = set(map(id, self._tensors)), vars(TENSOR_BASE)["data"]
+
+        def take_data(weight: nn.Parameter) -> torch.Tensor:
+            self.touches += id(weight) in watched
+            return usual.__get__(weight)
+
+        return Patch(nn.Parameter, "data", property(take_data, usual.__set__), take_data)
 
     def accept_moves(self) -> None:
         """Take the tensors' present addresses for their own. Call it after pinning them."""

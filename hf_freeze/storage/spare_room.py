@@ -40,7 +40,7 @@ class SpareRoom:
         if buffer is not self._buffer:
             self.take_back()
             self._buffer = buffer
-        self._free = range(start, min([end, *(piece.offset for piece in self._pieces.values())]))
+        self._free = range(start, min([end, len(buffer), *(piece.offset for piece in self._pieces.values())]))
 
     def take_back(self, buffer: torch.Tensor | None = None, end: int = 0) -> None:
         """End the offer, and drive out the pieces that begin before `end` in this buffer. With no buffer, all."""

@@ -217,6 +217,10 @@ class TrainerAccess:
             return self._trainer, f"_{function}"
         return sys.modules[Trainer.__module__], function
 
+    def around_callbacks(self, wrapper: Callable[..., Any]) -> Patch:
+        """Route each event through `wrapper(original, event, ...)`, which calls all the callbacks."""
+        return around(self._trainer.callback_handler, "call_event", wrapper)
+
     @contextmanager
     def listening(self, callback: TrainerCallback) -> Iterator[None]:
         """Add a callback for the length of a block. It is last in line, so it sees what the user's callbacks did."""

@@ -95,6 +95,7 @@ class ScheduleSteps:
         if self.streams:
             sweeps = Sweeps(trainer, selection, prefix, cached)
             self.undo.callback(sweeps.close)
+            self.undo.enter_context(trainer.around_callbacks(sweeps.call_callbacks))
         return cached, sweeps
 
     def _open_store(self, folder: Path) -> CacheStore | None:
@@ -161,6 +162,7 @@ class ScheduleSteps:
         """Evaluate with a batch queue of its own, so that the evaluation's batches can share the layers' copies."""
         queue = BatchQueue(dataloader, is_for_evaluation=True) if self.cached or self.sweeps else None
         if self.sweeps:
+            self.sweeps.pin_weights()  # first, since the sweeps take their room from what is left
             self.sweeps.decide(is_training=False)
         with replaced(self, "_evaluation_queue", queue):
             result = original(dataloader, *args, **kwargs)

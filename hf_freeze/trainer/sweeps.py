@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -67,6 +68,14 @@ class Sweeps:
                 if sweeper.prefix.watch:
                     sweeper.prefix.watch.accept_moves()
 
+    def call_callbacks(self, original: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
+        """Wraps an event's callbacks, which may edit the weights that later batches have passed through already."""
+        if event == "on_epoch_end":  # there is an open sweep only if a callback has ended the epoch in mid-step
+            self._of_policy.after_backward(math.inf)
+        watch = self._of_policy.prefix.watch
+        with watch.noticing_data() if watch else nullcontext():
+            return original(event, *args, **kwargs)
+
     def decide(self, is_training: bool) -> None:
         """See which models are admitted. Call it just before a step's or an evaluation's first batch."""
         for model, sweeper in self._sweepers.items():
@@ -78,7 +87,6 @@ class Sweeps:
         args, policy = self.trainer.args, self._of_policy
         accumulates = args.gradient_accumulation_steps > 1
         if queued.position == 0:
-            policy.after_backward(math.inf)  # there is a sweep only if a callback has ended an epoch in mid-step
             self.decide(is_training=True)
             for sweeper in self._sweepers.values() if accumulates else ():
                 sweeper.step_seed = args.seed, ranks.rank(), self.trainer.state.global_step

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, Trainer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 from helpers import tiny, users_code
 from helpers.models import llava, with_images
@@ -15,6 +17,7 @@ from hf_freeze import FreezeTopN
 from hf_freeze.models.known_code import unknown_code
 
 SHORT = dict(max_steps=2)
+ENUMERATED = list(enumerate(tiny.samples(8)))
 
 
 def the_note(capsys):
@@ -116,6 +119,43 @@ def test_a_method_that_is_patched_on_trainers_class_is_not_known(monkeypatch, ca
     monkeypatch.setattr(Trainer, "compute_loss", users_code.LOSSES["edits its batch"])
     assert_close(*run_both(lora(), **SHORT))
     assert "compute_loss is code of your own" in the_note(capsys)
+
+
+@pytest.mark.parametrize("place", ["attention", "a function of the model's module"])
+def test_a_function_that_is_given_to_the_library_is_not_known(place, monkeypatch, capsys):
+    usual = ALL_ATTENTION_FUNCTIONS["sdpa"], modeling_llama.apply_rotary_pos_emb
+    if place == "attention":
+        monkeypatch.setitem(
+            ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", lambda *args, **kwargs: usual[0](*args, **kwargs)
+        )
+    else:
+        monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *args: usual[1](*args))
+    assert_close(*run_both(lora(), **SHORT))
+    assert "test_admission.<lambda>" in the_note(capsys)
+
+
+@pytest.mark.parametrize(("n", "options"), [(0, {}), (3, {"cache_dir": "cache"})])
+def test_an_adapter_that_takes_an_input_of_each_batch_trains_and_evaluates_as_in_a_stock_trainer(n, options, capsys):
+    rows = [
+        {**row, "input_ids": row["input_ids"].index_fill(0, torch.tensor(index % 7), 2)} for index, row in ENUMERATED
+    ]
+    build = lora(task_type="CAUSAL_LM", alora_invocation_tokens=[2])
+    settings = {
+        **ACCUMULATING,
+        **CHECKPOINTING,
+        **SHORT,
+        "data": rows,
+        "collator": None,
+        "per_device_eval_batch_size": 2,
+    }
+    stock = train(tiny.by_hand(build(), *tiny.llama_prefix(n)), **settings)
+    with tiny.warned():
+        run = train(build(), streamed(n, **options), **settings)
+    assert_close(run, stock)
+    for trained in (run, stock):
+        trained.model.gradient_checkpointing_disable()  # or PEFT refuses a second call with no backward
+    assert run.evaluate(rows)["eval_loss"] == pytest.approx(stock.evaluate(rows)["eval_loss"], abs=1e-6)
+    assert "a hook gives the layers an input of each batch" in capsys.readouterr().err
 
 
 class WithOwnOptimizerAndLog(Trainer):

@@ -188,12 +188,12 @@ def first(model):
     return model.model.layers[0]
 
 
-@pytest.mark.parametrize("pins", [False, True])
 @pytest.mark.parametrize(
     "change",
     [
         lambda model, **_: first(model).mlp.up_proj.weight[3, 5].add_(1),
         lambda model, **_: first(model).mlp.up_proj.weight.data.mul_(2),
+        lambda model, **_: first(model).mlp.up_proj.weight.data[3, 5].add_(1),
         lambda model, **_: setattr(first(model).mlp.up_proj.weight, "data", first(model).mlp.up_proj.weight * 2),
         lambda model, **_: setattr(first(model).input_layernorm, "variance_epsilon", 0.1),
         lambda model, **_: model.model.embed_tokens.weight.mul_(2),
@@ -201,11 +201,10 @@ def first(model):
             first(model).requires_grad_().parameters()
         ),
     ],
-    ids=["element", "data", "rebound", "setting", "embedding", "thawed"],
+    ids=["element", "data", "an element of data", "rebound", "setting", "embedding", "thawed"],
 )
-def test_a_change_in_the_middle_of_a_window_takes_effect_at_once(change, pins, monkeypatch):
+def test_a_change_in_the_middle_of_a_window_takes_effect_at_once(change):
     load = loader()
-    slow_link(monkeypatch, pins, delay=0)
     assert_identical(*(train(load(), ours, tiny.on("step_end", change, 3)) for ours in (streamed(), FreezeTopN(4))))
 
 

@@ -1,6 +1,7 @@
 """Under accumulation, each streamed layer is copied twice a step, and the gradients are the resident run's."""
 
 import random
+from itertools import cycle
 
 import pytest
 import torch
@@ -153,6 +154,30 @@ def test_a_routers_auxiliary_loss(kind, method):
     without = train(build(0.0), FreezeTopN(n, lint=False, **options), **ACCUMULATING, **CHECKPOINTING)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(without.gradients[0], twin.gradients[0])
+
+
+def test_a_router_that_is_thawed_in_mid_run_gets_its_auxiliary_gradient():
+    def thaw(model, optimizer, **_):
+        optimizer.param_groups[0]["params"] += model.model.layers[1].requires_grad_().parameters()
+
+    def build():
+        return tiny.model("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+
+    assert_close(*run_both(build, 2, callbacks=[tiny.on("step_end", thaw, 1)], max_steps=2))
+
+
+def test_an_epoch_that_a_callback_ends_in_mid_step_keeps_its_gradients():
+    def end_epoch(control, **_):
+        control.should_epoch_stop = next(is_last)
+
+    evaluating = dict(eval_data=ragged(2), eval_strategy="epoch", callbacks=[tiny.on("step_begin", end_epoch)])
+    is_last = cycle([True, False, False])
+    assert_close(*run_both(lora(), **evaluating))
+
+
+def test_small_ragged_batches_that_fill_their_room_to_an_odd_byte(monkeypatch):
+    monkeypatch.setattr("hf_freeze.storage.pinning._starts_that_fit", lambda *_: [])
+    assert_close(*run_both(lora(), 2, data=ragged(30), per_device_train_batch_size=1, max_steps=3))
 
 
 class SeededLikeSweeps(tiny.Trainer):

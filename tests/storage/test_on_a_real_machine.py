@@ -93,6 +93,13 @@ def test_weights_in_memory_are_pinned_before_a_loaders_workers_are_forked(monkey
     assert at_each_fork == [7 * LAYER]
 
 
+def test_weights_are_pinned_before_a_first_evaluation_takes_its_room():
+    at_evaluation = []
+    noting = tiny.on("prediction_step", lambda model, **_: at_evaluation.append(pinned_bytes(model)))
+    train(loader(**WIDE)(), streamed(-1), noting, max_steps=1, eval_on_start=True, eval_data=tiny.samples(2))
+    assert at_evaluation == [7 * LAYER]
+
+
 def test_pinning_stops_if_the_memory_that_it_should_free_stays_taken(monkeypatch):
     subject = tiny.model(**WIDE)
     run = tiny.trainer(subject, streamed(-1), max_steps=1)
