@@ -89,7 +89,7 @@ def train(name, depth, steps, streams):
             torch.cuda.synchronize()
             marks.append((time.monotonic(), state.kernel_seconds, state.own_seconds, time.process_time()))
 
-    # accelerate copies every weight for each micro-batch, so two of them show its speed.
+    # accelerate copies every weight for each micro-batch, so one of them shows its speed.
     accumulated = run["accumulated"] if streams else 1
     with tempfile.TemporaryDirectory() as folder:
         write_model(name, depth, folder)
@@ -113,7 +113,7 @@ def train(name, depth, steps, streams):
         result = dict(speed=accumulated * SEQ_LEN / seconds, busy=busy / seconds, first=first[0] / seconds)
         result |= dict(gib=state.peak / 2**30, races=state.races, own=own / processor, host=processor / seconds)
         if streams:
-            machine = dict(gpu=run["card"], gpu_memory=int(state.total), host_memory=host.total, gpus=1)
+            machine = dict(host_memory=host.total, gpus=1)  # and the card that it finds
             adapter = dict(lora_rank=RANK, lora_targets=run["targets"], gradient_checkpointing=True)
             plan = hf_freeze.plan_memory(folder, seq_len=SEQ_LEN, stream_weights=True, **machine, **adapter, **settings)
             result |= dict(planned_speed=plan.tokens_per_second, planned_gib=plan.peak_tensor_bytes / 2**30)

@@ -129,7 +129,10 @@ class _LookupOnHost(TorchFunctionMode):
             return function(*args, **kwargs)
         ids, table, *others = args
         self._sources.check([table])
-        return function(ids.cpu(), table, *others, **kwargs).to(ids.device)
+        if ids.is_cpu:
+            return function(*args, **kwargs)
+        distinct, places = ids.cpu().unique(return_inverse=True)  # each row travels once
+        return function(places.to(ids.device), function(distinct, table, *others, **kwargs).to(ids.device))
 
 
 def _move_all_but_streamed(
