@@ -104,6 +104,8 @@ def train(name, depth, steps, streams):
         arguments = transformers.TrainingArguments(
             f"{folder}/out", max_steps=steps, activation_checkpointing=True, save_strategy="no", **settings
         )
+        # The other kind of checkpoint stops in mid-module, before accelerate's hook has taken the experts off the card.
+        arguments.activation_checkpointing_kwargs = {"use_reentrant": not streams}
         rows = [{"input_ids": row, "labels": row} for row in torch.randint(3, 500, (steps * accumulated, SEQ_LEN))]
         callbacks = [hf_freeze.FreezeTopN(0, stream_weights=True)] * streams
         transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[*callbacks, Clock()]).train()

@@ -24,7 +24,7 @@ N = ["--freeze_top_layers", "2"]
 # Stands where a framework's worker would: it reports the request and its arguments, and fails so that no more is asked.
 REPORT = """
 import json, os, sys
-from hf_freeze.config.request import requested_options
+from hf_freeze.config.request_in_environment import requested_options
 files = {os.path.basename(word): open(word.rpartition("=")[2]).read() for word in sys.argv[1:] if word.endswith("yaml")}
 options = vars(requested_options()[0])
 print(json.dumps({**options, "argv": sys.argv[1:], "files": files, "torch": "torch" in sys.modules}, default=str))
