@@ -142,6 +142,14 @@ class LivePlanner:
             tell(Finding("stream", "note", message))
             return None
 
+    def may_run_out(self, room: float | None) -> bool:
+        """Whether the GPU itself may be too small for a run with this `room_to_spare` below the limit."""
+        if self.device.type != "cuda":
+            return False
+        link = link_to(self.device)
+        beyond_the_limit = link.room(None) - link.room(self.limit)
+        return room is None or room + beyond_the_limit <= 0
+
     def _gpu_bytes_of_others(self) -> int:
         """Return the GPU memory that is not this model's, such as a reference model's or another process's."""
         if self.device.type != "cuda" or not self.limit:

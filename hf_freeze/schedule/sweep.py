@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
+from ..models.expert_kernels import configs_that_choose, kernel_of_training
 from ..models.tree import hidden_state, needs_gradient
 from ..storage.held_weights import HeldWeights
 from ..storage.waiting_tensors import Space, Waiting, WaitingRoom
@@ -64,6 +65,7 @@ class Sweep:
         self._autocast_dtype = torch.get_autocast_dtype(self._device.type)
         self._do_embeddings_train = False
         self._first_crossed = self.depth  # the lowest layer that backward has to pass through
+        self._expert_configs: list[Any] = []  # of the crossed layers
         self._space_used: dict[int, int] = {}  # by the batches that go back, after each layer
 
     # Forward
@@ -79,6 +81,7 @@ class Sweep:
             self._first_crossed = 0 if self._do_embeddings_train else self.chain.first_crossed()
         for batch in going_back:
             batch.keeps.update(range(self._first_crossed, self.depth))
+        self._expert_configs = configs_that_choose(self.chain.layers[self._first_crossed :])
         afterwards = range(self.depth - 1, self._first_crossed - 1, -1)
         with torch.no_grad(), self._autocast():
             self._walk(visits, afterwards, _needed_in_forward, self._forward_through)
@@ -98,7 +101,8 @@ class Sweep:
             batch.inputs[0], batch.arguments = self.room.put((hidden, arguments), batch.space)
 
     def _forward_through(self, index: int, batch: SweptBatch, fetched: Any) -> None:
-        output, router_logits = self._run_layer(index, batch, *fetched)
+        with kernel_of_training(self._expert_configs if index >= self._first_crossed else []):
+            output, router_logits = self._run_layer(index, batch, *fetched)
         batch.random_states[index + 1] = RandomState.now(self._device)
         unneeded = None
         if index not in batch.keeps:
@@ -169,6 +173,8 @@ class Sweep:
         visits = [(index, batches) for index, batches in visits if batches]
         if not visits:
             return
+        if self.held.is_tight:
+            afterwards = ()
         layers = [self.chain.layers[index] for index in (*(index for index, _ in visits), *afterwards)]
         fetched = self._fetched_ahead([(index, batch) for index, batches in visits for batch in batches], needed)
         with self._computing_layers():

@@ -125,6 +125,11 @@ class HeldWeights:
         return self._streamer.link.device
 
     @property
+    def is_tight(self) -> bool:
+        """Whether copies must leave the device after a pass, to make room for the loss and the optimizer."""
+        return self._streamer.is_tight
+
+    @property
     def link(self) -> Link:
         return self._streamer.link
 

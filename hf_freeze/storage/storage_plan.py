@@ -27,6 +27,7 @@ class StreamPlan:
 
     parts: tuple[StreamedPart, ...] = ()  # in the order of the forward pass
     kept: tuple[StreamedPart, ...] = ()  # on the device, since backward crosses them and there is room
+    is_tight: bool = False  # the layers in transit may not fit beside the loss or the optimizer's step
 
     @property
     def names(self) -> set[str]:

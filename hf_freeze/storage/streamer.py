@@ -39,6 +39,7 @@ class Streamer:
         self.layers: dict[nn.Module, HostLayer] = {}  # in the order of the forward pass
         self.embeddings: dict[nn.Module, HostLayer] = {}
         self.crossed: list[nn.Module] = []  # the layers that backward passes through, in its order
+        self.is_tight = False  # as the plan says
         self.link = link.Link(torch.device("cpu"))
         self.cost = CopyCost()
         self.spare_room = SpareRoom()
@@ -87,6 +88,7 @@ class Streamer:
                 table[modules[part.path]] = HostLayer(modules[part.path], on_host)
 
         self.crossed = [modules[part.path] for part in reversed(plan.crossed) if modules[part.path] in self.layers]
+        self.is_tight = plan.is_tight
         self._choose_timed_layer()
         self._awaits_n = any(weight.requires_grad for weight in self.weights)
         find_sources(self.weights, self.sources)

@@ -226,7 +226,7 @@ class ModelSetup:
                 "every_n_layers."
             )
         if room is None or room <= 0:
-            return plan
+            return replace(plan, stream=replace(plan.stream, is_tight=self.planner.may_run_out(room)))
         keeping = self._plan_storage(selection, options, settings, room)
         if not (settings.is_swept and keeping.stream.crossed and keeping.stream.kept):
             return keeping

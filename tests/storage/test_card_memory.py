@@ -57,6 +57,33 @@ def test_streamed_lora_fits_where_the_resident_run_does_not_and_copies_no_weight
     assert in_layers(usage.bytes_in) == 4 * 2 * DEPTH and in_layers(usage.bytes_out) == 0
 
 
+def test_on_a_tight_card_no_streamed_layer_stays_beside_the_loss():
+    load = loader(**SIZES, vocab_size=8192)
+    long = [{"input_ids": ids, "labels": ids} for ids in torch.arange(4 * 256).view(4, 256) % 60 + 3]
+
+    def run_on(capacity):
+        settings = dict(data=long, max_steps=2, gradient_accumulation_steps=2, **tiny.checkpointing("non-reentrant"))
+        return measure(lambda: tiny.with_lora(load()), streamed(0, verify=False), capacity=capacity, **settings)
+
+    roomy, usage = run_on(card.DEFAULT_CAPACITY)
+    tight, _ = run_on(usage.peak - LAYER)
+    assert_identical(tight, roomy)
+
+
+@pytest.mark.skipif(not tiny.V5, reason="transformers 4 does not stack experts")
+def test_a_sweeps_experts_take_the_kernel_of_training_which_copies_none_for_each_token():
+    def build():
+        subject = tiny.model("mixtral", hidden_size=128, intermediate_size=512)
+        subject.set_experts_implementation("auto")
+        return tiny.with_lora(subject)
+
+    settings = dict(gradient_accumulation_steps=2, max_steps=2, **tiny.checkpointing("non-reentrant"))
+    _, resident = measure(build, FreezeTopN(0, lint=False), **settings)
+    run, usage = measure(build, streamed(0), **settings)
+    assert usage.peak < resident.peak / 2
+    assert run.model.config._experts_implementation == "auto"
+
+
 def test_frozen_layers_between_spaced_ones_stay_off_the_card():
     load, settings = loader(**SIZES), tiny.checkpointing("default")
     reference, resident = measure(load, FreezeTopN(0, train_every=6, lint=False), **settings)

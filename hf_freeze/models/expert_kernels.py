@@ -1,0 +1,31 @@
+"""The kernel of fused experts, which transformers chooses by whether a graph is being built."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+_SETTING = "_experts_implementation_internal"
+
+
+def configs_that_choose(layers: Iterable[nn.Module]) -> list[Any]:
+    """The configs by which these layers' experts choose a kernel at each call."""
+    configs = [vars(module).get("config") for layer in layers for module in layer.modules()]
+    distinct = {id(config): config for config in configs}
+    return [config for config in distinct.values() if getattr(config, _SETTING, None) == "auto"]
+
+
+@contextmanager
+def kernel_of_training(configs: list[Any]) -> Iterator[None]:
+    """A context in which experts compute as they do with a graph.
+
+    Without one, a short batch gets a kernel that copies an expert for each token, and that rounds differently.
+    """
+    for config in configs:
+        setattr(config, _SETTING, "grouped_mm")
+    try:
+        yield
+    finally:
+        for config in configs:
+            setattr(config, _SETTING, "auto")
