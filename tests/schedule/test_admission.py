@@ -134,6 +134,7 @@ def test_a_function_that_is_given_to_the_library_is_not_known(place, monkeypatch
     assert "test_admission.<lambda>" in the_note(capsys)
 
 
+@pytest.mark.skipif(not tiny.V5, reason="on transformers 4, stock Trainer fails for aLoRA under checkpointing")
 @pytest.mark.parametrize(("n", "options"), [(0, {}), (3, {"cache_dir": "cache"})])
 def test_an_adapter_that_takes_an_input_of_each_batch_trains_and_evaluates_as_in_a_stock_trainer(n, options, capsys):
     rows = [
