@@ -18,7 +18,7 @@ import transformers
 from hf_freeze import FreezeTopN
 
 DEPTH, FROZEN = 80, 76
-STEPS = 129  # one to warm up, and one whole window of a streamed run
+STEPS = 128  # in an epoch; the first epoch warms up
 SIZES = dict(hidden_size=32, intermediate_size=64, num_attention_heads=4, vocab_size=128, num_hidden_layers=DEPTH)
 VARIANTS = {
     "plain": lambda: [],
@@ -55,11 +55,11 @@ def step_seconds(variant):
     data = [{"input_ids": row, "labels": row} for row in torch.randint(128, (STEPS, 16))]
     clock, silence = Clock(), io.StringIO()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
-        settings = dict(num_train_epochs=1, per_device_train_batch_size=1, save_strategy="no", use_cpu=True)
+        settings = dict(num_train_epochs=2, per_device_train_batch_size=1, save_strategy="no", use_cpu=True)
         arguments = transformers.TrainingArguments(out, report_to=[], disable_tqdm=True, **settings)
         transformers.Trainer(model, arguments, train_dataset=data, callbacks=[*VARIANTS[variant](), clock]).train()
-    # From the end of the first step, so that every window's work is counted.
-    return (clock.ends[-1] - clock.ends[0]) / (len(clock.ends) - 1)
+    # A whole epoch, since a streamed run does the work of a window of steps in its first.
+    return (clock.ends[-1] - clock.ends[STEPS - 1]) / STEPS
 
 
 def one_round():
