@@ -1,10 +1,12 @@
 """The kernel of fused experts, which transformers chooses by whether a graph is being built."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
+
+from .patching import replaced
 
 _SETTING = "_experts_implementation_internal"
 
@@ -22,10 +24,7 @@ def kernel_of_training(configs: list[Any]) -> Iterator[None]:
 
     Without one, a short batch gets a kernel that copies an expert for each token, and that rounds differently.
     """
-    for config in configs:
-        setattr(config, _SETTING, "grouped_mm")
-    try:
-        yield
-    finally:
+    with ExitStack() as undo:
         for config in configs:
-            setattr(config, _SETTING, "auto")
+            undo.enter_context(replaced(config, _SETTING, "grouped_mm"))
+        yield
