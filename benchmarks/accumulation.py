@@ -40,7 +40,7 @@ class Meter(transformers.TrainerCallback):
         SourceFile.read_into = counted
 
     def on_step_end(self, *_, model, **__):
-        self.marks.append((now(), HeldWeights.of(model).bytes_copied, self.bytes_read))
+        self.marks.append((now(), HeldWeights.of(model).streamer.bytes_copied, self.bytes_read))
 
 
 def load_with_lora(folder):

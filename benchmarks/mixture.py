@@ -167,9 +167,9 @@ def reading_speeds(folder, rounds):
     def read_by_streaming():
         held, layers = HeldWeights.of(model), list(model.base_model.model.model.layers)
         for index, layer in enumerate(layers):
-            with held.lend(layer, then=layers[index + 1 :]):
+            with held.streamer.lend(layer, then=layers[index + 1 :]):
                 pass
-        held.cancel_loans()
+        held.streamer.cancel_loans()
 
     if not GPU:
         keep_freed_memory()

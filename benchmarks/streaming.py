@@ -81,7 +81,7 @@ class Meter(transformers.TrainerCallback):
         self.marks, self.moved, self.prefix_seconds, self.visits, self.most_on_device = [], 0, 0.0, 0, 0
 
     def on_step_end(self, *_, model, **__):
-        moved = HeldWeights.of(model).bytes_copied or self.moved
+        moved = HeldWeights.of(model).streamer.bytes_copied or self.moved
         self.marks.append((now(), moved, self.prefix_seconds, self.visits))
 
     def watch_streaming(self):

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 
 from helpers import tiny
 from hf_freeze.config import keys
-from hf_freeze.config.settings import DEFAULTS
+from hf_freeze.config.trainer_arguments import DEFAULTS
 from hf_freeze.trainer.internals import STEPS
 
 NAMES = [

@@ -16,7 +16,7 @@ from ..config.frameworks import FRAMEWORKS, TRAINER, TRL, Framework
 from ..config.jobs import SUFFIXES, Job, is_job, read_job
 from ..config.model_loading import method_of
 from ..config.parsing import switch
-from ..config.settings import split_flags
+from ..config.trainer_arguments import split_flags
 from ..config.words import FlagReader, Flags, as_words
 from ..findings import Finding, FreezeError
 from .output import EXIT_FOUND_PROBLEM, EXIT_OK, Parser, print_json, print_lines

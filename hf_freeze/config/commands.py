@@ -10,9 +10,9 @@ from .flag_names import LENGTHS, NAMES, NOT_MODELLED, WITHOUT_BEARING, our_name
 from .frameworks import AXOLOTL, LIGER_PLUGIN, LLAMA_FACTORY, SWIFT, TRAINER, TRL, Framework, framework_of
 from .model_loading import Loading, method_of, read_loading
 from .parsing import dtype_name, positive_int
-from .settings import DEFAULTS, known_arguments
 from .task_of_command import task_name
 from .tasks import SFT, TASKS, Task
+from .trainer_arguments import DEFAULTS, known_arguments
 from .words import OFF_WORDS, FlagReader, Flags, as_flags, as_words
 
 # axolotl's other words for "true".

@@ -9,7 +9,8 @@ from typing import Any
 from ..findings import Finding, FreezeError
 from . import keys
 from .files import ConfigFile, read_config
-from .settings import RunSettings, SettingsAndFindings, lookup, number, truth
+from .settings import RunSettings, SettingsAndFindings
+from .values import lookup, number, truth
 
 
 def with_deepspeed(settings: RunSettings, file: ConfigFile) -> SettingsAndFindings:

@@ -9,7 +9,7 @@ from .flag_names import LENGTHS, NAMES, RARE_SPELLINGS, our_name
 from .flags import FLAGS
 from .frameworks import Framework, Keys
 from .parsing import dtype_name
-from .settings import DEFAULTS
+from .trainer_arguments import DEFAULTS
 from .words import Flags, as_flags
 
 

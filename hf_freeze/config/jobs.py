@@ -11,7 +11,7 @@ from .commands import detect_framework, read_command
 from .files import ConfigFile
 from .flags import FLAGS, misspelt_flag, options_from, take_flags
 from .frameworks import AXOLOTL, TRL
-from .settings import split_flags
+from .trainer_arguments import split_flags
 from .words import Flags, as_flags, as_words
 
 SUFFIXES = (".yaml", ".yml", ".json")

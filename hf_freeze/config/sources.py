@@ -14,7 +14,8 @@ from ..text import nearest
 from . import keys
 from .engine_configs import with_accelerate, with_deepspeed, with_fsdp
 from .files import ConfigFile, read_config
-from .settings import DEFAULTS, RunSettings, SettingsAndFindings, known_arguments, split_flags
+from .settings import RunSettings, SettingsAndFindings
+from .trainer_arguments import DEFAULTS, known_arguments, split_flags
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 _ZERO_PRESET = re.compile(r"zero(?P<stage>[0-3])(?P<offload>_offload)?")  # ms-swift's names, such as "zero3_offload"

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from ..config.settings import RunSettings, number
+from ..config.settings import RunSettings
+from ..config.values import number
 from ..versions import is_transformers_4
 from .base import Engine
 from .deepspeed import DeepSpeed

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..config.settings import RunSettings, lookup, truth
+from ..config.settings import RunSettings
 from ..config.sources import SettingsAndFindings, with_config
+from ..config.values import lookup, truth
 from ..findings import Finding, FreezeError
 from ..models.patching import around
 from ..versions import older_than

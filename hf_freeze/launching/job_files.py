@@ -12,7 +12,7 @@ from ..config.files import MAX_BYTES, read_config, read_text
 from ..config.flags import FLAGS, misspelt_flag
 from ..config.frameworks import FRAMEWORKS, framework_of
 from ..config.jobs import SUFFIXES, UNPREFIXED, are_keys_of_a_job, freeze_keys, keys_without_effect
-from ..config.settings import split_flags
+from ..config.trainer_arguments import split_flags
 from ..findings import Finding, FreezeError, tell
 from .request_files import Request
 

@@ -11,7 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from ..config.files import read_config
-from ..config.settings import lookup, number, split_flags
+from ..config.trainer_arguments import split_flags
+from ..config.values import lookup, number
 from ..findings import Finding, FreezeError, tell
 
 _REMOTE_LAUNCHERS = "ssh pdsh sudo sbatch srun qsub bsub mpirun mpiexec docker podman kubectl".split()

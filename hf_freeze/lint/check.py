@@ -14,8 +14,9 @@ from ..config.flags import FreezeFlags, options_from, take_flags
 from ..config.jobs import Job, is_job, read_job
 from ..config.options import LintOptions, any_keeps_small_updates
 from ..config.parsing import Patterns
-from ..config.settings import RunSettings, SettingsAndFindings, known_arguments
+from ..config.settings import RunSettings, SettingsAndFindings
 from ..config.sources import Config, from_arguments, load, with_config
+from ..config.trainer_arguments import known_arguments
 from ..config.words import as_flags, as_words
 from ..findings import Finding, tell
 from . import memory_rules, refusal_rules, result_rules, schedule_rules

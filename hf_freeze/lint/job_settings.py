@@ -14,8 +14,10 @@ from ..config.flags import options_from, take_flags
 from ..config.jobs import Job
 from ..config.options import FreezeOptions, Options, any_keeps_small_updates
 from ..config.parsing import dtype_name
-from ..config.settings import ModelFacts, SettingsAndFindings, lookup, split_flags
+from ..config.settings import ModelFacts, SettingsAndFindings
 from ..config.sources import from_arguments, misspelt_flags, with_config
+from ..config.trainer_arguments import split_flags
+from ..config.values import lookup
 from ..findings import Finding
 
 

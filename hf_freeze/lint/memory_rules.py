@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ..config.dialect import option, setting
-from ..config.settings import RunSettings, lookup
+from ..config.settings import RunSettings
+from ..config.values import lookup
 from ..findings import Finding, Severity
 from ..text import size
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ..config import keys
 from ..config.parsing import FALSE_WORDS, TRUE_WORDS
-from ..config.settings import RunSettings, number
+from ..config.settings import RunSettings
+from ..config.values import number
 from ..findings import Finding, Severity
 from ..versions import installed, older_than
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..config.dialect import option, setting
-from ..config.settings import RunSettings, lookup, number, truth
+from ..config.settings import RunSettings
 from ..config.stepping import Stepping
+from ..config.values import lookup, number, truth
 from ..findings import Finding, Severity
 
 # DeepSpeed's keys that must equal one of Trainer's arguments.

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ..config.dialect import setting
-from ..config.settings import RunSettings, number
+from ..config.settings import RunSettings
+from ..config.values import number
 from ..findings import Finding
 
 # The values of --lr_scheduler_type that do the same as each of DeepSpeed's schedulers.

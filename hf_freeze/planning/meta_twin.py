@@ -55,7 +55,7 @@ def _twin_from_config(model: nn.Module, were_trainable: Collection[str]) -> tupl
             packed.append(name)
             weight.requires_grad_(False)
         else:
-            weight.data = weight.data.to(held.loaded_dtype(live))
+            weight.data = weight.data.to(held.recast.loaded_dtype(live))
             weight.requires_grad_(live.requires_grad or name in were_trainable)
     return twin, packed
 
@@ -73,7 +73,7 @@ def _twin_by_copying(model: nn.Module, were_trainable: Collection[str]) -> nn.Mo
     for buffer in model.buffers():
         memo[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
     for name, weight in parameters_by_name(model).items():
-        empty = torch.empty(full_shape(weight), dtype=held.loaded_dtype(weight), device="meta")
+        empty = torch.empty(full_shape(weight), dtype=held.recast.loaded_dtype(weight), device="meta")
         memo[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad or name in were_trainable)
     # Hooks, and what was set on an instance to be called, may hold anything at all.
     for module in model.modules():

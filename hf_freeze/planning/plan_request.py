@@ -15,8 +15,10 @@ from ..config.frameworks import Framework
 from ..config.model_loading import Loading
 from ..config.options import FreezeOptions
 from ..config.parsing import positive_int
-from ..config.settings import DEFAULTS, RunSettings, known_arguments, number, split_flags
+from ..config.settings import RunSettings
 from ..config.sources import Config, from_arguments, misspelt_flags, with_config, zero_config
+from ..config.trainer_arguments import DEFAULTS, known_arguments, split_flags
+from ..config.values import number
 from ..config.words import Flags, as_flags, as_words
 from ..findings import Finding, FreezeError
 from ..text import some, suggestion

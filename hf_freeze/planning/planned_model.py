@@ -15,7 +15,8 @@ from ..checkpoints.files.tensor_reader import read_elements
 from ..config.model_loading import Loading
 from ..config.options import FreezeOptions
 from ..config.parsing import dtype_name
-from ..config.settings import RunSettings, lookup, truth
+from ..config.settings import RunSettings
+from ..config.values import lookup, truth
 from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
 from ..models.adapters import base_model_name, belongs_to_adapter, has_adapters, with_lora

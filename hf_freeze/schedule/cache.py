@@ -10,9 +10,8 @@ import torch
 from ..findings import Finding, tell
 from ..storage.link import Link, Mark
 from ..text import cause
-from .cache_keys import Piece, pieces_of
+from .cache_keys import Piece
 from .cache_store import CacheStore
-from .calls import DecoderCall, Reads
 from .closeness import is_close
 
 # The first few batches that hit are computed again and compared, and then one in so many.
@@ -35,43 +34,16 @@ class Lookup:
 class PrefixCache:
     """The cache for one run."""
 
-    def __init__(self, store: CacheStore, fingerprint: str, link: Link, generates: bool) -> None:
-        """`fingerprint` names the prefix's weights. `generates` says that the model has a language-model head."""
-        self.store, self.fingerprint, self.link, self.generates = store, fingerprint, link, generates
+    def __init__(self, store: CacheStore, link: Link) -> None:
+        self.store, self.link = store, link
         self.is_on = True
         self.skipped = self.computed = 0  # batches
         self._hits = 0
-        self._stay_apart: dict[tuple[str, bool], bool] = {}  # whether packed samples do, by packing context
         self._thread = ThreadPoolExecutor(1, "hf_freeze-cache")  # one, so that a read comes after earlier writes
         self._reads: dict[Hashable, Future[Lookup]] = {}  # oldest first
         self._writes: deque[Future[None]] = deque()
         self._suspect_keys: list[str] = []  # of entries that this run wrote, or found to differ
         self._told: set[str] = set()
-
-    def pieces(self, call: DecoderCall, labels: object, reads: Reads) -> list[Piece]:
-        """Cut a call into the parts that have an entry each."""
-        # A head that pools, or picks a span, may look at padding. One that scores each token's label does not.
-        if isinstance(labels, torch.Tensor) and labels.shape == call.ids.shape:
-            is_scored_by_token = not labels.is_floating_point()
-        else:
-            is_scored_by_token = labels is None and self.generates
-        unpack = self._stay_apart.get(call.packing_context, False)
-        return pieces_of(call, self.fingerprint, labels, reads if is_scored_by_token else Reads.ANYTHING, unpack)
-
-    def knows_packing(self, call: DecoderCall) -> bool:
-        """Whether a probe has shown how this call's packed samples behave."""
-        return call.packing_context in self._stay_apart
-
-    def learn_packing(self, call: DecoderCall, stay_apart: bool) -> None:
-        """Note what a probe has shown. Samples that stay apart get an entry each."""
-        self._stay_apart[call.packing_context] = stay_apart
-        if not stay_apart:
-            self.warn_once("Packed samples affect each other in this model, so a row hits only if it repeats whole")
-
-    def forget(self, context: str) -> None:
-        """Drop what probes have shown of packed samples in this context."""
-        for has_several_rows in (False, True):
-            self._stay_apart.pop((context, has_several_rows), None)
 
     def has(self, pieces: list[Piece]) -> bool:
         return all(self.store.has(piece.key) for piece in pieces)
@@ -122,7 +94,8 @@ class PrefixCache:
         self._suspect_keys += [piece.key for piece in differing]
         if new and not differing and not self.store.full_because:
             self._suspect_keys += [piece.key for piece in new]
-            self._writes.append(self._thread.submit(self._write, new, self.link.to_host(hidden), self.link.mark()))
+            on_host = hidden.to("cpu", non_blocking=True)  # it may be read only once the mark is reached
+            self._writes.append(self._thread.submit(self._write, new, on_host, self.link.mark()))
         self._wait_for_writes(_MOST_WAITING_WRITES)
         return not differing
 

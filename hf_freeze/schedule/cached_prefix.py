@@ -15,21 +15,26 @@ from ..findings import FreezeError, tolerating_failure
 from ..models.tree import text_config
 from ..text import cause
 from .cache import READ_AHEAD, Lookup, PrefixCache
+from .cache_keys import Piece, pieces_of
 from .calls import DecoderCall, Inputs, Reads
 from .control import ControlPass, Probe
 from .layer_chain import Forward, OutputForm, UnsafeCall
 from .prefix import MOST_CONTEXTS, LossCall, Prefix, labels_of
 
+_PACKED_SAMPLES_LEAK = "Packed samples affect each other in this model, so a row hits only if it repeats whole"
+
 
 class CachedPrefix:
     """Supplies the prefix's output from the cache, to the decoder or to a sweep, wherever that is safe."""
 
-    def __init__(self, prefix: Prefix, cache: PrefixCache, lockstep: bool) -> None:
-        """With `lockstep`, the layers communicate, so ranks skip them only when all can."""
+    def __init__(self, prefix: Prefix, cache: PrefixCache, lockstep: bool, generates: bool) -> None:
+        """With `lockstep`, ranks skip the layers only when all can. A model that `generates` has a language head."""
         assert prefix.watch is not None
         self.prefix, self.cache, self.lockstep, self._watch = prefix, cache, lockstep, prefix.watch
+        self._generates = generates
         self._is_off_in: set[bool] = set()  # training, or evaluation
         self._proved: dict[str, list[OutputForm]] = {}  # the latest contexts
+        self._stay_apart: dict[tuple[str, bool], bool] = {}  # whether probed packed samples do, by packing context
 
     @property
     def is_on(self) -> bool:
@@ -70,7 +75,7 @@ class CachedPrefix:
         call, lookup, why_unsafe = None, None, None
         try:
             call = self.prefix.describe(inputs, loss_call.reads)
-            lookup = self.cache.look_up(self.cache.pieces(call, loss_call.labels, loss_call.reads), call.ids.shape)
+            lookup = self.cache.look_up(self._pieces(call, loss_call.labels, loss_call.reads), call.ids.shape)
             self.read_ahead(call, loss_call)
         except FreezeError:
             raise
@@ -95,25 +100,36 @@ class CachedPrefix:
             self.cache.switch_off(self.prefix.impurity or "a weight in the prefix has been changed")
         return have_changed
 
+    def _pieces(self, call: DecoderCall, labels: object, reads: Reads) -> list[Piece]:
+        """Cut a call into the parts that have an entry each. Packed samples that stay apart are such parts."""
+        # A head that pools, or picks a span, may look at padding. One that scores each token's label does not.
+        if isinstance(labels, torch.Tensor) and labels.shape == call.ids.shape:
+            is_scored_by_token = not labels.is_floating_point()
+        else:
+            is_scored_by_token = labels is None and self._generates
+        unpack = self._stay_apart.get(call.packing_context, False)
+        return pieces_of(call, self._watch.fingerprint, labels, reads if is_scored_by_token else Reads.ANYTHING, unpack)
+
     def read_ahead(self, call: DecoderCall, loss_call: LossCall) -> None:
         """Start reading the entries of the next batches."""
         for queued, later in islice(loss_call.queue.calls_after(call) if loss_call.queue else (), READ_AHEAD):
-            pieces = self.cache.pieces(later, labels_of(queued.batch), loss_call.reads)
+            pieces = self._pieces(later, labels_of(queued.batch), loss_call.reads)
             self.cache.start_reading(pieces, later.ids.shape)
 
     def has(self, call: DecoderCall, labels: object, reads: Reads) -> bool:
         """Whether `output_for` is likely to have it, without reading it."""
-        return self.is_on and call.context in self._proved and self.cache.has(self.cache.pieces(call, labels, reads))
+        return self.is_on and call.context in self._proved and self.cache.has(self._pieces(call, labels, reads))
 
     def output_for(self, call: DecoderCall, labels: object, reads: Reads) -> torch.Tensor | None:
         """The prefix's output for this call, on the host, if the cache has all of it."""
         if not (self.is_on and call.context in self._proved):
             return None
-        return self.cache.look_up(self.cache.pieces(call, labels, reads), call.ids.shape).batch
+        return self.cache.look_up(self._pieces(call, labels, reads), call.ids.shape).batch
 
     def probe_for(self, call: DecoderCall) -> Probe | None:
         """A probe, if the call is packed and it is not known yet whether such samples affect each other."""
-        if not (self.is_on and self._on_any(call.sample_starts is not None and not self.cache.knows_packing(call))):
+        is_unknown = call.sample_starts is not None and call.packing_context not in self._stay_apart
+        if not (self.is_on and self._on_any(is_unknown)):
             return None
         for row, starts in enumerate(call.sample_starts or ()):
             if len(starts) > 1:
@@ -134,11 +150,13 @@ class CachedPrefix:
         if len(self._proved) > MOST_CONTEXTS:
             oldest = next(iter(self._proved))
             del self._proved[oldest]
-            self.cache.forget(oldest)
+            self._stay_apart = {key: found for key, found in self._stay_apart.items() if key[0] != oldest}
         if was_probed and call.sample_starts:
             # Chunked attention goes by a token's place in the row.
             is_chunked = getattr(text_config(self.prefix.chain.decoder), "attention_chunk_size", None)
-            self.cache.learn_packing(call, stay_apart=not (control.leaks or is_chunked))
+            self._stay_apart[call.packing_context] = not (control.leaks or is_chunked)
+            if control.leaks or is_chunked:
+                self.cache.warn_once(_PACKED_SAMPLES_LEAK)
 
     def store(
         self, call: DecoderCall, labels: object, reads: Reads, output: torch.Tensor | None, lookup: Lookup | None = None
@@ -148,7 +166,7 @@ class CachedPrefix:
         cache.computed += 1
         with tolerating_failure("Keeping a batch in the prefix cache"):
             if output is not None and call.context in self._proved:
-                lookup = lookup or cache.look_up(cache.pieces(call, labels, reads), call.ids.shape)
+                lookup = lookup or cache.look_up(self._pieces(call, labels, reads), call.ids.shape)
                 differs = not cache.keep(lookup, output)
         if self._on_any(differs):
             cache.distrust("a stored result differed from a fresh one, so the prefix depends on more than the sample")

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import torch
 
+from ..models.expert_kernels import configs_that_choose
 from ..models.known_code import PUBLISHED
 from ..models.torch_internals import HookTable, write_count
 from ..models.tree import hidden_state, tensors_in
@@ -17,7 +18,7 @@ from .closeness import is_close_in_every_token
 from .layer_chain import Forward, LayerCall, LayerChain, OutputForm, StopDecoder, UnsafeCall
 from .layer_state import users_hooks
 from .needless_products import NeedlessProducts
-from .random_state import RandomState, generators_kept
+from .random_state import RandomState
 from .router_logits import Router, RouterSearch
 
 _MORE_LEAVES_A_LAYER = "more than the hidden state leaves a layer"
@@ -53,6 +54,7 @@ class ControlPass:
         self._other_outputs: list[object] = []
         self._stops = False
         self.hidden_bytes_per_token = 0.0
+        self.expert_configs = configs_that_choose(chain.layers)
         # A model's own code might read a value in a way that its graph does not show.
         is_published = any(type(layer).__module__.startswith(PUBLISHED) for layer in chain.layers)
         self.needless_products = NeedlessProducts(is_on=not is_published)
@@ -166,5 +168,5 @@ def _run_disturbed(call: LayerCall, probe: Probe) -> torch.Tensor | None:
     changed = hidden.clone()
     if changed.ndim == 3 and probe.row < len(changed):
         changed[probe.row, : probe.end] *= -1
-    with generators_kept(hidden.device):
+    with RandomState.now(hidden.device):
         return hidden_state(call.without_kv_cache().replacing(hidden, changed).run())

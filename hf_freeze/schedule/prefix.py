@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
-from ..freezing.stack import Stack
-from ..storage.held_weights import HeldWeights
+from ..storage.weight_sources import Sources
 from .batch_queue import BatchQueue
 from .calls import DecoderCall, Inputs, Reads, parse_call
 from .layer_chain import LayerChain
@@ -39,9 +37,12 @@ class LossCall:
 class Prefix:
     """A model's prefix during one run."""
 
-    def __init__(self, chain: LayerChain, impurity: str | None, watch: WeightWatch | None) -> None:
-        """`impurity` says why its output may not be kept for another time. Otherwise it needs a `watch`."""
-        self.chain, self.impurity, self.watch = chain, impurity, watch
+    def __init__(
+        self, chain: LayerChain, impurity: str | None, sources: Sources, sharded: bool = False, for_cache: bool = False
+    ) -> None:
+        """All ranks call it. `impurity` is why its output may not be kept. `for_cache` reads all of its weights."""
+        self.chain, self.impurity = chain, impurity
+        self.watch = None if impurity else WeightWatch(chain.tensors(), sources, sharded, for_cache)
         self.depth = len(chain.layers)
         self._states = LayerStates(chain)
         self._weights = chain.weights()
@@ -55,13 +56,3 @@ class Prefix:
             else:
                 self.watch.look(state.tensors)
         return parse_call(inputs, self.chain.decoder, state, reads, self.watch.changes if self.watch else 0, for_sweep)
-
-
-def prefix_of(
-    model: nn.Module, stack: Stack, depth: int, impurity: str | None, is_sharded: bool = False, for_cache: bool = False
-) -> Prefix:
-    """Start watching a model's first `depth` layers. All ranks call it. `for_cache` reads all their weights."""
-    chain = LayerChain(model, stack, depth)
-    if impurity:
-        return Prefix(chain, impurity, None)
-    return Prefix(chain, None, WeightWatch(chain.tensors(), HeldWeights.of(model).sources, is_sharded, for_cache))

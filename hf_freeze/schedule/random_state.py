@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class RandomState:
-    """The generators as they were at one moment."""
+    """The generators as they were at one moment. As a context, it puts them back so on leaving."""
 
     device: torch.device
     of_host: torch.Tensor
@@ -32,21 +32,17 @@ class RandomState:
         if self.of_device is not None:
             torch.get_device_module(self.device).set_rng_state(self.of_device, self.device)
 
+    def __enter__(self) -> None:
+        pass
 
-@contextmanager
-def generators_kept(device: torch.device) -> Iterator[None]:
-    """A context that leaves the generators as it found them."""
-    before = RandomState.now(device)
-    try:
-        yield
-    finally:
-        before.restore()
+    def __exit__(self, *_: object) -> None:
+        self.restore()
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """A context in which random numbers come from this seed. Afterwards the generators are as they were."""
-    with generators_kept(device):
+    with RandomState.now(device):
         # Not torch.manual_seed, which would seed every other device too.
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":

@@ -4,7 +4,7 @@ Each release of transformers collects them in another way. So we look at one rea
 router logits among the results of the modules in its layers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -59,13 +59,10 @@ def collecting(routers: Sequence[Router]) -> Iterator[dict[Router, torch.Tensor]
     """A context in which the dict that it yields receives these routers' logits."""
     collected: dict[Router, torch.Tensor] = {}
 
-    def hook_for(router: Router) -> Callable[..., None]:
-        def collect(_module: nn.Module, _args: object, output: object) -> None:
-            collected[router] = list(tensors_in(output))[router.position]
-
-        return collect
+    def collect(router: Router, _module: nn.Module, _args: object, output: object) -> None:
+        collected[router] = list(tensors_in(output))[router.position]
 
     with ExitStack() as undo:
         for router in routers:
-            undo.enter_context(router.module.register_forward_hook(hook_for(router)))
+            undo.enter_context(router.module.register_forward_hook(partial(collect, router)))
         yield collected

@@ -6,21 +6,21 @@ gradient checkpointing does, and with the random state that forward had, so that
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 
-from ..models.expert_kernels import configs_that_choose, kernel_of_training
+from ..models.expert_kernels import kernel_of_training
 from ..models.tree import hidden_state, needs_gradient
-from ..storage.held_weights import HeldWeights
+from ..storage.streamer import Streamer
 from ..storage.waiting_tensors import Space, Waiting, WaitingRoom
 from .calls import DecoderCall
 from .control import ControlPass
 from .layer_chain import HIDDEN, Forward, LayerCall, LayerChain, UnsafeCall
-from .random_state import RandomState, generators_kept, seeded
+from .random_state import RandomState, seeded
 from .router_logits import Router, collecting
 from .sweep_sizes import FETCHED_AHEAD
 
@@ -54,18 +54,17 @@ class Sweep:
     """
 
     def __init__(
-        self, chain: LayerChain, held: HeldWeights, room: WaitingRoom, control: ControlPass, forward: Forward
+        self, chain: LayerChain, streamer: Streamer, room: WaitingRoom, control: ControlPass, forward: Forward
     ) -> None:
         """`forward` is the decoder's."""
-        self.chain, self.held, self.room, self.control, self.forward = chain, held, room, control, forward
+        self.chain, self.streamer, self.room, self.control, self.forward = chain, streamer, room, control, forward
         self.batches: list[SweptBatch] = []
         self.depth = len(chain.layers)
-        self._device = held.device
+        self._device = streamer.link.device
         self._is_autocast_on = torch.is_autocast_enabled(self._device.type)
         self._autocast_dtype = torch.get_autocast_dtype(self._device.type)
         self._do_embeddings_train = False
         self._first_crossed = self.depth  # the lowest layer that backward has to pass through
-        self._expert_configs: list[Any] = []  # of the crossed layers
         self._space_used: dict[int, int] = {}  # by the batches that go back, after each layer
 
     # Forward
@@ -74,14 +73,13 @@ class Sweep:
         """Pass all the batches through each layer in turn. Those `going_back` keep what their backward needs."""
         self.batches = batches
         visits = [(index, [batch for batch in batches if index in batch.layers]) for index in range(self.depth)]
-        self.held.expect([self.chain.layers[index] for index, passing in visits if passing])
+        self.streamer.expect([self.chain.layers[index] for index, passing in visits if passing])
         for batch in batches:
             self._embed(batch)
         if going_back:
             self._first_crossed = 0 if self._do_embeddings_train else self.chain.first_crossed()
         for batch in going_back:
             batch.keeps.update(range(self._first_crossed, self.depth))
-        self._expert_configs = configs_that_choose(self.chain.layers[self._first_crossed :])
         afterwards = range(self.depth - 1, self._first_crossed - 1, -1)
         with torch.no_grad(), self._autocast():
             self._walk(visits, afterwards, _needed_in_forward, self._forward_through)
@@ -101,7 +99,7 @@ class Sweep:
             batch.inputs[0], batch.arguments = self.room.put((hidden, arguments), batch.space)
 
     def _forward_through(self, index: int, batch: SweptBatch, fetched: Any) -> None:
-        with kernel_of_training(self._expert_configs if index >= self._first_crossed else []):
+        with kernel_of_training(self.control.expert_configs if index >= self._first_crossed else []):
             output, router_logits = self._run_layer(index, batch, *fetched)
         batch.random_states[index + 1] = RandomState.now(self._device)
         unneeded = None
@@ -150,7 +148,7 @@ class Sweep:
             )
             for batch in batches if self._do_embeddings_train else ():
                 self._backward_through_embeddings(batch)
-        self.held.doubt_copies()
+        self.streamer.doubt_copies()
 
     def _backward_through_embeddings(self, batch: SweptBatch) -> None:
         with seeded(batch.seed, self._device), self._autocast(), self.chain.without_checkpointing():
@@ -173,17 +171,17 @@ class Sweep:
         visits = [(index, batches) for index, batches in visits if batches]
         if not visits:
             return
-        if self.held.is_tight:
+        if self.streamer.is_tight:
             afterwards = ()
         layers = [self.chain.layers[index] for index in (*(index for index, _ in visits), *afterwards)]
         fetched = self._fetched_ahead([(index, batch) for index, batches in visits for batch in batches], needed)
-        with self._computing_layers():
+        with RandomState.now(self._device), self.chain.without_checkpointing():
             for place, (index, batches) in enumerate(visits):
-                with self.held.lend(layers[place], then=layers[place + 1 :]):
+                with self.streamer.lend(layers[place], then=layers[place + 1 :]):
                     for done, batch in enumerate(batches):
                         compute(index, batch, next(fetched))
-                        self.held.copy_ahead(parts=len(batches) - done)
-        self.held.expect(layers[len(visits) :])
+                        self.streamer.copy_ahead(parts=len(batches) - done)
+        self.streamer.expect(layers[len(visits) :])
 
     def _fetched_ahead(self, turns: list[tuple[int, SweptBatch]], needed: Callable[..., Any]) -> Iterator[Any]:
         """Yield what each turn needs. A few more are on their way meanwhile, as far as they have been computed."""
@@ -196,12 +194,6 @@ class Sweep:
                 under_way.append((batch, self.room.fetch(needed(index, batch))))
                 asked += 1
             yield under_way.popleft()[1]()
-
-    @contextmanager
-    def _computing_layers(self) -> Iterator[None]:
-        """A context in which each layer runs plainly, and the run's random generators are left alone."""
-        with generators_kept(self._device), self.chain.without_checkpointing():
-            yield
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Autocast as it was in the decoder's call."""

@@ -54,8 +54,8 @@ class MemberChoice:
         is_whole = turn.is_whole and turn.queue.is_for_evaluation
         passing = [member.batch for member in members if is_whole or not member.batch.layers.start]
         if len(members) > len(turn.queue.waiting) and passing and (is_whole or turn.is_prefix_pure):
-            tokens = sum(batch.call.ids.numel() for batch in passing)
-            predicted, space = self._predicted(turn, control, is_whole, sweep_sizes.window_tokens(self._held) - tokens)
+            wanted = sweep_sizes.window_tokens(self._held.streamer) - sum(batch.call.ids.numel() for batch in passing)
+            predicted, space = self._predicted(turn, control, is_whole, wanted)
             for queued, call in predicted:
                 supplied = self._from_elsewhere(turn, queued, call) if is_whole else None
                 members.append(self._member(turn, (queued, call), space, is_whole, supplied))

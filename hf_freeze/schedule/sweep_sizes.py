@@ -1,8 +1,10 @@
 """How large a sweep is, and what it takes of the host and of the device. The planner calls these too."""
 
+from bisect import bisect
 from collections.abc import Sequence
+from itertools import accumulate
 
-from ..storage.held_weights import HeldWeights
+from ..storage.streamer import Streamer
 from ..storage.waiting_tensors import MOST_LEAVING
 
 SHARE_FOR_PREDICTED = 0.05  # of the host's free memory
@@ -19,9 +21,9 @@ def waiting_bytes(hidden_bytes: float, kept_inputs: int) -> int:
     return int(hidden_bytes * (kept_inputs + _STATES_BESIDE_INPUTS))
 
 
-def window_tokens(held: HeldWeights) -> int:
+def window_tokens(streamer: Streamer) -> int:
     """How many tokens should share a copy of the prefix, for it to cost little."""
-    return max(_LEAST_WINDOW_TOKENS, held.link.headroom * held.copy_cost.tokens_to_hide_a_copy)
+    return max(_LEAST_WINDOW_TOKENS, streamer.link.headroom * streamer.cost.tokens_to_hide_a_copy)
 
 
 def batches_in_first_sweep(sizes: Sequence[int], room: float) -> int:
@@ -39,11 +41,7 @@ def batches_in_first_sweep(sizes: Sequence[int], room: float) -> int:
 
 
 def _most_that_fit(sizes: Sequence[int], room: float) -> int:
-    for count, size in enumerate(sizes):
-        room -= size
-        if room < 0:
-            return count
-    return len(sizes)
+    return bisect(list(accumulate(sizes)), room)
 
 
 def _fewest_sweeps(sizes: Sequence[int], room: float) -> int:

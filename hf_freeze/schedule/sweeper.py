@@ -24,6 +24,7 @@ import torch
 
 from ..findings import FreezeError, must_stop_the_run
 from ..storage.held_weights import HeldWeights
+from ..storage.waiting_tensors import WaitingRoom
 from ..text import cause
 from .cached_prefix import CachedPrefix
 from .calls import ROUTER_LOGITS_FLAG, Inputs, asks_for
@@ -72,14 +73,15 @@ class Sweeper:
         self.tokens_per_batch = 0  # in the last one
         self.needs_accumulation = False  # some streamed layer's copy can serve only one optimizer step
 
-        self._room = held.waiting_room()
+        self._device = held.streamer.link.device
+        self._room = WaitingRoom(held.streamer.link, held.streamer.spare_room)
         self.members = MemberChoice(chain, prefix.depth, held, self._room, cached)
         self._controls: dict[Hashable, ControlPass] = {}  # of the latest contexts
         self._open: _OpenSweep | None = None
 
     def close(self) -> None:
         self._open = None
-        self.held.cancel_loans()
+        self.held.streamer.cancel_loans()
         self._room.close()
 
     def run_decoder(self, loss_call: LossCall, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +98,7 @@ class Sweeper:
             self.why_slow = _reason_for(error)
 
         is_seeded = turn is not None and turn.is_whole and self.chain.decoder.training
-        with seeded(turn.seed_for(turn.queued), self.held.device) if turn and is_seeded else nullcontext():
+        with seeded(turn.seed_for(turn.queued), self._device) if turn and is_seeded else nullcontext():
             if serve:
                 return serve(partial(forward, *args, **kwargs))
             if torch.is_grad_enabled():
@@ -128,7 +130,7 @@ class Sweeper:
         """Decide whether the call goes whole, and return the control pass that allows its way."""
         why_not_whole = self.why_no_backward if torch.is_grad_enabled() else None
         may_go_whole = (turn.queue.is_for_evaluation or self.step_seed is not None) and not why_not_whole
-        streams_later_layers = self.held.streams_any(self.chain.layers[self.prefix.depth :])
+        streams_later_layers = not self.held.streamer.layers.keys().isdisjoint(self.chain.layers[self.prefix.depth :])
         impurity = self.prefix.impurity
         if asks_for(ROUTER_LOGITS_FLAG, turn.call.inputs, self.chain.decoder):
             impurity = f"{ROUTER_LOGITS_FLAG} needs more from the frozen layers than their last hidden state"
@@ -160,7 +162,7 @@ class Sweeper:
         control = self._controls.get(turn.control_key)
         if control and (control.impurity or not probe):
             return control
-        with seeded(turn.seed_for(turn.queued), self.held.device):
+        with seeded(turn.seed_for(turn.queued), self._device):
             chain = self.chain if turn.is_whole else self.prefix.chain
             control = ControlPass(chain, self.prefix.depth, turn.call.ids, probe)
             with self._running_layers(turn, control):
@@ -179,7 +181,7 @@ class Sweeper:
             turn.settings = self.states.current().settings
         except Exception as error:
             control.obstacle = control.impurity = _reason_for(error)
-            self.held.cancel_loans()
+            self.held.streamer.cancel_loans()
             raise
         finally:
             self._controls[turn.control_key] = control
@@ -198,7 +200,7 @@ class Sweeper:
         first = members[0].batch
         going_back = [member for member in members if member.is_whole and turn.goes_back]
         if first.layers or turn.goes_back:
-            sweep = Sweep(self.chain, self.held, self._room, control, turn.forward)
+            sweep = Sweep(self.chain, self.held.streamer, self._room, control, turn.forward)
             first_row = self.members.first_row_alone(turn, first) if control.outputs else []
             with self._running_layers(turn, control):
                 # The control's batch goes first. If the layers share a batch's state out of our sight, in a global
@@ -257,10 +259,10 @@ class Sweeper:
             return
         while open_sweep.served:
             batch, output, router_logits = open_sweep.served.pop()
-            gradients = {router: logits.grad for router, logits in router_logits.items() if logits.grad is not None}
             batch.gradient = self._room.put(output.grad, batch.space, reusing=batch.inputs[open_sweep.sweep.depth])
-            for router, gradient in gradients.items():
-                batch.router_gradients[router] = self._room.put(gradient, batch.space, batch.router_logits[router])
+            for router, leaf in router_logits.items():
+                if leaf.grad is not None:
+                    batch.router_gradients[router] = self._room.put(leaf.grad, batch.space, batch.router_logits[router])
         if position >= open_sweep.last_position:
             self._open = None
             if open_sweep.settings != self.states.current().settings:

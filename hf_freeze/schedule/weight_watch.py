@@ -11,14 +11,14 @@ from ..engines.tensors import local_part
 from ..models.lazy_weight import is_lazy
 from ..models.patching import Patch
 from ..models.tensor_bytes import as_array
-from ..models.torch_internals import TENSOR_BASE, write_count
+from ..models.torch_internals import TENSOR_BASE
+from ..models.weight_stamps import a_few_elements, stamp_of
 from ..storage.process_memory import PAGE_BYTES
 from ..storage.stored_forms import stored_tensors
 from ..storage.weight_sources import Sources
 from ..versions import installed
 
 _CHUNK_ELEMENTS = 2**22
-_SAMPLED_ELEMENTS = 8
 # A smaller weight shares its pages with its neighbours in the file.
 _LEAST_BYTES_FOR_OWN_PAGE = 4 * PAGE_BYTES
 
@@ -41,8 +41,7 @@ class WeightWatch:
         # An engine that shards swaps the tensors in and out, so there we hold on to the shards.
         self._tensors = [local_part(tensor) for tensor in tensors] if sharded else tensors
         self._digest = self._read_all() if with_fingerprint else None
-        self._stamps = self._take_stamps()
-        self._sample = _Sample(self._tensors, sources)
+        self.accept_moves()
         digests = ranks.gather(self._digest) if sharded else [self._digest]
         self.fingerprint = f"{installed('transformers')} {digests}"
 
@@ -61,7 +60,7 @@ class WeightWatch:
             is_changed = self._digest is None or self.have_changed()
 
         if is_changed or stamps != self._stamps:
-            self._stamps, self._sample = stamps, _Sample(self._tensors, self._sources)
+            self.accept_moves()
         if is_changed:
             self._digest = None
             self.changes += 1
@@ -77,18 +76,15 @@ class WeightWatch:
         return Patch(nn.Parameter, "data", property(take_data, usual.__set__), take_data)
 
     def accept_moves(self) -> None:
-        """Take the tensors' present addresses for their own. Call it after pinning them."""
+        """Compare with the tensors as they are now. Call it after pinning them, which moves them."""
         self._stamps, self._sample = self._take_stamps(), _Sample(self._tensors, self._sources)
 
     def have_changed(self) -> bool:
         """Whether any value differs from the fingerprint. It reads them all."""
         return self._read_all() != self._digest
 
-    def _take_stamps(self) -> list[int]:
-        if self._is_sharded:
-            return []
-        addresses = [0 if is_lazy(tensor) else tensor.data_ptr() for tensor in self._tensors]
-        return [*map(write_count, self._tensors), *addresses]
+    def _take_stamps(self) -> list[tuple[int, int]]:
+        return [] if self._is_sharded else list(map(stamp_of, self._tensors))
 
     def _read_all(self) -> str:
         """The digest of every value."""
@@ -117,7 +113,7 @@ class _Sample:
         views = defaultdict(list)
         for tensor in tensors:
             if id(tensor) not in unread:
-                views[tensor.device, tensor.dtype].append(_a_few_elements(tensor))
+                views[tensor.device, tensor.dtype].append(a_few_elements(tensor))
         self._views = list(views.values())
         self._values = self._values_now()
 
@@ -134,13 +130,3 @@ class _Sample:
 
     def _values_now(self) -> list[torch.Tensor]:
         return [torch.cat(views).view(torch.uint8) for views in self._views]  # as bytes, so that a NaN equals itself
-
-
-def _a_few_elements(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of evenly spaced elements of the tensor."""
-    tensor = tensor.detach()
-    while tensor.ndim > 1 and not tensor.is_contiguous():
-        tensor = tensor[len(tensor) // 2]  # flattening it whole would make a copy
-    flat = tensor.reshape(-1)
-    step = len(flat) // _SAMPLED_ELEMENTS + 1
-    return flat[step // 2 :: step]

@@ -36,7 +36,7 @@ class LoadedWeights:
         weights, held = parameters_by_name(model), HeldWeights.of(model)
         self.model = model
         self.is_exact = cache(is_exact)
-        self.dtypes = {name: held.loaded_dtype(weight) for name, weight in weights.items()}
+        self.dtypes = {name: held.recast.loaded_dtype(weight) for name, weight in weights.items()}
         self.sizes = {name: full_numel(weight) for name, weight in weights.items()}
         self.packed: Mapping[str, float] = {}  # in a planned model, the bytes per element of each quantized weight
         self.streamable = cache(partial(Streamable, model))

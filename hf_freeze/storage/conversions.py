@@ -38,9 +38,6 @@ class Stored(NamedTuple):
         """The tensor after that cast. transformers takes such a callable for a tensor that is yet to be loaded."""
         return self.tensor.to(dtype=self.dtype)
 
-    def holding(self, tensor: torch.Tensor) -> "Stored":
-        return Stored(tensor, self.dtype)
-
 
 Inputs = dict[str, list[Stored]]  # by the pattern of their keys
 
@@ -125,7 +122,7 @@ class Conversion:
     def _inputs_with(self, tensors: Sequence[torch.Tensor]) -> Inputs:
         """The inputs with these tensors in place of the stored ones."""
         remaining = iter(tensors)
-        return {pattern: [item.holding(next(remaining)) for item in items] for pattern, items in self._inputs.items()}
+        return {key: [Stored(next(remaining), item.dtype) for item in items] for key, items in self._inputs.items()}
 
     def _run(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         """Have transformers convert these inputs, and return the weights by name."""
@@ -156,5 +153,5 @@ def _of_experts(inputs: Inputs, experts: slice) -> Inputs:
     """The inputs of some experts, whether each has a tensor of its own or all are in one."""
     sliced = {}
     for pattern, items in inputs.items():
-        sliced[pattern] = items[experts] if len(items) > 1 else [items[0].holding(items[0].tensor[experts])]
+        sliced[pattern] = items[experts] if len(items) > 1 else [Stored(items[0].tensor[experts], items[0].dtype)]
     return sliced

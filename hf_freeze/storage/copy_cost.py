@@ -8,6 +8,7 @@ from ..text import size
 
 # The weight of the newest copy in the running mean of their speeds.
 _NEWEST_SHARE = 0.25
+_USE_LARGER_BATCHES = "A larger batch shares each copy among more tokens."
 
 
 class CopyCost:
@@ -46,7 +47,7 @@ class CopyCost:
             f"{size(self.all_layers_bytes)} in about {seconds:.2g} s; about {self.tokens_to_hide_a_copy:,} tokens a "
             "pass would hide that."
         )
-        tell(Finding("stream", "note", message, cure))
+        tell(Finding("stream", "note", message, cure or _USE_LARGER_BATCHES))
 
     def advise_on_accumulation(self, tokens_per_batch: int, accumulated: int) -> None:
         """Say how many micro-batches of this size hide a layer's copy, if the run accumulates fewer."""

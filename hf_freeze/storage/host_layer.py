@@ -7,8 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from ..models.lazy_weight import is_lazy
-from ..models.torch_internals import own_parameters, write_count
+from ..models.torch_internals import own_parameters
 from .stored_forms import stored_bytes
 
 
@@ -26,10 +25,6 @@ class HostLayer:
     def n_bytes(self) -> int:
         """What one copy to the device moves. It is worked out afresh, since a user may cast the model."""
         return stored_bytes(self.weights)
-
-    def stamps(self) -> list[tuple[int, int]]:
-        """For each weight, a value that changes when it is written to in place, or given other data."""
-        return [(write_count(weight), 0 if is_lazy(weight) else weight.data_ptr()) for weight in self.weights]
 
     @contextmanager
     def lent(self, stand_ins: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:

@@ -11,6 +11,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from ..models.weight_stamps import stamp_of
 from .host_layer import HostLayer
 from .link import Copy, Link, Mark
 from .pinning import Pinning
@@ -80,7 +81,7 @@ class LayerCopy:
     @torch.inference_mode(False)  # the threads, which are not in that mode, could not write to what it makes
     def __init__(self, layer: HostLayer, staging: Staging, pinning: Pinning, kept: dict[int, nn.Parameter]) -> None:
         """Allocate the layer's memory, and start on what is not pinned. `kept` is there already, by its index."""
-        self.layer, self.stamps = layer, layer.stamps()
+        self.layer, self.stamps = layer, list(map(stamp_of, layer.weights))
         self.is_doubtful = False  # code has run since that may have edited a weight without a trace
         self._staging, self._stand_ins = staging, dict(kept)
         self._missing = [index for index in range(len(layer.weights)) if index not in kept]

@@ -44,11 +44,11 @@ class Link:
         with torch.inference_mode(False):
             return torch.empty(n_bytes, dtype=torch.uint8, device=self.device)
 
-    def pinned_bytes(self, n_bytes: int) -> torch.Tensor:
+    def pinned_bytes(self, n_bytes: int, is_small: bool = False) -> torch.Tensor:
         """A pinned tensor of exactly this size, where torch's would be rounded up to a power of two."""
         pages = mmap.mmap(-1, max(n_bytes, 1), access=mmap.ACCESS_COPY)
         buffer = np.frombuffer(pages, np.uint8)
-        self._pin(pages, buffer)
+        self._pin(pages, buffer, is_small)
         with torch.inference_mode(False):
             return torch.from_numpy(buffer)[:n_bytes]
 
@@ -56,13 +56,13 @@ class Link:
         """A tensor of bytes on the host, which is pinned if it can be. A small one is tried even after a failure."""
         try:
             if self.pins or is_small:
-                return self.pinned_bytes(n_bytes)
+                return self.pinned_bytes(n_bytes, is_small)
         except RuntimeError:  # ordinary memory is only slower
             pass
         with torch.inference_mode(False):
             return torch.empty(n_bytes, dtype=torch.uint8)
 
-    def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
+    def _pin(self, pages: mmap.mmap, buffer: np.ndarray, is_small: bool) -> None:
         """Lock the pages in memory for as long as the buffer lives. A CPU has no need."""
 
     def mark(self) -> Mark:
@@ -75,10 +75,6 @@ class Link:
             # Through numpy, which takes one thread and leaves torch's to the computing.
             np.copyto(target.reshape(-1).view(torch.uint8).numpy(), as_array(source))
         return Mark()
-
-    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Start copying a tensor to the host. The host may read the result only after waiting for a `mark`."""
-        return tensor.cpu()
 
     def ready_to_send(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host tensor in the form that is quickest to send to the device."""
@@ -116,7 +112,7 @@ class CudaLink(Link):
         self._to_card, self._to_host = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._unpinners: list[Callable[[], object]] = []
 
-    def _pin(self, pages: mmap.mmap, buffer: np.ndarray) -> None:
+    def _pin(self, pages: mmap.mmap, buffer: np.ndarray, is_small: bool) -> None:
         """Register the buffer with CUDA as pinned memory, until it is garbage collected."""
         if hasattr(mmap, "MADV_DONTFORK"):  # or Linux copies pinned pages for each worker of a data loader
             pages.madvise(mmap.MADV_DONTFORK)
@@ -130,6 +126,8 @@ class CudaLink(Link):
         unpin = weakref.finalize(buffer, runtime.cudaHostUnregister, address)
         unpin.atexit = False
         self._unpinners.append(unpin)
+        if not (self.pins or is_small):  # another thread has met the cap, and this took the room that it gave back
+            unpin()
 
     def _stop_pinning(self) -> None:
         """Unpin all. The system has a cap, as WSL2 does, and Trainer's loader fails if it finds none of that left."""
@@ -150,9 +148,6 @@ class CudaLink(Link):
             for target, source in copies:
                 target.copy_(source, non_blocking=True)
         return _CudaMark(stream)
-
-    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to("cpu", non_blocking=True)
 
     def ready_to_send(self, tensor: torch.Tensor) -> torch.Tensor:
         return _on_card(self.device, tensor.pin_memory)

@@ -22,13 +22,13 @@ class Pinning:
     """Which of a model's tensors are pinned. Of each run that is the first so many, end to end in one buffer."""
 
     def __init__(self, sources: Sources) -> None:
-        self._sources = sources
+        self.sources = sources
         self._addresses = WeakTensorKeyDictionary()  # of each buffer, by its first tensor
         self._chosen: list[Run] = []
 
     def __reduce__(self) -> tuple[type, tuple[Sources]]:
         """Nothing of a model's copy is pinned."""
-        return Pinning, (self._sources,)
+        return Pinning, (self.sources,)
 
     def pinned_start_of(self, run: Run) -> torch.Tensor:
         """The pinned bytes with which the run begins. There are none if it has been given other data since."""
@@ -40,7 +40,7 @@ class Pinning:
     def choose(self, layers: Sequence[list[Run]], link: Link, reserved: int) -> str:
         """Pin what is in memory, and choose what else fits beside `reserved` bytes. Returns words for the result."""
         runs = [run for layer in layers for run in layer]
-        is_in_files = any(self._sources.of(run.tensors[0]) for run in runs)
+        is_in_files = any(self.sources.of(run.tensors[0]) for run in runs)
         without_pinning = "read from their files" if is_in_files else "copied from its memory"
         # Now, before a data loader's workers are forked and hold on to the old pages.
         least_room = host_memory.PINNABLE_SHARE * host_memory.room()
@@ -79,7 +79,7 @@ class Pinning:
 
     def _pinned_copy(self, link: Link, run: Run) -> torch.Tensor:
         buffer = link.pinned_bytes(run.n_bytes)
-        self._sources.read_run(run, 0, buffer)
+        self.sources.read_run(run, 0, buffer)
         return buffer
 
 

@@ -15,6 +15,7 @@ from ..models.lazy_weight import is_lazy, value_of
 from ..models.narrowed_weight import is_plain_parameter
 from ..models.torch_internals import Hook, own_parameters, write_count
 from ..models.tree import ancestor_paths, modules_by_path, parameters_by_name
+from ..models.weight_stamps import a_few_elements
 from ..text import some
 from .held_weights import HeldWeights
 from .storage_plan import StoragePlan, StreamPlan
@@ -23,7 +24,6 @@ from .streamable import Streamable
 from .weight_sources import Sources
 
 _CHUNK_ELEMENTS = 2**22
-_SAMPLED_ELEMENTS = 16
 _ATTRIBUTE = "_hf_freeze_shared_weights"
 
 
@@ -100,12 +100,13 @@ class SharedWeights:
         """Make the reference model compute with the shared weights as the policy holds them: narrowed, or streamed."""
         held = HeldWeights.of(self._policy)
         shared = {name: w for name, w in parameters_by_name(self.reference).items() if w in self._shared}
-        streamed = set(held.streamed_weights)
+        streamed = set(held.streamer.weights)
         streamed_names = [name for name, weight in shared.items() if weight in streamed]
         stream = StreamPlan()
         if streamed_names:
             stream = Streamable(self.reference, self.stack).plan(streamed_names, first_crossed=self.stack.depth)
-        narrowed = {name: weight.dtype for name, weight in shared.items() if weight.dtype != held.loaded_dtype(weight)}
+        loaded_dtype = held.recast.loaded_dtype
+        narrowed = {name: weight.dtype for name, weight in shared.items() if weight.dtype != loaded_dtype(weight)}
         HeldWeights.of(self.reference).apply_to_borrowed(self.reference, StoragePlan(narrowed, stream=stream), held)
 
     def _before_call(self, *_: object) -> None:
@@ -139,8 +140,8 @@ class SharedWeights:
         """Give the reference model copies of its own, on the device and in the dtype that they were loaded in."""
         held, replacements = HeldWeights.of(self._policy), {}
         for weight in weights:
-            device = held.device if held.is_streaming else weight.device
-            copy = value_of(weight).to(device, held.loaded_dtype(weight), copy=True)
+            device = held.streamer.link.device if held.is_streaming else weight.device
+            copy = value_of(weight).to(device, held.recast.loaded_dtype(weight), copy=True)
             replacements[weight] = nn.Parameter(copy, requires_grad=False)
             del self._shared[weight]
         self._replace(replacements)
@@ -169,7 +170,7 @@ def _is_equal(own: torch.Tensor, weight: torch.Tensor, held: HeldWeights, source
     are_plain = all(is_plain_parameter(tensor) or is_lazy(tensor) for tensor in (own, weight))
     if not are_plain or own.is_meta or weight.is_meta:
         return False
-    if own.shape != weight.shape or own.dtype != held.loaded_dtype(weight):
+    if own.shape != weight.shape or own.dtype != held.recast.loaded_dtype(weight):
         return False
     ranges = _ranges_of(own, sources)
     if ranges and ranges == _ranges_of(weight, sources):
@@ -179,19 +180,13 @@ def _is_equal(own: torch.Tensor, weight: torch.Tensor, held: HeldWeights, source
         return all(torch.equal(ours, theirs.to(ours)) for ours, theirs in chunks)
 
 
-def _ranges_of(weight: torch.Tensor, sources: Sources) -> list[tuple[object, int]] | None:
-    """The file and the offset of each tensor that the weight is made of, or None unless all are as stored."""
-    ranges: list[tuple[object, int]] = []
-    for source in map(sources.of, stored_tensors([weight])):
-        if source is None or not source.is_unedited():
-            return None
-        ranges.append((source.file.identity, source.offset))
-    return ranges
+def _ranges_of(weight: torch.Tensor, sources: Sources) -> list[tuple[object, int]]:
+    """The file and the offset of each tensor that the weight is made of, if all are as stored."""
+    return [(source.file.identity, source.offset) for source in sources.if_all_unedited(stored_tensors([weight]))]
 
 
 def _a_few_values(weight: torch.Tensor) -> torch.Tensor:
     """Evenly spaced elements, in a form that a move or a lossless cast leaves the same."""
     if is_lazy(weight):
         return torch.empty(0)  # it is not read for this. If it is written to, it is lazy no more.
-    flat = weight.detach().flatten()
-    return flat[:: len(flat) // _SAMPLED_ELEMENTS + 1].to("cpu", torch.float64, copy=True)
+    return a_few_elements(weight).to("cpu", torch.float64, copy=True)

@@ -73,7 +73,7 @@ def agree_between_ranks(streamer: Streamer) -> None:
     weights = streamer.weights
     origins_by_rank = ranks.gather([_origin(weight, streamer.sources) for weight in weights])
     for weight, *origins in zip(weights, *origins_by_rank, strict=True):
-        if None not in origins and len(set(origins)) == 1:
+        if all(origins) and len(set(origins)) == 1:
             continue
         # A rank's weight may be lazy while another's is not, so a weight goes in its final form.
         for tensor in stored_tensors([weight]) if is_4bit(weight) else [weight]:
@@ -92,16 +92,11 @@ def _take_from_first_rank(tensor: torch.Tensor, streamer: Streamer) -> None:
             tensor.data.copy_(received)
 
 
-def _origin(weight: torch.Tensor, sources: Sources) -> tuple[tuple[int, int], ...] | None:
-    """Identify an unedited mapped weight by the digests of its tensors' ends, to compare between ranks. Else None."""
-    digests = []
+def _origin(weight: torch.Tensor, sources: Sources) -> tuple[tuple[int, int], ...]:
+    """Identify a weight by the digests of its tensors' ends, to compare between ranks. Empty unless it is as stored."""
     # A 4-bit weight's scales come from the same checkpoint as its values.
-    for tensor in [weight] if is_4bit(weight) else stored_tensors([weight]):
-        source = sources.of(tensor)
-        if source is None or not source.is_unedited():
-            return None
-        digests.append(source.digests_of_ends())
-    return tuple(digests)
+    tensors = [weight] if is_4bit(weight) else stored_tensors([weight])
+    return tuple(source.digests_of_ends() for source in sources.if_all_unedited(tensors))
 
 
 def _run_embedding(

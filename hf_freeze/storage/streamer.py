@@ -20,6 +20,7 @@ from torch import nn
 from ..models.lazy_weight import is_lazy, value_of
 from ..models.torch_internals import after_backward, is_in_backward
 from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters_by_name, tensors_in
+from ..models.weight_stamps import stamp_of
 from . import link
 from .copy_cost import CopyCost
 from .host_layer import HostLayer
@@ -28,18 +29,17 @@ from .pinning import Pinning
 from .spare_room import SpareRoom
 from .storage_plan import LAYERS_IN_TRANSIT, StreamPlan
 from .stored_forms import find_sources, stored_tensors
-from .weight_sources import Sources
 
 
 class Streamer:
     """The streamed weights of one model. While one layer is lent, the next is being copied."""
 
-    def __init__(self, sources: Sources, pinning: Pinning) -> None:
-        self.sources, self.pinning = sources, pinning
+    def __init__(self, pinning: Pinning) -> None:
+        self.sources, self.pinning = pinning.sources, pinning
         self.layers: dict[nn.Module, HostLayer] = {}  # in the order of the forward pass
         self.embeddings: dict[nn.Module, HostLayer] = {}
         self.crossed: list[nn.Module] = []  # the layers that backward passes through, in its order
-        self.is_tight = False  # as the plan says
+        self.is_tight = False  # copies must leave after a pass, to make room for the loss and the optimizer
         self.link = link.Link(torch.device("cpu"))
         self.cost = CopyCost()
         self.spare_room = SpareRoom()
@@ -50,16 +50,13 @@ class Streamer:
         self._timed_layer: nn.Module | None = None
         self._awaits_n = False  # under "auto", trainable weights are streamed too until train() has chosen
 
-    def __reduce__(self) -> tuple[type, tuple[Sources, Pinning]]:
+    def __reduce__(self) -> tuple[type, tuple[Pinning]]:
         """A copy of the model streams nothing."""
-        return Streamer, (self.sources, self.pinning)
+        return Streamer, (self.pinning,)
 
     @property
     def weights(self) -> list[torch.Tensor]:
-        weights = []
-        for part in (*self.embeddings.values(), *self.layers.values()):
-            weights += part.weights
-        return weights
+        return [weight for part in (self.embeddings | self.layers).values() for weight in part.weights]
 
     # Placing
 
@@ -123,7 +120,14 @@ class Streamer:
 
     # Lending
 
-    def expect(self, modules: Iterable[nn.Module]) -> None:
+    def expect(self, modules: Sequence[nn.Module]) -> None:
+        """Start on the copies of these layers, which are about to be lent in this order."""
+        for module in filter(self.layers.__contains__, modules):
+            self.move_thawed_to_device(module)
+        self._keep_copies_of(modules)
+        self.copy_ahead(parts=1)
+
+    def _keep_copies_of(self, modules: Iterable[nn.Module]) -> None:
         """Have the first two streamed layers among these on the device or on their way, and no others."""
         layers = (self.layers[module] for module in modules if module in self.layers and self.layers[module].weights)
         wanted = list(islice(dict.fromkeys(layers), LAYERS_IN_TRANSIT))
@@ -137,7 +141,7 @@ class Streamer:
     def _current_copy_of(self, layer: HostLayer) -> LayerCopy:
         """The copy that there is, or a new one with those of its weights that surely have not changed."""
         assert self._staging is not None
-        old, stamps, kept = self._copies.pop(layer, None), layer.stamps(), {}
+        old, stamps, kept = self._copies.pop(layer, None), list(map(stamp_of, layer.weights)), {}
         if old and old.stamps == stamps and not old.is_doubtful:
             return old
         if old:
@@ -155,14 +159,14 @@ class Streamer:
         any(copy.send_pinned(parts) for copy in self._copies.values())
 
     def doubt_copies(self) -> None:
-        """Note that code is about to run that may edit a weight through `.data`."""
+        """Before code that may edit a weight through `.data`: use a copy from now on only if it is proved current."""
         for copy in self._copies.values():
             copy.is_doubtful = True
 
     @contextmanager
     def lend(self, module: nn.Module, then: Sequence[nn.Module]) -> Iterator[None]:
         """Put copies of the layer's weights on the device for the length of a block. `then` are the layers to come."""
-        self.expect([module, *then])
+        self._keep_copies_of([module, *then])
         copy = self._copies.get(self.layers[module]) if module in self.layers else None
         if copy is None:
             yield
@@ -178,7 +182,7 @@ class Streamer:
     def cancel_loans(self) -> None:
         """Leave no copy on the device, and no layer lent to a backward pass that has failed."""
         self._backward_loan.close()
-        self.expect([])
+        self._keep_copies_of([])
 
     # A layer that is called outside a sweep
 
@@ -190,7 +194,7 @@ class Streamer:
                 self.copy_ahead(parts=1)
                 yield
         finally:
-            self.expect(then[:1])
+            self._keep_copies_of(then[:1])
 
     def run_layer(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a streamed layer with its weights on the device, and see that they are there again for its backward."""

@@ -207,6 +207,10 @@ class Sources:
         source = self.of(tensor)
         return source is not None and source.is_unedited(part)
 
+    def if_all_unedited(self, tensors: Sequence[torch.Tensor]) -> list[WeightSource]:
+        """The sources of these tensors, or none unless each is as its file has it."""
+        return [self._table[tensor] for tensor in tensors] if all(map(self.is_unedited, tensors)) else []
+
     def check(self, tensors: Iterable[torch.Tensor]) -> None:
         """Raise if a file of these tensors has changed."""
         for source in filter(None, map(self.of, tensors)):

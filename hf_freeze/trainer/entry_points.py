@@ -119,7 +119,7 @@ def _train(
     managed = _managed(trainer)
     if managed is None or managed.freezing is None:
         # An earlier Trainer may have left weights in 16 bits that have been thawed since.
-        HeldWeights.of(trainer.model).widen_thawed()
+        HeldWeights.of(trainer.model).recast.widen_thawed()
     if managed is None:
         return original(resume_from_checkpoint, *args, **kwargs)
     call = TrainCall(managed)
@@ -140,7 +140,7 @@ def _evaluation_loop(original: Callable[..., T], trainer: Trainer, *args: Any, *
         return original(*args, **kwargs)
     with ExitStack() as undo:
         steps = ScheduleSteps(managed, managed.history.selection, managed.freezing, undo)
-        steps.start(make_room=None)
+        steps.start(with_cache=False)
         undo.enter_context(managed.around(compute_loss=steps.compute_loss))
         return steps.evaluation_loop(original, *args, **kwargs)
 

@@ -89,7 +89,8 @@ class ManagedTrainer(TrainerAccess):
         """The size of one token's hidden state, or 0 if the config does not give its width."""
         model = next(iter(pretrained_models(self.model).values()), self.model)
         first_weight = next(weight for weight in model.parameters() if weight.is_floating_point())
-        return getattr(text_config(model), "hidden_size", 0) * self.held_weights.loaded_dtype(first_weight).itemsize
+        item_size = self.held_weights.recast.loaded_dtype(first_weight).itemsize
+        return getattr(text_config(model), "hidden_size", 0) * item_size
 
     @property
     def guards_saves(self) -> bool:

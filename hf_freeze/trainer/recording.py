@@ -14,6 +14,7 @@ from torch import nn
 from ..checkpoints.files.loader_files import settings_files
 from ..checkpoints.records.base_revision import cached_revision
 from ..checkpoints.records.base_samples import first_columns, samples_of_weights
+from ..checkpoints.records.four_bit_form import FourBitForm
 from ..checkpoints.records.record import Record, Run
 from ..checkpoints.records.run_saves import Save, saves_in
 from ..checkpoints.verifying.fresh_save import FilesBefore
@@ -21,7 +22,7 @@ from ..engines import ranks
 from ..findings import Finding, tolerating_failure
 from ..models.adapters import adapter_configs, adapters_in_use, has_adapters, name_after_merge, settings_as_json
 from ..models.tree import frozen_names, is_quantized, parameters_by_name, pretrained_models, unwrapped
-from ..storage.four_bit import FourBitForm, is_4bit
+from ..storage.four_bit import is_4bit
 from ..text import some
 from .managed import ManagedTrainer, Origin
 

@@ -52,7 +52,7 @@ def _weights_to_compare(trainer: ManagedTrainer) -> dict[str, torch.Tensor]:
     model, weights = trainer.model, parameters_by_name(trainer.model)
     if not has_adapters(model):
         return weights
-    streamed = set(trainer.held_weights.streamed_weights)
+    streamed = set(trainer.held_weights.streamer.weights)
     return {name: w for name, w in weights.items() if w not in streamed or belongs_to_adapter(model, name)}
 
 

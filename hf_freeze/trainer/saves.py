@@ -112,7 +112,7 @@ class CheckpointSaves:
         """
         assert self.folder is not None
         self._live = self._fingerprints()
-        with self.trainer.held_weights.saving_masters(), ExitStack() as undo:
+        with self.trainer.held_weights.recast.saving_masters(), ExitStack() as undo:
             if self.slim:
                 undo.enter_context(self.slim.weights(self.folder, self._live, self._scanner))
             save()

@@ -26,8 +26,9 @@ from ..schedule.cache import PrefixCache
 from ..schedule.cache_store import CacheStore
 from ..schedule.cached_prefix import CachedPrefix
 from ..schedule.calls import Reads
+from ..schedule.layer_chain import LayerChain
 from ..schedule.obstacles import why_impure
-from ..schedule.prefix import LossCall, labels_of, prefix_of
+from ..schedule.prefix import LossCall, Prefix, labels_of
 from ..storage.link import link_to
 from ..text import cause, size
 from .internals import Step
@@ -53,24 +54,24 @@ class ScheduleSteps:
         self._epoch: Iterator[object] | None = None  # the iterator that the training queue follows
         self._is_routed = False
         if self.streams:
-            undo.callback(trainer.held_weights.cancel_loans)
+            undo.callback(trainer.held_weights.streamer.cancel_loans)
         if self.is_wanted:
             steps = ("get_batch_samples", "evaluation_loop", "prediction_step")
             undo.enter_context(trainer.around(**{step: getattr(self, step) for step in steps}))
 
-    def start(self, make_room: Callable[[], None] | None) -> None:
-        """Make the schedules that the run can use. All ranks call it, once the model is in its final wrappers.
-
-        In training, `make_room` makes room on the device for micro-batches that go without a sweep.
-        """
+    def start(self, with_cache: bool) -> None:
+        """Make the schedules that the run can use. All ranks call it, once the model is in its final wrappers."""
         if self.is_wanted:
-            schedules = partial(self._new_schedules, with_cache=make_room is not None)
+            schedules = partial(self._new_schedules, with_cache)
             made = ranks.result_on_all_or_none("The prefix cache, or sharing a layer's copy among batches,", schedules)
             self.cached, self.sweeps = made or (None, None)
-        if make_room and self.sweeps:
-            self.sweeps.call_before_unswept_graph(make_room)
-        elif make_room:
-            make_room()
+
+    def call_before_unswept_graph(self, action: Callable[[], None]) -> None:
+        """Have `action` called before a micro-batch keeps its layers' inputs on the device: now, if all will."""
+        if self.sweeps:
+            self.sweeps.call_before_unswept_graph(action)
+        else:
+            action()
 
     def finish(self) -> None:
         """Make the cache's last check. All ranks call it, after the last step."""
@@ -84,14 +85,15 @@ class ScheduleSteps:
         if not (store or self.streams):
             return None, None
         is_sharded = trainer.engine.shards_weights
-        prefix = prefix_of(trainer.model, selection.stack, selection.n, self.impurity, is_sharded, store is not None)
+        chain = LayerChain(trainer.model, selection.stack, selection.n)
+        prefix = Prefix(chain, self.impurity, trainer.held_weights.sources, is_sharded, for_cache=store is not None)
         cached, sweeps = None, None
         if store and prefix.watch:
             generates = any(part.can_generate() for part in pretrained_models(trainer.model).values())
-            cache = PrefixCache(store, prefix.watch.fingerprint, link_to(trainer.args.device), generates)
+            cache = PrefixCache(store, link_to(trainer.args.device))
             self.undo.callback(cache.close)
             tell(self._note_of_cache_size())
-            cached = CachedPrefix(prefix, cache, lockstep=is_sharded)
+            cached = CachedPrefix(prefix, cache, lockstep=is_sharded, generates=generates)
         if self.streams:
             sweeps = Sweeps(trainer, selection, prefix, cached)
             self.undo.callback(sweeps.close)

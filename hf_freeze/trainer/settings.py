@@ -9,9 +9,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ..config.settings import RunSettings, known_arguments, truth
+from ..config.settings import RunSettings
 from ..config.sources import SettingsAndFindings
 from ..config.stepping import Stepping, stepping_by_class
+from ..config.trainer_arguments import known_arguments
+from ..config.values import truth
 from ..engines import ranks
 from ..planning import hardware
 from ..updates.stepping_in_parts import stepping_of

@@ -162,7 +162,7 @@ class ModelSetup:
         if trainer.history.engine_built and trainer.engine.needs_fixed_trainable_set:
             raise FreezeError(f"{trainer.engine.name} was built with the head tied. Untie it in a new Trainer.")
         tied_weight = find_head(trainer.model).module.weight
-        copy = untie_head(trainer.model, trainer.held_weights.loaded_dtype(tied_weight))
+        copy = untie_head(trainer.model, trainer.held_weights.recast.loaded_dtype(tied_weight))
         add_to_optimizer(trainer.optimizer, copy, beside=tied_weight)
 
     def _freeze(self, options: FreezeOptions) -> Selection:
@@ -250,7 +250,7 @@ class ModelSetup:
         def state_bytes(weight: nn.Parameter) -> int:
             if trainer.engine.casts_weights:
                 return _DEEPSPEED_STATE_BYTES
-            item_size = 4 if self.storage.masters else held.loaded_dtype(weight).itemsize
+            item_size = 4 if self.storage.masters else held.recast.loaded_dtype(weight).itemsize
             return 3 * item_size  # a gradient and two moments
 
         tell(describe(trainer.model, selection, state_bytes), *self.storage.notes, *notes_on_reference(trainer))
@@ -310,7 +310,7 @@ class ModelSetup:
 
     def _resident_bytes(self) -> int:
         """The size of the weights that are not streamed."""
-        resident = set(self.trainer.model.parameters()).difference(self.trainer.held_weights.streamed_weights)
+        resident = set(self.trainer.model.parameters()).difference(self.trainer.held_weights.streamer.weights)
         return sum(weight.numel() * weight.element_size() for weight in resident)
 
     def _room_left(self) -> float:

@@ -44,7 +44,7 @@ class FrozenSteps:
         self._watch_for_thaws()
         self.undo.callback(HeldStatistics(self.trainer.model, self.selection).remove)
         if ranks.world_size() > 1:
-            self._held.accept_writes()  # DDP has sent rank 0's weights to all
+            self._held.recast.accept_writes()  # DDP has sent rank 0's weights to all
 
     def _stop_backward(self) -> None:
         """Keep backward, and the engine's prefetching for it, out of the frozen layers below the first that trains."""
@@ -103,7 +103,7 @@ class FrozenSteps:
     def check_frozen_weights(self) -> None:
         """Deal with any that has been thawed, and stop if an edit of one has been rounded."""
         self.thaws.check()
-        self._held.refuse_if_edited()
+        self._held.recast.refuse_if_edited()
 
     def before_batch(self, batch: object) -> None:
         """Check the frozen weights, and look for tokens that they keep from being learnt."""

@@ -16,7 +16,7 @@ from ..schedule.batch_queue import QueuedBatch
 from ..schedule.cached_prefix import CachedPrefix
 from ..schedule.layer_chain import LayerChain
 from ..schedule.obstacles import why_not_a_chain
-from ..schedule.prefix import LossCall, Prefix, prefix_of
+from ..schedule.prefix import LossCall, Prefix
 from ..schedule.sweeper import Sweeper
 from ..storage.held_weights import HeldWeights
 from .admission import Refusal, refusal_of_model
@@ -47,7 +47,8 @@ class Sweeps:
         shared = trainer.history.shared_with_reference
         if shared and (held := HeldWeights.of(shared.reference)).is_streaming:
             chain = LayerChain(shared.reference, shared.stack, shared.stack.depth)
-            of_reference = prefix_of(shared.reference, shared.stack, prefix.depth, prefix.impurity)
+            of_prefix = LayerChain(shared.reference, shared.stack, prefix.depth)
+            of_reference = Prefix(of_prefix, prefix.impurity, held.sources)
             self._sweepers[shared.reference] = Sweeper(chain, of_reference, held, None)
         self._refusals: dict[tuple[Sweeper, bool], Refusal | None] = {}  # in training, and in evaluation
         self._has_told_of_division = False
@@ -63,7 +64,8 @@ class Sweeps:
 
     def pin_weights(self) -> None:
         """Pin what was chosen, unless that has been done."""
-        if self._of_policy.held.pin_chosen():
+        streamer = self._of_policy.held.streamer
+        if streamer.pinning.pin_chosen(streamer.link):
             for sweeper in self._sweepers.values():
                 if sweeper.prefix.watch:
                     sweeper.prefix.watch.accept_moves()
@@ -121,9 +123,9 @@ class Sweeps:
         has_nothing_to_share = is_training and policy.step_seed is None and not policy.prefix.depth
         refusal = self._refusals.get((policy, is_training))
         if refusal and not has_nothing_to_share:
-            policy.held.copy_cost.explain(*refusal)
+            policy.held.streamer.cost.explain(*refusal)
         elif reason:
-            policy.held.copy_cost.explain(reason)
+            policy.held.streamer.cost.explain(reason)
         if policy.members.why_divided and not self._has_told_of_division:
             self._has_told_of_division = True
             message = "A step's micro-batches go through the layers in groups, each with copies of its own"
@@ -134,4 +136,4 @@ class Sweeps:
         policy = self._of_policy
         if policy.tokens_per_batch and policy.needs_accumulation and not policy.why_no_backward:
             accumulated = self.trainer.args.gradient_accumulation_steps
-            policy.held.copy_cost.advise_on_accumulation(policy.tokens_per_batch, accumulated)
+            policy.held.streamer.cost.advise_on_accumulation(policy.tokens_per_batch, accumulated)

@@ -160,7 +160,8 @@ class TrainCall(TrainerCallback):
             self.stepping = stepping_for_small_updates(self.trainer)
             self.steps.undo.enter_context(self.stepping or nullcontext())
         if self.schedule:
-            self.schedule.start(self.setup.make_room_for_checkpoints)
+            self.schedule.start(with_cache=True)
+            self.schedule.call_before_unswept_graph(self.setup.make_room_for_checkpoints)
         if self.saves:
             self.saves.take_starting_weights(self.resume.verified)
             self.resume.confirm()

@@ -7,7 +7,7 @@ import pytest
 from hf_freeze import FreezeError
 from hf_freeze.config.commands import read_command
 from hf_freeze.config.flag_names import NAMES
-from hf_freeze.config.settings import DEFAULTS, split_flags
+from hf_freeze.config.trainer_arguments import DEFAULTS, split_flags
 
 ALL = ("all-linear",)
 

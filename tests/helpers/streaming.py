@@ -77,7 +77,7 @@ def assert_close(run, reference):
 def streamer_of(subject):
     """The object that copies the model's layers to the device, or None. Only tests look behind HeldWeights."""
     held = HeldWeights.of(subject)
-    return held._streamer if held.is_streaming else None
+    return held.streamer if held.is_streaming else None
 
 
 def passes(subject):

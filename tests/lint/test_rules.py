@@ -10,7 +10,7 @@ from transformers import Trainer, get_cosine_schedule_with_warmup
 from helpers import tiny
 from hf_freeze import FreezeError, FreezeTopN, LintConfig, lint_config
 from hf_freeze.config.options import LINT_CODES
-from hf_freeze.config.settings import DEFAULTS
+from hf_freeze.config.trainer_arguments import DEFAULTS
 from hf_freeze.lint.check import RULES
 
 CPU = {"device": "cpu"}

@@ -128,6 +128,8 @@ def test_at_a_cap_on_pinned_memory_we_give_ours_back_and_go_on(monkeypatch, caps
     monkeypatch.setattr(layer_copy, "STAGING_BYTES", 2**16)
     run = train(load(), streamed(-1), max_steps=2)
     assert_identical(run, train(load(), FreezeTopN(-1), max_steps=2))
+    late = streamer_of(run.model).link.pinned_bytes(LAYER)  # as by a thread that had begun before the failure
+    assert late.data_ptr() not in taken
     assert sum(taken.values()) <= 8 * 2**16 and "as pinning failed" in capsys.readouterr().err
 
 

@@ -106,7 +106,7 @@ def test_a_child_that_dies_leaves_a_rough_estimate_and_says_so(monkeypatch, caps
         "trainer.steps:GradientAudit.finish",
         "trainer.steps:audit_engine",
         "schedule.prefix:WeightWatch",
-        "schedule.cache:pieces_of",
+        "schedule.cached_prefix:pieces_of",
         "schedule.cache:CacheStore.put",
         "trainer.managed:ExpectedWeights",
         "trainer.save_checks:take_fingerprints",

@@ -13,6 +13,7 @@ from ...checkpoints.files.key_map import State
 from ...checkpoints.files.stored_tensors import StoredTensor
 from ...checkpoints.files.tensor_reader import file_dtype, mapped_tensors, torch_dtype
 from ...checkpoints.records.base_samples import evenly_picked
+from ...checkpoints.records.four_bit_form import FourBitForm
 from ...findings import FreezeError
 from ...models.adapters import (
     is_adapter_weight,
@@ -25,7 +26,6 @@ from ...models.adapters import (
 from ...models.meta import on_meta, without_upstream_logs
 from ...models.patching import replaced
 from ...models.tree import token_embedding
-from ...storage.four_bit import FourBitForm
 from ...text import cause, some
 from ..config.blueprint import Blueprint
 from ..export_request import GIVE_BASE

@@ -8,8 +8,8 @@ import torch
 
 from ...checkpoints.files.stored_tensors import StoredTensor
 from ...checkpoints.files.tensor_reader import file_dtype, read_tensor, torch_dtype
+from ...checkpoints.records.four_bit_form import FourBitForm
 from ...findings import FreezeError
-from ...storage.four_bit import FourBitForm
 from .values import Values
 
 _STATE = ".quant_state.bitsandbytes__"  # follows a weight's key in that of its settings

@@ -1,6 +1,7 @@
 """Bytes for weights, gradients and optimizer state under each engine: on a device, on the host and in a checkpoint."""
 
-from ...config.settings import RunSettings, lookup
+from ...config.settings import RunSettings
+from ...config.values import lookup
 from .optimizer_bytes import optimizer_bytes, step_temporaries
 from .sharded_states import partition_like_zero, shard_like_fsdp
 from .state_bytes import StateBytes, Weight, total_bytes, total_elements, trainable_among

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ...config.model_loading import Loading
-from ...config.settings import lookup, number
+from ...config.values import lookup, number
 from ...models.adapters import belongs_to_adapter
 from ...models.quantizers import method_of, own_quantization
 from ...models.tree import modules_by_path, parameters_by_name

@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from ...config.settings import RunSettings, lookup, number, truth
+from ...config.settings import RunSettings
+from ...config.values import lookup, number, truth
 from .optimizer_bytes import optimizer_bytes
 from .state_bytes import StateBytes, Weight, total_bytes, total_elements, trainable_among
 

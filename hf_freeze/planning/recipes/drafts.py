@@ -10,8 +10,10 @@ from ...config.frameworks import ALL_LINEAR, AXOLOTL, LLAMA_FACTORY
 from ...config.job_keys import overridden
 from ...config.jobs import LAUNCHER_KEYS
 from ...config.options import FreezeOptions
-from ...config.settings import DEFAULTS, RunSettings, lookup, truth
+from ...config.settings import RunSettings
 from ...config.sources import zero_config
+from ...config.trainer_arguments import DEFAULTS
+from ...config.values import lookup, truth
 from ..memory.model_states import engine_name
 from ..memory.sharded_states import shards_everything
 from ..plan_request import Request, Run
