@@ -51,7 +51,6 @@ NAMES = [
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:_neg_view",
     "torch:_C.TensorBase.data",
-    "transformers.trainer_callback:CallbackHandler.call_event",
     "torch:_C.DispatchKey.Negative",
     "torch.utils._python_dispatch:TorchDispatchMode",
     *(f"torch.nn.modules.module:_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")),

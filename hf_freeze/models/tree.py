@@ -74,6 +74,16 @@ def parent_path(path: str) -> str:
     return path.rpartition(".")[0]
 
 
+def links_to(wanted: set[nn.Module], parent: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
+    """Each parent, attribute and child on the ways down to the wanted modules."""
+    links = []
+    for name, child in parent.named_children():
+        below = [] if child in wanted else links_to(wanted, child)
+        if below or child in wanted:
+            links += [(parent, name, child), *below]
+    return links
+
+
 def trains(module: nn.Module) -> bool:
     """Whether any parameter of the module requires a gradient."""
     return any(weight.requires_grad for weight in module.parameters())
@@ -105,7 +115,7 @@ def _items_of(value: object) -> Iterable[object]:
     return ()
 
 
-def map_leaves(change: Callable[[Any], Any], value: Any, kind: type) -> Any:
+def map_leaves(change: Callable[[Any], Any], value: Any, kind: type | tuple[type, ...]) -> Any:
     """Return nested tuples, lists and dicts with `change` applied to each item of this kind."""
     if isinstance(value, kind):
         return change(value)

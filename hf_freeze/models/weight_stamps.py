@@ -1,9 +1,15 @@
-"""Two cheap signs that a weight in memory has changed."""
+"""Cheap signs that a weight in memory has changed, or may have."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
+from torch import nn
 
 from .lazy_weight import is_lazy
-from .torch_internals import write_count
+from .patching import Patch
+from .torch_internals import TENSOR_BASE, write_count
 
 _SAMPLED_ELEMENTS = 16
 
@@ -21,3 +27,21 @@ def a_few_elements(weight: torch.Tensor) -> torch.Tensor:
     flat = weight.reshape(-1)
     step = len(flat) // _SAMPLED_ELEMENTS + 1
     return flat[step // 2 :: step]
+
+
+def report_aliases(note: Callable[[torch.Tensor], None], undo: ExitStack) -> None:
+    """Until `undo` closes, call `note` with each parameter whose `.data`, `detach()` or `numpy()` is taken."""
+
+    def reporting(take: Callable[..., Any]) -> Callable[..., Any]:
+        def take_alias(weight: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
+            note(weight)
+            return take(weight, *args, **kwargs)
+
+        return take_alias
+
+    data = vars(TENSOR_BASE)["data"]
+    take_data = reporting(data.__get__)
+    undo.enter_context(Patch(nn.Parameter, "data", property(take_data, data.__set__), take_data))
+    for name in ("detach", "numpy"):
+        method = reporting(getattr(torch.Tensor, name))
+        undo.enter_context(Patch(nn.Parameter, name, method, method))

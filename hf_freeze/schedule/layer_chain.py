@@ -12,7 +12,7 @@ from torch import nn
 from ..freezing.stack import Stack
 from ..models.patching import replaced
 from ..models.torch_internals import around_call, write_count
-from ..models.tree import ancestor_paths, hidden_state, is_kv_cache, is_within, modules_by_path, trains
+from ..models.tree import ancestor_paths, hidden_state, is_kv_cache, is_within, links_to, modules_by_path, trains
 
 
 class UnsafeCall(Exception):
@@ -70,13 +70,22 @@ class LayerChain:
     def __init__(self, model: nn.Module, stack: Stack, count: int) -> None:
         self.stack = stack
         modules = modules_by_path(model)
-        self.layers = list(modules[stack.path].children())[:count]
+        self._list = modules[stack.path]
+        self._all_layers = list(self._list.children())
+        self.layers = self._all_layers[:count]
         self.parent = modules[ancestor_paths(stack.path)[-1]]  # of the list of layers
         self.decoder = _innermost_taking_tokens([modules[path] for path in ancestor_paths(stack.path)])
         self._input_names = list(inspect.signature(self.decoder.forward).parameters)
         self._roots = _root_modules(modules, stack, count)
+        self._links = links_to({self._list, *self._roots}, model)
         inside_layers = [module for layer in self.layers for module in layer.modules()]
         self._checkpointing = [module for module in inside_layers if hasattr(module, "gradient_checkpointing")]
+
+    def check_structure(self) -> None:
+        """Raise UnsafeCall unless the model still consists of the modules that this chain was made from."""
+        are_linked = all(getattr(parent, name, None) is child for parent, name, child in self._links)
+        if not are_linked or list(self._list.children()) != self._all_layers:
+            raise UnsafeCall("a layer or an embedding has been replaced during the run")
 
     def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments of a call of the decoder, all by name."""

@@ -1,18 +1,23 @@
 """The settings, hooks and code of a chain's modules, as text that changes whenever one of them does."""
 
 import inspect
+import math
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ..models.adapters import adapter_switches
 from ..models.known_code import code_behind, unknown_code_in
 from ..models.torch_internals import HookTable, forward_hook_tables, hook_tables, member_tables
+from ..models.tree import map_leaves
 from .layer_chain import LayerChain, UnsafeCall
 
 SCALARS = (bool, int, float, str, type(None))
@@ -113,26 +118,17 @@ def _describe(module: nn.Module) -> tuple[object, ...]:
     """All that a callback may have switched in one module: the code, hooks, dropout, train or eval, a LoRA scale."""
     users_code = [_code_name(table[key]) for table, key in users_hooks([module])]
     users_code += [name for name in code_behind(vars(module).get("forward")) if not name.startswith(_LIBRARIES)]
-    return (
-        type(module).__name__,
-        _code_name(module.forward),
-        users_code,
-        plain_settings(module) + _small_tensors(module),
-    )
-
-
-def _small_tensors(module: nn.Module) -> list[tuple[str, object]]:
-    """The values of the small tensors that are plain attributes, as when a loss tells the layers its batch's task."""
-    tensors = [(name, value) for name, value in vars(module).items() if type(value) is torch.Tensor]
-    return [(name, value.tolist()) for name, value in tensors if value.numel() <= _SMALL_ELEMENTS and not value.is_meta]
+    return type(module).__name__, _code_name(module.forward), users_code, plain_settings(module)
 
 
 def plain_settings(owner: object) -> list[tuple[str, object]]:
-    """The attributes of a module or a config that are numbers, text or collections of those, by name."""
+    """The attributes of a module or a config that are numbers, text, small arrays or collections of those, by name."""
     settings = []
     for name, value in vars(owner).items():
-        if not name.startswith(_ENGINE_STATE) and name not in _BOOKKEEPING and _is_plain(value):
-            settings.append((name, value))
+        is_bookkeeping = name.startswith(_ENGINE_STATE) or name in _BOOKKEEPING
+        if _is_small_array(value) or (not is_bookkeeping and _is_plain(value)):
+            # As lists, since an array's repr drops digits.
+            settings.append((name, map_leaves(lambda array: array.tolist(), value, (np.ndarray, torch.Tensor))))
     return sorted(settings)
 
 
@@ -141,7 +137,12 @@ def _is_plain(value: object) -> bool:
         return all(map(_is_plain, value.values()))
     if type(value) is list or type(value) is tuple:
         return all(map(_is_plain, value))
-    return type(value) in SCALARS
+    return isinstance(value, (*SCALARS, Enum, np.generic)) or _is_small_array(value)
+
+
+def _is_small_array(value: Any) -> bool:
+    has_values = type(value) is np.ndarray or (type(value) is torch.Tensor and not value.is_meta)
+    return has_values and math.prod(value.shape) <= _SMALL_ELEMENTS
 
 
 def users_hooks(modules: Iterable[nn.Module]) -> list[tuple[HookTable, int]]:

@@ -49,6 +49,7 @@ class Prefix:
 
     def describe(self, inputs: Inputs, reads: Reads, for_sweep: bool = False) -> DecoderCall:
         """Look at the weights, and parse a call of the decoder. Raises UnsafeCall if the layers must simply run."""
+        self.chain.check_structure()
         state = self._states.current()
         if self.watch and not self.impurity:
             if torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights):

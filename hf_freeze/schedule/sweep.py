@@ -151,8 +151,9 @@ class Sweep:
         self.streamer.doubt_copies()
 
     def _backward_through_embeddings(self, batch: SweptBatch) -> None:
+        inputs = send_to_device(batch.call.inputs, self._device)
         with seeded(batch.seed, self._device), self._autocast(), self.chain.without_checkpointing():
-            embedded, _ = self.chain.postpone(self.forward, batch.call.inputs, self.control.forms[:1])
+            embedded, _ = self.chain.postpone(self.forward, inputs, self.control.forms[:1])
         _backward([(embedded, self.room.fetch(batch.gradient)())])
 
     # Either way

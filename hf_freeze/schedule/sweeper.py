@@ -66,6 +66,7 @@ class Sweeper:
         self.states = LayerStates(chain)
         # Whoever runs the steps sets these.
         self.step_seed: Hashable = None  # None unless the run accumulates
+        self.possible_edits = 0  # of the prefix, before this step
         self.why_no_backward: str | None = None  # why gradients cannot wait for the end of a step
         self.before_unswept_graph: Callable[[], None] = lambda: None
         # And reads these.
@@ -123,7 +124,7 @@ class Sweeper:
         state = self.states.current()
         state.check_hooks()
         trainable = tuple(tensor.requires_grad for tensor in state.tensors)
-        supplier = self, self.prefix.watch.touches if self.prefix.watch else 0
+        supplier = self, self.possible_edits
         return Turn(forward, queue, queue.current, reads, call, state.settings, trainable, supplier, self.step_seed)
 
     def _choose_way(self, turn: Turn) -> ControlPass:

@@ -1,18 +1,16 @@
 """Noticing that the prefix's weights have changed, with no more than a glance at them for each batch."""
 
 from collections import defaultdict
+from contextlib import ExitStack
 
 import torch
 import xxhash
-from torch import nn
 
 from ..engines import ranks
 from ..engines.tensors import local_part
 from ..models.lazy_weight import is_lazy
-from ..models.patching import Patch
 from ..models.tensor_bytes import as_array
-from ..models.torch_internals import TENSOR_BASE
-from ..models.weight_stamps import a_few_elements, stamp_of
+from ..models.weight_stamps import a_few_elements, report_aliases, stamp_of
 from ..storage.process_memory import PAGE_BYTES
 from ..storage.stored_forms import stored_tensors
 from ..storage.weight_sources import Sources
@@ -36,7 +34,7 @@ class WeightWatch:
         `with_fingerprint` also reads every value, so that `self.fingerprint` identifies the weights to the cache.
         """
         self.changes = 0  # how many have been seen
-        self.touches = 0  # how often a tensor's `.data` has been taken under `noticing_data`
+        self.touches = 0  # how often an alias of a tensor has been taken under `notice_aliases`
         self._sources, self._is_sharded = sources, sharded
         # An engine that shards swaps the tensors in and out, so there we hold on to the shards.
         self._tensors = [local_part(tensor) for tensor in tensors] if sharded else tensors
@@ -65,15 +63,14 @@ class WeightWatch:
             self._digest = None
             self.changes += 1
 
-    def noticing_data(self) -> Patch:
-        """A context that counts each taking of a watched weight's `.data`, through which any element may be edited."""
-        watched, usual = set(map(id, self._tensors)), vars(TENSOR_BASE)["data"]
+    def notice_aliases(self, undo: ExitStack) -> None:
+        """Until `undo` closes, count each taking of an alias of a watched weight, through which it may be edited."""
+        watched = set(map(id, self._tensors))
 
-        def take_data(weight: nn.Parameter) -> torch.Tensor:
+        def count(weight: torch.Tensor) -> None:
             self.touches += id(weight) in watched
-            return usual.__get__(weight)
 
-        return Patch(nn.Parameter, "data", property(take_data, usual.__set__), take_data)
+        report_aliases(count, undo)
 
     def accept_moves(self) -> None:
         """Compare with the tensors as they are now. Call it after pinning them, which moves them."""

@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from ..models.known_code import can_reach, is_known, unknown_code, unknown_code_in, unknown_hook_on
 from ..models.torch_internals import global_hook_tables
-from ..models.tree import pretrained_models
+from ..models.tree import pretrained_models, text_config
 from ..schedule.layer_chain import LayerChain
 from ..schedule.layer_state import LayerState
 from .internals import METHODS_APART_FROM_BATCHES, callbacks_of
@@ -50,6 +50,8 @@ def refusal_of_trainer(trainer: Trainer, is_training: bool) -> Refusal | None:
         if code and (is_given_trainer or _can_reach_model(function, trainer)):
             cure = "Let it use only the logits and the labels that it is given."
             return Refusal(f"your loss function can reach the model ({code})", cure)
+        if code and _returns_kv_cache(trainer.model, is_training):
+            return Refusal(f"your loss function is given past_key_values ({code})", "Set config.use_cache = False.")
     return None
 
 
@@ -73,6 +75,11 @@ def _methods_that_may_differ(trainer: Trainer) -> Iterator[tuple[str, object]]:
             if is_target or (owner not in known and any(callable(vars(kind).get(name)) for kind in known)):
                 yield name, getattr(value, "__func__", value)
     yield "backward", trainer.accelerator.backward
+
+
+def _returns_kv_cache(model: nn.Module, is_training: bool) -> bool:
+    is_checkpointed = is_training and getattr(model, "is_gradient_checkpointing", False)
+    return bool(getattr(text_config(model), "use_cache", False)) and not is_checkpointed
 
 
 def _can_reach_model(function: object, trainer: Trainer) -> bool:

@@ -217,9 +217,14 @@ class TrainerAccess:
             return self._trainer, f"_{function}"
         return sys.modules[Trainer.__module__], function
 
-    def around_callbacks(self, wrapper: Callable[..., Any]) -> Patch:
-        """Route each event through `wrapper(original, event, ...)`, which calls all the callbacks."""
-        return around(self._trainer.callback_handler, "call_event", wrapper)
+    def before_event(self, event: str, action: Action) -> Patch:
+        """Have `action` called before any callback hears of this event."""
+
+        def call_event(original: Step, *args: Any, **kwargs: Any) -> Any:
+            action()
+            return original(*args, **kwargs)
+
+        return around(self._trainer.callback_handler, event, call_event)
 
     @contextmanager
     def listening(self, callback: TrainerCallback) -> Iterator[None]:

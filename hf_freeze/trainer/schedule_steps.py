@@ -97,7 +97,7 @@ class ScheduleSteps:
         if self.streams:
             sweeps = Sweeps(trainer, selection, prefix, cached)
             self.undo.callback(sweeps.close)
-            self.undo.enter_context(trainer.around_callbacks(sweeps.call_callbacks))
+            self.undo.enter_context(trainer.before_event("on_epoch_end", sweeps.end_epoch))
         return cached, sweeps
 
     def _open_store(self, folder: Path) -> CacheStore | None:
@@ -155,8 +155,6 @@ class ScheduleSteps:
         """A context for training on the queue's next micro-batch."""
         with self._computing_next_of(self._training_queue):
             queued = self.queue.current if self.queue else None
-            if self.sweeps:
-                self.sweeps.pin_weights()  # only now, so that a fault in the first batch is told before this wait
             with self.sweeps.training_on(queued) if self.sweeps and queued else nullcontext():
                 yield
 
@@ -211,7 +209,7 @@ class ScheduleSteps:
         """Make the queue's next real batch the current one, for the length of a block."""
         if queue:
             queue.begin_batch()
-        with replaced(self, "queue", queue):
+        with replaced(self, "queue", queue), self.sweeps.computing() if self.sweeps else nullcontext():
             yield
         if queue:
             queue.end_batch()  # or the batch would stay on the device while the next one is made

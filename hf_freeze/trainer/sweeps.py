@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -53,8 +52,10 @@ class Sweeps:
         self._refusals: dict[tuple[Sweeper, bool], Refusal | None] = {}  # in training, and in evaluation
         self._has_told_of_division = False
         self._batches = 0
+        self._between_batches = ExitStack()
 
     def close(self) -> None:
+        self._between_batches.close()
         for sweeper in self._sweepers.values():
             sweeper.close()
 
@@ -70,18 +71,25 @@ class Sweeps:
                 if sweeper.prefix.watch:
                     sweeper.prefix.watch.accept_moves()
 
-    def call_callbacks(self, original: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
-        """Wraps an event's callbacks, which may edit the weights that later batches have passed through already."""
-        if event == "on_epoch_end":  # there is an open sweep only if a callback has ended the epoch in mid-step
-            self._of_policy.after_backward(math.inf)
-        watch = self._of_policy.prefix.watch
-        with watch.noticing_data() if watch else nullcontext():
-            return original(event, *args, **kwargs)
+    def end_epoch(self) -> None:
+        """Send backward the sweep that is open if a callback has ended the epoch in mid-step."""
+        self._of_policy.after_backward(math.inf)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """A context for one batch. Outside it, code may edit weights that later batches have passed through already."""
+        self._between_batches.close()
+        self.pin_weights()  # only now, so that a fault in the first batch is told before this wait
+        yield
+        if watch := self._of_policy.prefix.watch:
+            watch.notice_aliases(self._between_batches)
 
     def decide(self, is_training: bool) -> None:
         """See which models are admitted. Call it just before a step's or an evaluation's first batch."""
+        watch = self._of_policy.prefix.watch
         for model, sweeper in self._sweepers.items():
             self._refusals[sweeper, is_training] = admit(self.trainer, model, sweeper, is_training)
+            sweeper.possible_edits = watch.touches if watch else 0
 
     @contextmanager
     def training_on(self, queued: QueuedBatch) -> Iterator[None]:
@@ -90,8 +98,8 @@ class Sweeps:
         accumulates = args.gradient_accumulation_steps > 1
         if queued.position == 0:
             self.decide(is_training=True)
-            for sweeper in self._sweepers.values() if accumulates else ():
-                sweeper.step_seed = args.seed, ranks.rank(), self.trainer.state.global_step
+            for sweeper in self._sweepers.values():
+                sweeper.step_seed = (args.seed, ranks.rank(), self.trainer.state.global_step) if accumulates else None
         with ExitStack() as last:
             if self._refusals[policy, True] or policy.why_no_backward:
                 policy.before_unswept_graph()
