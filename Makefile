@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 TRANSFORMERS_v4 = 'transformers==4.57.*' 'peft<1'  # peft 1 needs transformers 5
 TRANSFORMERS_v5 = 'transformers>=5,<6'
 FLOORS = $(shell sed -n 's/^    \([A-Za-z_.]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
-pytest = CUDA_VISIBLE_DEVICES= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
+pytest = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= .venv-$(1)/bin/python -m pytest -q -n 2 --dist worksteal -p no:cacheprovider \
 	--basetemp=.venv-$(1)/scratch
 # What differs on transformers 4.57: Trainer's phases, saving and loading, and how a model calls its layers.
 ON_4_57 = $(addprefix tests/,test_upstream.py test_released.py test_twins.py trainer freezing/test_architectures.py \
@@ -32,15 +32,15 @@ ON_4_57_SLOW = $(addprefix tests/,engines/test_saves_on_engines.py engines/test_
 demo: .venv-demo/ready
 	.venv-demo/bin/hf-freeze demo
 
-# The everyday suite.
+# The first case of each everyday test, or with ARGS every case that they pick.
 test: .venv-v5/ready
-	$(call pytest,v5) --card -m "not slow and not cpu" $(ARGS)
+	$(call pytest,v5) --card -m "not slow and not cpu$(if $(ARGS),, and not further)" $(ARGS)
 
-# That and the rest: engines, launchers and sweeps, what differs on transformers 4.57, and a smoke set on the oldest
-# releases that setup.cfg allows.
+# That and the rest: the other cases, engines, launchers, what differs on transformers 4.57, and a smoke set on the
+# oldest releases that setup.cfg allows.
 test-all: test .venv-v4/ready .venv-oldest/ready
+	$(call pytest,v5) --card -m "further or (slow and card)"
 	$(call pytest,v5) -m "(slow or cpu) and not card"
-	$(call pytest,v5) --card -m "slow and card"
 	$(call pytest,v4) --card -m "not slow and not cpu" $(ON_4_57)
 	$(call pytest,v4) $(ON_4_57_SLOW)
 	$(call pytest,oldest) -m smoke

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import defaultdict
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -61,6 +62,50 @@ def one_tracing_process(request, monkeypatch):
         monkeypatch.setattr(trace_process, "_IDLE_SECONDS", 3600)
         always = property(lambda _: True, lambda _, value: None)
         monkeypatch.setattr(LivePlanner, "_tracer_was_running", always, raising=False)
+
+
+@pytest.fixture(scope="session")
+def traces_by_model():
+    return defaultdict(dict)
+
+
+@pytest.fixture(autouse=True)
+def shared_traces(request, monkeypatch, traces_by_model):
+    """A planner traces each kind of step once. The tests' planners for equal models share what they have traced."""
+    from hf_freeze.models.model_description import ModelDescription
+    from hf_freeze.planning.memory.activation_peak import Peaks
+
+    def cached_trace(peaks, *arguments):
+        if not peaks._traces:
+            description = ModelDescription.of(peaks.model)
+            description.config.pop("_name_or_path", None)
+            peaks._traces = traces_by_model[repr(description)]
+        return usual(peaks, *arguments)
+
+    usual = Peaks._cached_trace
+    if request.node.get_closest_marker("own_tracer") is None:
+        monkeypatch.setattr(Peaks, "_cached_trace", cached_trace)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def nothing_is_compiled():
+    """bitsandbytes compiles its kernels for a CPU, anew for each shape, and that takes longer than its tests."""
+    import torch
+
+    if not torch.version.cuda:
+        torch._dynamo.config.disable = True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark each everyday case of a test but the first."""
+    seen = set()
+    for item in items:
+        if not (item.get_closest_marker("slow") or item.get_closest_marker("cpu")):
+            test = item.nodeid.partition("[")[0]
+            if test in seen:
+                item.add_marker("further")
+            seen.add(test)
 
 
 def pytest_runtest_setup(item):

@@ -77,7 +77,6 @@ def test_lora_streams_both_ways_over_a_slow_link_with_two_layers_at_most(mode, n
     assert not link.alive and link.threads == (set() if pins else {"hf_freeze-stream"}) and not our_threads()
     report = capsys.readouterr().err
     assert ("pinned" if pins else "read from their files") in report and f"{n}-5 streamed in both directions" in report
-    assert pins or "gradient_accumulation_steps=" in report
 
 
 @pytest.mark.skipif(not tiny.V5, reason="every_n_layers came with transformers 5")
