@@ -19,7 +19,7 @@ from helpers.alarms import codes_in
 from helpers.batches import padding, ragged
 from helpers.data_sources import AugmentedDataset, AugmentedStream, as_table, augmented_table
 from helpers.models import from_bf16, untied, widened
-from helpers.streaming import KEEPING_NO_LAYER
+from helpers.streaming import KEEPING_NO_LAYER, KEEPING_NOTHING
 from hf_freeze import FreezeTopN, verify_checkpoint
 from hf_freeze.config.options import LINT_CODES
 from hf_freeze.updates.stepping_in_parts import SteppingInParts
@@ -212,6 +212,8 @@ class Draw:
             self.checkpointing = "non-reentrant"
         if "stream_weights" in self.options and chance.random() < 0.5:
             self.settings |= dict(gradient_accumulation_steps=chance.choice([2, 3]), neftune_noise_alpha=None)
+        if "stream_weights" in self.options and (chance.random() < 0.5 or self.options["gpu_memory"] == "300KB"):
+            self.options["gpu_memory"], self.settings["neftune_noise_alpha"] = KEEPING_NOTHING, None
         # What keeps small updates is the one thing that a stock Trainer lacks, so the twin is given it, or ours not.
         self.is_rounded = self.loaded_in == "bf16" and "trainable_dtype" not in self.options
         if self.is_rounded and chance.random() < 0.3:

@@ -50,6 +50,7 @@ NAMES = [
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:_neg_view",
+    "torch.amp:GradScaler._unscale_grads_",
     "torch:_C.TensorBase.data",
     "torch:_C.DispatchKey.Negative",
     "torch.utils._python_dispatch:TorchDispatchMode",

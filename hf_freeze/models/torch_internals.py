@@ -13,6 +13,7 @@ from .patching import Patch, Wrapping
 
 MOVE_METHOD = "_apply"  # behind to(), cuda() and half()
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # what a transformers layer calls to checkpoint itself
+UNSCALING_METHOD = "_unscale_grads_"  # of a GradScaler; it also looks for an overflow
 NEGATED = torch._C.DispatchKey.Negative  # what a negated view has among its dispatch keys
 TENSOR_BASE = torch._C.TensorBase  # where `.data` is defined
 HookTable = dict[int, Callable[..., Any]]

@@ -143,7 +143,7 @@ def _about_other_memory(settings: RunSettings, machine: Machine) -> Iterator[str
 def _about_storage(
     settings: RunSettings, estimator: Estimator, estimate: Estimate, streaming: Streaming | None, speed: Speed
 ) -> Iterator[str]:
-    if streaming:
+    if streaming and streaming.in_memory + streaming.in_files:
         yield f"{size(streaming.in_memory + streaming.in_files)} of frozen weights are {streaming.place}"
     if streaming and speed.accumulation_to_hide:
         yield (

@@ -1,13 +1,12 @@
 """Planning for a model that is already loaded, through a twin on the meta device."""
 
-import math
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -20,6 +19,7 @@ from ..engines import ranks
 from ..findings import Finding, FreezeError, tell
 from ..freezing.selection import Selection
 from ..lint.memory_rules import offload
+from ..storage import host_memory
 from ..storage.link import link_to
 from ..text import cause, size, some
 from . import auto, fit_advice, hardware
@@ -27,6 +27,7 @@ from .memory.memory_estimate import CONTEXT_BYTES, Estimator
 from .memory.memory_margins import comfortable_limit, streaming_limit
 from .memory.sharded_states import without_offload
 from .memory.streamed_bytes import plan_streaming
+from .memory.trained_on_host import PROCESS_BYTES
 from .meta_twin import estimator_for
 from .times.step_time import Speed, predict_speed
 from .tracing import trace_process
@@ -40,6 +41,7 @@ _GUESSED_LENGTH = 2048
 _NO_LENGTH_TO_KEEP_LAYERS = (
     "the samples' lengths cannot be read ahead; give seq_len= (--freeze_seq_len) to keep the layers that fit on the GPU"
 )
+EvalData: TypeAlias = Dataset | Mapping[str, Dataset] | None
 
 
 @dataclass
@@ -69,6 +71,14 @@ class LivePlanner:
                 "The longest sequence is read only from a tokenized list or datasets.Dataset without a transform, "
                 "since reading any other might change it. Give it as seq_len= (--freeze_seq_len)."
             )
+        return self._estimator_at(seq_len)
+
+    @cached_property
+    def estimator_at_any_length(self) -> Estimator:
+        """That, or one for a guessed length if none can be had."""
+        return self.estimator if self.knows_length else self._estimator_at(_GUESSED_LENGTH)
+
+    def _estimator_at(self, seq_len: int) -> Estimator:
         estimator = estimator_for(self.model, self.were_trainable, self.options, seq_len, self._trace)
         estimator.limit = self.limit
         return estimator
@@ -111,7 +121,7 @@ class LivePlanner:
         self,
         settings: RunSettings,
         selection: Selection,
-        eval_data: Dataset | Mapping[str, Dataset] | None,
+        eval_data: EvalData,
         eval_batch: int,
     ) -> float | None:
         """Return the spare bytes for keeping frozen layers on the device in place of streaming them.
@@ -125,22 +135,52 @@ class LivePlanner:
             if not self.knows_length:
                 tell(Finding("stream", "note", _NO_LENGTH_TO_KEEP_LAYERS))
                 return 0
-            estimator = self.estimator.with_options(train_every=selection.train_every)
+            estimator = self._for_longest_sample(selection)
             settings = self._with_observed_padding(settings)
-            estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, ROWS_FOR_A_SEARCH))
             # Tracing takes seconds, and cannot make room where the weights alone leave none.
             room = streaming_limit(settings, self.limit) - estimator.without_activations(settings, selection.n).total
             if room < 0:
                 return room
             room = estimator.room_to_spare(settings, selection.n)
-            eval_tokens = eval_batch * _longest_eval_sample(eval_data, if_unknown=estimator.seq_len)
-            for_evaluation = estimator.more_to_evaluate(settings, selection.n, eval_tokens)
-            left_over = max(0, room - for_evaluation - self._gpu_bytes_of_others())
+            left_over = max(0, room - self._set_aside(estimator, settings, selection.n, eval_data, eval_batch))
             return min(room, left_over)  # negative only if training itself does not fit
         except Exception as error:
             message = f"No frozen layer is kept on the device, as memory was not predicted. {cause(error)}"
             tell(Finding("stream", "note", message))
             return None
+
+    def trained_layers_kept(
+        self, settings: RunSettings, selection: Selection, eval_data: EvalData, eval_batch: int, if_unknown: int | None
+    ) -> int | None:
+        """Return how many trainable layers stay on the device, or None if all that trains does, with all its state."""
+        try:
+            estimator = self._for_longest_sample(selection)
+            settings = self._with_observed_padding(settings)
+            rough = estimator.without_tracing().with_all_trained_on_device(settings, selection.n)
+            if rough.total < (self.limit or 0) * _SHARE_WORTH_TRACING:
+                return None
+            set_aside = partial(self._set_aside, estimator, settings, selection.n, eval_data, eval_batch)
+            kept = estimator.trained_layers_kept(settings, selection.n, set_aside)
+        except Exception as error:
+            tell(Finding("stream", "note", f"Memory was not predicted for the trainable layers. {cause(error)}"))
+            return if_unknown
+        if kept and not self.knows_length:
+            tell(Finding("stream", "note", _NO_LENGTH_TO_KEEP_LAYERS))
+            return 0
+        return kept
+
+    def _for_longest_sample(self, selection: Selection) -> Estimator:
+        estimator = self.estimator_at_any_length.with_options(train_every=selection.train_every)
+        if self.knows_length:
+            estimator.seq_len = self.options.seq_len or max(sequence_lengths(self.dataset, ROWS_FOR_A_SEARCH))
+        return estimator
+
+    def _set_aside(
+        self, estimator: Estimator, settings: RunSettings, n: int, eval_data: EvalData, eval_batch: int
+    ) -> float:
+        """Return the bytes that layers must leave free, for evaluation and for whatever else is on the device."""
+        eval_tokens = eval_batch * _longest_eval_sample(eval_data, if_unknown=estimator.seq_len)
+        return estimator.more_to_evaluate(settings, n, eval_tokens) + self._gpu_bytes_of_others()
 
     def may_run_out(self, room: float | None) -> bool:
         """Whether the GPU itself may be too small for a run with this `room_to_spare` below the limit."""
@@ -171,10 +211,10 @@ class LivePlanner:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
         estimator = self.estimator
         settings = self._with_observed_padding(settings)
-        host = _this_machine(self.limit).host or math.inf
-        n, train_every = auto.choose(
-            estimator, settings, self.limit, lambda n: estimator.without_activations(settings, n).host_bytes <= host
-        )
+        host = _this_machine(self.limit).host
+        if self.options.stream_weights:  # which takes memory that is free, and stops without it
+            host = host_memory.room() + PROCESS_BYTES
+        n, train_every = auto.choose(estimator, settings, self.limit, partial(estimator.fits_host, settings, host))
         needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
         not_modelled = estimator.not_modelled(settings)
         if not_modelled:
@@ -301,7 +341,7 @@ def _findings_for_live_run(
     return findings
 
 
-def _longest_eval_sample(eval_data: Dataset | Mapping[str, Dataset] | None, if_unknown: int) -> int:
+def _longest_eval_sample(eval_data: EvalData, if_unknown: int) -> int:
     """Return the length of the longest sample in any evaluation set, or 0 if there is no set."""
     if eval_data is None:
         return 0

@@ -19,7 +19,7 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class NeedlessProducts:
-    """Learns from each layer's first graph which of its frozen linear modules only add to the layer's result."""
+    """Learns from each layer's first graph which of its linear modules only add to the layer's result."""
 
     def __init__(self, is_on: bool) -> None:
         self._is_on = is_on
@@ -37,7 +37,7 @@ class NeedlessProducts:
         is_new = self._is_on and layer not in self._of_layer
         with ExitStack() as undo:
             for module in layer.modules() if is_new else ():
-                if type(module) is nn.Linear and not module.weight.requires_grad:
+                if type(module) is nn.Linear:
                     undo.enter_context(module.register_forward_hook(note))
             for module in self._of_layer.get(layer, ()):
                 undo.enter_context(around(module, "forward", _without_product))

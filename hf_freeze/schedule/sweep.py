@@ -141,11 +141,12 @@ class Sweep:
                 spare = self._space_used[index - 1], self._space_used[self.depth - 1]
                 self.room.spare_room.offer(batch.space.buffer, *spare)
 
+        # The last two layers are the first that the next step needs, unless the optimizer is to change them.
+        afterwards = () if self.streamer.trained else crossed
+        visits = [(index, batches) for index in reversed(crossed)]
         with torch.enable_grad():
-            # The last two layers are the first that the next step needs.
-            self._walk(
-                [(index, batches) for index in reversed(crossed)], crossed, _needed_in_backward, backward_through
-            )
+            self._walk(visits, afterwards, _needed_in_backward, backward_through)
+            self.streamer.gradients.finish()
             for batch in batches if self._do_embeddings_train else ():
                 self._backward_through_embeddings(batch)
         self.streamer.doubt_copies()
@@ -178,7 +179,7 @@ class Sweep:
         fetched = self._fetched_ahead([(index, batch) for index, batches in visits for batch in batches], needed)
         with RandomState.now(self._device), self.chain.without_checkpointing():
             for place, (index, batches) in enumerate(visits):
-                with self.streamer.lend(layers[place], then=layers[place + 1 :]):
+                with self.streamer.lend(layers[place], layers[place + 1 :], sums_gradients=torch.is_grad_enabled()):
                     for done, batch in enumerate(batches):
                         compute(index, batch, next(fetched))
                         self.streamer.copy_ahead(parts=len(batches) - done)

@@ -106,7 +106,8 @@ class MemberChoice:
         crossed = len(self._chain.layers) - self._chain.first_crossed() if turn.goes_back else 0
         sizes = [self._bytes_of(turn, control, call, crossed) for _, call in real]
         if self._room_for_a_step is None:  # once, since the buffer stays and then counts as used
-            self._room_for_a_step = host_memory.room_to_pin(host_memory.room(), reserved=0)
+            free = host_memory.room() - self._held.streamer.host_bytes_to_come
+            self._room_for_a_step = host_memory.room_to_pin(free, reserved=0)
         count = sweep_sizes.batches_in_first_sweep(sizes, self._room_for_a_step)
         if not count:
             raise UnsafeCall(f"the host has no room for a micro-batch's inputs ({size(sizes[0])})")

@@ -83,7 +83,7 @@ def _ends_of(weight: torch.Tensor) -> torch.Tensor:
 def plan_storage(
     loaded: LoadedWeights, selection: Selection | None, options: FreezeOptions, settings: RunSettings, room: float = 0
 ) -> StoragePlan:
-    """Decide which weights are streamed, which are held in 16 bits, and how those that train keep updates.
+    """Decide which frozen weights are streamed, which are held in 16 bits, and how those that train keep updates.
 
     With no selection yet, every matrix counts as frozen. That loses nothing, and is the least that any N needs.
     `room` is what the device has to spare for streamed layers that backward crosses.
@@ -110,6 +110,45 @@ def plan_storage(
         return _with_masters(plan, masters, settings) if masters else plan
     in_bf16 = {name: dtype for name, dtype in trainable.items() if dtype == torch.bfloat16}
     return _keeping_small_updates(plan, in_bf16, settings) if in_bf16 and options.keeps_small_updates else plan
+
+
+def with_trained_on_host(
+    plan: StoragePlan, loaded: LoadedWeights, selection: Selection, trained_kept: int | None
+) -> StoragePlan:
+    """The plan with only the last so many trainable layers on the device, and no state of weights outside the layers.
+
+    None leaves all that trains on the device.
+    """
+    if trained_kept is None:
+        return plan
+    streamable = loaded.streamable(selection.stack)
+    parts = streamable.trainable_parts(
+        {name: plan.dtypes.get(name, loaded.dtypes[name]) for name in selection.trainable}
+    )
+    trained = tuple(parts[: max(0, len(parts) - trained_kept)])
+    waiting_state = streamable.matrices_outside_layers(selection.trainable)
+    stream = replace(plan.stream, trained=trained, waiting_state=waiting_state, is_tight=not trained_kept)
+    return replace(plan, stream=stream)
+
+
+def why_trained_layers_stay(settings: RunSettings) -> str | None:
+    """Sentences on what keeps this run's trainable layers from being streamed, and on the cure. None if nothing."""
+    if (settings.world_size or 1) > 1:
+        return (
+            "On several GPUs only frozen layers are streamed. Shard with ZeRO or FSDP in place of stream_weights: "
+            f"`hf-freeze plan MODEL --seq_len LENGTH --gpus {settings.world_size}` has the recipe. Or use one GPU."
+        )
+    if not engine_for(settings).can_step_in_parts(settings.stepping):
+        return (
+            f"It could be streamed, but {settings.argument('optim')} cannot be stepped a part at a time. Use AdamW, "
+            "8-bit AdamW or Adafactor, or freeze more layers."
+        )
+    if not all(settings.checkpoint_pattern):
+        return (
+            "It can be streamed only under gradient checkpointing of every layer. Pass "
+            f"{setting(gradient_checkpointing=True)}, with no every_n_layers."
+        )
+    return None
 
 
 def ways_to_keep_updates() -> str:

@@ -96,23 +96,27 @@ class HeldWeights:
         if self.is_streaming:
             self._streaming_changes = route_through_streamer(unwrapped(model), self.streamer)
 
-    def prepare_streaming(self, reserved: int) -> Finding:
+    def prepare_streaming(self, reserved: int) -> list[Finding]:
         """Give all ranks the same streamed weights, and choose what to pin. All ranks call it.
 
-        `reserved` bytes of the host are left for other uses. Returns a note of where the weights are.
+        `reserved` bytes of the host are left for other uses. Returns a note of where any frozen weights are.
         """
         agree_between_ranks(self.streamer)
         return ranks.run_without_timeout(partial(self._prepare_on_this_rank, reserved))
 
-    def _prepare_on_this_rank(self, reserved: int) -> Finding:
+    def _prepare_on_this_rank(self, reserved: int) -> list[Finding]:
         # Only some rows of an embedding are ever read, and a change to its file could not be told from a touch.
         for embedding in self.streamer.embeddings.values():
             for source in filter(None, map(self.sources.of, embedding.weights)):
                 source.take_digests()
-        layers = [runs_of(layer.weights) for layer in self.streamer.layers.values()]
-        where = self.streamer.pinning.choose(layers, self.streamer.link, reserved)
-        total = size(stored_bytes(self.streamer.weights))
-        return Finding("stream", "note", f"{total} of frozen weights stay on the host, {where}")
+        streamer = self.streamer
+        frozen = [weight for weight in streamer.weights if weight not in streamer.trained]
+        layers = [
+            runs_of([w for w in layer.weights if w not in streamer.trained]) for layer in streamer.layers.values()
+        ]
+        where = streamer.pinning.choose(layers, streamer.link, reserved, streamer.host_bytes_to_come)
+        message = f"{size(stored_bytes(frozen))} of frozen weights stay on the host, {where}"
+        return [Finding("stream", "note", message)] if frozen else []
 
     def _forget_dtypes_after_a_cast(self) -> None:
         """Drop our hooks and the loaded dtypes if the user has cast the whole model, as with model.float()."""

@@ -1,14 +1,14 @@
 """Moving as many streamed tensors into pinned memory as the host has room for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import pairwise
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..findings import Finding, tell
+from ..models.lazy_weight import is_lazy, value_of
 from ..models.tensor_bytes import shaped_like
 from ..text import cause, size
 from . import host_memory
@@ -33,12 +33,15 @@ class Pinning:
     def pinned_start_of(self, run: Run) -> torch.Tensor:
         """The pinned bytes with which the run begins. There are none if it has been given other data since."""
         first, no_bytes = run.tensors[0], torch.empty(0, dtype=torch.uint8)
-        if self._addresses.get(first) != first.data_ptr():
+        if not self._has_our_buffer(first):
             return no_bytes
         return no_bytes.set_(first.untyped_storage())[: run.n_bytes]
 
-    def choose(self, layers: Sequence[list[Run]], link: Link, reserved: int) -> str:
-        """Pin what is in memory, and choose what else fits beside `reserved` bytes. Returns words for the result."""
+    def choose(self, layers: Sequence[list[Run]], link: Link, reserved: int, to_come: int) -> str:
+        """Pin what is in memory, and choose what else fits. Returns words for the result.
+
+        `reserved` bytes are for waiting activations, and others `to_come` are as good as taken.
+        """
         runs = [run for layer in layers for run in layer]
         is_in_files = any(self.sources.of(run.tensors[0]) for run in runs)
         without_pinning = "read from their files" if is_in_files else "copied from its memory"
@@ -52,11 +55,24 @@ class Pinning:
             return without_pinning
 
         unpinned = [run for run in runs if not len(self.pinned_start_of(run))]
-        self._chosen = _starts_that_fit(unpinned, host_memory.room_to_pin(host_memory.room(), reserved))
+        self._chosen = _starts_that_fit(unpinned, host_memory.room_to_pin(host_memory.room() - to_come, reserved))
         pinned_bytes = sum(len(self.pinned_start_of(run)) for run in runs) + sum(run.n_bytes for run in self._chosen)
         if pinned_bytes == sum(run.n_bytes for run in runs):
             return "pinned"
         return f"{size(pinned_bytes)} pinned and the rest {without_pinning}, as there is no room for more"
+
+    def is_in_memory(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor of the host is known to have memory of its own, and not to be mapped from a file."""
+        return self._has_our_buffer(tensor) or _owns_its_memory(Run([tensor]))
+
+    def _has_our_buffer(self, tensor: torch.Tensor) -> bool:
+        return bool(self._addresses.get(tensor) == tensor.data_ptr())
+
+    def house(self, weights: Sequence[torch.Tensor], link: Link) -> None:
+        """Give weights that will be written to a buffer each, which is pinned if it can be."""
+        for weight in filter(is_lazy, weights):
+            weight.data = value_of(weight)
+        self._move([Run([weight]) for weight in weights if not self._has_our_buffer(weight)], link.host_bytes)
 
     def pin_chosen(self, link: Link) -> bool:
         """Read what was chosen into pinned memory, unless that has been done. Returns whether there was any."""
@@ -67,20 +83,25 @@ class Pinning:
     def _pin(self, runs: list[Run], link: Link) -> None:
         """Give these runs' tensors pinned memory. If the system allows no more, say so."""
         try:
-            with ThreadPoolExecutor(_READERS, "hf_freeze-pin") as threads:
-                for run, buffer in zip(runs, threads.map(partial(self._pinned_copy, link), runs), strict=True):
-                    for tensor, (start, end) in zip(run.tensors, pairwise(run.edges), strict=True):
-                        with torch.inference_mode(False):
-                            tensor.data = shaped_like(tensor, buffer[start:end])
-                    self._addresses[run.tensors[0]] = buffer.data_ptr()
+            self._move(runs, link.pinned_bytes)
         except (RuntimeError, OSError) as error:
             link.pins = False
             tell(Finding("stream", "note", f"The frozen weights stay unpinned, as pinning failed ({cause(error)})"))
 
-    def _pinned_copy(self, link: Link, run: Run) -> torch.Tensor:
-        buffer = link.pinned_bytes(run.n_bytes)
-        self.sources.read_run(run, 0, buffer)
-        return buffer
+    def _move(self, runs: list[Run], allocate: Callable[[int], torch.Tensor]) -> None:
+        """Read each run into a new buffer, and have its tensors lie there."""
+
+        def read(run: Run) -> torch.Tensor:
+            buffer = allocate(run.n_bytes)
+            self.sources.read_run(run, 0, buffer)
+            return buffer
+
+        with ThreadPoolExecutor(_READERS, "hf_freeze-pin") as threads:
+            for run, buffer in zip(runs, threads.map(read, runs), strict=True):
+                for tensor, (start, end) in zip(run.tensors, pairwise(run.edges), strict=True):
+                    with torch.inference_mode(False):
+                        tensor.data = shaped_like(tensor, buffer[start:end])
+                self._addresses[run.tensors[0]] = buffer.data_ptr()
 
 
 def _owns_its_memory(run: Run) -> bool:

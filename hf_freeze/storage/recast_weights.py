@@ -63,13 +63,15 @@ class RecastWeights:
             return
 
         model = unwrapped(model)
+        on_host = plan.stream.names.union(plan.stream.trained_names)
+        on_device = [weights[name] for name in (*plan.masters, *weights) if name not in on_host]
         for path, part in ({"": model} | pretrained_models(model)).items():
             first_weight = next(weight for weight in part.parameters() if weight.is_floating_point())
             self.model_dtypes[part] = self.loaded_dtype(first_weight)
             if hasattr(part, "save_pretrained"):
                 self._wrap(part, "save_pretrained", partial(self._save_as_loaded, part, path))
             if plan.autocast:
-                self._wrap(part, "forward", partial(_under_autocast, next(iter(masters)), plan.autocast))
+                self._wrap(part, "forward", partial(_under_autocast, on_device[0], plan.autocast))
 
         if will_be_sharded:
             # The engine computes in 16 bits however the weights are held.

@@ -1,18 +1,20 @@
 """A storage plan: each weight's dtype and place, as a value. The run applies it, and the planner adds it up."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from ..config.settings import RunSettings
 from ..findings import Finding
-from ..text import spans
+from ..text import some, spans
 
 LAYERS_IN_TRANSIT = 2  # the layer at work, and the next
 
 
 @dataclass(frozen=True)
 class StreamedPart:
-    """The frozen weights of one layer or embedding, which can stay on the host."""
+    """The frozen or the trainable weights of one layer or embedding, which can stay on the host."""
 
     path: str  # of the module
     names: tuple[str, ...]
@@ -23,11 +25,13 @@ class StreamedPart:
 
 @dataclass(frozen=True)
 class StreamPlan:
-    """Which frozen weights stay on the host."""
+    """Which weights stay on the host."""
 
-    parts: tuple[StreamedPart, ...] = ()  # in the order of the forward pass
+    parts: tuple[StreamedPart, ...] = ()  # the frozen ones, in the order of the forward pass
     kept: tuple[StreamedPart, ...] = ()  # on the device, since backward crosses them and there is room
     is_tight: bool = False  # the layers in transit may not fit beside the loss or the optimizer's step
+    trained: tuple[StreamedPart, ...] = ()  # with their gradients and their optimizer's state
+    waiting_state: tuple[str, ...] = ()  # the trainable weights on the device whose optimizer's state is on the host
 
     @property
     def names(self) -> set[str]:
@@ -42,14 +46,37 @@ class StreamPlan:
         return [part for part in self.parts if part.is_crossed]
 
     @property
+    def trained_names(self) -> tuple[str, ...]:
+        return tuple(name for part in self.trained for name in part.names)
+
+    @property
     def in_transit(self) -> int:
-        """The most bytes of streamed layers that are on the device at once."""
-        largest = max((part.n_bytes for part in self.parts if part.layer is not None), default=0)
-        return LAYERS_IN_TRANSIT * largest
+        """The most bytes of streamed layers and their gradients that are on the device at once."""
+        by_path = Counter({part.path: part.n_bytes for part in self.parts if part.layer is not None})
+        by_path.update({part.path: 2 * part.n_bytes for part in self.trained})
+        return LAYERS_IN_TRANSIT * max(by_path.values(), default=0)
+
+    def is_swept_backward(self, settings: RunSettings) -> bool:
+        """Whether a step goes through the layers in a sweep that keeps their inputs on the host."""
+        return settings.may_sweep if self.trained else settings.is_swept and bool(self.crossed)
 
     @property
     def notes(self) -> list[Finding]:
-        """One note that says what becomes of each layer, or none if no layer is concerned."""
+        """Notes that say what becomes of each layer, or none if no layer is concerned."""
+        return [Finding("stream", "note", words) for words in (self._fate_of_frozen, self._fate_of_trained) if words]
+
+    @property
+    def _fate_of_trained(self) -> str | None:
+        on_host = []
+        if self.trained:
+            layers = spans({part.layer or 0 for part in self.trained})
+            on_host.append(f"trainable layers {layers}, with their gradients and their optimizer's state")
+        if self.waiting_state:
+            on_host.append(f"the optimizer's state of {some(self.waiting_state, 2)}")
+        return f"on the host, for lack of room on the GPU: {'; '.join(on_host)}" if on_host else None
+
+    @property
+    def _fate_of_frozen(self) -> str | None:
         parts_by_fate = {
             "streamed": [part for part in self.parts if not part.is_crossed],
             "streamed in both directions": self.crossed,
@@ -60,9 +87,7 @@ class StreamPlan:
             layers = {part.layer for part in parts if part.layer is not None}
             if layers:
                 clauses.append(f"{spans(layers)} {fate}")
-        if not clauses:
-            return []
-        return [Finding("stream", "note", f"frozen weights of layers {'; '.join(clauses)}")]
+        return f"frozen weights of layers {'; '.join(clauses)}" if clauses else None
 
     def keeping(self, room: float) -> "StreamPlan":
         """This plan with as many crossed layers kept on the device as fit in `room` bytes.

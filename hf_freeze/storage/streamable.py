@@ -10,7 +10,7 @@ from ..config.settings import RunSettings
 from ..engines import engine_for
 from ..findings import FreezeError
 from ..freezing.stack import Stack
-from ..models.adapters import read_by_adapters
+from ..models.adapters import belongs_to_adapter, is_read_by_save, read_by_adapters
 from ..models.tree import ancestor_paths, is_within, modules_by_path, parameters_by_name, token_embedding
 from ..text import size, some
 from .narrowing import parts_read_directly
@@ -51,7 +51,7 @@ def refuse_placed_model(model: nn.Module, device: torch.device, is_streamed: boo
 
 def why_layer_is_too_large(plan: StreamPlan, limit: int | None) -> str | None:
     """A sentence that says so if one layer alone fills the device's `limit`, or else None."""
-    layers = [part for part in (*plan.parts, *plan.kept) if part.layer is not None]
+    layers = [part for part in (*plan.parts, *plan.kept, *plan.trained) if part.layer is not None]
     largest = max(layers, key=lambda part: part.n_bytes, default=None)
     if not limit or largest is None or largest.n_bytes <= _MOST_FOR_ONE_LAYER * limit:
         return None
@@ -77,6 +77,11 @@ class Streamable:
         """Find the layers and token embeddings, and the weights of each that could stay on the host if frozen."""
         self._weights = parameters_by_name(model)
         _refuse_unusual_weights(self._weights)
+        self._stack_path = stack.path
+        # They are small, and frameworks' kernels hold on to them. A module that PEFT trains whole is no such.
+        self._adapters = {
+            name for name in self._weights if belongs_to_adapter(model, name) and not is_read_by_save(name)
+        }
 
         # The paths of the modules that could be streamed, each with its layer's index, or None for an embedding.
         self._layer_of: dict[str, int | None] = dict.fromkeys(_token_tables(model, stack))
@@ -118,6 +123,19 @@ class Streamable:
             is_crossed = index is not None and index >= first_crossed
             parts.append(StreamedPart(path, names, n_bytes, index, is_crossed))
         return StreamPlan(tuple(parts))
+
+    def trainable_parts(self, dtypes: Mapping[str, torch.dtype]) -> list[StreamedPart]:
+        """Each layer's share of the trainable weights, which are given with the dtypes that they are held in."""
+        parts = []
+        for path, index in self._layer_of.items():
+            names = tuple(name for name in self._movable[path] if name in dtypes and name not in self._adapters)
+            if index is not None and any(self._weights[name].ndim > 1 for name in names):
+                n_bytes = sum(self._weights[name].numel() * dtypes[name].itemsize for name in names)
+                parts.append(StreamedPart(path, names, n_bytes, index, is_crossed=True))
+        return parts
+
+    def matrices_outside_layers(self, names: Collection[str]) -> tuple[str, ...]:
+        return tuple(name for name in names if self._weights[name].ndim > 1 and not is_within(name, self._stack_path))
 
 
 def _refuse_unusual_weights(weights: dict[str, nn.Parameter]) -> None:

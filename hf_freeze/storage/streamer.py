@@ -1,4 +1,4 @@
-"""Streaming: each frozen layer's weights stay on the host, and are lent to the device only while it computes.
+"""Streaming: a layer's weights stay on the host, and are lent to the device only while it computes.
 
 To *lend* a layer is to copy its weights to the device and put the copies in its parameters' places, until the *loan*
 ends. A layer is *crossed* if backward passes through it, as with a frozen base under a LoRA adapter that trains. Such a
@@ -10,7 +10,7 @@ each call of a streamed layer to `run_layer`.
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..models.tree import hidden_state, is_kv_cache, modules_by_path, parameters
 from ..models.weight_stamps import stamp_of
 from . import link
 from .copy_cost import CopyCost
+from .host_gradients import HostGradients
 from .host_layer import HostLayer
 from .layer_copy import LayerCopy, Staging
 from .pinning import Pinning
@@ -39,6 +40,9 @@ class Streamer:
         self.layers: dict[nn.Module, HostLayer] = {}  # in the order of the forward pass
         self.embeddings: dict[nn.Module, HostLayer] = {}
         self.crossed: list[nn.Module] = []  # the layers that backward passes through, in its order
+        self.trained: set[torch.Tensor] = set()  # the weights that are meant to train on the host
+        self.gradients = HostGradients()  # theirs
+        self.host_bytes_to_come = 0  # for those gradients and the optimizer's state
         self.is_tight = False  # copies must leave after a pass, to make room for the loss and the optimizer
         self.link = link.Link(torch.device("cpu"))
         self.cost = CopyCost()
@@ -83,14 +87,32 @@ class Streamer:
             if on_host:
                 table = self.embeddings if part.layer is None else self.layers
                 table[modules[part.path]] = HostLayer(modules[part.path], on_host)
+        self._add_trained({modules[part.path]: [weights[name] for name in part.names] for part in plan.trained})
 
-        self.crossed = [modules[part.path] for part in reversed(plan.crossed) if modules[part.path] in self.layers]
+        in_order = sorted((*plan.parts, *plan.trained), key=lambda part: part.layer or 0)
+        layers = {modules[part.path]: part.is_crossed for part in in_order if modules[part.path] in self.layers}
+        self.layers = {module: self.layers[module] for module in layers}
+        self.crossed = [module for module in reversed(layers) if layers[module]]
         self.is_tight = plan.is_tight
         self._choose_timed_layer()
-        self._awaits_n = any(weight.requires_grad for weight in self.weights)
+        self._awaits_n = any(weight.requires_grad and weight not in self.trained for weight in self.weights)
         find_sources(self.weights, self.sources)
         # A reference model may have given a weight back to the policy that owns it.
         self._move(set(streamed_before).intersection(weights.values()).difference(self.weights), self.link.device)
+
+    def _add_trained(self, weights_by_layer: dict[nn.Module, list[nn.Parameter]]) -> None:
+        """Stream these trainable weights, beside any frozen ones of their layers."""
+        self.trained = set()
+        for module, weights in weights_by_layer.items():
+            self._move((weight for weight in weights if not weight.is_cpu), torch.device("cpu"))
+            frozen = self.layers[module].weights if module in self.layers else []
+            self.layers[module] = HostLayer(module, [*frozen, *weights])
+            self.trained.update(weights)
+
+    def house_trained(self) -> None:
+        """Read the trainable weights into memory. A write to a mapped one would take a page that is never freed."""
+        for layer in self.layers.values():
+            self.pinning.house([weight for weight in layer.weights if weight in self.trained], self.link)
 
     def _choose_timed_layer(self) -> None:
         """Take the last of the largest in the prefix, where the kernels are warm."""
@@ -102,7 +124,7 @@ class Streamer:
     def move_thawed_to_device(self, module: nn.Module) -> None:
         """Stop streaming those of a layer's or an embedding's weights that now need a gradient."""
         table = self.layers if module in self.layers else self.embeddings
-        thawed = {weight for weight in table[module].weights if weight.requires_grad}
+        thawed = {weight for weight in table[module].weights if weight.requires_grad} - self.trained
         # requires_grad alone does not show that a weight will train. PEFT thaws adapters for a moment, in evaluation
         # and between forward and backward. And until "auto" has chosen N, nothing has been frozen yet.
         will_train = module.training or (torch.is_grad_enabled() and not self._awaits_n)
@@ -117,6 +139,8 @@ class Streamer:
             for tensor in [weight] if is_lazy(weight) else stored_tensors([weight]):
                 with self.sources.reading(tensor):
                     tensor.data = value_of(tensor).to(device, copy=True)
+            if weight.grad is not None:
+                weight.grad = weight.grad.to(device)
 
     # Lending
 
@@ -164,8 +188,11 @@ class Streamer:
             copy.is_doubtful = True
 
     @contextmanager
-    def lend(self, module: nn.Module, then: Sequence[nn.Module]) -> Iterator[None]:
-        """Put copies of the layer's weights on the device for the length of a block. `then` are the layers to come."""
+    def lend(self, module: nn.Module, then: Sequence[nn.Module], sums_gradients: bool = False) -> Iterator[None]:
+        """Put copies of the layer's weights on the device for the length of a block. `then` are the layers to come.
+
+        With `sums_gradients` the block runs the layer's backward, and the gradients leave for the host at its end.
+        """
         self._keep_copies_of([module, *then])
         copy = self._copies.get(self.layers[module]) if module in self.layers else None
         if copy is None:
@@ -173,14 +200,23 @@ class Streamer:
             return
         if seconds := copy.finish():
             self.cost.add_copy(copy.n_bytes, seconds)
-        with copy.layer.lent(copy.stand_ins) as other_weights:
+        with self._stand_ins(copy, sums_gradients) as stand_ins, copy.layer.lent(stand_ins) as other_weights:
             if self.link.device.type != "cpu":
                 # A new weight, such as an adapter's, is made beside the one that it belongs to, and so on the host.
                 self._move((weight for weight in other_weights if weight.is_cpu), self.link.device)
             yield
 
+    def _stand_ins(self, copy: LayerCopy, sums_gradients: bool) -> AbstractContextManager[list[nn.Parameter]]:
+        weights = copy.layer.weights
+        if self.trained.isdisjoint(weights):
+            return nullcontext(copy.stand_ins)
+        if sums_gradients:
+            return self.gradients.summed_on_device(weights, copy.stand_ins, self.link)
+        return nullcontext(self.gradients.connected(weights, copy.stand_ins))
+
     def cancel_loans(self) -> None:
         """Leave no copy on the device, and no layer lent to a backward pass that has failed."""
+        self.gradients.finish()
         self._backward_loan.close()
         self._keep_copies_of([])
 

@@ -54,6 +54,7 @@ class ScheduleSteps:
         self._epoch: Iterator[object] | None = None  # the iterator that the training queue follows
         self._is_routed = False
         if self.streams:
+            undo.callback(trainer.held_weights.streamer.gradients.free_buffers)
             undo.callback(trainer.held_weights.streamer.cancel_loans)
         if self.is_wanted:
             steps = ("get_batch_samples", "evaluation_loop", "prediction_step")

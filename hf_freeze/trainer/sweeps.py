@@ -95,7 +95,8 @@ class Sweeps:
     def training_on(self, queued: QueuedBatch) -> Iterator[None]:
         """A context for one training_step. A sweep that ends with this micro-batch goes backward on leaving."""
         args, policy = self.trainer.args, self._of_policy
-        accumulates = args.gradient_accumulation_steps > 1
+        # Trainable layers on the host gain from a sweep even if it has one micro-batch.
+        accumulates = args.gradient_accumulation_steps > 1 or bool(policy.held.streamer.trained)
         if queued.position == 0:
             self.decide(is_training=True)
             for sweeper in self._sweepers.values():

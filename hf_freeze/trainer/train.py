@@ -18,10 +18,10 @@ from .data_watch import DataWatch
 from .internals import Step
 from .managed import ManagedTrainer
 from .named_checkpoint import note_as_used, with_named_checkpoint
+from .optimizer_steps import host_state_of, step_in_parts
 from .recording import begin_run
 from .resume import Resume, ResumeRequest
 from .resume_report import ResumeReport
-from .rounded_steps import stepping_for_small_updates
 from .saved_whole import keep_late_thaws, prevent_losses
 from .saves import CheckpointSaves
 from .schedule_steps import ScheduleSteps
@@ -149,7 +149,8 @@ class TrainCall(TrainerCallback):
         """Take the frozen weights out of the optimizer, and load its saved state."""
         # Pruned here too, since Trainer comes by whichever method of a subclass made the optimizer.
         self.setup.prune_optimizer()
-        self.resume.load_optimizer(original, folder)
+        with host_state_of(self.trainer, self.setup.storage.stream).loading():
+            self.resume.load_optimizer(original, folder)
 
     @ranks.failing_together()
     def on_train_begin(self, *_: object, **__: object) -> None:
@@ -157,8 +158,8 @@ class TrainCall(TrainerCallback):
         if self.steps:
             self.steps.install_hooks()
             self.steps.start_audit(self.resume.thawed_earlier)
-            self.stepping = stepping_for_small_updates(self.trainer)
-            self.steps.undo.enter_context(self.stepping or nullcontext())
+            self.stepping = step_in_parts(self.trainer, self.setup.storage.stream, self.steps.undo)
+            self.setup.reserve_host_memory()  # again, since a resume has loaded the optimizer's state
         if self.schedule:
             self.schedule.start(with_cache=True)
             self.schedule.call_before_unswept_graph(self.setup.make_room_for_checkpoints)

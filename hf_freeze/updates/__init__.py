@@ -1,1 +1,1 @@
-"""How an optimizer's update enters a 16-bit weight."""
+"""How an optimizer's update enters a weight that is in 16 bits, or on the host."""

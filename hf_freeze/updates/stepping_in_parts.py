@@ -1,21 +1,21 @@
-"""Stepping the user's own optimizer in fp32, a part at a time, for weights that are held in bf16."""
+"""Stepping the user's own optimizer a part at a time: in fp32 for bf16 weights, and on the device for the host's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from ..config.stepping import Stepping, stepping_by_class
-from ..engines.tensors import local_tensor
+from ..models.patching import around, replaced
 from ..models.torch_internals import run_hook_first, run_hook_last, step_without_hooks
-from .stochastic_rounding import NOISE_PERIOD, StochasticRounding
+from ..storage.link import Link
+from .host_state import HostState, is_large_state
+from .pieces import Piece, State, in_parts, part_size
+from .round_trips import Visit, visit_in_turn
+from .stochastic_rounding import StochasticRounding
 
-# With Adam a part takes 16 bytes an element. Smaller parts would keep a GPU waiting for Python.
-PART_ELEMENTS = 512 * NOISE_PERIOD
-State = dict[str, Any]  # what an optimizer keeps for one weight
+_WEIGHT, _GRADIENT = object(), object()  # beside the names of a piece's state
 
 
 def stepping_of(optimizer: Optimizer) -> Stepping:
@@ -23,40 +23,23 @@ def stepping_of(optimizer: Optimizer) -> Stepping:
     return stepping_by_class(type(optimizer), {**vars(optimizer), **getattr(optimizer, "defaults", {})})
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """A weight, or a run of its elements, as it is before the step."""
-
-    weight: torch.Tensor
-    gradient: torch.Tensor
-    state: State
-    key: str  # of its noise
-    elements: slice | None = None  # None for the whole weight
-
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This piece of the weight, or of a tensor that goes with it."""
-        local = local_tensor(tensor)
-        return local if self.elements is None else local.view(-1)[self.elements]
-
-    def widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A contiguous fp32 copy of that."""
-        piece = self.of(tensor)
-        if piece.is_sparse:
-            return piece.float()
-        return piece.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-
-
 class SteppingInParts:
-    """While it is entered, the optimizer's step() computes in fp32 for bf16 weights, and rounds stochastically.
+    """While it is entered, the optimizer's step() works on stand-ins for some weights.
 
-    The usual step runs first, and finds no gradient on those weights. Then each part gets fp32 stand-ins, which take
+    The usual step runs first, and finds no gradient on those weights. Then each part gets its stand-ins, which take
     the weights' places in the groups. So the user's hooks and scheduler see one step, and state_dict() is as ever.
     """
 
-    def __init__(self, optimizer: Optimizer, name_step: Callable[[], str]) -> None:
-        """`name_step` gives a text that differs from step to step, and is the same on all ranks and after a resume."""
-        self._optimizer = optimizer
-        self._name_step = name_step
+    def __init__(
+        self, optimizer: Optimizer, name_step: Callable[[], str] | None, host: HostState | None = None
+    ) -> None:
+        """With `name_step`, bf16 weights are stepped in fp32 and rounded stochastically.
+
+        It gives a text that differs from step to step, and is the same on all ranks and after a resume.
+        """
+        self._optimizer, self._name_step = optimizer, name_step
+        self._host = host or HostState(Link(torch.device("cpu")), (), ())
+        self._part_size = part_size(sum(weight.numel() for weight in self._host.with_state))
         self._can_slice = stepping_of(optimizer) is Stepping.ELEMENTS
         # bitsandbytes holds its state in a form of its own, whatever the weight's dtype.
         self._has_own_state = hasattr(optimizer, "mng")
@@ -68,8 +51,11 @@ class SteppingInParts:
         optimizer = self._optimizer
         if self._has_own_state:
             optimizer.mng.register_parameters(optimizer.param_groups)  # or a stand-in would miss its weight's overrides
-        self._before_step = self._undo.enter_context(optimizer.register_step_pre_hook(self._take_bf16_gradients))
-        run_hook_first(self._undo.enter_context(optimizer.register_step_post_hook(self._step_bf16_weights)))
+        if self._has_own_state and self._host.with_state:  # it must leave the place of its state to us
+            self._undo.enter_context(replaced(optimizer, "is_paged", False))
+            self._undo.enter_context(around(optimizer, "to_gpu", lambda _original: None))
+        self._before_step = self._undo.enter_context(optimizer.register_step_pre_hook(self._take_our_gradients))
+        run_hook_first(self._undo.enter_context(optimizer.register_step_post_hook(self._step_our_weights)))
         self._undo.callback(self._return_gradients)  # if a step has failed
 
     def __exit__(self, *_: object) -> None:
@@ -81,6 +67,9 @@ class SteppingInParts:
 
     def _weights(self) -> list[torch.Tensor]:
         return [weight for group in self._optimizer.param_groups for weight in group["params"]]
+
+    def _is_rounded(self, weight: torch.Tensor) -> bool:
+        return self._name_step is not None and weight.dtype == torch.bfloat16
 
     def _take_gradients(self, weights: list[torch.Tensor]) -> None:
         """Hide these weights from step(), which passes over any that has no gradient."""
@@ -94,35 +83,42 @@ class SteppingInParts:
             weight, gradient = self._taken.popitem()
             weight.grad = gradient
 
-    def _take_bf16_gradients(self, *_: object) -> None:
-        self._take_gradients([weight for weight in self._weights() if weight.dtype == torch.bfloat16])
+    def _take_our_gradients(self, *_: object) -> None:
+        self._take_gradients([w for w in self._weights() if self._is_rounded(w) or w in self._host.with_state])
 
     @torch.no_grad()
-    def _step_bf16_weights(self, *_: object) -> None:
-        parts = list(_in_parts(self._pieces()))
+    def _step_our_weights(self, *_: object) -> None:
+        if self._host.with_state:
+            self._host.settle(self._optimizer)
+        parts = list(in_parts(self._pieces(), self._part_size))
         self._take_gradients(self._weights())  # those that the usual step has used
-        for part in parts:
-            self._step(part)
+        groups = [dict(item for piece in part for item in self._on_host(piece)) for part in parts]
+        visit_in_turn(groups, self._host.link, lambda index, visit: self._step(parts[index], visit))
         self._return_gradients()
+        torch.autograd.graph.increment_version(list(self._host.weights))
 
-    def _pieces(self) -> Iterator[_Piece]:
+    def _pieces(self) -> Iterator[Piece]:
         """Yield each weight whose gradient was taken: whole, or in slices if it is larger than a part."""
-        step_name = self._name_step()
+        step_name = self._name_step() if self._name_step else ""
         for position, weight in enumerate(self._weights()):
-            if weight not in self._taken:
-                continue
-            gradient, state = self._taken[weight], dict(self._optimizer.state.get(weight, {}))
-            key, n_elements = f"{step_name} {position}", local_tensor(weight).numel()
-            if not (self._can_slice and n_elements > PART_ELEMENTS and _are_flat(weight, gradient, *state.values())):
-                yield _Piece(weight, gradient, state, key)
-                continue
-            for start in range(0, n_elements, PART_ELEMENTS):
-                yield _Piece(weight, gradient, state, key, slice(start, start + PART_ELEMENTS))
+            if weight in self._taken:
+                state = dict(self._optimizer.state.get(weight, {}))
+                whole = Piece(weight, self._taken[weight], state, f"{step_name} {position}", self._is_rounded(weight))
+                yield from whole.in_slices(self._part_size) if self._can_slice else [whole]
 
-    def _step(self, part: list[_Piece]) -> None:
-        """Step the stand-ins of one part, and round the results into the weights and their state."""
+    def _on_host(self, piece: Piece) -> Iterator[tuple[Hashable, torch.Tensor]]:
+        """Yield what has to be copied to the device for a piece, each with the key by which `_stand_in` asks for it."""
+        if piece.weight in self._host.weights:
+            yield (piece, _WEIGHT), piece.of(piece.weight)
+            yield (piece, _GRADIENT), piece.of(piece.gradient)
+        for name, value in piece.state.items() if piece.weight in self._host.with_state else ():
+            if is_large_state(name, value):
+                yield (piece, name), piece.of(value)
+
+    def _step(self, part: list[Piece], visit: Visit) -> None:
+        """Step the stand-ins of one part, and put the results into the weights and their state."""
         optimizer = self._optimizer
-        stand_ins = {piece.weight: self._stand_in(piece) for piece in part}
+        stand_ins = {piece.weight: self._stand_in(piece, visit) for piece in part}
         members = [group["params"] for group in optimizer.param_groups]
         try:
             for group in optimizer.param_groups:
@@ -133,57 +129,67 @@ class SteppingInParts:
                 group["params"] = weights
             states = [optimizer.state.pop(stand_in) for stand_in in stand_ins.values()]
         for piece, state in zip(part, states, strict=True):
-            self._write_back(piece, stand_ins[piece.weight], state)
+            self._write_weight(piece, stand_ins[piece.weight], visit)
+            self._write_state(piece, stand_ins[piece.weight], state, visit)
 
-    def _stand_in(self, piece: _Piece) -> torch.Tensor:
-        """Make a piece's fp32 copy, with its gradient, and give it the piece's state in the optimizer."""
-        stand_in = piece.widened(piece.weight)
-        stand_in.grad = piece.widened(piece.gradient)
+    def _stand_in(self, piece: Piece, visit: Visit) -> torch.Tensor:
+        """Make a piece's tensor on the device, with its gradient, and give it the piece's state in the optimizer."""
+
+        def on_device(name: Hashable, whole: torch.Tensor, widens: bool) -> torch.Tensor:
+            tensor = visit.on_device.pop((piece, name)) if (piece, name) in visit.on_device else piece.of(whole)
+            return _widened(tensor) if widens else tensor.detach()
+
+        stand_in = on_device(_WEIGHT, piece.weight, piece.is_rounded)
+        stand_in.grad = on_device(_GRADIENT, piece.gradient, piece.is_rounded)
         state = self._optimizer.state[stand_in]
         for name, value in piece.state.items():
-            if self._is_held_in_bf16(name, value):
-                value = piece.widened(value)
+            if self._is_held_in_bf16(piece, name, value) or (piece, name) in visit.on_device:
+                value = on_device(name, value, self._is_held_in_bf16(piece, name, value))
             elif piece.elements and isinstance(value, torch.Tensor):
                 value = value.clone()  # each slice counts the same step
             state[name] = value
         return stand_in
 
-    def _write_back(self, piece: _Piece, stand_in: torch.Tensor, new_state: State) -> None:
-        self._rounding.round_into(piece.of(piece.weight), stand_in, piece.key)
+    def _write_weight(self, piece: Piece, stand_in: torch.Tensor, visit: Visit) -> None:
+        home, is_on_host = piece.of(piece.weight), piece.weight in self._host.weights
+        result = stand_in  # which is the weight itself, if that is on the device and is not rounded
+        if piece.is_rounded:
+            result = torch.empty_like(stand_in, dtype=torch.bfloat16) if is_on_host else home
+            self._rounding.round_into(result, stand_in, piece.key)
+        if is_on_host:
+            visit.send_back(home, result)
+
+    def _write_state(self, piece: Piece, stand_in: torch.Tensor, new_state: State, visit: Visit) -> None:
+        is_on_host = piece.weight in self._host.with_state
         for name, value in new_state.items():
-            state = self._optimizer.state[piece.weight]
-            if not self._is_held_in_bf16(name, value):
+            state, is_rounded = self._optimizer.state[piece.weight], self._is_held_in_bf16(piece, name, value)
+            if not (is_rounded or (is_on_host and is_large_state(name, value))):
                 state[name] = value
                 continue
-            if getattr(state.get(name), "dtype", None) != torch.bfloat16:
-                model = piece.weight if value.shape == stand_in.shape else value
-                state[name] = torch.empty_like(model, dtype=torch.bfloat16)
-            # A NaN in the state has reached the weight, and stays there.
-            self._rounding.round_into(piece.of(state[name]), value.contiguous(), f"{piece.key} {name}", keeps_nan=False)
+            dtype = torch.bfloat16 if is_rounded else value.dtype
+            if getattr(state.get(name), "dtype", None) != dtype:
+                like = piece.weight if value.shape == stand_in.shape else value
+                state[name] = (
+                    self._host.new_home(like.shape, dtype) if is_on_host else torch.empty_like(like, dtype=dtype)
+                )
+            home, result = piece.of(state[name]), value
+            if value.shape != stand_in.shape:
+                result = value.clone()  # the next part may use the same tensor, as with bitsandbytes' tables
+            if is_rounded:
+                result = torch.empty(value.shape, dtype=dtype, device=stand_in.device) if is_on_host else home
+                # A NaN in the state has reached the weight, and stays there.
+                self._rounding.round_into(result, value.contiguous(), f"{piece.key} {name}", keeps_nan=False)
+            if is_on_host:
+                visit.send_back(home, result)
 
-    def _is_held_in_bf16(self, name: str, value: object) -> bool:
+    def _is_held_in_bf16(self, piece: Piece, name: str, value: object) -> bool:
         """Whether an entry of the state is held in the weight's dtype: any that torch would cast to it on a resume."""
-        if self._has_own_state or name == "step" or not isinstance(value, torch.Tensor):
-            return False
-        return value.is_floating_point() and not value.is_sparse
+        is_cast = is_large_state(name, value) and value.is_floating_point()
+        return piece.is_rounded and is_cast and not self._has_own_state
 
 
-def _are_flat(*values: object) -> bool:
-    """Whether each tensor among the values can be sliced as one run of elements."""
-    tensors = [local_tensor(value) for value in values if isinstance(value, torch.Tensor)]
-    return all(not tensor.is_sparse and tensor.is_contiguous() for tensor in tensors)
-
-
-def _in_parts(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
-    """Group consecutive pieces into parts of at most PART_ELEMENTS. A larger piece is a part by itself."""
-    part: list[_Piece] = []
-    n_elements = 0
-    for piece in pieces:
-        size = piece.of(piece.weight).numel()
-        if part and n_elements + size > PART_ELEMENTS:
-            yield part
-            part, n_elements = [], 0
-        part.append(piece)
-        n_elements += size
-    if part:
-        yield part
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy in fp32."""
+    if tensor.is_sparse:
+        return tensor.float()
+    return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)

@@ -18,6 +18,8 @@ RUN = dict(max_steps=10, data=ragged(12), collator=padding())
 # A gpu_memory below what the planner sets aside for CUDA itself, so no frozen layer stays on the GPU for backward.
 # The few layers that are being streamed still have room.
 KEEPING_NO_LAYER = "256MB" if tiny.GPU else None
+# One that is too small for the trainable layers too.
+KEEPING_NOTHING = "200KB"
 # 14 samples make a step of 4 micro-batches and a short one of 3.
 ACCUMULATING = dict(gradient_accumulation_steps=4, max_steps=4, data=ragged(14), optim="sgd", learning_rate=0.1)
 CHECKPOINTING = tiny.checkpointing("non-reentrant")

@@ -12,7 +12,7 @@ from helpers.alarms import alarms
 from helpers.streaming import streamed
 from hf_freeze import FreezeError, FreezeTopN, FreezeTrainingArguments, lint_config, plan_memory
 from hf_freeze.config.stepping import Stepping, stepping_by_class, stepping_by_name
-from hf_freeze.updates import stepping_in_parts
+from hf_freeze.updates import pieces
 from hf_freeze.updates.stepping_in_parts import SteppingInParts
 from hf_freeze.updates.stochastic_rounding import NOISE_PERIOD, StochasticRounding
 
@@ -100,13 +100,13 @@ def share_kept(moved, in_fp32):
 
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_each_optimizer_moves_as_far_as_in_fp32(make, monkeypatch):
-    monkeypatch.setattr(stepping_in_parts, "PART_ELEMENTS", NOISE_PERIOD)
+    monkeypatch.setattr(pieces, "PART_ELEMENTS", NOISE_PERIOD)
     assert share_kept(stepped(make, torch.bfloat16)[0], stepped(make, torch.float32)[0]) == pytest.approx(1, abs=0.03)
 
 
 def test_the_size_of_the_parts_changes_nothing(monkeypatch):
     whole, whole_optimizer = stepped(torch.optim.AdamW, torch.bfloat16, steps=3)
-    monkeypatch.setattr(stepping_in_parts, "PART_ELEMENTS", NOISE_PERIOD)
+    monkeypatch.setattr(pieces, "PART_ELEMENTS", NOISE_PERIOD)
     sliced, optimizer = stepped(torch.optim.AdamW, torch.bfloat16, steps=3)
     assert torch.equal(sliced, whole)
     torch.testing.assert_close(optimizer.state_dict()["state"], whole_optimizer.state_dict()["state"], rtol=0, atol=0)
@@ -321,5 +321,5 @@ def test_the_card_holds_one_part_more_and_the_planner_counts_it(monkeypatch):
 
     measured, planned = peaks(None)
     assert planned == pytest.approx(measured, rel=0.05)
-    monkeypatch.setattr(stepping_in_parts, "PART_ELEMENTS", NOISE_PERIOD)
+    monkeypatch.setattr(pieces, "PART_ELEMENTS", NOISE_PERIOD)
     assert peaks(None)[0] < 1.05 * peaks("nearest")[0] < measured

@@ -1,9 +1,10 @@
 """Weights, engine and activations put together: memory for one run at any number of frozen layers."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from ...freezing.selection import Selection, Selector
 from ...models.adapters import has_adapters
 from ...models.quantizers import method_of
 from ...models.tree import modules_by_path, text_config
-from ...storage.choose_storage import LoadedWeights, plan_storage
+from ...storage.choose_storage import LoadedWeights, plan_storage, why_trained_layers_stay, with_trained_on_host
 from ...storage.narrowing import AUTOCAST
 from ...storage.storage_plan import StoragePlan
 from ..times.tokens_per_copy import tokens_to_hide_copy
@@ -30,14 +31,16 @@ from .activation_peak import PACKED, Peak, Peaks, Step, Trace
 from .framework_bytes import bytes_while_loading, loads_onto_gpu, reference_bytes
 from .memory_margins import streaming_limit
 from .model_states import checkpoint_bytes, engine_name, host_bytes, model_states
-from .optimizer_bytes import optimizer_family, stepping_in_parts_bytes
+from .optimizer_bytes import optimizer_family, step_temporaries, stepping_in_parts_bytes
 from .quantized_bytes import packed_size, packed_weights
 from .state_bytes import StateBytes, Weight
+from .trained_on_host import LEAST_SHARE_TO_MOVE, HostTraining, move_to_host, round_trip_bytes, training_bytes
 
 # Measured on an H100: the CUDA context, and the median of what the allocator reserved beyond its tensors in 43 runs.
 CONTEXT_BYTES = int(0.6 * 2**30)
 ALLOCATOR_SHARE = 0.08
 _ENGINES_THAT_KEEP_DTYPES = ("one process", "DDP")
+_NO_PEAK = Peak(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,14 @@ class Estimator:
             return False  # with no need for a trace
         return self.estimate(settings, n).total <= limit
 
+    def fits_host(self, settings: RunSettings, host: int | None, n: int) -> bool:
+        """Whether a host of so many bytes, if that is known, can hold what the run offloads or trains there."""
+        if not host:
+            return True
+        if self.without_activations(settings, n).host_bytes > host:
+            return False  # with no need for a trace
+        return not self.options.stream_weights or self.estimate(settings, n).host_bytes <= host
+
     def estimate(self, settings: RunSettings, n: int) -> Estimate:
         """Estimate the run's memory."""
         return self._estimate(settings, n, self.storage(settings, n))
@@ -191,18 +202,73 @@ class Estimator:
 
     def without_activations(self, settings: RunSettings, n: int) -> Estimate:
         """Estimate a lower bound that needs no trace, by leaving out activations and logits."""
-        return self._estimate(settings, n, self._smallest_storage(settings, n), Peak(0, 0, 0))
+        resident = self._smallest_storage(settings, n)
+        estimate = self._estimate(settings, n, resident, _NO_PEAK)
+        if not self._may_stream_trained(settings, n, resident):
+            return estimate
+        streamed = self._estimate(settings, n, self._with_trained_on_host(resident, n, 0), _NO_PEAK)
+        # The least that the host takes is for what the device cannot hold even now.
+        on_host = max(0, estimate.total - (self.limit or 0)) / (1 + ALLOCATOR_SHARE)
+        return replace(min(estimate, streamed, key=attrgetter("total")), host_bytes=int(on_host))
+
+    def with_all_trained_on_device(self, settings: RunSettings, n: int) -> Estimate:
+        """Estimate the run as it would be if only frozen weights could be streamed."""
+        return self._estimate(settings, n, self._smallest_storage(settings, n))
 
     def room_to_spare(self, settings: RunSettings, n: int) -> float:
-        """Return the bytes left for more tensors on the device, with all possible layers streamed. May be negative."""
+        """Return the bytes left for more tensors on the device, with all frozen layers streamed. May be negative."""
         smallest = self._smallest_storage(settings, n)
-        needed = self._estimate(settings, n, smallest).total
-        room = (streaming_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
+        room = self._room_beside(settings, n, smallest)
         # With all layers kept there is no sweep. And one that is narrowed could not go back, should sweeps end.
         is_narrowed = bool(self.loaded.narrowable) and settings.precision is not None and self.options.store_16bit
         if room > 0 and settings.is_swept and (is_narrowed or not smallest.stream.keeping(room).crossed):
             return max(0, self.room_to_spare(replace(settings, is_admitted=False), n))
         return room
+
+    def _room_beside(self, settings: RunSettings, n: int, storage: StoragePlan, peak: Peak | None = None) -> float:
+        needed = self._estimate(settings, n, storage, peak).total
+        return (streaming_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
+
+    def trained_layers_kept(self, settings: RunSettings, n: int, set_aside: Callable[[], float] = float) -> int | None:
+        """Return how many trainable layers stay on the device, or None if all that trains does, with all its state.
+
+        `set_aside` gives the bytes that layers must leave free, if not all fit.
+        """
+        resident = self._smallest_storage(settings, n)
+        if not self._may_stream_trained(settings, n, resident):
+            return None
+        if self._room_beside(settings, n, resident, _NO_PEAK) >= 0 and self._room_beside(settings, n, resident) >= 0:
+            return None
+        streamed = self._with_trained_on_host(resident, n, 0)
+        if not streamed.stream.trained or self._room_beside(settings, n, streamed, _NO_PEAK) <= 0:
+            return 0
+        # A layer cannot leave in mid-run with its state, so there has to be room even if sweeps end.
+        room = self._room_beside(replace(settings, is_admitted=False), n, streamed) - set_aside()
+        largest = self._trainable(max(streamed.stream.trained, key=attrgetter("n_bytes")).names, streamed)
+        cost = training_bytes(largest, settings.argument("optim"))
+        if not streamed.rounded:
+            cost += int(step_temporaries(settings, largest))
+        return max(0, int(room // cost))
+
+    def host_training(self, settings: RunSettings, n: int, trained_kept: int | None) -> HostTraining:
+        """Return what is on the host of all that trains, with so many trainable layers on the device."""
+        return self._on_host(settings, self._with_trained_on_host(self._smallest_storage(settings, n), n, trained_kept))
+
+    def _may_stream_trained(self, settings: RunSettings, n: int, resident: StoragePlan) -> bool:
+        if not (self.options.stream_weights and self.limit) or why_trained_layers_stay(settings):
+            return False
+        movable = self._on_host(settings, self._with_trained_on_host(resident, n, 0))
+        return movable.n_bytes > LEAST_SHARE_TO_MOVE * self.limit
+
+    def _with_trained_on_host(self, storage: StoragePlan, n: int, trained_kept: int | None) -> StoragePlan:
+        return with_trained_on_host(storage, self.loaded, self.select(n), trained_kept)
+
+    def _on_host(self, settings: RunSettings, storage: StoragePlan) -> HostTraining:
+        weights = self._trainable(storage.stream.trained_names, storage)
+        return HostTraining(weights, self._trainable(storage.stream.waiting_state, storage), settings.argument("optim"))
+
+    def _trainable(self, names: Iterable[str], storage: StoragePlan) -> list[Weight]:
+        return [self._weight(name, storage.dtypes.get(name, self.loaded.dtypes[name]).itemsize, True) for name in names]
 
     def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
         """Return the bytes that an evaluation batch of `tokens` tokens needs beyond a training step.
@@ -218,6 +284,8 @@ class Estimator:
     def storage(self, settings: RunSettings, n: int) -> StoragePlan:
         """Return how the weights are stored with `n` layers frozen: in which dtypes, and which are streamed."""
         smallest = self._smallest_storage(settings, n)
+        if (trained_kept := self.trained_layers_kept(settings, n)) is not None:
+            return self._with_trained_on_host(smallest, n, trained_kept)
         if smallest.stream.crossed and self.limit:
             # A streamed layer that backward passes through is copied twice a step, so spare VRAM goes to keeping those.
             spare_bytes = self.room_to_spare(settings, n)
@@ -225,7 +293,7 @@ class Estimator:
         return smallest
 
     def _smallest_storage(self, settings: RunSettings, n: int) -> StoragePlan:
-        """Plan the weights' storage with no layer kept on the device that could be streamed."""
+        """Plan the weights' storage with no frozen layer kept on the device that could be streamed."""
         return plan_storage(self.loaded, self.select(n), self.options, settings)
 
     def _estimate(self, settings: RunSettings, n: int, storage: StoragePlan, peak: Peak | None = None) -> Estimate:
@@ -241,15 +309,24 @@ class Estimator:
 
         hidden_size = getattr(text_config(self.model), "hidden_size", 0)
         states = model_states(weights, settings, hidden_size, selection.first_crossed)
+        on_host = self._on_host(settings, storage)
         if storage.rounded:
-            rounded = [self._weight(name, torch.bfloat16.itemsize, True) for name in storage.rounded]
-            states.optimizer_step = stepping_in_parts_bytes(settings, rounded)
+            rounded = self._trainable(storage.rounded, storage)
+            states.optimizer_step = stepping_in_parts_bytes(settings, rounded, on_host.part_size)
+        elif on_host.n_bytes:
+            as_usual = trainable.difference(storage.stream.trained_names, storage.stream.waiting_state)
+            states.optimizer_step = step_temporaries(settings, self._trainable(as_usual, storage))
+        if on_host.n_bytes:
+            move_to_host(states, on_host)
+            # The layers in transit have left by then.
+            states.optimizer_step += round_trip_bytes(settings, on_host)
+            states.optimizer_step = max(0, states.optimizer_step - storage.stream.in_transit)
         states.frozen_weights -= storage.stream.n_bytes
         states.gathered_layers += storage.stream.in_transit
         states.reference_model = reference_bytes(self.loaded, self.loading, settings, selection.trainable)
         if peak is None:
             step, compute_dtypes = self._step(settings, storage), self._compute_dtypes(dtypes, selection)
-            if settings.is_swept and storage.stream.crossed:
+            if storage.stream.is_swept_backward(settings):
                 states.gradient_share = 0  # the earlier micro-batches of each layer have made them
                 peak = self.peaks.peak_in_sweep(step, selection, compute_dtypes)
             else:
@@ -271,7 +348,7 @@ class Estimator:
             host_bytes=host_bytes(states, settings),
             checkpoint_bytes=checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(self.model)),
             trainable_parameters=selection.trainable_parameters,
-            streamed_bytes=storage.stream.n_bytes,
+            streamed_bytes=storage.stream.n_bytes + on_host.weight_bytes,
             visit_tokens=tokens_to_hide_copy(self.model, self.loaded, self.experts, storage.stream, self.stored_bytes),
             loading_bytes=loading_bytes,
         )

@@ -6,7 +6,6 @@ from ...config.settings import RunSettings
 from ...config.stepping import Stepping
 from ...findings import FreezeError
 from ...text import nearest
-from ...updates.stepping_in_parts import PART_ELEMENTS
 from .state_bytes import Weight, total_bytes, total_elements
 
 
@@ -80,9 +79,9 @@ def _adafactor_elements(weight: Weight) -> float:
     return weight.numel
 
 
-def stepping_in_parts_bytes(settings: RunSettings, rounded: list[Weight]) -> float:
+def stepping_in_parts_bytes(settings: RunSettings, rounded: list[Weight], part_size: int) -> float:
     """Return the bytes of the largest part's fp32 copies, where these bf16 weights are rounded stochastically."""
-    part = min(total_elements(rounded), PART_ELEMENTS)
+    part = min(total_elements(rounded), part_size)
     if settings.stepping is Stepping.WEIGHTS:
         part = max(part, *(weight.numel for weight in rounded))
     copies = [Weight((part,), item_size=4, trainable=True, layer=None)]

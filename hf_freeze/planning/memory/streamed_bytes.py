@@ -18,11 +18,12 @@ _MOST_TOKENS = 2**30  # for a host of no given size
 class Streaming:
     """How one rank streams. Sizes are bytes, of weights as they are stored."""
 
-    in_memory: int  # of the streamed weights, pinned
+    in_memory: int  # of the frozen streamed weights, pinned
     in_files: int  # the others, which are read from the disk for each copy
     waiting_inputs: int  # of the layers, between a sweep's forward and its backward
     prefix_bytes: int  # of the streamed layers that backward does not reach
-    crossed_bytes: int  # of the others
+    crossed_bytes: int  # of the other frozen ones
+    trained_bytes: int  # of the trainable ones, which are always in memory
     tokens_per_window: int  # the most that can share a copy of the former
     batches_per_copy: int  # of the latter
     shares_copies: bool  # all of a step's micro-batches do
@@ -34,7 +35,7 @@ class Streaming:
 
     @property
     def share_in_files(self) -> float:
-        return self.in_files / (self.in_files + self.in_memory)
+        return self.in_files / (self.in_files + self.in_memory) if self.in_files else 0
 
     @property
     def place(self) -> str:
@@ -50,7 +51,7 @@ def plan_streaming(
     """Divide the `host` bytes of all ranks as a run does: first the layers' inputs, and then weights to pin."""
     free = math.inf if host is None else (host - estimate.host_bytes) / (settings.world_size or 1)
     stream = estimator.storage(settings, estimate.n).stream
-    streamed = estimator.stored_bytes(stream.names) if can_stay_in_files else estimate.streamed_bytes
+    streamed = estimator.stored_bytes(stream.names) if can_stay_in_files else stream.n_bytes
     if not can_stay_in_files:
         free -= streamed
 
@@ -58,7 +59,7 @@ def plan_streaming(
     token_bytes = hidden_bytes_of_a_token(estimator)
     accumulated = settings.argument("gradient_accumulation_steps")
     waiting, batches = 0, 1
-    if stream.crossed and settings.is_swept:
+    if stream.is_swept_backward(settings):
         selection = estimator.select(estimate.n)
         each = waiting_bytes(tokens * token_bytes, kept_inputs=selection.stack.depth - selection.first_crossed)
         batches = max(1, batches_in_first_sweep([each] * accumulated, room_to_pin(free, reserved=0)))
@@ -74,6 +75,7 @@ def plan_streaming(
         waiting_inputs=waiting,
         prefix_bytes=estimator.stored_bytes(name for part in layers if not part.is_crossed for name in part.names),
         crossed_bytes=estimator.stored_bytes(name for part in stream.crossed for name in part.names),
+        trained_bytes=sum(part.n_bytes for part in stream.trained),
         tokens_per_window=accumulated * tokens + max(0, int(predicted_tokens)) if settings.may_sweep else tokens,
         batches_per_copy=batches,
         shares_copies=settings.may_sweep and batches == accumulated,

@@ -59,7 +59,7 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: M
         settings = proposal.settings
         flags_by_topic[remedy.topic] = proposal.flags
         estimate = estimator.estimate(settings, n)
-        fits_host = partial(_fits_host, estimator, settings, machine)
+        fits_host = partial(estimator.fits_host, settings, machine.host)
         alternative = Alternative(
             change=remedy.description,
             flags=" ".join(flags_by_topic.values()),
@@ -72,10 +72,6 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: M
         if alternative.fits:
             break
     return found
-
-
-def _fits_host(estimator: Estimator, settings: RunSettings, machine: Machine, n: int) -> bool:
-    return not machine.host or estimator.without_activations(settings, n).host_bytes <= machine.host
 
 
 def deepspeed_flag(config: Mapping[str, Any]) -> str:

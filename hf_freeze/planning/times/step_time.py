@@ -12,11 +12,13 @@ from ..memory.memory_estimate import Estimate, Estimator
 from ..memory.model_states import engine_name
 from ..memory.sharded_states import USUAL_GPUS_PER_MACHINE, fsdp_shards
 from ..memory.streamed_bytes import Streaming, hidden_bytes_of_a_token
+from ..memory.trained_on_host import HostTraining
 from ..tracing.operations import Operations
 from .kernel_time import Cause, Seconds, link_seconds, memory_seconds, seconds_on
 
 # What a plan cannot know of a machine.
 DISK_BYTES_PER_SECOND = 5e9  # a good NVMe drive's
+UNPINNED_BYTES_PER_SECOND = 6.9e9  # the H100's link
 CACHE_BYTES_PER_SECOND = 1e9  # the H100 machine's disk (1.5), host copy (4.6) and unpinned link (6.9), in a row
 NETWORK_GB_PER_SECOND = 25  # for each GPU, between machines
 HOST_ADAM_PARAMETERS_PER_SECOND = 1e9  # on each machine
@@ -74,6 +76,7 @@ class _StepTimer:
             step.add(part)
         step.wait_for(Cause.PEERS, self._communication())
         step[Cause.OFFLOAD] += self._offload()
+        step[Cause.LINK] += self._round_trips
         step[Cause.CACHE] += self._cache_traffic()
         step[Cause.MEMORY] += self._updates()
 
@@ -117,8 +120,10 @@ class _StepTimer:
             bytes_per_batch = self.streaming.crossed_bytes / self.streaming.batches_per_copy
             # What backward has read waits for forward in the room of the layers' inputs, if the step is one sweep.
             read_already = self.streaming.waiting_inputs if self.streaming.shares_copies else 0
-            forward.wait_for(*self._copy_time(self.forward_passes * bytes_per_batch, read_already))
-            self._wait_for_copies(backward, self.batches * bytes_per_batch)
+            trained_per_batch = self.streaming.trained_bytes / self.streaming.batches_per_copy
+            passes = self.forward_passes
+            forward.wait_for(*self._copy_time(passes * bytes_per_batch, read_already, passes * trained_per_batch))
+            backward.wait_for(*self._copy_time(self.batches * bytes_per_batch, 0, self.batches * trained_per_batch))
         return forward, backward
 
     def _outside_layers(self) -> Seconds:
@@ -128,7 +133,7 @@ class _StepTimer:
     def _updates(self) -> float:
         """Time the adding up of gradients, their clipping, and the optimizer."""
         parts = self.estimate.parts
-        accumulating = 3 * (self.batches - 1) * parts["gradients"]
+        accumulating = 3 * (self.batches - 1) * (parts["gradients"] + self._on_host.weight_bytes)
         clipping = 3 * parts["gradients"]
         stepping: float = parts["gradients"] + 2 * (parts["trainable_weights"] + parts["optimizer_state"])
         if self.estimator.storage(self.settings, self.estimate.n).rounded:
@@ -137,10 +142,26 @@ class _StepTimer:
 
     # Waiting
 
-    def _copy_time(self, n_bytes: float, read_already: float = 0) -> tuple[Cause, float]:
-        """Time the copying of streamed bytes, and say whether the link or the disk is the slower."""
+    @cached_property
+    def _on_host(self) -> HostTraining:
+        settings, n = self.settings, self.estimate.n
+        return self.estimator.host_training(settings, n, self.estimator.trained_layers_kept(settings, n))
+
+    @cached_property
+    def _round_trips(self) -> float:
+        """Time the clipping and the stepping of what trains on the host. The way to the device is the busier one."""
+        weights = self._on_host.weight_bytes
+        norm_and_clipping = 2 * weights if self.settings.argument("max_grad_norm") else weights
+        unscaling = weights if self.settings.precision == "fp16" else 0
+        # With no sweep, each micro-batch's gradients go to memory that is not pinned.
+        summing = 0 if self.settings.may_sweep else self.batches * weights / UNPINNED_BYTES_PER_SECOND
+        to_device = norm_and_clipping + unscaling + self._on_host.n_bytes
+        return link_seconds(self.card.host_gb_per_second, to_device) + summing
+
+    def _copy_time(self, n_bytes: float, read_already: float = 0, trained_bytes: float = 0) -> tuple[Cause, float]:
+        """Time the copying of frozen and of trainable bytes, and say whether the link or the disk is the slower."""
         assert self.streaming is not None
-        on_link = link_seconds(self.card.host_gb_per_second, n_bytes)
+        on_link = link_seconds(self.card.host_gb_per_second, n_bytes + trained_bytes)
         on_disk = (n_bytes * self.streaming.share_in_files - read_already) / DISK_BYTES_PER_SECOND
         return (Cause.DISK, on_disk) if on_disk > on_link else (Cause.LINK, on_link)
 
@@ -149,11 +170,16 @@ class _StepTimer:
 
     @cached_property
     def accumulation_to_hide(self) -> int | None:
-        """How many micro-batches take as long to go forward through the crossed layers as those take to copy."""
-        if not (self.streaming and self.streaming.crossed_bytes):
+        """How many micro-batches take as long to go forward through the crossed layers as those take to copy.
+
+        The optimizer's copies are never hidden. They count as hidden once they are no notable share of a step.
+        """
+        if not (self.streaming and (self.streaming.crossed_bytes or self.streaming.trained_bytes)):
             return None
-        _, copying = self._copy_time(self.streaming.crossed_bytes)
-        return math.ceil(copying / self._layers(self.work.forward[self.first_crossed :], 1).total)
+        _, copying = self._copy_time(self.streaming.crossed_bytes, 0, self.streaming.trained_bytes)
+        forward = self._layers(self.work.forward[self.first_crossed :], 1).total
+        both_ways = forward + self._layers(self.work.backward, 1).total
+        return math.ceil(max(copying / forward, self._round_trips / (_NOTABLE_WAIT * both_ways)))
 
     @cached_property
     def _gathered_bytes(self) -> float:
@@ -223,7 +249,8 @@ class _StepTimer:
 
     def _remedy_for_copies(self, cause: Cause) -> str:
         streaming = self.streaming
-        assert streaming is not None
+        if streaming is None:  # only some of the optimizer's state is on the host
+            return "more accumulation would lift it"
         if cause is Cause.DISK:
             remedy = f"{size(streaming.in_files)} more of free host memory, or a faster drive, would lift it"
             if self.accumulation_to_hide and streaming.shares_copies:

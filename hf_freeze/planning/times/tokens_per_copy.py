@@ -26,7 +26,7 @@ def tokens_to_hide_copy(
     expert_share = share_of_experts_per_token(model)
     copied_bytes = 0
     active_elements = 0.0
-    for part in stream.parts:
+    for part in (*stream.parts, *stream.trained):
         if part.layer is None:
             continue
         copied_bytes += stored_bytes(part.names)
