@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import get_total_norm
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..models.tensor_bytes import shaped_like
-from ..models.torch_internals import gradient_hook_tables
+from ..models.torch_internals import gradient_hook_tables, write_count
 from .link import Copy, Link, Mark
 
 
@@ -50,6 +52,7 @@ class HostGradients:
         self._buffers: dict[torch.Tensor, _Buffer] = {}
         self._leaving: list[Copy] = []  # the last layer's, whose memory the copy may still be reading
         self._left = Mark()
+        self._norms = WeakTensorKeyDictionary()  # by gradient; each with that one's count of writes
 
     def connected(self, weights: Sequence[torch.Tensor], copies: Sequence[nn.Parameter]) -> list[Any]:
         """Return stand-ins through which each backward pass reaches the weights, with their hooks. That is slow."""
@@ -74,6 +77,8 @@ class HostGradients:
         if gradients:
             leaving = [(self._place_for(weight, link), gradient) for weight, gradient in gradients.items()]
             left = link.copy(leaving, after=[link.mark()])
+            for place, gradient in leaving:
+                self._norms[place] = get_total_norm([gradient]), write_count(place)
             self._left.hold_device()  # before the earlier gradients are freed, and their memory is used again
             self._leaving, self._left = leaving, left
 
@@ -84,6 +89,15 @@ class HostGradients:
                 self._buffers[weight] = _Buffer(weight, link)
             weight.grad = self._buffers[weight].gradient_of(weight)
         return weight.grad
+
+    def norm_of(self, gradient: torch.Tensor) -> torch.Tensor | None:
+        """The Euclidean norm that a gradient had as it left the device, unless it has been written to since."""
+        norm, writes = self._norms.get(gradient, (None, None))
+        return norm if writes == write_count(gradient) else None
+
+    def forget_norms(self) -> None:
+        """Call it before code that may edit a gradient without a trace."""
+        self._norms.clear()
 
     def finish(self) -> None:
         """Wait until the host has all gradients."""

@@ -86,6 +86,14 @@ class TrainerBehaviour:
         return all(module.startswith(("transformers.", "trl.")) for module in self._defining_modules("training_step"))
 
     @property
+    def clips_its_own_way(self) -> bool:
+        """Whether anything but Trainer's own code may run between a step's last backward pass and its clipping."""
+        methods = ("_clip_grad_norm", "_get_grad_norm", "_inner_training_loop")
+        is_patched = not vars(self._trainer).keys().isdisjoint(methods[:2])
+        has_no_clipping = not self._trainer.args.max_grad_norm  # so that a callback's may be the first
+        return is_patched or has_no_clipping or not self._defining_modules(*methods) <= _PLAIN_TRAINERS
+
+    @property
     def makes_own_scheduler(self) -> bool:
         return self._overrides("create_scheduler", "create_optimizer_and_scheduler")
 

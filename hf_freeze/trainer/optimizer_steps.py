@@ -48,7 +48,7 @@ def step_in_parts(trainer: ManagedTrainer, plan: StreamPlan, undo: ExitStack) ->
         )
     if host.weights:
         accelerator = trainer.accelerator
-        undo.enter_context(around(accelerator, "clip_grad_norm_", partial(_clip, host, accelerator.unscale_gradients)))
+        undo.enter_context(around(accelerator, "clip_grad_norm_", partial(_clip, trainer, host)))
         if accelerator.scaler is not None:
             undo.enter_context(around(accelerator.scaler, UNSCALING_METHOD, partial(unscale, host)))
     if not (name_step or host.with_state):
@@ -59,11 +59,17 @@ def step_in_parts(trainer: ManagedTrainer, plan: StreamPlan, undo: ExitStack) ->
 
 
 def _clip(
-    host: HostState, unscale_gradients: Step, _original: Step, parameters: Any, *args: Any, **kwargs: Any
+    trainer: ManagedTrainer, host: HostState, _original: Step, parameters: Any, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     """Wraps accelerate's clipping, and never calls it."""
-    unscale_gradients()
-    return clip_by_norm(host, parameters, *args, **kwargs)
+    trainer.accelerator.unscale_gradients()
+    gradients = trainer.held_weights.streamer.gradients
+    if trainer.behaviour.clips_its_own_way:  # and so may have edited a gradient through `.data`
+        gradients.forget_norms()
+    try:
+        return clip_by_norm(host, gradients.norm_of, parameters, *args, **kwargs)
+    finally:
+        gradients.forget_norms()  # callbacks come next
 
 
 def _naming_steps_for_rounding(trainer: ManagedTrainer) -> Callable[[], str] | None:

@@ -19,18 +19,27 @@ Flags = dict[torch.device, torch.Tensor]  # not zero if a gradient has overflowe
 
 
 def clip_by_norm(
-    host: HostState, weights: Iterable[torch.Tensor] | torch.Tensor, max_norm: float, norm_type: float = 2
+    host: HostState,
+    known_norm: Callable[[torch.Tensor], torch.Tensor | None],
+    weights: Iterable[torch.Tensor] | torch.Tensor,
+    max_norm: float,
+    norm_type: float = 2,
 ) -> torch.Tensor:
-    """Do what clip_grad_norm_ would if all gradients were on the device."""
+    """Do what clip_grad_norm_ would if all gradients were on the device. `known_norm` may spare one its way there."""
     weights = [weights] if isinstance(weights, torch.Tensor) else weights
+    # A norm counts for as much in the total as its gradient, whose place it takes here.
     gradients = {weight: weight.grad for weight in weights if weight.grad is not None}
-    on_host = [weight for weight in gradients if weight in host.weights]
+    on_host, unmeasured = [weight for weight in gradients if weight in host.weights], []
+    for weight in on_host:
+        if norm_type == 2 and (norm := known_norm(gradients[weight])) is not None:
+            gradients[weight] = norm
+        else:
+            unmeasured.append(weight)
 
     def measure(weight: torch.Tensor, stand_in: torch.Tensor) -> None:
-        # A tensor's norm counts for as much in the total as the tensor.
         gradients[weight] = get_total_norm([stand_in], norm_type)
 
-    _for_each_gradient(host, on_host, measure, writes=False)
+    _for_each_gradient(host, unmeasured, measure, writes=False)
     total = get_total_norm(gradients.values(), norm_type)
     if max_norm == math.inf or max_norm / (total + 1e-6) >= 1:  # torch would multiply by 1
         return total

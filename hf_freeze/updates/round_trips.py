@@ -24,6 +24,7 @@ class Visit:
     def send_back(self, home: torch.Tensor, value: torch.Tensor) -> None:
         """Have a tensor of the device copied into a contiguous one of the host, when the work on this group is done."""
         self.going_back.append((home.detach(), value.detach().contiguous()))
+        torch.autograd.graph.increment_version(home)  # a CPU's link copies behind torch's back
 
 
 def visit_in_turn(

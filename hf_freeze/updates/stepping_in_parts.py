@@ -95,7 +95,6 @@ class SteppingInParts:
         groups = [dict(item for piece in part for item in self._on_host(piece)) for part in parts]
         visit_in_turn(groups, self._host.link, lambda index, visit: self._step(parts[index], visit))
         self._return_gradients()
-        torch.autograd.graph.increment_version(list(self._host.weights))
 
     def _pieces(self) -> Iterator[Piece]:
         """Yield each weight whose gradient was taken: whole, or in slices if it is larger than a part."""

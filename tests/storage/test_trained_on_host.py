@@ -162,6 +162,16 @@ def test_a_hook_on_a_weight_changes_its_gradient(hook_module):
     assert_twins(build, 2)
 
 
+@pytest.mark.skipif(not hasattr(Trainer, "_clip_grad_norm"), reason="this Trainer clips inside its loop")
+def test_gradients_that_are_edited_just_before_the_clipping_count_in_its_norm():
+    class Editing(Trainer):
+        def _clip_grad_norm(self, model):
+            model.model.layers[3].mlp.up_proj.weight.grad.data[0] += 1
+            return super()._clip_grad_norm(model)
+
+    assert_twins(loader(), 2, kind=Editing)
+
+
 def test_a_step_in_several_sweeps_sums_in_the_usual_order(monkeypatch, capsys):
     monkeypatch.setattr(host_memory, "room_to_pin", lambda *_, **__: 40_000)
     assert_twins(loader(), 2)

@@ -151,11 +151,11 @@ class _StepTimer:
     def _round_trips(self) -> float:
         """Time the clipping and the stepping of what trains on the host. The way to the device is the busier one."""
         weights = self._on_host.weight_bytes
-        norm_and_clipping = 2 * weights if self.settings.argument("max_grad_norm") else weights
-        unscaling = weights if self.settings.precision == "fp16" else 0
+        clipping = weights  # or only the norm, which a run that clips has from backward
+        unscaling = 2 * weights if self.settings.precision == "fp16" else 0  # and the norm after that
         # With no sweep, each micro-batch's gradients go to memory that is not pinned.
         summing = 0 if self.settings.may_sweep else self.batches * weights / UNPINNED_BYTES_PER_SECOND
-        to_device = norm_and_clipping + unscaling + self._on_host.n_bytes
+        to_device = clipping + unscaling + self._on_host.n_bytes
         return link_seconds(self.card.host_gb_per_second, to_device) + summing
 
     def _copy_time(self, n_bytes: float, read_already: float = 0, trained_bytes: float = 0) -> tuple[Cause, float]:
