@@ -47,9 +47,14 @@ def main():
             card.pass_on_to_children()
         for path, command, recipe in written:
             jobs.with_own_data(path, framework, output_dir=f"out-{path}")
-            result = jobs.start(command, programs)
+            is_on_host = recipe["caveats"] and recipe["caveats"][0].startswith("trains in")
+            # The tiny model is to be as short of room as the real one.
+            result = jobs.start(command + " --freeze_gpu_memory 100MB" * bool(is_on_host), programs)
+            said = result.stdout + result.stderr
             if result.returncode:
                 outcome = f"FAILED\n{Path(path).read_text()}{result.stdout[-1500:]}{result.stderr[-4000:]}"
+            elif is_on_host and ("on the host, for lack of room" not in said or "loaded as it is called" in said):
+                outcome = f"FAILED: not streamed in sweeps\n{said[-4000:]}"
             else:
                 changed = jobs.what_changed(f"out-{path}", MODEL)
                 outcome = "as planned" if changed == jobs.what_should_change(recipe) else f"FAILED: changed {changed}"

@@ -20,6 +20,7 @@ def answer(plan: "Plan", chosen: int) -> list[str]:
     lines = [_verdict(plan), *_about_the_run(plan)]
     if plan.recipes:
         lines += ["", "The best recipes that fit, by the quality that they keep:", *_table(plan.recipes)]
+        lines += _on_whole_layers(plan.recipes)
         lines += ["", *recipe_details(chosen, plan.recipes[chosen - 1])]
     else:
         lines += _offload_advice(plan)
@@ -86,6 +87,14 @@ def _table(recipes: list["Recipe"]) -> list[str]:
             align = str.ljust if heading in ("What trains", "Main drawback") else str.rjust
             padded.append([align(cell, width) for cell in (heading, *cells)])
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _on_whole_layers(recipes: list["Recipe"]) -> list[str]:
+    """Say when the first recipe is worth it, if it streams whole layers and LoRA is there to choose."""
+    first = recipes[0]
+    if not (first.whole_layers and first._keys["freeze_stream_weights"]) or all(r.whole_layers for r in recipes):
+        return []
+    return ["On instructions, tuned LoRA gains nearly as much. Whole layers are for new languages, domains, much data."]
 
 
 def _what_trains(recipe: "Recipe") -> str:

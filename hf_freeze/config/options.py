@@ -135,7 +135,7 @@ class FreezeOptions(Options):
         None, _either("stochastic", "nearest"), "How an update enters a bf16 weight: stochastic or nearest."
     )
     untie_head: bool = _option(False, switch, "Give a tied head its own trainable copy; the embeddings stay frozen.")
-    stream_weights: bool = _option(False, switch, "Keep frozen weights off the GPU, and pass them through it by layer.")
+    stream_weights: bool = _option(False, switch, "Keep the layers that do not fit off the GPU, and pass them through.")
     train_every: int | str = _option(
         1,
         parse_spacing,

@@ -32,6 +32,7 @@ class OffloadVerdict:
 
     fits_without: bool
     n_without: int | None  # the fewest frozen layers with which it would
+    host_saved_by_streaming: int = 0  # in bytes, if stream_weights would fit in the engine's place
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from ..models.quantizers import method_of
 from ..models.tree import pretrained_models
 from ..text import size, some
 from .hardware import Machine
-from .memory.memory_estimate import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate, Estimator
+from .memory.memory_estimate import Estimator
 from .memory.model_states import engine_name
+from .memory.run_memory import ALLOCATOR_SHARE, CONTEXT_BYTES, Estimate
 from .memory.sharded_states import fsdp_shards
 from .memory.streamed_bytes import Streaming
 from .plan_request import Request

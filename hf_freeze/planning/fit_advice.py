@@ -1,18 +1,22 @@
 """What an estimate means for the user: findings about the run, and how many layers to freeze."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from ..config.dialect import option
+from ..config.dialect import option, setting
 from ..config.parsing import AUTO
 from ..config.settings import OffloadVerdict, RunSettings
-from ..findings import Finding
+from ..findings import Finding, FreezeError
 from ..freezing.spacing import is_short_tail
 from ..text import size, some
 from . import auto
 from .hardware import Machine
-from .memory.memory_estimate import Estimate, Estimator
+from .memory.memory_estimate import Estimator
 from .memory.memory_margins import comfortable_limit
+from .memory.quantized_bytes import can_stream
+from .memory.run_memory import Estimate
 from .memory.sharded_states import without_offload
+from .recipes.drafts import EIGHT_BIT
 
 _OTHER_RECIPES = "`hf-freeze plan` ranks other recipes, with LoRA and streaming"
 
@@ -24,7 +28,25 @@ def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: 
     on_device = without_offload(settings)
     if estimator.estimate(on_device, n).total <= comfortable_limit(settings, limit):
         return OffloadVerdict(fits_without=True, n_without=None)
-    return OffloadVerdict(fits_without=False, n_without=_n_with_room(estimator, on_device, limit))
+    saved = _host_saved_by_streaming(estimator, settings, n, limit)
+    return OffloadVerdict(False, _n_with_room(estimator, on_device, limit), saved)
+
+
+def _host_saved_by_streaming(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> int:
+    """How much less of the host the run would take with stream_weights and no engine. 0 if that would not fit."""
+    if (settings.world_size or 1) > 1 or settings.compiles or not can_stream(estimator.quantization):
+        return 0
+    streamed = estimator.with_options(stream_weights=True)
+    plain = replace(settings, deepspeed=None, fsdp=None).with_arguments(gradient_checkpointing=True)
+    try:
+        estimate = streamed.estimate(plain, n)
+    except FreezeError:  # such a run would be refused
+        return 0
+    if estimate.total > comfortable_limit(plain, limit):
+        return 0
+    frozen = streamed.storage(plain, n).stream.n_bytes
+    needed = streamed.host_training(plain, n).n_bytes + frozen
+    return max(0, estimator.estimate(settings, n).host_bytes - needed)
 
 
 def _n_with_room(estimator: Estimator, settings: RunSettings, limit: float) -> int | None:
@@ -77,4 +99,8 @@ def fit_findings(
         message = (
             f"What is kept on the host needs {size(estimate.host_bytes)} of memory; there is {size(machine.host)}."
         )
-        yield Finding("host-memory", "warning", message, "Freeze more layers, offload less, or offload to NVMe.")
+        if estimator.options.stream_weights:
+            fix_for_host = f"Freeze more layers, or pass {setting(optim=EIGHT_BIT)}."
+        else:
+            fix_for_host = "Freeze more layers, offload less, or offload to NVMe."
+        yield Finding("host-memory", "warning", message, fix_for_host)

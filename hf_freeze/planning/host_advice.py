@@ -20,7 +20,7 @@ def ways_to_fit(estimator: Estimator, settings: RunSettings, n: int, available: 
 
     def fits(estimator: Estimator, settings: RunSettings, n: int) -> bool:
         # With no layer left on the device, so that it holds whatever the device turns out to have room for.
-        return estimator.host_training(settings, n, trained_kept=0).n_bytes <= available
+        return estimator.most_host_training(settings, n).n_bytes <= available
 
     more_frozen = (choice for choice in estimator.choices() if choice > n and fits(estimator, settings, choice))
     smaller = (optim for optim in (EIGHT_BIT, ADAFACTOR) if fits(estimator, settings.with_arguments(optim=optim), n))

@@ -23,13 +23,13 @@ from ..storage import host_memory
 from ..storage.link import link_to
 from ..text import cause, size, some
 from . import auto, fit_advice, hardware
-from .memory.memory_estimate import CONTEXT_BYTES, Estimator
-from .memory.memory_margins import comfortable_limit, streaming_limit
+from .live_findings import findings_for_live_run, speed_of_live_run, this_machine
+from .memory.memory_estimate import Estimator
+from .memory.memory_margins import streaming_limit
+from .memory.run_memory import CONTEXT_BYTES
 from .memory.sharded_states import without_offload
-from .memory.streamed_bytes import plan_streaming
 from .memory.trained_on_host import PROCESS_BYTES
 from .meta_twin import estimator_for
-from .times.step_time import Speed, predict_speed
 from .tracing import trace_process
 from .tracing.allocation_log import TracedStep
 
@@ -211,7 +211,7 @@ class LivePlanner:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
         estimator = self.estimator
         settings = self._with_observed_padding(settings)
-        host = _this_machine(self.limit).host
+        host = this_machine(self.limit).host
         if self.options.stream_weights:  # which takes memory that is free, and stops without it
             host = host_memory.room() + PROCESS_BYTES
         n, train_every = auto.choose(estimator, settings, self.limit, partial(estimator.fits_host, settings, host))
@@ -258,10 +258,10 @@ class LivePlanner:
             # With room to spare, no process is started.
             if rough.estimate(without_offload(settings), n).total < self.limit * _SHARE_WORTH_TRACING:
                 estimator = rough
-            machine = _this_machine(self.limit)
-            findings = _findings_for_live_run(estimator, settings, n, machine)
+            machine = this_machine(self.limit)
+            findings = findings_for_live_run(estimator, settings, n, machine)
             if self.device.type == "cuda":
-                speed = _speed_of_live_run(estimator, settings, n, machine)
+                speed = speed_of_live_run(estimator, settings, n, machine)
                 self.predicted_speed = f"{speed.tokens_per_second:,.0f} predicted for the {machine.card.name}"
             settings = replace(settings, offload_verdict=fit_advice.offload_verdict(estimator, settings, n, self.limit))
         except Exception as error:
@@ -304,41 +304,6 @@ class LivePlanner:
         except Exception:
             hint = "`hf-freeze plan` says how many layers to freeze."
         return f"out of memory with {n} layers frozen. {hint}"
-
-
-def _this_machine(limit: int) -> hardware.Machine:
-    """Describe the machines of this run, whose GPUs have `limit` bytes."""
-    # What the ranks of other machines offload is not in this one's memory.
-    local_ranks = min(ranks.world_size(), ranks.local_world_size())
-    return hardware.Machine(
-        hardware.card_here(limit), limit, hardware.host_memory() * ranks.world_size() // local_ranks
-    )
-
-
-def _speed_of_live_run(estimator: Estimator, settings: RunSettings, n: int, machine: hardware.Machine) -> Speed:
-    estimate = estimator.estimate(settings, n)
-    streaming = None
-    if estimate.streamed_bytes:
-        streaming = plan_streaming(estimator, settings, estimate, machine.host, can_stay_in_files=True)
-    return predict_speed(machine.card, estimator, settings, estimate, streaming)
-
-
-def _findings_for_live_run(
-    estimator: Estimator, settings: RunSettings, n: int, machine: hardware.Machine
-) -> list[Finding]:
-    """Return the findings on whether a run that is starting fits."""
-    limit = machine.gpu
-    estimate = estimator.estimate(settings, n)
-    has_room = estimate.total <= comfortable_limit(settings, limit)
-    fix = partial(fit_advice.how_to_fit, estimator, settings, limit)
-    findings = []
-    for finding in fit_advice.fit_findings(estimator, settings, estimate, machine, fix):
-        if finding.code not in ("narrow-fit", "not-modelled"):
-            findings.append(finding)
-        elif not has_room:
-            # The run itself is about to settle such a doubt, so it is only a note, and none if there is room.
-            findings.append(replace(finding, severity="note"))
-    return findings
 
 
 def _longest_eval_sample(eval_data: EvalData, if_unknown: int) -> int:

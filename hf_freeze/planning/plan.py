@@ -20,9 +20,10 @@ from ..text import size
 from . import auto, fit_advice, hardware
 from .assumptions import list_assumptions
 from .memory.activation_peak import Trace
-from .memory.memory_estimate import Estimate, Estimator
+from .memory.memory_estimate import Estimator
 from .memory.memory_margins import comfortable_limit
 from .memory.quantized_bytes import can_stream
+from .memory.run_memory import Estimate
 from .plan_request import Request, read_request
 from .planned_model import ModelSource
 from .recipes.alternatives import Alternative, alternatives

@@ -29,8 +29,9 @@ from .hardware import Machine
 from .memory.activation_peak import Trace
 from .memory.framework_bytes import loads_onto_gpu
 from .memory.loading_bytes import LoadingPeak, loading_peak
-from .memory.memory_estimate import Estimate, Estimator
+from .memory.memory_estimate import Estimator
 from .memory.quantized_bytes import packed_weights, quantization_config
+from .memory.run_memory import Estimate
 from .memory.sharded_states import USUAL_GPUS_PER_MACHINE
 from .memory.streamed_bytes import Streaming, plan_streaming
 

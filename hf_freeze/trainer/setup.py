@@ -11,7 +11,6 @@ from ..config.dialect import option, setting
 from ..config.options import FreezeOptions
 from ..config.request_in_environment import mark_as_frozen
 from ..config.settings import RunSettings
-from ..config.stepping import Stepping
 from ..engines import ranks
 from ..findings import Finding, FreezeError, tell, tolerating_failure
 from ..freezing.apply import freeze_weights, frozen_by_us, model_parts, warn_if_still_frozen
@@ -26,7 +25,7 @@ from ..models.tree import frozen_names, parameters_by_name
 from ..planning import hardware
 from ..planning.live_planner import LivePlanner
 from ..schedule.sweep_sizes import waiting_bytes
-from ..storage.choose_storage import LoadedWeights, plan_storage, why_trained_layers_stay, with_trained_on_host
+from ..storage.choose_storage import LoadedWeights, plan_storage
 from ..storage.storage_plan import StoragePlan
 from ..storage.streamable import refuse_placed_model, why_layer_is_too_large
 from ..text import some, spans
@@ -94,16 +93,8 @@ class ModelSetup:
         settings = replace(self.settings.with_arguments(gradient_checkpointing=True), checkpointed_by_hand=(True,))
         plan = self._plan_storage(selection, options, settings)
         if selection and options.stream_weights:
-            plan = self._holding_back_trained(plan, selection, replace(settings, own_stepping=Stepping.ELEMENTS))
+            plan = TrainedLayers(trainer, selection, options, settings).held_back(plan)
         trainer.held_weights.apply(trainer.model, plan, device=trainer.args.device)
-
-    def _holding_back_trained(self, plan: StoragePlan, selection: Selection, settings: RunSettings) -> StoragePlan:
-        """The plan with the trainable layers left on the host, if they may turn out not to fit."""
-        trained = TrainedLayers(self.trainer, selection, self.options)
-        trained.refuse_if_too_large(plan, settings)
-        streaming_all = self._with_trained_on_host(plan, selection, 0)
-        may_not_fit = not why_trained_layers_stay(settings) and trained.take_more_than(0.5, streaming_all, settings)
-        return streaming_all if may_not_fit else plan
 
     @ranks.failing_together()
     def freeze_and_hold(self, resumed: Choice | None, resumed_for_tokens: Exemptions | None) -> None:
@@ -130,7 +121,6 @@ class ModelSetup:
             # Rank 0 decides, since the others may hold placeholders until the engine sends them its weights.
             self.storage = ranks.from_first_rank(lambda: self._plan_for_training(selection, options))
             trainer.held_weights.apply(trainer.model, self.storage, trainer.engine.shards_weights, trainer.args.device)
-            trainer.held_weights.streamer.house_trained()
             share_with_reference(trainer)
 
     def _decided_options(self, resumed: Choice | None) -> FreezeOptions:
@@ -224,7 +214,8 @@ class ModelSetup:
         """The plan with as many layers on the device as there is room for: those that train, and then crossed ones."""
         settings = self.settings
         plan = self._plan_storage(selection, options, settings)
-        if options.stream_weights and (streaming := self._streaming_trained(plan, selection, settings)):
+        trained = TrainedLayers(self.trainer, selection, options, settings)
+        if options.stream_weights and (streaming := trained.streamed_if_needed(plan, self.planner)):
             return streaming
         if not (plan.stream.crossed or plan.stream.kept):
             return plan
@@ -249,27 +240,11 @@ class ModelSetup:
         without_sweeps = plan.stream.keeping(room or 0)
         return keeping if without_sweeps == keeping.stream else replace(keeping, stream_without_sweeps=without_sweeps)
 
-    def _with_trained_on_host(self, plan: StoragePlan, selection: Selection, trained_kept: int) -> StoragePlan:
-        loaded = LoadedWeights.in_memory(self.trainer.model, self.trainer.args.device)
-        return with_trained_on_host(plan, loaded, selection, trained_kept)
-
-    def _streaming_trained(self, plan: StoragePlan, selection: Selection, settings: RunSettings) -> StoragePlan | None:
-        """The plan with what trains and does not fit left on the host, or None if it all stays on the device."""
-        trained = TrainedLayers(self.trainer, selection, self.options)
-        trained.refuse_if_too_large(plan, settings)
-        if why_trained_layers_stay(settings):
-            return None
-        kept = trained.count_on_device(self.planner, self._with_trained_on_host(plan, selection, 0), settings)
-        if kept is None:
-            return None
-        streaming = self._with_trained_on_host(plan, selection, kept)
-        return streaming if trained.host_has_room(self.planner, streaming, settings) else None
-
     def reserve_host_memory(self) -> None:
         """Tell the streamer what training will yet take of the host, so that pinning and sweeps leave that free."""
         trainer, selection = self.trainer, self.trainer.history.selection
         if selection and trainer.held_weights.is_streaming:
-            to_come = TrainedLayers(trainer, selection, self.options).bytes_to_come(self.storage, self.settings)
+            to_come = TrainedLayers(trainer, selection, self.options, self.settings).bytes_to_come(self.storage)
             trainer.held_weights.streamer.host_bytes_to_come = to_come
 
     def make_room_for_checkpoints(self) -> None:
@@ -298,6 +273,7 @@ class ModelSetup:
         """Ready the streamed weights, and say where they are. All ranks call it."""
         held = self.trainer.held_weights
         if held.is_streaming:
+            held.streamer.house_trained()
             self.reserve_host_memory()
             tell(*held.prepare_streaming(reserved=self._bytes_of_waiting_inputs(selection)), *self.storage.stream.notes)
         elif self.storage.stream.waiting_state:

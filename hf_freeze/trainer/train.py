@@ -99,6 +99,7 @@ class TrainCall(TrainerCallback):
         # The weights take their final shapes and dtypes first, or loading would round them.
         if not self.trainer.engine.resumes_by_itself:
             self.setup.freeze_and_hold(self.resume.choice, self.resume.for_tokens)
+            self.trainer.held_weights.streamer.house_trained()
         self.resume.load_weights(folder, lambda: original(folder, *args, **kwargs))
 
     def loop(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -181,7 +182,7 @@ class SteppingInParts:
             if is_on_host:
                 visit.send_back(home, result)
 
-    def _is_held_in_bf16(self, piece: Piece, name: str, value: object) -> bool:
+    def _is_held_in_bf16(self, piece: Piece, name: str, value: Any) -> bool:
         """Whether an entry of the state is held in the weight's dtype: any that torch would cast to it on a resume."""
         is_cast = is_large_state(name, value) and value.is_floating_point()
         return piece.is_rounded and is_cast and not self._has_own_state

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from helpers import tiny, two_ranks
-from helpers.streaming import passes, passes_in_each_step, streamed
+from helpers.streaming import passes, passes_in_each_step, streamed, streamer_of
 from helpers.two_ranks import load_base
 from hf_freeze import FreezeError, FreezeTopN
+from hf_freeze.planning import hardware
 
 pytestmark = pytest.mark.slow
 
@@ -112,3 +113,21 @@ def test_two_ranks_average_their_gradients_after_the_sweep(way):
     tiny.assert_same_weights(first[0][0], second[0][0])
     assert max(first[2][1:]) <= (1.5 if way == "spaced" else 2)
     assert (max(second[2][1:]) > 2) == (way == "one rank")
+
+
+def with_gpus_of(capacity):
+    hardware.memory_limit = lambda *_, **__: capacity
+    freezing = FreezeTopN(1, stream_weights=True, lint=False)
+    try:
+        run = two_ranks.trainer("ddp", load_base, freezing, **tiny.checkpointing("default"))
+        run.train()
+    except FreezeError as error:
+        return str(error)
+    return len(streamer_of(run.model).trained)
+
+
+def test_trainable_layers_stay_on_several_gpus_and_the_error_names_sharding():
+    tiny.saved_model()
+    assert two_ranks.launch(with_gpus_of, 500_000) == [0, 0]
+    for error in two_ranks.launch(with_gpus_of, 200_000):
+        assert "ZeRO or FSDP" in error and "hf-freeze plan MODEL --seq_len LENGTH --gpus 2" in error

@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from helpers import tiny
-from hf_freeze.planning.memory.memory_estimate import ALLOCATOR_SHARE
+from hf_freeze.planning.memory.run_memory import ALLOCATOR_SHARE
 from planner_on_h100 import ROWS, plan_for
 
 

@@ -7,6 +7,7 @@ from helpers import card, tiny
 from helpers.models import ONE, reported
 from helpers.streaming import loader, streamed, streamer_of, train
 from hf_freeze import FreezeError, plan_memory
+from hf_freeze.planning.memory.trained_on_host import PROCESS_BYTES
 
 SMALL_CARD = {**ONE, "gpu_memory": "24GB", "dtype": "bf16", "stream_weights": True}
 
@@ -156,3 +157,45 @@ def test_a_70b_in_4_bits_is_pinned_on_a_64_gb_host_and_moves_a_quarter_of_the_by
     plan = plan_memory("nf4", lora_rank=16, host_memory="64GB", **SMALL_CARD)
     assert plan.fits and plan.host_bytes < 35 * 2**30 and "from their files" not in str(plan.assumptions)
     assert plan.visit_tokens == pytest.approx(11_000 / 4, rel=0.05)
+
+
+def test_layers_that_train_on_the_host_take_8_bytes_a_parameter_there_and_6_with_8_bit_adam():
+    tiny.config(hidden_size=2048, intermediate_size=8192, num_hidden_layers=12).save_pretrained("m")
+    settings = {**SMALL_CARD, "gpu_memory": "1GB", "seq_len": 16, "n": 0}
+    usual, small = plan_memory("m", **settings), plan_memory("m", optim="adamw_bnb_8bit", **settings)
+    per_parameter = [(plan.host_bytes - PROCESS_BYTES) / plan.trainable_parameters for plan in (usual, small)]
+    assert per_parameter == pytest.approx([8, 6], rel=0.01)
+    assert "trainable layers 0-11" in str(usual.assumptions)
+
+
+def test_an_offload_on_one_gpu_is_told_of_streaming():
+    def advice(gpus):
+        settings = {**ONE, "gpu_memory": "3GB", "seq_len": 16, "dtype": "bf16", "gpus": gpus, "config": config}
+        return next(finding for finding in plan_memory("m", **settings).findings if finding.code == "offload").fix
+
+    tiny.config(hidden_size=2048, intermediate_size=8192, num_hidden_layers=12).save_pretrained("m")
+    config = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}, "bf16": {"enabled": True}}
+    assert "less CPU RAM if you drop DeepSpeed and pass --freeze_stream_weights" in advice(gpus=1)
+    assert "stream_weights" not in advice(gpus=2)
+
+
+# The reported runs that wanted whole layers: the model, its frozen layers, one card and its host.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, n, gpu, host, fits",
+    [
+        ("llama-7b", 0, "4090", "64GB", True),
+        ("deepseek-33b", 0, "A100-80GB", "256GB", True),
+        ("qwen-72b", 40, "A100-80GB", "384GB", True),
+        ("wizardlm-8x22b", 28, "A100-80GB", "768GB", True),
+        ("wizardlm-8x22b", 28, "A100-80GB", "256GB", False),
+    ],
+)
+def test_each_reported_run_has_a_recipe_for_one_card(name, n, gpu, host, fits):
+    machine = dict(gpus=1, gpu_memory=gpu, host_memory=host, gradient_accumulation_steps=16)
+    plan = plan_memory(reported(name), n=n, **SMALL_CARD | machine)
+    assert plan.fits == fits and tiny.codes(plan.findings) == (set() if fits else {"host-memory"})
+    assert plan.smallest_n <= n if fits else plan.smallest_n > n
+    print(
+        "PLAN", name, n, gpu, host, plan.total / 2**30, plan.host_bytes / 2**30, plan.tokens_per_second, plan.smallest_n
+    )

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 from helpers import card, tiny
 from hf_freeze import verify_checkpoint
+from hf_freeze.cli import main
 
 pytestmark = pytest.mark.card
 MIB = 2**20
@@ -133,3 +135,31 @@ def test_smollm2_with_lora_on_every_layer_under_trl_sft_reaches_the_resident_run
     # The model takes 513 MiB.
     ours = losses("out", 400 * MIB, "--freeze_stream_weights")
     assert ours == pytest.approx(losses("resident", card.DEFAULT_CAPACITY), abs=1e-5) and ours[-1] < ours[0] - 0.1
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_smollm2_is_fully_tuned_under_trl_sft_on_a_card_too_small_for_it_and_resumes_and_exports(monkeypatch):
+    def losses(folder, capacity, *more):
+        monkeypatch.setenv(card.CAPACITY_VARIABLE, str(capacity))
+        job = f"--model_name_or_path {model} --dataset_name data --output_dir {folder} --dtype float32 --bf16 false"
+        job += " --learning_rate 1e-4 --max_steps 3 --save_steps 2 --per_device_train_batch_size 1 --logging_steps 1"
+        job += " --gradient_accumulation_steps 2 --report_to none --freeze_top_layers 0"
+        result = tiny.command("run", "trl", "sft", *job.split(), *more)
+        assert result.returncode == 0 and "loaded as it is called" not in result.stderr, result.stderr[-3000:]
+        history = json.loads(Path(folder, "checkpoint-3/trainer_state.json").read_text())["log_history"]
+        return [entry["loss"] for entry in history]
+
+    pytest.importorskip("trl")
+    card.pass_on_to_children()
+    model = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
+    write_texts(f"{number} trainable layers stay on the host." for number in ("Two", "Twenty-three"))
+    # The weights take 513 MiB, and Adam's state twice that.
+    streamed = 700 * MIB, "--freeze_stream_weights"
+    ours, weights = losses("out", *streamed), saved_tensors("out")
+    assert ours == pytest.approx(losses("resident", card.DEFAULT_CAPACITY), abs=1e-4) and ours[-1] < ours[0] - 0.5
+    shutil.rmtree("out/checkpoint-3")
+    Path("out/model.safetensors").unlink()
+    assert losses("out", *streamed, "--resume_from_checkpoint", "out/checkpoint-2") == ours
+    assert main(["export", "out", "served", "--dtype", "float32"]) == 0
+    torch.testing.assert_close(saved_tensors("served"), weights, rtol=0, atol=0)

@@ -9,7 +9,8 @@ from ...schedule.sweep_sizes import SHARE_FOR_PREDICTED, batches_in_first_sweep,
 from ...storage.host_memory import room_to_pin
 from ...storage.layer_copy import STAGING_BUFFERS, STAGING_BYTES
 from ...text import size
-from .memory_estimate import Estimate, Estimator
+from .memory_estimate import Estimator
+from .run_memory import Estimate
 
 _MOST_TOKENS = 2**30  # for a host of no given size
 

@@ -5,8 +5,9 @@ from enum import IntEnum
 from functools import cached_property
 
 from ...findings import FreezeError
-from ..memory.memory_estimate import Estimate, Estimator
+from ..memory.memory_estimate import Estimator
 from ..memory.memory_margins import comfortable_limit
+from ..memory.run_memory import Estimate
 from ..memory.streamed_bytes import Streaming
 from ..plan_request import Request
 from ..planned_model import ModelSource
@@ -14,6 +15,8 @@ from ..times.step_time import Speed, predict_speed
 from .drafts import ADAFACTOR, Draft
 
 _FAR_TOO_LARGE = 1.2  # times the GPU's memory
+_USUAL_HOST = 3  # likewise, if its size is not given
+_MOST_OF_THE_HOST = 0.85
 
 
 class Quality(IntEnum):
@@ -88,8 +91,20 @@ class Candidate:
             and self.estimate.trainable_parameters > 0
             and self.estimate.total <= self.gpu_limit
             and self.estimate.host_bytes <= (self.machine.host or math.inf)
+            and self._leaves_room_on_the_host
             and self.disk_bytes <= (self.machine.disk or math.inf)
         )
+
+    @property
+    def _leaves_room_on_the_host(self) -> bool:
+        """Whether the layers that train there leave some for sweeps, without which the run would crawl."""
+        host = self.machine.host or _USUAL_HOST * self.machine.gpu
+        return self.trained_on_host <= _MOST_OF_THE_HOST * host
+
+    @cached_property
+    def trained_on_host(self) -> int:
+        """The bytes there of trainable weights, their gradients and their optimizer's state."""
+        return self.estimator.host_training(self.run.settings, self.draft.n).n_bytes
 
     @cached_property
     def speed(self) -> Speed:

@@ -110,6 +110,8 @@ def _drawbacks(candidate: Candidate) -> Iterator[str]:
         yield "so few layers learn clearly less"
     if speed.cause in (Cause.DISK, Cause.LINK):
         yield f"waits for the {'disk' if speed.cause is Cause.DISK else 'copies'} {speed.waiting_share:.0%} of the time"
+    if candidate.trained_on_host:
+        yield f"trains in {size(candidate.trained_on_host)} of CPU RAM"
     if draft.four_bit:
         yield "a 4-bit base changes the model"
     if candidate.quality == Quality.SPACED:
@@ -137,7 +139,8 @@ def _how_to_run(candidate: Candidate, keys: dict[str, Any]) -> Iterator[str]:
     if candidate.run.settings.deepspeed is not None:
         yield "needs DeepSpeed"
     if streaming:
-        yield f"frozen weights are {streaming.place}"
+        if streaming.in_memory + streaming.in_files:
+            yield f"frozen weights are {streaming.place}"
         loading = candidate.source.loading_peak(candidate.estimator)
         if loading.plain > loading.lazy:
             yield (

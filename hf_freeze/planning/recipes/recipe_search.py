@@ -164,15 +164,21 @@ class RecipeSearch:
             # bitsandbytes cannot step FSDP2's weights.
             optim = USUAL_OPTIMIZER if placement.uses_fsdp(self.request) else EIGHT_BIT
             full = replace(placement, optim=optim)
+            # Only one GPU streams the layers that train. Masters would double what those take, and what is copied.
+            streams_trained = placement.streams and (self.asked.settings.world_size or 1) == 1
+            if streams_trained:
+                full = replace(full, masters=self._needs_masters(full))
+            partly_frozen = replace(full, frozen_head=self._freezable_head(), slim=self.machine.disk is not None)
             if not placement.streams:
                 yield [full]
-            partly_frozen = replace(full, frozen_head=self._freezable_head(), slim=self.machine.disk is not None)
-            yield self._at_each_spacing(partly_frozen)
-        # The last placement is also tried without fp32 masters, which fp16 cannot do without.
-        is_in_bf16 = self.source.dtype(partly_frozen.applied_to(self.request).loading) == torch.bfloat16
-        needs_masters = self.asked.options.trainable_dtype or partly_frozen.zero_stage
-        if is_in_bf16 and not needs_masters:
+            yield [full] * streams_trained + self._at_each_spacing(partly_frozen)
+        if not self._needs_masters(partly_frozen):  # of the last placement
             yield self._at_each_spacing(replace(partly_frozen, masters=False, optim=ADAFACTOR))
+
+    def _needs_masters(self, draft: Draft) -> bool:
+        """Whether the user or the engine wants fp32 masters, or the weights are in fp16 and cannot do without."""
+        is_in_bf16 = self.source.dtype(draft.applied_to(self.request).loading) == torch.bfloat16
+        return bool(self.asked.options.trainable_dtype or draft.zero_stage or not is_in_bf16)
 
     def _at_each_spacing(self, draft: Draft) -> list[Draft]:
         """Return a copy of the draft for each choice of trainable layers, from the most layers to the fewest."""

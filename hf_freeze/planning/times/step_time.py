@@ -8,8 +8,9 @@ from ...config.cards import Card
 from ...config.dialect import setting
 from ...config.settings import RunSettings
 from ...text import size
-from ..memory.memory_estimate import Estimate, Estimator
+from ..memory.memory_estimate import Estimator
 from ..memory.model_states import engine_name
+from ..memory.run_memory import Estimate
 from ..memory.sharded_states import USUAL_GPUS_PER_MACHINE, fsdp_shards
 from ..memory.streamed_bytes import Streaming, hidden_bytes_of_a_token
 from ..memory.trained_on_host import HostTraining
@@ -144,8 +145,7 @@ class _StepTimer:
 
     @cached_property
     def _on_host(self) -> HostTraining:
-        settings, n = self.settings, self.estimate.n
-        return self.estimator.host_training(settings, n, self.estimator.trained_layers_kept(settings, n))
+        return self.estimator.host_training(self.settings, self.estimate.n)
 
     @cached_property
     def _round_trips(self) -> float:
