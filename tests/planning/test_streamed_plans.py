@@ -196,6 +196,3 @@ def test_each_reported_run_has_a_recipe_for_one_card(name, n, gpu, host, fits):
     plan = plan_memory(reported(name), n=n, **SMALL_CARD | machine)
     assert plan.fits == fits and tiny.codes(plan.findings) == (set() if fits else {"host-memory"})
     assert plan.smallest_n <= n if fits else plan.smallest_n > n
-    print(
-        "PLAN", name, n, gpu, host, plan.total / 2**30, plan.host_bytes / 2**30, plan.tokens_per_second, plan.smallest_n
-    )

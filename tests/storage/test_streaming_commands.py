@@ -159,7 +159,8 @@ def test_smollm2_is_fully_tuned_under_trl_sft_on_a_card_too_small_for_it_and_res
     ours, weights = losses("out", *streamed), saved_tensors("out")
     assert ours == pytest.approx(losses("resident", card.DEFAULT_CAPACITY), abs=1e-4) and ours[-1] < ours[0] - 0.5
     shutil.rmtree("out/checkpoint-3")
-    Path("out/model.safetensors").unlink()
+    for path in Path("out").glob("model*.safetensors*"):
+        path.unlink()
     assert losses("out", *streamed, "--resume_from_checkpoint", "out/checkpoint-2") == ours
     assert main(["export", "out", "served", "--dtype", "float32"]) == 0
     torch.testing.assert_close(saved_tensors("served"), weights, rtol=0, atol=0)
