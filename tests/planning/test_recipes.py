@@ -27,9 +27,11 @@ def recipes_of(name, flags=BF16, **machine):
 
 
 @pytest.mark.slow
-def test_7b_on_24_gb_gets_plain_lora_first_and_a_way_to_train_12_whole_layers():
+def test_7b_on_24_gb_gets_full_tuning_by_streaming_and_plain_lora():
     recipes = recipes_of("qwen2.5-7b", gpu_memory="24GB", host_memory="64GB")
-    assert recipes[0].name == "LoRA with nothing frozen" and max(recipe.whole_layers for recipe in recipes) >= 12
+    full, lora, *_ = recipes
+    assert full.name == "full tuning" and "--freeze_stream_weights" in full.flags and "float32" not in full.flags
+    assert lora.name == "LoRA with nothing frozen" and "stream" not in lora.flags
     assert {recipe.name: recipe.learning_rate for recipe in recipes if "LoRA" in recipe.name} == {
         "LoRA with nothing frozen": 2e-4,
         "QLoRA with nothing frozen": 2e-4,

@@ -75,7 +75,8 @@ def test_a_run_keeps_and_freezes_what_its_plan_says(lora):
         **tiny.checkpointing("default"),
     )
     streamer = streamer_of(run.model)
-    assert len(streamer.layers) == 5 and sum(weight.nbytes for weight in streamer.weights) == plan.streamed_bytes
+    assert len(streamer.layers) == (5 if lora else 8) and plan.n == 0
+    assert sum(weight.nbytes for weight in streamer.weights) == plan.streamed_bytes
 
 
 @pytest.mark.slow

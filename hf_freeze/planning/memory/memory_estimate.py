@@ -167,6 +167,13 @@ class Estimator(RunMemory):
 
     def storage(self, settings: RunSettings, n: int) -> StoragePlan:
         """Return how the weights are stored with `n` layers frozen: in which dtypes, and which are streamed."""
+        # A plan asks again and again. Copies share the table, so the key has all that a copy may change.
+        key = repr(settings), n, self.options, self.limit, self.seq_len, self.loaded, self.loading, self.peaks
+        if key not in self._storages:
+            self._storages[key] = self._choose_storage(settings, n)
+        return self._storages[key]
+
+    def _choose_storage(self, settings: RunSettings, n: int) -> StoragePlan:
         smallest = self._smallest_storage(settings, n)
         if (trained_kept := self.trained_layers_kept(settings, n)) is not None:
             return self._with_trained_on_host(smallest, n, trained_kept)

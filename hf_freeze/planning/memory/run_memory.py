@@ -1,6 +1,6 @@
 """Weights, engine and activations put together: the memory of a run whose weights have their places."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -84,6 +84,7 @@ class RunMemory:
         self._selectors = cache(lambda also: Selector(model, replace(options, also=also)))
         self._selections = cache(lambda also, n, train_every: self._selectors(also).select(n, train_every))
         self._weight = cache(self._describe_weight)
+        self._storages: dict[Hashable, StoragePlan] = {}
 
         selector = self.selector
         self._layer_of: dict[str, int] = {}  # a layer's index, by the name of each of its weights

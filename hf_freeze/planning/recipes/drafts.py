@@ -64,6 +64,7 @@ class Draft:
             "freeze_stream_weights": options.stream_weights,
             "freeze_also": ",".join(options.also) or None,
             "freeze_trainable_dtype": options.trainable_dtype,
+            "freeze_rounding": options.rounding,
             "freeze_slim_checkpoints": options.slim_checkpoints,
             "method": "qlora" if self.four_bit else "lora" if self.lora else "full",
         }
@@ -99,7 +100,7 @@ class Draft:
                 also.append(pattern)
         # PEFT keeps adapters in fp32, and ZeRO and FSDP keep fp32 copies of their own.
         needs_our_masters = self.masters and not self.lora and not self.zero_stage
-        return replace(
+        options = replace(
             asked,
             n=self.n,
             train_every=self.train_every,
@@ -108,6 +109,8 @@ class Draft:
             trainable_dtype="float32" if needs_our_masters else None,
             slim_checkpoints=self.slim or asked.slim_checkpoints,
         )
+        # A run that freezes and streams nothing keeps small updates only if it is asked to.
+        return replace(options, rounding="stochastic") if options.only_checks and not self.masters else options
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         """Return the arguments of Trainer's for mixed precision and for this draft's savings."""

@@ -176,9 +176,10 @@ class RecipeSearch:
             yield self._at_each_spacing(replace(partly_frozen, masters=False, optim=ADAFACTOR))
 
     def _needs_masters(self, draft: Draft) -> bool:
-        """Whether the user or the engine wants fp32 masters, or the weights are in fp16 and cannot do without."""
+        """Whether only fp32 masters can keep small updates, or the user or the engine wants them."""
         is_in_bf16 = self.source.dtype(draft.applied_to(self.request).loading) == torch.bfloat16
-        return bool(self.asked.options.trainable_dtype or draft.zero_stage or not is_in_bf16)
+        options = self.asked.options
+        return bool(options.trainable_dtype or options.rounding == "nearest" or draft.zero_stage or not is_in_bf16)
 
     def _at_each_spacing(self, draft: Draft) -> list[Draft]:
         """Return a copy of the draft for each choice of trainable layers, from the most layers to the fewest."""
