@@ -214,6 +214,8 @@ class Draw:
             self.settings |= dict(gradient_accumulation_steps=chance.choice([2, 3]), neftune_noise_alpha=None)
         if "stream_weights" in self.options and (chance.random() < 0.5 or self.options["gpu_memory"] == "300KB"):
             self.options["gpu_memory"], self.settings["neftune_noise_alpha"] = KEEPING_NOTHING, None
+            if self.is_tied and not (self.n or self.lora or self.options["untie_head"]):
+                self.settings["gradient_accumulation_steps"] = 1  # a sweep sums the head's gradients first
         # What keeps small updates is the one thing that a stock Trainer lacks, so the twin is given it, or ours not.
         self.is_rounded = self.loaded_in == "bf16" and "trainable_dtype" not in self.options
         if self.is_rounded and chance.random() < 0.3:
@@ -265,7 +267,7 @@ class Draw:
 
 
 @pytest.mark.smoke
-def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys, monkeypatch):
+def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys, monkeypatch, record_property):
     draw = Draw(seed)
     print(vars(draw))
     if draw.wishes_for_fsdp:
@@ -277,7 +279,9 @@ def test_where_the_twin_finishes_ours_does_with_the_same_weights(seed, capsys, m
     with tiny.warned() as warnings:
         run = draw.run("out", draw.model, FreezeTopN(draw.n, **draw.options), **tiny.checkpointing(draw.checkpointing))
     assert codes_in(warnings) & set(LINT_CODES) <= DESERVED | ({"loss-scale"} if draw.loss else set()), warnings
-    assert not re.findall(r".*(?:not-checked|not predicted).*", capsys.readouterr().err)  # a failure of our own
+    said = capsys.readouterr().err
+    assert not re.findall(r".*(?:not-checked|not predicted).*", said)  # a failure of our own
+    record_property("trains_on_host", "for lack of room on the GPU: trainable layers" in said)
     report = verify_checkpoint("out")
     assert report.verdict == "ok", report.findings
     # On transformers 5, stock Trainer does not load a checkpoint's experts, and we do.
