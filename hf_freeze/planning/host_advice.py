@@ -15,12 +15,12 @@ class WaysToFit(NamedTuple):
     without_masters: bool
 
 
-def ways_to_fit(estimator: Estimator, settings: RunSettings, n: int, available: int) -> WaysToFit:
-    """Find them for a run with `n` frozen layers, and a host that has so many bytes for what trains."""
+def ways_to_fit(estimator: Estimator, settings: RunSettings, n: int, room: int, held_per_element: float) -> WaysToFit:
+    """Find them for a run with `n` frozen layers, and a host with so many bytes free."""
 
     def fits(estimator: Estimator, settings: RunSettings, n: int) -> bool:
         # With no layer left on the device, so that it holds whatever the device turns out to have room for.
-        return estimator.most_host_training(settings, n).n_bytes <= available
+        return estimator.most_host_training(settings, n).beyond(held_per_element) <= room
 
     more_frozen = (choice for choice in estimator.choices() if choice > n and fits(estimator, settings, choice))
     smaller = (optim for optim in (EIGHT_BIT, ADAFACTOR) if fits(estimator, settings.with_arguments(optim=optim), n))

@@ -1,5 +1,6 @@
 """The one owner of a model's storage: it applies a plan, and keeps what that takes on the model."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
 
 from ..engines import ranks
 from ..findings import Finding
+from ..models.lazy_weight import is_lazy
 from ..models.patching import override_property
 from ..models.torch_internals import Change
 from ..models.tree import parameters_by_name, unwrapped
@@ -87,6 +89,12 @@ class HeldWeights:
     @property
     def is_streaming(self) -> bool:
         return bool(self.streamer.weights)
+
+    def memory_per_element(self, weights: Sequence[torch.Tensor]) -> float:
+        """The mean bytes of the host's own memory that an element of these weights takes. A mapped one takes none."""
+        on_host = (weight for weight in weights if weight.is_cpu and not is_lazy(weight))
+        n_bytes = sum(weight.nbytes for weight in filter(self.streamer.pinning.is_in_memory, on_host))
+        return n_bytes / max(1, sum(weight.numel() for weight in weights))
 
     def place(self, model: nn.Module, plan: StreamPlan, device: torch.device) -> None:
         """Stream what the plan names, wherever it is now, and put on the device what it no longer names."""

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.trainer import Trainer
 
 from ..models.adapters import has_adapters
+from ..models.known_code import is_known
 from ..models.tree import pretrained_models
 from .internals import STEPS, callbacks_of
 
@@ -92,6 +93,12 @@ class TrainerBehaviour:
         is_patched = not vars(self._trainer).keys().isdisjoint(methods[:2])
         has_no_clipping = not self._trainer.args.max_grad_norm  # so that a callback's may be the first
         return is_patched or has_no_clipping or not self._defining_modules(*methods) <= _PLAIN_TRAINERS
+
+    @property
+    def makes_own_optimizer(self) -> bool:
+        """Whether code of the user's is yet to make the optimizer, so that nothing is known of that."""
+        modules = self._defining_modules("create_optimizer", "create_optimizer_and_scheduler")
+        return self._trainer.optimizer is None and not all(map(is_known, modules))
 
     @property
     def makes_own_scheduler(self) -> bool:

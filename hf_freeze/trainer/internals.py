@@ -132,6 +132,7 @@ class TrainerAccess:
     tokenizer = property(attrgetter("_trainer.processing_class"))
     eval_dataset = property(attrgetter("_trainer.eval_dataset"))
     collator = property(attrgetter("_trainer.data_collator"))
+    callbacks = property(lambda self: callbacks_of(self._trainer))
     dataset = property(attrgetter("_trainer.train_dataset"))
 
     def __init__(self, trainer: Trainer) -> None:

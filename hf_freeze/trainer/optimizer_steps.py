@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ..config.stepping import Stepping
 from ..engines import ranks
@@ -28,6 +29,16 @@ def host_state_of(trainer: ManagedTrainer, plan: StreamPlan) -> HostState:
     streamer, weights = trainer.held_weights.streamer, parameters_by_name(trainer.model)
     link = streamer.link if streamer.weights else link_to(trainer.args.device)
     return HostState(link, streamer.trained, only_state=[weights[name] for name in plan.waiting_state])
+
+
+def leave_state_where_it_is(trainer: ManagedTrainer, plan: StreamPlan, undo: ExitStack) -> None:
+    """Until `undo` closes, keep accelerate from moving all the state that an optimizer has already to the device."""
+
+    def prepare_optimizer(original: Step, optimizer: Optimizer, device_placement: bool | None = None) -> Optimizer:
+        return original(optimizer, device_placement=False)
+
+    if plan.trained or plan.waiting_state:
+        undo.enter_context(around(trainer.accelerator, "prepare_optimizer", prepare_optimizer))
 
 
 def step_in_parts(trainer: ManagedTrainer, plan: StreamPlan, undo: ExitStack) -> SteppingInParts | None:

@@ -1,6 +1,14 @@
 """A preference trainer's reference model, which need not have its own copy of the frozen weights."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
 from ..findings import Finding
+from ..models.patching import around
 from ..models.tree import parameters_by_name, pretrained_models
 from ..storage.shared_weights import SharedWeights
 from ..text import size
@@ -29,6 +37,27 @@ def notes_on_reference(trainer: ManagedTrainer) -> list[Finding]:
         reason = _obstacle(trainer) or "the model that trains has no frozen weight that equals one of them"
         message = f"the reference model keeps its own weights, as {reason}"
     return [Finding("reference", "note", message)]
+
+
+def let_reference_follow_the_host(trainer: ManagedTrainer, undo: ExitStack) -> None:
+    """Until `undo` closes, let TRL's sync_ref_model mix streamed weights into the reference model's on the device."""
+
+    def sync(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with _AddingAcrossDevices():
+            original(*args, **kwargs)
+
+    for callback in trainer.callbacks if trainer.held_weights.is_streaming else ():
+        if hasattr(callback, "sync_target_model"):
+            undo.enter_context(around(callback, "sync_target_model", sync))
+
+
+class _AddingAcrossDevices(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is torch.Tensor.add_:
+            args = args[0], args[1].to(args[0].device)
+        return function(*args, **kwargs or {})
 
 
 def _obstacle(trainer: ManagedTrainer) -> str | None:

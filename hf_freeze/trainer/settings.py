@@ -3,11 +3,11 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from ..config.settings import RunSettings
 from ..config.sources import SettingsAndFindings
@@ -60,9 +60,13 @@ def _arguments(trainer: ManagedTrainer) -> dict[str, Any]:
     if trainer.own_scheduler is not None or trainer.behaviour.makes_own_scheduler:
         del arguments["lr_scheduler_type"]
     optimizer = trainer.bare_optimizer
-    if optimizer is not None and not trainer.engine.casts_weights:
-        with suppress(Exception):  # an optimizer of the user's own may be anything
-            arguments |= _optimizer_arguments(optimizer)
+    with suppress(Exception):  # an optimizer of the user's own may be anything
+        if optimizer is not None and not trainer.engine.casts_weights:
+            group = optimizer.param_groups[0]
+            arguments |= _optimizer_arguments(type(optimizer), group)
+            arguments["learning_rate"] = float(group.get("initial_lr") or group.get("lr") or 0)
+        elif trainer.optimizer_to_make and not trainer.engine.casts_weights:
+            arguments |= _optimizer_arguments(*trainer.optimizer_to_make)
     return arguments
 
 
@@ -73,14 +77,18 @@ def _own_stepping(trainer: ManagedTrainer) -> Stepping | None:
     return stepping_by_class(*trainer.optimizer_to_make) if trainer.optimizer_to_make else None
 
 
-def _optimizer_arguments(optimizer: Optimizer) -> dict[str, Any]:
-    """The TrainingArguments that would have made this optimizer."""
-    kind, group = type(optimizer).__name__.lower(), optimizer.param_groups[0]
-    arguments = {"optim": kind, "learning_rate": float(group.get("initial_lr") or group.get("lr") or 0)}
-    if kind in ("adam", "adamw") and type(optimizer).__module__.startswith("torch."):
-        arguments["optim"] = "adamw_torch_fused" if group.get("fused") else "adamw_torch"
-        arguments["adam_epsilon"] = group["eps"]
-    return arguments
+def _optimizer_arguments(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The TrainingArguments that would make such an optimizer, or else a name that tells the size of its state."""
+    name = kind.__name__.lower()
+    if name in ("adam", "adamw") and kind.__module__.startswith("torch."):
+        usual = "adamw_torch_fused" if keywords.get("fused") else "adamw_torch"
+        return {
+            "optim": "adamw_amsgrad" if keywords.get("amsgrad") else usual,
+            "adam_epsilon": keywords.get("eps", 1e-8),
+        }
+    if name in ("sgd", "rmsprop") and (keywords.get("momentum") or keywords.get("centered")):
+        return {"optim": f"{name}_with_momentum"}
+    return {"optim": f"{name}_8bit" if keywords.get("optim_bits") == 8 else name}
 
 
 def _partial_checkpointing(model: nn.Module) -> tuple[bool, ...]:

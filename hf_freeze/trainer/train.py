@@ -18,8 +18,9 @@ from .data_watch import DataWatch
 from .internals import Step
 from .managed import ManagedTrainer
 from .named_checkpoint import note_as_used, with_named_checkpoint
-from .optimizer_steps import host_state_of, step_in_parts
+from .optimizer_steps import host_state_of, leave_state_where_it_is, step_in_parts
 from .recording import begin_run
+from .reference import let_reference_follow_the_host
 from .resume import Resume, ResumeRequest
 from .resume_report import ResumeReport
 from .saved_whole import keep_late_thaws, prevent_losses
@@ -131,6 +132,8 @@ class TrainCall(TrainerCallback):
             self.setup.prepare_streaming(selection)
             self.setup.prune_optimizer()
             self.setup.prepare_engine(selection)
+            leave_state_where_it_is(trainer, self.setup.storage.stream, undo)
+            let_reference_follow_the_host(trainer, undo)
             self.steps = FrozenSteps(trainer, selection, undo)
             self.schedule = ScheduleSteps(trainer, selection, trainer.freezing, undo)
         if trainer.guards_saves:

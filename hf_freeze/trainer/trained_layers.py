@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
+from torch import nn
 
 from ..config.dialect import option, setting
 from ..config.options import FreezeOptions
@@ -11,11 +11,12 @@ from ..config.settings import RunSettings
 from ..config.stepping import Stepping
 from ..findings import FreezeError
 from ..freezing.selection import Selection
-from ..models.lazy_weight import is_lazy
 from ..models.tree import parameters_by_name, tensors_in
 from ..planning import hardware
-from ..planning.host_advice import WaysToFit, ways_to_fit
+from ..planning.host_advice import ways_to_fit
 from ..planning.live_planner import LivePlanner
+from ..planning.memory.memory_estimate import Estimator
+from ..planning.memory.optimizer_bytes import optimizer_family
 from ..planning.memory.state_bytes import Weight
 from ..planning.memory.trained_on_host import LEAST_SHARE_TO_MOVE, HostTraining, training_bytes
 from ..storage import host_memory
@@ -36,8 +37,9 @@ class TrainedLayers:
     ) -> None:
         self._trainer, self._selection, self._settings = trainer, selection, settings
         self._weights = parameters_by_name(trainer.model)
-        self._on_gpu = trainer.args.device.type == "cuda"
-        self._limit = hardware.memory_limit(options.gpu_memory, self._on_gpu)
+        on_gpu = trainer.args.device.type == "cuda"
+        self._limit = hardware.memory_limit(options.gpu_memory, on_gpu)
+        self._capacity = hardware.memory_limit(None, on_gpu)  # since a lower gpu_memory is to stop no run
         self._loaded = LoadedWeights.in_memory(trainer.model, trainer.args.device)
 
     def held_back(self, plan: StoragePlan) -> StoragePlan:
@@ -63,18 +65,33 @@ class TrainedLayers:
         if kept is None:
             return None
         streaming = self._keeping(plan, kept)
-        return streaming if self._host_has_room(streaming, planner) else None
+        is_host_too_small = self.bytes_to_come(streaming) > host_memory.room()
+        # An optimizer that is not made yet may turn out to need all weights at once.
+        if (is_host_too_small or self._trainer.behaviour.makes_own_optimizer) and self._gpu_may_hold_all(planner):
+            return None
+        if is_host_too_small:
+            raise self._host_is_too_small(streaming, planner)
+        return streaming
 
     def bytes_to_come(self, plan: StoragePlan) -> int:
-        """What gradients and the optimizer's state will yet take of the host."""
-        return max(0, self._on_host(plan).n_bytes - self._bytes_held_already(plan))
+        """What training will yet take of the host, beside the weights and the state that are in its memory now."""
+        states = getattr(self._trainer.bare_optimizer, "state", {})
+        of_plan = [states.get(self._weights[name]) for name in (*plan.stream.trained_names, *plan.stream.waiting_state)]
+        state_bytes = sum(tensor.nbytes for tensor in tensors_in(of_plan) if tensor.is_cpu)
+        return max(0, int(self._on_host(plan).beyond(self._held_per_element(plan)) - state_bytes))
+
+    def _held_per_element(self, plan: StoragePlan) -> float:
+        weights = [self._weights[name] for name in plan.stream.trained_names]
+        return self._trainer.held_weights.memory_per_element(weights)
 
     def _keeping(self, plan: StoragePlan, trained_kept: int) -> StoragePlan:
         return with_trained_on_host(plan, self._loaded, self._selection, trained_kept)
 
     def _described(self, names: Iterable[str], plan: StoragePlan) -> list[Weight]:
         dtypes = self._loaded.dtypes | plan.dtypes
-        return [Weight(tuple(self._weights[name].shape), dtypes[name].itemsize, True, layer=None) for name in names]
+        tables = {module.weight for module in self._trainer.model.modules() if isinstance(module, nn.Embedding)}
+        weights = {name: self._weights[name] for name in names}
+        return [Weight(tuple(w.shape), dtypes[name].itemsize, True, None, w in tables) for name, w in weights.items()]
 
     def _on_host(self, plan: StoragePlan) -> HostTraining:
         weights = self._described(plan.stream.trained_names, plan)
@@ -84,47 +101,38 @@ class TrainedLayers:
         return self._limit is not None and self._on_host(plan).n_bytes > share_of_device * self._limit
 
     def _refuse_if_too_large(self, plan: StoragePlan, why_on_device: str) -> None:
-        """Raise if what trains fills the GPU before anything is computed. A lower gpu_memory stops no run."""
-        capacity = hardware.memory_limit(None, self._on_gpu)
-        needed = training_bytes(self._described(self._selection.trainable, plan), self._settings.argument("optim"))
-        if capacity and needed > capacity:
+        """Raise if what trains fills the GPU before anything is computed."""
+        optim = self._settings.argument("optim")
+        if self._trainer.behaviour.makes_own_optimizer or not optimizer_family(optim):
+            optim = "sgd"  # it may keep no state at all
+        needed = training_bytes(self._described(self._selection.trainable, plan), optim)
+        if self._capacity and needed > self._capacity:
             raise FreezeError(
-                f"What trains takes {size(needed)} with its gradients and its optimizer's state, and the GPU has "
-                f"{size(capacity)}. {why_on_device}"
+                f"What trains takes at least {size(needed)} with its gradients and its optimizer's state, and the GPU "
+                f"has {size(self._capacity)}. {why_on_device}"
             )
 
-    def _host_has_room(self, plan: StoragePlan, planner: LivePlanner) -> bool:
-        """Whether the plan fits the host. Raises if it does not, unless the GPU alone may just hold the run."""
-        needed = self._on_host(plan).n_bytes
-        available = host_memory.room() + self._bytes_held_already(plan)
-        if needed <= available:
-            return True
-        settings, n = self._settings, self._selection.n
-        estimator = planner.estimator_at_any_length.with_options(train_every=self._selection.train_every)
-        if estimator.with_all_trained_on_device(settings, n).total <= (self._limit or 0):
-            return False
-        raise FreezeError(
-            f"What trains does not fit the GPU, and needs {size(needed)} of CPU RAM; {size(available)} is free. "
-            f"{_as_advice(ways_to_fit(estimator, settings, n, available))}"
+    def _estimator(self, planner: LivePlanner) -> Estimator:
+        return planner.estimator_at_any_length.with_options(train_every=self._selection.train_every)
+
+    def _gpu_may_hold_all(self, planner: LivePlanner) -> bool:
+        needed = self._estimator(planner).with_all_trained_on_device(self._settings, self._selection.n).total
+        return needed <= (self._capacity or self._limit or 0)
+
+    def _host_is_too_small(self, plan: StoragePlan, planner: LivePlanner) -> FreezeError:
+        room, fixes = host_memory.room(), []
+        ways = ways_to_fit(
+            self._estimator(planner), self._settings, self._selection.n, room, self._held_per_element(plan)
         )
-
-    def _bytes_held_already(self, plan: StoragePlan) -> int:
-        """Of what the plan leaves on the host, the weights and the state that are in its memory now."""
-        weights = [self._weights[name] for name in plan.stream.trained_names]
-        pinning = self._trainer.held_weights.streamer.pinning
-        held: list[torch.Tensor] = [w for w in weights if w.is_cpu and not is_lazy(w) and pinning.is_in_memory(w)]
-        states = getattr(self._trainer.bare_optimizer, "state", {})
-        for weight in (*weights, *(self._weights[name] for name in plan.stream.waiting_state)):
-            held += [tensor for tensor in tensors_in(states.get(weight)) if tensor.is_cpu]
-        return sum(tensor.nbytes for tensor in held)
-
-
-def _as_advice(ways: WaysToFit) -> str:
-    fixes = []
-    if ways.n:
-        fixes.append(f"freeze {ways.n} layers with {option(f'FreezeTopN({ways.n})', freeze_top_layers=ways.n)}")
-    if ways.optim:
-        fixes.append(f"pass {setting(optim=ways.optim)}")
-    if ways.without_masters:
-        fixes.append("leave out trainable_dtype, as bf16 weights keep small updates without it")
-    return f"To fit, {', or '.join(fixes)}." if fixes else "`hf-freeze plan` has recipes with LoRA."
+        if ways.n:
+            fixes.append(f"freeze {ways.n} layers with {option(f'FreezeTopN({ways.n})', freeze_top_layers=ways.n)}")
+        if ways.optim:
+            is_own = self._settings.own_stepping is not None or self._trainer.behaviour.makes_own_optimizer
+            fixes.append(f"{'leave out your own optimizer and ' if is_own else ''}pass {setting(optim=ways.optim)}")
+        if ways.without_masters:
+            fixes.append("leave out trainable_dtype, as bf16 weights keep small updates without it")
+        advice = f"To fit, {', or '.join(fixes)}." if fixes else "`hf-freeze plan` has recipes with LoRA."
+        return FreezeError(
+            f"What trains does not fit the GPU, and needs {size(self.bytes_to_come(plan))} more of CPU RAM; "
+            f"{size(room)} is free. {advice}"
+        )

@@ -3,11 +3,12 @@
 import hashlib
 import math
 import shutil
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import Trainer
+from transformers import Adafactor, Trainer
 
 from helpers import card, tiny, users_code
 from helpers.batches import ragged
@@ -292,35 +293,111 @@ def test_adapters_stay_on_the_device_and_a_module_that_trains_whole_beside_them_
     assert on_the_host and all("modules_to_save" in name for name in on_the_host)
 
 
-def test_a_host_that_is_too_small_is_told_what_fits_before_the_first_step(monkeypatch):
-    load, settings = loader(**WIDE), RUN | dict(optim="adamw_torch_fused")
-    layer = sum(weight.nbytes for weight in load().model.layers[0].parameters())
-    monkeypatch.setattr(host_memory, "room", lambda: 17 * layer)
-    with pytest.raises(FreezeError, match=r"of CPU RAM.*FreezeTopN\(2\).*--optim adamw_bnb_8bit"):
-        train(load(), on_host(gpu_memory="2MB"), **settings)
-    assert layers_on_host(train(load(), on_host(2, gpu_memory="2MB"), **settings).model) == 4
+def with_optimizer(kind, **keywords):
+    return lambda *args, **kwargs: Trainer(*args, optimizer_cls_and_kwargs=(kind, {"lr": 0.01, **keywords}), **kwargs)
 
 
-def test_auto_freezes_only_what_the_host_has_no_room_for(monkeypatch):
-    load, settings = loader(**WIDE), RUN | dict(optim="sgd")
+def making_optimizer(kind):
+    class Making(Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = self.optimizer or kind([w for w in self.model.parameters() if w.requires_grad], lr=0.01)
+            return self.optimizer
+
+    return Making
+
+
+def with_room_for(layers, monkeypatch):
+    """Give the host room for so many wide layers' weights, and return the loader of a model that has six."""
+    load = loader(**WIDE)
     layer = sum(weight.nbytes for weight in load().model.layers[0].parameters())
+    monkeypatch.setattr(host_memory, "room", lambda: layers * layer)
+    return load
+
+
+@contextmanager
+def small_device(capacity=12 * 10**6):
+    """Yield the gpu_memory of a device that cannot hold six wide layers and Adam's state."""
+    if tiny.GPU and not card.is_installed():
+        pytest.skip("this GPU holds them all")
+    with card.measured(capacity) if tiny.GPU else nullcontext():
+        yield "2MB"
+
+
+@pytest.mark.parametrize(
+    "source, room, settings, advice",
+    [
+        ("files", 17, {}, r"FreezeTopN\(2\).*or pass --optim adamw_bnb_8bit"),
+        ("memory", 13, {}, r"FreezeTopN\(2\)"),
+        ("files", 13, {"kind": with_optimizer(torch.optim.SGD, momentum=0.9)}, r"FreezeTopN\(2\).*your own optimizer"),
+    ],
+)
+def test_a_host_that_is_too_small_is_told_what_fits_before_the_first_step(source, room, settings, advice, monkeypatch):
+    load = with_room_for(room, monkeypatch)
+    build = load if source == "files" else lambda: tiny.model(num_hidden_layers=6, **WIDE)
+    with small_device() as limit:
+        with pytest.raises(FreezeError, match=f"of CPU RAM.*{advice}"):
+            train(build(), on_host(gpu_memory=limit), **RUN, **settings)
+        assert layers_on_host(train(build(), on_host(2, gpu_memory=limit), **RUN, **settings).model) == 4
+
+
+def test_an_optimizer_of_ones_own_is_counted_at_its_own_size(monkeypatch):
+    load, settings = with_room_for(13, monkeypatch), RUN | dict(kind=with_optimizer(Adafactor, relative_step=False))
+    with small_device() as limit:
+        assert layers_on_host(train(load(), on_host(gpu_memory=limit), **settings).model) == 6
+
+
+def test_the_state_that_an_optimizer_starts_with_never_fills_the_device():
+    with small_device(6 * 10**6) as limit:
+        assert layers_on_host(train(loader(**WIDE)(), on_host(gpu_memory=limit), **RUN | dict(optim="adagrad")).model)
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("obstacle", ["the host", "the optimizer"])
+def test_a_low_gpu_memory_stops_no_run_that_the_card_holds(obstacle, monkeypatch):
+    load = with_room_for(5 if obstacle == "the host" else 1000, monkeypatch)
+    settings = RUN if obstacle == "the host" else RUN | dict(kind=making_optimizer(torch.optim.NAdam))
+    assert_identical(train(load(), on_host(2, gpu_memory="2MB"), **settings), train(load(), resident(2), **settings))
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("kind", [with_optimizer(torch.optim.SGD), making_optimizer(torch.optim.SGD)])
+def test_a_run_that_fits_thanks_to_its_own_optimizer_is_not_refused(kind):
+    with small_device(20 * 10**6):
+        assert tiny.losses(train(loader(**WIDE)(), on_host(gpu_memory=None), kind=kind, max_steps=1, weight_decay=0))
+
+
+@pytest.mark.parametrize("source, room", [("files", 10), ("memory", 5.5)])
+def test_auto_freezes_only_what_the_host_has_no_room_for(source, room, monkeypatch):
+    load, settings = with_room_for(room, monkeypatch), RUN | dict(optim="sgd")
+    build = load if source == "files" else lambda: tiny.model(num_hidden_layers=6, **WIDE)
     planned = dict(seq_len=12, gradient_checkpointing=True, use_cpu=not tiny.GPU, optim="sgd", stream_weights=True)
     least = plan_memory(
         "base", gpu_memory="2MB", gradient_accumulation_steps=4, per_device_train_batch_size=2, **planned
     )
     auto = on_host("auto", gpu_memory=int(least.total / 0.9))
-    assert layers_on_host(train(load(), auto, **settings).model) == 6
-    monkeypatch.setattr(host_memory, "room", lambda: 9 * layer)
-    assert layers_on_host(train(load(), auto, **settings).model) == 4
+    assert layers_on_host(train(build(), auto, **settings).model) == 4
+    monkeypatch.setattr(host_memory, "room", lambda: 2**34)
+    assert layers_on_host(train(build(), auto, **settings).model) == 6
 
 
-def with_nadam(*args, **kwargs):
-    return Trainer(*args, optimizer_cls_and_kwargs=(torch.optim.NAdam, {}), **kwargs)
+def test_a_reference_model_that_follows_the_policy_gets_the_hosts_weights():
+    def trained(freezing):
+        rows = [{"prompt": "say", "chosen": f" yes {index}", "rejected": " no"} for index in range(8)]
+        settings = dict(sync_ref_model=True, ref_model_sync_steps=1, bf16=False, **CHECKPOINTING)
+        arguments, data = tiny.arguments(kind=trl.DPOConfig, **settings), datasets.Dataset.from_list(rows)
+        parts = dict(train_dataset=data, processing_class=tiny.byte_tokenizer(), callbacks=[freezing])
+        run = trl.DPOTrainer(load(), load().to(tiny.DEVICE), arguments, **parts)
+        run.train()
+        return run.ref_model
+
+    trl, datasets, load = pytest.importorskip("trl"), pytest.importorskip("datasets"), loader()
+    tiny.assert_same_weights(trained(on_host(2)), trained(resident(2)))
 
 
 @pytest.mark.card
 @pytest.mark.parametrize(
-    "settings, fix", [({}, "--gradient_checkpointing"), (CHECKPOINTING | {"kind": with_nadam}, "Use AdamW")]
+    "settings, fix",
+    [({}, "--gradient_checkpointing"), (CHECKPOINTING | {"kind": with_optimizer(torch.optim.NAdam)}, "Use AdamW")],
 )
 def test_layers_that_can_neither_be_streamed_nor_fit_are_refused(settings, fix):
     with card.measured(12 * 10**6), pytest.raises(FreezeError, match=fix):

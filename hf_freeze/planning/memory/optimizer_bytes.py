@@ -16,13 +16,17 @@ class _State(NamedTuple):
     item_size: float | None = None  # None means the weight's own dtype
 
 
-# By the start of the `optim` argument.
+# By the start of the `optim` argument, or of our name for an optimizer of the user's own.
 _FAMILIES = {
+    "sgd_with_momentum": _State(1),
     "sgd": _State(0),
+    "muon": _State(1),
     "lomo": _State(0),
     "adalomo": _State(0),
     "adagrad": _State(1),
+    "rmsprop_with_momentum": _State(3),  # or centered, or both
     "rmsprop": _State(1),
+    "adamw_amsgrad": _State(3),
     "adamw": _State(2),
     "stable_adamw": _State(2),
     "schedule_free": _State(2),
@@ -39,7 +43,7 @@ _FP32_FOR_EMBEDDINGS = """adamw_bnb_8bit adamw_8bit paged_adamw_8bit lion_8bit p
 def optimizer_family(name: str) -> str | None:
     """Return the family of an `optim` value, such as "adamw" for "paged_adamw_8bit". None if it is not known."""
     for family in _FAMILIES:
-        if name.removeprefix("paged_").startswith(family):
+        if name.removeprefix("paged").removeprefix("_").startswith(family):
             return family
     return None
 
@@ -61,7 +65,7 @@ def optimizer_bytes(name: str, weights: list[Weight], item_size: int | None = No
     state = _FAMILIES[family]
     state_item_size = state.item_size or item_size
     for bits in (4, 8, 32):
-        if name.endswith(f"_{bits}bit"):
+        if name.endswith(f"{bits}bit"):
             state_item_size = bits / 8
     total = 0.0
     for weight in weights:

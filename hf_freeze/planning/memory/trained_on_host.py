@@ -10,6 +10,8 @@ from .optimizer_bytes import optimizer_bytes, step_temporaries
 from .state_bytes import StateBytes, Weight, total_bytes, total_elements
 
 PROCESS_BYTES = 3 * 2**30  # of the host, for the system and for the process itself
+# Of the host, in a choice of ours. Without room for its sweeps a run would crawl.
+MOST_OF_THE_HOST = 0.85
 # Of the device. Moving less than this to the host makes no run fit.
 LEAST_SHARE_TO_MOVE = 0.01
 
@@ -38,6 +40,10 @@ class HostTraining(NamedTuple):
     @property
     def n_bytes(self) -> int:
         return 2 * self.weight_bytes + self.state_bytes
+
+    def beyond(self, held_per_element: float) -> float:
+        """The bytes still to be found, where each element of the weights takes so many of the host's memory now."""
+        return self.n_bytes - held_per_element * total_elements(self.weights)
 
 
 def training_bytes(weights: list[Weight], optim: str) -> int:

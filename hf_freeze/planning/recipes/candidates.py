@@ -9,6 +9,7 @@ from ..memory.memory_estimate import Estimator
 from ..memory.memory_margins import comfortable_limit
 from ..memory.run_memory import Estimate
 from ..memory.streamed_bytes import Streaming
+from ..memory.trained_on_host import MOST_OF_THE_HOST
 from ..plan_request import Request
 from ..planned_model import ModelSource
 from ..times.step_time import Speed, predict_speed
@@ -16,7 +17,6 @@ from .drafts import ADAFACTOR, Draft
 
 _FAR_TOO_LARGE = 1.2  # times the GPU's memory
 _USUAL_HOST = 3  # likewise, if its size is not given
-_MOST_OF_THE_HOST = 0.85
 
 
 class Quality(IntEnum):
@@ -97,9 +97,9 @@ class Candidate:
 
     @property
     def _leaves_room_on_the_host(self) -> bool:
-        """Whether the layers that train there leave some for sweeps, without which the run would crawl."""
+        """Whether the layers that train there leave some for sweeps."""
         host = self.machine.host or _USUAL_HOST * self.machine.gpu
-        return self.trained_on_host <= _MOST_OF_THE_HOST * host
+        return self.trained_on_host <= MOST_OF_THE_HOST * host
 
     @cached_property
     def trained_on_host(self) -> int:
