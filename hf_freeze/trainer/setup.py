@@ -28,6 +28,7 @@ from ..schedule.sweep_sizes import waiting_bytes
 from ..storage.choose_storage import LoadedWeights, plan_storage
 from ..storage.storage_plan import StoragePlan
 from ..storage.streamable import refuse_placed_model, why_layer_is_too_large
+from ..storage.streamer import Streamer
 from ..text import some, spans
 from .managed import ManagedTrainer
 from .reference import notes_on_reference, share_with_reference
@@ -48,6 +49,7 @@ class ModelSetup:
     def __init__(self, trainer: ManagedTrainer) -> None:
         self.trainer = trainer
         self.storage = StoragePlan()
+        self._reserving: Streamer | None = None
         self._is_admitted = True  # to sweeps, as far as can be told before the run
 
     @property
@@ -214,9 +216,10 @@ class ModelSetup:
         """The plan with as many layers on the device as there is room for: those that train, and then crossed ones."""
         settings = self.settings
         plan = self._plan_storage(selection, options, settings)
-        trained = TrainedLayers(self.trainer, selection, options, settings)
-        if options.stream_weights and (streaming := trained.streamed_if_needed(plan, self.planner)):
-            return streaming
+        if options.stream_weights:
+            trained = TrainedLayers(self.trainer, selection, options, settings)
+            if streaming := trained.streamed_if_needed(plan, self.planner):
+                return streaming
         if not (plan.stream.crossed or plan.stream.kept):
             return plan
         evaluation = self.trainer.eval_dataset, self.trainer.args.per_device_eval_batch_size
@@ -245,7 +248,13 @@ class ModelSetup:
         trainer, selection = self.trainer, self.trainer.history.selection
         if selection and trainer.held_weights.is_streaming:
             to_come = TrainedLayers(trainer, selection, self.options, self.settings).bytes_to_come(self.storage)
-            trainer.held_weights.streamer.host_bytes_to_come = to_come
+            self._reserving = trainer.held_weights.streamer
+            self._reserving.host_bytes_to_come = to_come
+
+    def end_reservation(self) -> None:
+        """Call it after an optimizer step, by when that memory has been taken."""
+        if self._reserving:
+            self._reserving.host_bytes_to_come, self._reserving = 0, None
 
     def make_room_for_checkpoints(self) -> None:
         """Stream the layers that were kept on the device in the room which sweeps leave, if there are any."""

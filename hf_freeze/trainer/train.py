@@ -211,6 +211,7 @@ class TrainCall(TrainerCallback):
     def on_step_end(self, *_: object, **__: object) -> None:
         """Show the prediction of memory if it is ready, check for divergence, and stop the step's clock."""
         trainer = self.trainer
+        self.setup.end_reservation()
         self.advice.tell_prediction()
         if trainer.verifying:
             findings = self.divergence.after_step(trainer.state.global_step, trainer.accelerator)

@@ -39,6 +39,11 @@ def commands_in_the_manual():
     return {name: shlex.split(rest.replace("$COMMON", common)) for name, rest in lines}
 
 
+def trl_command_in_the_manual(model):
+    page = (tiny.ROOT / "docs/streaming.md").read_text().replace("\\\n", "")
+    return shlex.split(re.search(rf"(?m)^hf-freeze (run trl sft --model_name_or_path {model} .*)", page)[1])
+
+
 def saved_tensors(folder):
     return {key: value for path in Path(folder).glob("*.safetensors") for key, value in load_file(path).items()}
 
@@ -106,8 +111,7 @@ def test_the_manuals_command_for_a_mixture_trains_on_a_card_a_quarter_of_its_siz
     write_texts(f"sample {index}" for index in range(8))
     monkeypatch.setenv(card.CAPACITY_VARIABLE, str(Path("base/model.safetensors").stat().st_size // 4))
 
-    page = (tiny.ROOT / "docs/streaming.md").read_text().replace("\\\n", "")
-    words = shlex.split(re.search(r"(?m)^hf-freeze (run trl sft .*)", page)[1])
+    words = trl_command_in_the_manual("mistralai/Mixtral-8x22B-v0.1")
     small = "--model_name_or_path base --dataset_name data --gradient_accumulation_steps 4 --max_steps 2 --lora_r 2"
     result = tiny.command(*words, *small.split(), "--report_to", "none")
     assert result.returncode == 0 and "0-15 streamed in both directions" in result.stderr, result.stderr[-3000:]
@@ -143,9 +147,9 @@ def test_smollm2_is_fully_tuned_under_trl_sft_on_a_card_too_small_for_it_and_res
     def losses(folder, capacity, *more):
         monkeypatch.setenv(card.CAPACITY_VARIABLE, str(capacity))
         job = f"--model_name_or_path {model} --dataset_name data --output_dir {folder} --dtype float32 --bf16 false"
-        job += " --learning_rate 1e-4 --max_steps 3 --save_steps 2 --per_device_train_batch_size 1 --logging_steps 1"
-        job += " --gradient_accumulation_steps 2 --report_to none --freeze_top_layers 0"
-        result = tiny.command("run", "trl", "sft", *job.split(), *more)
+        job += " --learning_rate 1e-4 --max_steps 3 --save_steps 2 --logging_steps 1 --report_to none"
+        job += " --gradient_accumulation_steps 2 --packing false"
+        result = tiny.command(*trl_command_in_the_manual("Qwen/Qwen2.5-7B"), *job.split(), *more)
         assert result.returncode == 0 and "loaded as it is called" not in result.stderr, result.stderr[-3000:]
         history = json.loads(Path(folder, "checkpoint-3/trainer_state.json").read_text())["log_history"]
         return [entry["loss"] for entry in history]
@@ -155,12 +159,12 @@ def test_smollm2_is_fully_tuned_under_trl_sft_on_a_card_too_small_for_it_and_res
     model = tiny.from_hub("HuggingFaceTB/SmolLM2-135M")
     write_texts(f"{number} trainable layers stay on the host." for number in ("Two", "Twenty-three"))
     # The weights take 513 MiB, and Adam's state twice that.
-    streamed = 700 * MIB, "--freeze_stream_weights"
-    ours, weights = losses("out", *streamed), saved_tensors("out")
-    assert ours == pytest.approx(losses("resident", card.DEFAULT_CAPACITY), abs=1e-4) and ours[-1] < ours[0] - 0.5
+    ours, weights = losses("out", 700 * MIB), saved_tensors("out")
+    resident = losses("resident", card.DEFAULT_CAPACITY, "--freeze_stream_weights", "false", "--save_only_model")
+    assert ours == pytest.approx(resident, abs=1e-4) and ours[-1] < ours[0] - 0.5
     shutil.rmtree("out/checkpoint-3")
     for path in Path("out").glob("model*.safetensors*"):
         path.unlink()
-    assert losses("out", *streamed, "--resume_from_checkpoint", "out/checkpoint-2") == ours
+    assert losses("out", 700 * MIB, "--resume_from_checkpoint", "out/checkpoint-2") == ours
     assert main(["export", "out", "served", "--dtype", "float32"]) == 0
     torch.testing.assert_close(saved_tensors("served"), weights, rtol=0, atol=0)

@@ -340,6 +340,14 @@ def test_a_host_that_is_too_small_is_told_what_fits_before_the_first_step(source
         assert layers_on_host(train(build(), on_host(2, gpu_memory=limit), **RUN, **settings).model) == 4
 
 
+def test_an_evaluation_afterwards_shares_its_copies_on_a_host_that_training_has_filled(monkeypatch, capsys):
+    load = with_room_for(25, monkeypatch)
+    run = train(load(), on_host(gpu_memory="2MB"), **RUN | dict(max_steps=1))
+    monkeypatch.setattr(host_memory, "room", lambda: 10**7)
+    run.evaluate(ragged(8))
+    assert "loaded as it is called" not in capsys.readouterr().err
+
+
 def test_an_optimizer_of_ones_own_is_counted_at_its_own_size(monkeypatch):
     load, settings = with_room_for(13, monkeypatch), RUN | dict(kind=with_optimizer(Adafactor, relative_step=False))
     with small_device() as limit:
