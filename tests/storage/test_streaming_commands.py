@@ -48,6 +48,12 @@ def saved_tensors(folder):
     return {key: value for path in Path(folder).glob("*.safetensors") for key, value in load_file(path).items()}
 
 
+def losses_of_a_swept_run(result, folder):
+    assert result.returncode == 0 and "loaded as it is called" not in result.stderr, result.stderr[-3000:]
+    history = json.loads(Path(folder, "checkpoint-3/trainer_state.json").read_text())["log_history"]
+    return [entry["loss"] for entry in history]
+
+
 def write_texts(texts):
     Path("data").mkdir()
     Path("data/train.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
@@ -128,9 +134,7 @@ def test_smollm2_with_lora_on_every_layer_under_trl_sft_reaches_the_resident_run
         job += " --use_peft --lora_target_modules all-linear --lora_dropout 0 --learning_rate 1e-3 --max_steps 3"
         job += " --per_device_train_batch_size 1 --gradient_accumulation_steps 3 --logging_steps 1 --report_to none"
         result = tiny.command("run", "trl", "sft", *job.split(), "--freeze_top_layers", "0", *more)
-        assert result.returncode == 0 and "loaded as it is called" not in result.stderr, result.stderr[-3000:]
-        history = json.loads(Path(folder, "checkpoint-3/trainer_state.json").read_text())["log_history"]
-        return [entry["loss"] for entry in history]
+        return losses_of_a_swept_run(result, folder)
 
     pytest.importorskip("trl")
     card.pass_on_to_children()
@@ -150,9 +154,7 @@ def test_smollm2_is_fully_tuned_under_trl_sft_on_a_card_too_small_for_it_and_res
         job += " --learning_rate 1e-4 --max_steps 3 --save_steps 2 --logging_steps 1 --report_to none"
         job += " --gradient_accumulation_steps 2 --packing false"
         result = tiny.command(*trl_command_in_the_manual("Qwen/Qwen2.5-7B"), *job.split(), *more)
-        assert result.returncode == 0 and "loaded as it is called" not in result.stderr, result.stderr[-3000:]
-        history = json.loads(Path(folder, "checkpoint-3/trainer_state.json").read_text())["log_history"]
-        return [entry["loss"] for entry in history]
+        return losses_of_a_swept_run(result, folder)
 
     pytest.importorskip("trl")
     card.pass_on_to_children()
