@@ -8,7 +8,7 @@ pytest = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= .venv-$(1)/bin/python -m
 	--basetemp=.venv-$(1)/scratch
 # What differs on transformers 4.57: Trainer's phases, saving and loading, and how a model calls its layers.
 ON_4_57 = $(addprefix tests/,test_upstream.py test_released.py test_twins.py trainer freezing/test_architectures.py \
-	storage/test_streamed_saves.py storage/test_lending.py schedule/test_streaming.py \
+	storage/test_streamed_saves.py storage/test_lending.py storage/test_trained_on_host.py schedule/test_streaming.py \
 	schedule/test_sweeps.py lint/test_start_rules.py lint/test_resume_rules.py export)
 ON_4_57_SLOW = $(addprefix tests/,engines/test_saves_on_engines.py engines/test_streaming_on_engines.py) \
 	tests/cli/test_launchers.py::test_run_freezes_a_script_and_passes_its_status_through
