@@ -85,9 +85,10 @@ def test_a_sweeps_experts_take_the_kernel_of_training_which_copies_none_for_each
 
 
 def test_frozen_layers_between_spaced_ones_stay_off_the_card():
-    load, settings = loader(**SIZES), tiny.checkpointing("default")
+    # On such a card, two layers with no optimizer's state are too small to be streamed themselves.
+    load, settings = loader(**SIZES), dict(optim="sgd", **tiny.checkpointing("default"))
     reference, resident = measure(load, FreezeTopN(0, train_every=6, lint=False), **settings)
-    run, usage = measure(load, streamed(0, train_every=6), **settings)
+    run, usage = measure(load, streamed(0, train_every=6, gpu_memory="600MB"), **settings)
     assert_identical(run, reference)
     assert usage.peak <= resident.peak - (DEPTH - 2 - 3) * LAYER
     # Layers 5 and 11 train, 0-4 are swept, and 6-10 travel twice in each of the four steps. Activations add a little.

@@ -116,7 +116,9 @@ class Estimator(RunMemory):
         needed = self._estimate(settings, n, storage, peak).total
         return (streaming_limit(settings, self.limit or 0) - needed) / (1 + ALLOCATOR_SHARE)
 
-    def trained_layers_kept(self, settings: RunSettings, n: int, set_aside: Callable[[], float] = float) -> int | None:
+    def trained_layers_kept(
+        self, settings: RunSettings, n: int, set_aside: Callable[[], float] = lambda: 0
+    ) -> int | None:
         """Return how many trainable layers stay on the device, or None if all that trains does, with all its state.
 
         `set_aside` gives the bytes that layers must leave free, if not all fit.
