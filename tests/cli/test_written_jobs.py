@@ -214,7 +214,7 @@ def test_peft_accepts_a_recipes_lora_on_a_mixture(own):
 @pytest.mark.slow
 @pytest.mark.card
 @pytest.mark.parametrize(
-    ("framework", "name"), [("trl", "LoRA"), ("trl", "QLoRA"), ("trl", "6 of"), ("trainer", "LoRA")]
+    ("framework", "name"), [("trl", "LoRA"), ("trl", "QLoRA"), ("trl", "full"), ("trainer", "LoRA")]
 )
 def test_a_job_for_7b_on_24_gb_passes_its_parser_and_trains_only_what_it_says(framework, name):
     from trl.scripts.sft import make_parser
