@@ -28,18 +28,17 @@ def offload(settings: RunSettings) -> Iterator[Finding]:
             fix = (
                 f"The run fits without it if you freeze {n} layers: pass {setting(freeze_top_layers=n)} and {turn_off}."
             )
-        elif verdict.host_saved_by_streaming:
-            fix = "Without it the run does not fit, however many layers are frozen."
         else:
             severity = "note"
-            message += " It is needed here: without it the run does not fit, however many layers are frozen."
+            message += " This engine needs it here: without it the run does not fit, however many layers are frozen."
             fix = ""
         if verdict and verdict.host_saved_by_streaming:
-            fix += (
-                f" The same layers train in {size(verdict.host_saved_by_streaming)} less CPU RAM if you drop "
+            streaming = (
+                f"The same layers train in {size(verdict.host_saved_by_streaming)} less CPU RAM if you drop "
                 f"{'DeepSpeed' if settings.fsdp is None else 'FSDP'} and pass "
                 f"{setting(freeze_stream_weights=True, gradient_checkpointing=True)}."
             )
+            fix = f"{fix} {streaming}".lstrip()
         yield settings.finding("offload", severity, key, message, fix)
 
 

@@ -83,8 +83,8 @@ def test_run_equals_a_plain_one_frozen_by_hand(name, capsys):
 
 @pytest.mark.parametrize("mode", ["off", "default"])
 @pytest.mark.slow
-def test_a_compiled_model(mode, capsys, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "disable", False)
+@torch._dynamo.config.patch(disable=False)
+def test_a_compiled_model(mode, capsys):
     reference = tiny.train(tiny.by_hand(tiny.model(), *LLAMA))
     compiled = torch.compile(tiny.model(), backend="eager")
     run = tiny.train(compiled, FreezeTopN(2), remove_unused_columns=False, **tiny.checkpointing(mode))

@@ -70,6 +70,7 @@ def test_reported_run_3_is_told_what_its_offload_is_worth():
         "deepseek-33b", config=BOTH_OFFLOADS, host_memory="256GB", **{**ONE, "gpus": 1, "gpu_memory": "48GB"}
     )
     assert finding(small, "offload").severity == "note" and "host-memory" in tiny.codes(small.findings)
+    assert "--freeze_stream_weights" in finding(small, "offload").fix
 
 
 @pytest.mark.slow
