@@ -113,14 +113,9 @@ def plan_storage(
 
 
 def with_trained_on_host(
-    plan: StoragePlan, loaded: LoadedWeights, selection: Selection, trained_kept: int | None
+    plan: StoragePlan, loaded: LoadedWeights, selection: Selection, trained_kept: int
 ) -> StoragePlan:
-    """The plan with only the last so many trainable layers on the device, and no state of weights outside the layers.
-
-    None leaves all that trains on the device.
-    """
-    if trained_kept is None:
-        return plan
+    """The plan with only the last so many trainable layers on the device, and no state of other matrices."""
     streamable = loaded.streamable(selection.stack)
     parts = streamable.trainable_parts(
         {name: plan.dtypes.get(name, loaded.dtypes[name]) for name in selection.trainable}

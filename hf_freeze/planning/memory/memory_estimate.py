@@ -153,7 +153,7 @@ class Estimator(RunMemory):
         movable = self._on_host(settings, self._with_trained_on_host(resident, n, 0))
         return movable.n_bytes > LEAST_SHARE_TO_MOVE * self.limit
 
-    def _with_trained_on_host(self, storage: StoragePlan, n: int, trained_kept: int | None) -> StoragePlan:
+    def _with_trained_on_host(self, storage: StoragePlan, n: int, trained_kept: int) -> StoragePlan:
         return with_trained_on_host(storage, self.loaded, self.select(n), trained_kept)
 
     def more_to_evaluate(self, settings: RunSettings, n: int, tokens: int) -> float:
