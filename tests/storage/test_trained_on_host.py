@@ -107,7 +107,9 @@ def test_kinds_of_runs(case):
 
 def test_a_tied_head_differs_only_by_the_order_of_its_sum():
     load, settings = loader(tie_word_embeddings=True), RUN | dict(optim="sgd")
-    assert_close(train(load(), on_host(), **settings), train(load(), resident(), **settings))
+    run = train(load(), on_host(), **settings)
+    assert layers_on_host(run.model) == 6
+    assert_close(run, train(load(), resident(), **settings))
 
 
 @pytest.mark.card
@@ -126,6 +128,7 @@ def test_the_scaler_of_fp16_skips_the_same_steps(optim, overflows):
 
     load, settings = loader(), RUN | dict(fp16=True, optim=optim, max_steps=6, data=None)
     run, twin = trained(on_host(2)), trained(resident(2))
+    assert layers_on_host(run.model) == 4
     tiny.assert_same_run(run, twin)
     skipped = [not math.isfinite(norm) for norm in tiny.losses(run, "grad_norm")]
     assert (
@@ -146,7 +149,9 @@ def test_with_no_sweep_the_gradients_are_summed_on_the_host(mode, capsys):
 @pytest.mark.parametrize("loss", users_code.LOSSES)
 def test_a_loss_of_the_users_own(loss):
     load, settings = loader(), RUN | dict(kind=users_code.trainer_with(users_code.LOSSES[loss]), optim="sgd")
-    tiny.assert_same_run(train(load(), on_host(2), **settings), train(load(), resident(2), **settings), 1e-6)
+    run = train(load(), on_host(2), **settings)
+    assert layers_on_host(run.model) == 4
+    tiny.assert_same_run(run, train(load(), resident(2), **settings), 1e-6)
 
 
 @pytest.mark.parametrize("hook_module", [__name__, "axolotl.utils.freeze"])
@@ -246,7 +251,9 @@ def test_either_kind_of_run_resumes_the_others_checkpoint(first, second, optim):
     whole = train(load(), first(1), **settings)
     assert verify_checkpoint("out/checkpoint-2").verdict == "ok"
     shutil.rmtree("out/checkpoint-4")
-    tiny.assert_same_weights(train(load(), second(1), resume=True, **settings).model, whole.model)
+    resumed = train(load(), second(1), resume=True, **settings)
+    tiny.assert_same_weights(resumed.model, whole.model)
+    assert [bool(layers_on_host(run.model)) for run in (whole, resumed)] == [first is on_host, second is on_host]
     assert digest == hashlib.sha256(Path("base/model.safetensors").read_bytes()).digest()
 
 
@@ -282,6 +289,7 @@ def test_a_mixture_loads_lazily_and_its_frozen_experts_stay_so():
     load, settings = in_bf16("mixtral"), RUN | SAVING
     run = train(lazily(), on_host(2), **settings)
     assert [is_lazy(layer.mlp.experts.gate_up_proj) for layer in run.model.model.layers] == [True, True, False, False]
+    assert layers_on_host(run.model) == 2
     assert_identical(run, train(load(), resident(2), folder="twin", **settings))
     tiny.assert_same_weights(train(lazily(), on_host(2), resume="out/checkpoint-2", **settings).model, run.model)
 
