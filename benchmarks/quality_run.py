@@ -37,6 +37,7 @@ class Job:
     n: int = 0
     train_every: int = 1
     lora_layers: int = 0  # the adapters have as many parameters as this many layers
+    lora_rank: int = 0  # in place of the rank that gives them those
     rate: float = 0
     seed: int = 0
 
@@ -103,7 +104,7 @@ def with_lora(model, job):
     selector = Selector(model, FreezeOptions(0))
     shapes = [selector.weights[name].shape for name in selector.layers[-1]]
     for_each_rank = sum(sum(shape) for shape in shapes if len(shape) == 2) * (selector.stack.depth - job.n)
-    rank = round(job.lora_layers * sum(shape.numel() for shape in shapes) / for_each_rank)
+    rank = job.lora_rank or round(job.lora_layers * sum(shape.numel() for shape in shapes) / for_each_rank)
     layers = {"layers_to_transform": list(range(job.n, selector.stack.depth))}
     names = {name.split(".")[-2] for name in selector.layers[-1] if selector.weights[name].ndim == 2}
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=32, target_modules=names, **layers))

@@ -5,19 +5,28 @@ from typing import TYPE_CHECKING
 
 from ..config.frameworks import FRAMEWORKS
 from ..findings import Finding
-from ..text import size, some
+from ..text import printable, size, some
+from .plan_source import Source
 
 if TYPE_CHECKING:
     from ..planning.plan import Plan
     from ..planning.recipes.recipe import Recipe
 
 _DRAWBACK_WIDTH = 36
+_LARGE_ON_DISK = 100 * 2**30
 _MEASURED_CARD = "H100"
 
 
-def answer(plan: "Plan", chosen: int) -> list[str]:
+def answer(plan: "Plan", source: Source, chosen: int) -> list[str]:
     """Return the verdict, the table of recipes, and more about the recipe with the number `chosen`."""
-    lines = [_verdict(plan), *_about_the_run(plan)]
+    if _opens_with_a_recipe(plan, source):
+        lines = [_best_run(plan), _about_the_plain_run(plan)]
+    else:
+        lines = [_verdict(plan), *_about_the_run(plan)]
+    if source.data:
+        lines.append(source.data.summary(source.seq_len))
+    elif source.absent_data:
+        lines.append(printable(f"The data, {source.absent_data}, cannot be had here. --data FILE gives the hours."))
     if plan.recipes:
         lines += ["", "The best recipes that fit, by the quality that they keep:", *_table(plan.recipes)]
         lines += _on_whole_layers(plan.recipes)
@@ -26,14 +35,36 @@ def answer(plan: "Plan", chosen: int) -> list[str]:
         lines += _offload_advice(plan)
     if plan.tokens_per_second and (plan.fits or plan.recipes):
         kind = "predictions" if plan.card == _MEASURED_CARD else "estimates"
-        lines += ["", f"Speeds are {kind} for the {plan.card}, with samples of full length. --gpu_memory names a card."]
+        samples = "your data's lengths" if source.data else "samples of full length"
+        lines += ["", f"Speeds are {kind} for the {plan.card}, with {samples}. --gpu_memory names a card."]
     return lines
 
 
-def other_findings(plan: "Plan") -> list[Finding]:
+def _opens_with_a_recipe(plan: "Plan", source: Source) -> bool:
+    return source.is_model_alone and bool(plan.recipes) and not plan.not_modelled
+
+
+def other_findings(plan: "Plan", source: Source) -> list[Finding]:
     """Return the findings, without those that the verdict and the recipes already say."""
-    said = ("does-not-fit", "narrow-fit") if plan.recipes else ()
+    said = ["does-not-fit", "narrow-fit", "not-modelled"] if plan.recipes else ["not-modelled"]
+    if _opens_with_a_recipe(plan, source):  # these are about a run that nobody asked for
+        said += ["host-memory", "disk-space", "bf16-rounding", "fp16-weights"]
     return [finding for finding in plan.findings if finding.code not in said]
+
+
+def _best_run(plan: "Plan") -> str:
+    """One line on the first recipe."""
+    best = plan.recipes[0]
+    in_all = f", for {_duration(best.hours)}" if best.hours else ""
+    need = f"{size(best.gpu_bytes)} of {size(plan.gpu_memory_bytes)}"
+    return f"The best run that fits is {_what_trains(best)}: {need}{in_all}."
+
+
+def _about_the_plain_run(plan: "Plan") -> str:
+    """One line on the run with no recipe, which the exit status and the JSON are about."""
+    outcome = "fits too" if plan.fits else "does not fit"
+    run = f"{FRAMEWORKS[plan.framework].name}'s {plan.task} training ({plan._method})"
+    return f"With no recipe, {run} {outcome}: it needs {size(plan.total)}."
 
 
 def _verdict(plan: "Plan") -> str:
@@ -42,8 +73,7 @@ def _verdict(plan: "Plan") -> str:
     if plan.loading_bytes == plan.peak_tensor_bytes:
         need += " while the model loads"
     if plan.not_modelled:
-        verdict = "It should fit" if plan.fits else "Whether it fits is not known"
-        return f"{verdict}: {need}, leaving out {some(plan.not_modelled, 9)}, which is not modelled."
+        return f"No verdict, as this is not modelled: {some(plan.not_modelled, 30)}. The rest needs {need}."
 
     codes = {finding.code for finding in plan.findings}
     if not plan.fits:
@@ -61,7 +91,8 @@ def _verdict(plan: "Plan") -> str:
 
 def _about_the_run(plan: "Plan") -> list[str]:
     """Say how the run was read, which is a guess, and how fast it is if it fits."""
-    lines = [f"Read as {FRAMEWORKS[plan.framework].name}'s {plan.task} training; --verbose has the assumptions."]
+    run = f"{FRAMEWORKS[plan.framework].name}'s {plan.task} training ({plan._method})"
+    lines = [f"Read as {run}; --verbose has the assumptions."]
     if plan.fits and plan.tokens_per_second:
         in_all = f", {_duration(plan.hours)} in all" if plan.hours else ""
         lines.append(f"A step takes {plan.step_seconds:.3g} s: {plan.tokens_per_second:,.0f} tokens a second{in_all}.")
@@ -71,11 +102,16 @@ def _about_the_run(plan: "Plan") -> list[str]:
 
 def _table(recipes: list["Recipe"]) -> list[str]:
     """One row for each recipe, under a heading. A column that no recipe has a value for is left out."""
+    is_sharded = any(recipe._engine not in ("one process", "DDP") for recipe in recipes)
+    is_disk_large = any(recipe.disk_bytes >= _LARGE_ON_DISK for recipe in recipes)
     columns = {
         "": [f"{number}." for number in range(1, len(recipes) + 1)],
         "What trains": [_what_trains(recipe) for recipe in recipes],
+        "Batch": ["{} x {}".format(*recipe._batch) for recipe in recipes],
+        "Sharding": [recipe._engine.replace("DDP", "none") if is_sharded else "" for recipe in recipes],
         "Each GPU": [size(recipe.gpu_bytes) for recipe in recipes],
         "Host": [size(recipe.host_bytes) if recipe.host_bytes else "-" for recipe in recipes],
+        "Disk": [size(recipe.disk_bytes) if is_disk_large else "" for recipe in recipes],
         "Tokens/s": [f"{recipe.tokens_per_second:,.0f}" if recipe.tokens_per_second else "" for recipe in recipes],
         "Time": [_duration(recipe.hours) if recipe.hours else "" for recipe in recipes],
         "Main drawback": [_main_drawback(recipe) for recipe in recipes],
@@ -84,7 +120,7 @@ def _table(recipes: list["Recipe"]) -> list[str]:
     for heading, cells in columns.items():
         if any(cells):
             width = max(map(len, [heading, *cells]))
-            align = str.ljust if heading in ("What trains", "Main drawback") else str.rjust
+            align = str.ljust if heading in ("What trains", "Sharding", "Main drawback") else str.rjust
             padded.append([align(cell, width) for cell in (heading, *cells)])
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 

@@ -5,11 +5,11 @@ import os
 import shlex
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ..config.files import read_text
 from ..config.flag_names import LENGTHS, our_name
-from ..config.frameworks import SWIFT, TRAINER, Framework, Keys
+from ..config.frameworks import Framework, Keys
 from ..config.job_editing import MARK, as_yaml, edited_json, edited_yaml
 from ..config.job_keys import in_users_spelling, needed_keys
 from ..config.jobs import Job
@@ -17,9 +17,12 @@ from ..config.model_loading import is_pattern
 from ..config.parsing import split_names
 from ..config.words import Flags, as_flags
 from ..findings import Finding, FreezeError
-from ..text import cause, printable, some
+from ..text import printable, some
+from .plan_source import Source
+from .whole_files import write_together
 
 if TYPE_CHECKING:
+    from ..planning.jobs.job_contents import JobContents
     from ..planning.plan import Plan
     from ..planning.recipes.recipe import Recipe
 
@@ -27,17 +30,6 @@ if TYPE_CHECKING:
 _ONLY_FOR_THE_PLAN = {*LENGTHS, "model", "gpus", "nproc_per_node", "nnodes", "padded", "chunked_loss", "local_rank"}
 # A recipe says these anew, perhaps with other keys than the user typed.
 _SAID_BY_METHOD = {"method", "use_peft", "bits", "load_in_4bit", "load_in_8bit"}
-_DATA_KEYS = {"dataset_name", "dataset", "datasets", "train_file", "pretraining_dataset", "cached_dataset"}
-
-
-class Source(NamedTuple):
-    """What the user gave `hf-freeze plan`."""
-
-    job: Job | None
-    typed: Flags  # after the model or the job
-    model: str
-    seq_len: int
-    framework: Framework
 
 
 def check_target(path: Path, framework: Framework, overwrite: bool) -> None:
@@ -53,26 +45,23 @@ def write_job(path: Path, source: Source, plan: "Plan", recipe: "Recipe", overwr
     """Write a recipe as a job. Return the lines that say what was written; the last is the command that starts it."""
     job, framework = source.job, source.framework
     own = dict(job.file.data) if job else {}
-    changes = _changes(source, recipe, as_flags(own))
-    has_sample_data = job is None and not _DATA_KEYS & changes.keys()
-    if has_sample_data:
-        changes |= framework.sample_data
-    remarks = {"learning_rate": recipe.learning_rate_source}
-    if has_sample_data:
-        remarks |= dict.fromkeys(list(framework.sample_data)[:1], "a sample; put your own data here")
+    typed = _typed_keys(source.typed, framework)
+    contents = _contents(path, source, as_flags(own) | as_flags(typed), plan.task, recipe.hours)
+    changes = _changes(source, typed | contents.keys, recipe, as_flags(own))
 
-    command = _command(path, framework, plan)
+    command = "hf-freeze run " + framework.command(shlex.quote(str(path)), plan.task, plan._gpus)
     if path.suffix == ".json":
         text = edited_json(own, changes)
     else:
         heading = printable(f"# {MARK}: {recipe.name}. Start it with: {command}")
+        remarks = {"learning_rate": recipe.learning_rate_source, **contents.remarks}
         text = f"{heading}\n{edited_yaml(_yaml_text(job), changes, remarks)}"
-    _write(path, text, overwrite)
+    files = {contents.folder / name: pieces for name, pieces in contents.files.items()}
+    write_together({**files, path: [text]}, overwrite, folder=contents.folder)
 
     lines = [f"Wrote {path} ({recipe.name})" + (f", with changes to {some(changes, 30)}." if job and changes else ".")]
-    if has_sample_data:
-        lines.append(f"It names sample data: set {next(iter(framework.sample_data))} to your own.")
-    if framework is TRAINER:
+    lines += contents.notes
+    if framework.needs_own_script:
         lines.append("train.py stands for your script, which has to read these keys, as examples/from_job.py does.")
     if own.get("resume_from_checkpoint") and changes:
         lines.append("It still has resume_from_checkpoint. Take that out if the recipe trains other weights.")
@@ -81,7 +70,39 @@ def write_job(path: Path, source: Source, plan: "Plan", recipe: "Recipe", overwr
             f"It is planned for {plan._all_gpus} GPUs. See that the command finds just those; on several machines, "
             "add your launcher's settings for them."
         )
-    return [*lines, "Start it with:", command]
+    return [*map(printable, lines), *_commands_afterwards((own | changes).get("output_dir")), "Start it with:", command]
+
+
+def _contents(path: Path, source: Source, own: Flags, task: str, hours: float | None) -> "JobContents":
+    """Return what the job gets beside its recipe. A user's job that keeps its data gets only what that data needs."""
+    from ..data.files.text_format import text_format_of
+    from ..models.meta import read_config
+    from ..planning.jobs.job_contents import JobContents
+
+    framework, data = source.framework, source.data
+    contents = JobContents(framework, own, path, source.model, keys=dict(source.task_keys or {}))
+    if source.job is None:
+        contents.add_missing(framework.for_model(source.model, str(read_config(source.model).get("model_type"))))
+    if data and source.is_data_new:
+        contents.add_data(data, source.seq_len, hours)
+    elif data and source.uses_our_chat_format:
+        contents.add_chat_format(data.chat, data.sample.kind)
+    elif source.job is None and not own.keys() & framework.data_keys:
+        text = None
+        with suppress(FreezeError):  # a config alone is enough for a plan
+            text = text_format_of(source.model, source.trusts_code)
+        contents.add_sample_data(task, text)
+    if source.job is None or source.is_data_new:
+        contents.add_upkeep(hours)
+    return contents
+
+
+def _commands_afterwards(output_dir: object) -> list[str]:
+    if not isinstance(output_dir, str):
+        return []
+    out, served = shlex.quote(output_dir), shlex.quote(f"{output_dir.rstrip('/')}-export")
+    commands = [f"  hf-freeze verify {out}", f"  hf-freeze export {out} {served}"]
+    return ["After the run, check its save, and make a model to serve:", *map(printable, commands)]
 
 
 def errors_in_job(path: Path, plan: "Plan") -> list[Finding]:
@@ -91,13 +112,13 @@ def errors_in_job(path: Path, plan: "Plan") -> list[Finding]:
     return [finding for finding in lint_config(path, world_size=plan._all_gpus) if finding.severity == "error"]
 
 
-def _changes(source: Source, recipe: "Recipe", in_job: Flags) -> dict[str, Any]:
-    """Return the keys to set in a job that has these: the model, the length, typed flags and the recipe."""
+def _changes(source: Source, chosen: Keys, recipe: "Recipe", in_job: Flags) -> dict[str, Any]:
+    """Return the keys to set in a job that has these: the model, the length, the `chosen` ones and the recipe."""
     framework = source.framework
     wanted = framework.spell({"model": source.model, "seq_len": source.seq_len})
     if source.job is None:
         wanted |= framework.new_job
-    wanted |= _typed_keys(source.typed, framework)
+    wanted |= chosen
     wanted = in_users_spelling(wanted, in_job)
     # The recipe comes last, so it overrules the rest, under whichever name that has a setting.
     wanted |= in_users_spelling(recipe._keys, {**in_job, **as_flags(wanted)})
@@ -106,18 +127,18 @@ def _changes(source: Source, recipe: "Recipe", in_job: Flags) -> dict[str, Any]:
     return needed_keys(changed, in_job, framework)
 
 
-def _typed_keys(typed: Flags, framework: Framework) -> Keys:
+def _typed_keys(typed: Flags, framework: Framework) -> dict[str, Any]:
     """Return the flags that were typed after the model or the job, as this framework's keys."""
     settings: dict[str, Any] = {}
     for flag, words in typed.items():
         name = our_name(flag)
         if name in _ONLY_FOR_THE_PLAN | _SAID_BY_METHOD:
             continue
-        if name == "dataset_name" and name not in framework.sample_data:
-            raise FreezeError(f"{framework.name} has no {name}. Its key is {next(iter(framework.sample_data))}.")
+        if name == "dataset_name" and name not in framework.data_keys:
+            raise FreezeError(f"{framework.name} has no {name}. Its key is {framework.data_keys[0]}; or give --data.")
         if name == "lora_targets" and words == ["all"]:
             words = ["all-linear"]
-        if name == "lora_targets" and not is_pattern(words):
+        if name in ("lora_targets", "modules_to_save") and not is_pattern(words):
             settings[name] = split_names(words, f"--{flag}")
         elif flag.startswith("no_") and not words:
             settings[flag.removeprefix("no_")] = False
@@ -146,24 +167,3 @@ def _yaml_text(job: Job | None) -> str:
     text = read_text(path)
     first_line, _, rest = text.partition("\n")
     return rest if first_line.startswith(f"# {MARK}: ") and "Start it with:" in first_line else text
-
-
-def _command(path: Path, framework: Framework, plan: "Plan") -> str:
-    task = plan.task
-    if framework is SWIFT and task != "sft":
-        task = "rlhf"
-    start = framework.start
-    if plan._gpus == 1 and framework.start_alone:
-        start = framework.start_alone
-    return "hf-freeze run " + start.format(job=shlex.quote(str(path)), task=task, gpus=plan._gpus)
-
-
-def _write(path: Path, text: str, overwrite: bool) -> None:
-    """Create the file. One that is overwritten, perhaps the user's own job, is whole at every moment."""
-    staged = path.with_name(f".{path.name}.{os.getpid()}") if overwrite else path
-    try:
-        with staged.open("x", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
-        staged.replace(path)
-    except OSError as error:
-        raise FreezeError(f"Cannot write {path} ({cause(error)}).") from error

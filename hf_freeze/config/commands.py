@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..findings import FreezeError
-from .flag_names import LENGTHS, NAMES, NOT_MODELLED, WITHOUT_BEARING, our_name
-from .frameworks import AXOLOTL, LIGER_PLUGIN, LLAMA_FACTORY, SWIFT, TRAINER, TRL, Framework, framework_of
+from .flag_names import HARMLESS, HARMLESS_WHEN_OFF, LENGTHS, NAMES, our_name
+from .frameworks import TRAINER, Framework, framework_of
+from .frameworks.framework import FreezeMode
 from .model_loading import Loading, method_of, read_loading
-from .parsing import dtype_name, positive_int
-from .task_of_command import task_name
+from .parsing import positive_int
 from .tasks import SFT, TASKS, Task
 from .trainer_arguments import DEFAULTS, known_arguments
 from .words import OFF_WORDS, FlagReader, Flags, as_flags, as_words
@@ -30,13 +30,14 @@ class Command:
     loading: Loading = Loading()
     task: Task = SFT
     arguments: dict[str, Any] = field(default_factory=dict)  # Trainer's, with those that the framework implies
-    freezing: dict[str, Any] = field(default_factory=dict)  # what the framework does by itself, as our options
+    freeze_mode: FreezeMode | None = None
     gpus: int | None = None
     ranks_per_machine: int | None = None
     padded: bool = True
     chunked_loss: bool = False
     not_modelled: list[str] = field(default_factory=list)  # what changes memory in ways that the planner does not know
-    unread: list[str] = field(default_factory=list)  # flags that we do not know
+    unknown: list[str] = field(default_factory=list)  # flags that are in no list of ours; they are not modelled either
+    harmless: list[str] = field(default_factory=list)  # flags that are known not to change a step's memory
 
 
 def read_command(flags: Flags, needs_rank: bool = True, framework: Framework | None = None) -> Command:
@@ -45,7 +46,7 @@ def read_command(flags: Flags, needs_rank: bool = True, framework: Framework | N
     A LoRA run that names no rank raises FreezeError. With `needs_rank=False`, for callers that only ask whether
     there is an adapter, it gets rank 1 instead. Unless `framework` is given, the flags tell it.
     """
-    framework = framework or detect_framework(flags)
+    framework = framework or framework_of(flags)
     flags = {**flags, **_model_init_flags(flags)}  # in TRL, model_init_kwargs wins over the flags
     flags = _with_plain_switches(flags)
     implied = _framework_defaults(framework, FlagReader(flags))
@@ -59,24 +60,11 @@ def read_command(flags: Flags, needs_rank: bool = True, framework: Framework | N
     command.arguments = _trainer_arguments(given, command)
     command.loading = read_loading(given, framework, needs_rank)
     _read_task(given, command)
-    if method_of(given) == "freeze":
-        _read_freeze_method(given, command)
+    command.freeze_mode = framework.freeze_mode(given, method_of(given))
     command.padded = given.is_on("padded", default=not _packs_samples(flags))
     command.chunked_loss = given.is_on("chunked_loss")
-    _note_what_is_not_understood(given, command)
+    _note_what_is_not_modelled(given, command)
     return command
-
-
-def detect_framework(flags: Flags) -> Framework:
-    """Return the framework that the flags look written for."""
-    if flags.get("loss_type") in (["nll"], ["dft"], ["chunked_nll"]):
-        return TRL
-    return framework_of(flags)
-
-
-def is_irrelevant_flag(name: str) -> bool:
-    """Whether a framework's flag is known to change neither memory nor any lint rule."""
-    return bool(WITHOUT_BEARING.search(name))
 
 
 def _with_plain_switches(flags: Flags) -> Flags:
@@ -93,9 +81,7 @@ def _with_plain_switches(flags: Flags) -> Flags:
 def _framework_defaults(framework: Framework, given: FlagReader) -> Flags:
     """Return, as flags by our names, the framework's defaults for the settings that the command leaves out."""
     method = method_of(given) if "method" in given else framework.defaults.get("method") or method_of(given)
-    defaults = {**framework.defaults, **framework.method_defaults.get(method, {})}
-    if framework is SWIFT and dtype_name(given.text("dtype")) in ("float16", "float32") and "bf16" not in given:
-        defaults |= {"bf16": "false", "fp16": "true"}
+    defaults = framework.implied(given, method)
 
     already_set = {name.removeprefix("no_") for name in given.spelling}
     if given.is_on("fp16"):
@@ -111,19 +97,11 @@ def _trainer_arguments(given: FlagReader, command: Command) -> dict[str, Any]:
     """Return the values that the flags give for the arguments in DEFAULTS, under Trainer's names."""
     framework = command.framework
     renamed = {our_name(name): values for name, values in given.flags.items()}
-    # axolotl turns FSDP on by its config alone.
-    if "fsdp_version" in given or (framework is AXOLOTL and "fsdp_config" in given):
+    if "fsdp_version" in given:
         renamed.setdefault("fsdp", ["full_shard"])
-    arguments = known_arguments(as_words(renamed))
+    arguments = known_arguments(as_words(renamed)) | framework.trainer_arguments(given)
 
-    if framework is LLAMA_FACTORY:
-        if not given.is_on("disable_gradient_checkpointing"):
-            arguments["gradient_checkpointing"] = True
-        if given.is_on("pure_bf16"):
-            arguments["bf16"] = True
-    samples_per_step = given.count("batch_size") if framework is AXOLOTL else None
-    if framework.samples_per_step:
-        samples_per_step = math.ceil(framework.samples_per_step / (command.gpus or 1))
+    samples_per_step = framework.samples_per_step(given, command.gpus or 1)
     if samples_per_step:
         batch_size = given.count("per_device_train_batch_size") or 1
         arguments.setdefault("gradient_accumulation_steps", math.ceil(samples_per_step / batch_size))
@@ -141,31 +119,16 @@ def _model_init_flags(flags: Flags) -> Flags:
 
 def _read_task(given: FlagReader, command: Command) -> None:
     """Set `command.task`, or note that the planner does not know it."""
-    name = task_name(given, command.framework)
+    name = command.framework.task(given)
     task = TASKS.get(name)
     if task is None:
         command.not_modelled.append(f"{name} training")
         task = Task(name)
     if given.is_on("precompute_ref_log_probs"):
         task = task.with_precomputed_reference()
-    if command.framework is TRL and not given.is_on("sync_ref_model"):
+    if command.framework.shares_with_reference(given):
         task = task.sharing_frozen_weights()
     command.task = task
-
-
-def _read_freeze_method(given: FlagReader, command: Command) -> None:
-    """Translate LLaMA-Factory's "freeze" method into FreezeTopN's options, in `command.freezing`.
-
-    That method trains only the last --freeze_trainable_layers layers, and freezes the head too.
-    """
-    if not given.is_on("pure_bf16"):
-        command.freezing["trainable_dtype"] = "float32"
-    layers = str(given.text("freeze_trainable_layers", default="2"))
-    if layers.startswith("-"):  # trains the first layers instead
-        command.not_modelled.append(f"--freeze_trainable_layers {layers}")
-        return
-    command.freezing["n"] = -positive_int(layers, "--freeze_trainable_layers")  # -k: all but the last k
-    command.freezing["also"] = ("lm_head",)
 
 
 def _read_gpu_counts(given: FlagReader, command: Command) -> None:
@@ -184,26 +147,27 @@ def _packs_samples(flags: Flags) -> bool:
     return any(FlagReader({name: values}).is_on("packing") for name, values in flags.items())
 
 
-def _note_what_is_not_understood(given: FlagReader, command: Command) -> None:
-    """Add to `command` the features that the planner does not model, and the flags that we do not know."""
+def _note_what_is_not_modelled(given: FlagReader, command: Command) -> None:
+    """Add to `command` every feature and flag that is neither modelled nor known to be harmless."""
     method = method_of(given)
-    if method not in ("full", "freeze", "lora"):
+    if method not in ("full", "lora") and not command.freeze_mode:
         command.not_modelled.append(f"{given.as_typed('method')} {method}")
     bits, quantizer = command.loading.bits, given.text("quant_method", default="bnb")
     if bits and not (bits in (4, 8) and quantizer in ("bnb", "bitsandbytes")):
         command.not_modelled.append(f"{bits}-bit quantization by {quantizer}")
     for name, values in given.flags.items():
-        is_read = name in NAMES or name in DEFAULTS or (name == "batch_size" and command.framework is AXOLOTL)
-        if is_read or (name == "plugins" and values == [LIGER_PLUGIN]):
+        if name in NAMES or name in DEFAULTS or command.framework.reads(name, values):
             continue
-        if not NOT_MODELLED.search(name):
-            command.unread.append(f"--{name}")
-        elif not _is_turned_off(name, values):
-            command.not_modelled.append(f"--{name}")
+        if name.removeprefix("no_") in HARMLESS or (name in HARMLESS_WHEN_OFF and _is_turned_off(name, values)):
+            command.harmless.append(f"--{name}")
+            continue
+        command.not_modelled.append(f"--{name}")
+        if name not in HARMLESS_WHEN_OFF:
+            command.unknown.append(f"--{name}")
 
 
 def _is_turned_off(name: str, values: list[str]) -> bool:
     """Whether a flag's value leaves its feature off: a word such as "false" or "none", or a parallel size of 1."""
     value = " ".join(values).lower()
-    is_group_of_one = name.endswith("_size") and value == "1"  # as in --tp_size 1
-    return value in OFF_WORDS or is_group_of_one
+    is_group_of_one = name.endswith(("_size", "_degree")) and value == "1"  # as in --tp_size 1
+    return value in (*OFF_WORDS, "0.0") or is_group_of_one

@@ -40,13 +40,24 @@ def _current() -> Dialect | None:
     return _spoken.get()
 
 
+def _framework() -> Framework:
+    dialect = _current()
+    return dialect.framework if dialect else TRAINER
+
+
 def setting(**settings: Any) -> str:
     """Spell settings, given by our names, as the user's keys or else as flags."""
     framework, has_job_file = _current() or Dialect(TRAINER, has_job_file=False)
-    keys = framework.spell(settings)
     if has_job_file:
-        return ", ".join(f"{key}: {_as_text(value)}" for key, value in keys.items())
-    if framework is TRAINER:  # its switches need no value
+        return ", ".join(f"{key}: {_as_text(value)}" for key, value in framework.spell(settings).items())
+    return flags_for(**settings)
+
+
+def flags_for(**settings: Any) -> str:
+    """Spell settings, given by our names, as flags of the user's framework."""
+    framework = _framework()
+    keys = framework.spell(settings)
+    if framework.needs_own_script:  # whose switches need no value
         return " ".join(f"--{key}" if value is True else as_command_line({key: value}) for key, value in keys.items())
     return as_command_line(keys)
 
@@ -68,16 +79,25 @@ def python_or_setting(in_python: str, **settings: Any) -> str:
     return in_python if _current() is None else setting(**settings)
 
 
-def name_of(name: str) -> str:
-    """Return the user's name for a setting of ours."""
-    framework, _ = _current() or Dialect(TRAINER, has_job_file=False)
-    return framework.spelling(name) or name
+def name_of(name: str) -> str | None:
+    """Return the user's name for a setting of ours or of PEFT's, or None if their framework has no such setting.
+
+    A script of their own gets our name.
+    """
+    framework = _framework()
+    return name if framework.needs_own_script else framework.spelling(name)
 
 
-def name_of_length() -> str:
+def name_of_length() -> str | None:
     """Return the user's name for the longest sequence. In a script of their own it is most likely the tokenizer's."""
-    dialect = _current()
-    return name_of("seq_len") if dialect and dialect.framework is not TRAINER else "max_length"
+    return "max_length" if _framework().needs_own_script else name_of("seq_len")
+
+
+def training_rows_of_tokens() -> str:
+    """Advise how to let the rows of some tokens train beside an adapter."""
+    only_rows = name_of("trainable_token_indices")
+    advice = f"name the embedding and the head in {name_of('modules_to_save')}"
+    return f"{advice}, or the tokens in {only_rows}" if only_rows else advice
 
 
 def as_command_line(keys: Keys) -> str:

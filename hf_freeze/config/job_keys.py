@@ -70,4 +70,6 @@ def _meaning(flags: Flags, framework: Framework) -> Command:
     """Read flags into a form that is equal for those that describe the same run."""
     command = read_command(flags, needs_rank=False, framework=framework)
     loading = replace(command.loading, dtype=dtype_name(command.loading.dtype))
-    return replace(command, implied={}, unread=[], loading=loading, arguments=DEFAULTS | command.arguments)
+    # Our own flags are among those that it does not know.
+    command = replace(command, implied={}, harmless=[], unknown=[], not_modelled=[])
+    return replace(command, loading=loading, arguments=DEFAULTS | command.arguments)

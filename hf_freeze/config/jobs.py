@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..findings import Finding, FreezeError
-from .commands import detect_framework, read_command
+from .commands import read_command
 from .files import ConfigFile
 from .flags import FLAGS, misspelt_flag, options_from, take_flags
-from .frameworks import AXOLOTL, TRL
+from .frameworks import Framework, framework_of
 from .trainer_arguments import split_flags
 from .words import Flags, as_flags, as_words
 
@@ -33,10 +33,11 @@ _IGNORED_KEYS = ("trust_remote_code", "env")
 
 @dataclass(frozen=True)
 class Job:
-    """A job's file, its keys as flags, and the findings from reading it."""
+    """A job's file, its keys as flags, the framework that they are for, and the findings from reading it."""
 
     file: ConfigFile
     flags: Flags
+    framework: Framework
     findings: list[Finding]
 
     @property
@@ -79,25 +80,27 @@ def read_job(file: ConfigFile) -> Job:
         if key in flags:
             flags[key] = [_resolve_path(path, file) for path in flags[key]]
 
+    framework = framework_of(flags)
+
     # Both are called for their errors, which here can name the file.
     freeze_keys(file)
     with _errors_placed_at(file):
-        read_command(flags, needs_rank=False)
+        read_command(flags, needs_rank=False, framework=framework)
 
     # Syntax is not judged, since we cannot know whose parser will read the file.
     findings = [finding for finding in file.findings if finding.code != "syntax"]
     findings += keys_without_effect(file)
-    lora_note = _note_on_inactive_lora(file, flags)
+    lora_note = _note_on_inactive_lora(file, flags, framework)
     if lora_note:
         findings.append(lora_note)
-    if lora_note and detect_framework(flags) is TRL:
-        flags["use_peft"] = ["false"]  # among typed flags, those keys would imply it
-    return Job(file, flags, findings)
+    if lora_note and "method" not in framework.defaults:
+        flags[str(framework.lora_switch)] = ["false"]  # among typed flags, those keys would imply it
+    return Job(file, flags, framework, findings)
 
 
-def _note_on_inactive_lora(file: ConfigFile, flags: Flags) -> Finding | None:
+def _note_on_inactive_lora(file: ConfigFile, flags: Flags, framework: Framework) -> Finding | None:
     """Return a note if the job has lora_* keys, but not the key with which its framework turns LoRA on."""
-    enabling_key = {TRL.key: "use_peft", AXOLOTL.key: "adapter"}.get(detect_framework(flags).key)
+    enabling_key = framework.lora_switch
     lora_keys = [key for key in flags if key.startswith("lora_")]
     if enabling_key is None or enabling_key in flags or not lora_keys:
         return None

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 from ..findings import FreezeError
-from .frameworks import ALL_LINEAR, AXOLOTL, LLAMA_FACTORY, Framework
+from .frameworks import ALL_LINEAR, FRAMEWORKS, Framework
+from .frameworks.framework import Upcasts
+from .parsing import dtype_name
 from .words import OFF_WORDS, FlagReader
 
-_ATTENTION_ALIASES = {
-    "auto": None,
-    **{word: value for (setting, value), word in LLAMA_FACTORY.words.items() if setting == "attn_implementation"},
+_ATTENTION_BY_WORD: dict[str | None, str] = {
+    word: value
+    for framework in FRAMEWORKS.values()
+    for (setting, value), word in framework.words.items()
+    if setting == "attn_implementation"
 }
 _SIGN_OF_A_PATTERN = re.compile(r"[\\\[(|*+?$^]")
 
@@ -23,11 +26,12 @@ class Loading:
     attention: str | None = None
     lora_rank: int | None = None
     lora_targets: tuple[str, ...] | str = ()  # a text is a regular expression, as in peft
+    saved_modules: tuple[str, ...] = ()  # that train whole beside the adapter
     bits: int | None = None  # of bitsandbytes
     double_quant: bool = False
+    packs_into_floats: bool = False  # only then can an engine shard 4-bit weights
     onto_gpu: str = "never"  # see `Framework.loads_onto_gpu`
-    # What the framework casts to fp32 after loading. For "everything", `dtype` is float32 too.
-    upcasts: Literal["nothing", "everything", "embeddings", "embeddings for a moment"] = "nothing"
+    upcasts: Upcasts = "nothing"
 
 
 def method_of(given: FlagReader) -> str:
@@ -43,33 +47,22 @@ def read_loading(given: FlagReader, framework: Framework, needs_rank: bool) -> L
     """Return how the model is loaded. `given` includes the framework's defaults."""
     rank, targets = _lora_rank_and_targets(given, needs_rank)
     attention = _attention(given)
-    dtype = given.text("dtype")
-    upcasts = Loading.upcasts
-    if framework is LLAMA_FACTORY:
-        casts_everything = method_of(given) == "full" and not given.is_on("pure_bf16")
-        dtype, upcasts = ("float32", "everything") if casts_everything else ("auto", "nothing")
-    if framework is AXOLOTL:
-        dtype = _dtype_in_axolotl(given)
-        casts_back = rank is not None or attention not in (None, "sdpa", "eager")
-        upcasts = "embeddings for a moment" if casts_back else "embeddings"
+    dtype, upcasts = framework.dtypes(given, method_of(given), attention)
+    bits = _quantization_bits(given)
+    chooses_storage = framework.spelling("bnb_4bit_quant_storage") is None
     return Loading(
         dtype=dtype,
         attention=attention,
         lora_rank=rank,
         lora_targets=targets,
-        bits=_quantization_bits(given),
+        saved_modules=given.names("modules_to_save") if rank else (),
+        bits=bits,
         double_quant=given.is_on("bnb_4bit_use_double_quant"),
+        packs_into_floats=bits == 4
+        and (chooses_storage or "float" in dtype_name(given.text("bnb_4bit_quant_storage"))),
         onto_gpu=framework.loads_onto_gpu,
         upcasts=upcasts,
     )
-
-
-def _dtype_in_axolotl(given: FlagReader) -> str:
-    if given.is_on("bf16") or given.is_on("bfloat16"):
-        return "bfloat16"
-    if given.is_on("fp16") or given.is_on("float16") or given.is_on("load_in_8bit"):
-        return "float16"
-    return "float32"
 
 
 def _lora_rank_and_targets(given: FlagReader, needs_rank: bool) -> tuple[int | None, tuple[str, ...] | str]:
@@ -122,6 +115,6 @@ def _attention(given: FlagReader) -> str | None:
     if given.is_on("flash_attention"):
         return "flash_attention_2"
     name = given.text("attn_implementation")
-    if name is None:
+    if name in (None, "auto"):
         return None
-    return _ATTENTION_ALIASES.get(name, name)
+    return _ATTENTION_BY_WORD.get(name, name)

@@ -136,6 +136,19 @@ def parse_size(given: object, option: str, *, card: bool = False) -> int:
     return int(amount * _BYTES_BY_PREFIX[prefix])
 
 
+def parse_speed(given: object, option: str) -> float:
+    """Return the bytes a second in "3.5GB/s" or "500MB", in powers of 1000 as drives are sold. A number is in GB/s."""
+    text = str(given).strip().lower().removesuffix("/s")
+    is_number = to_number(text) is not None
+    match = _SIZE.fullmatch(f"{text}gb" if is_number else text)
+    if match:
+        base = 1024 if match["binary"] else 1000
+        speed: float = float(match["number"]) * base ** list(_BYTES_BY_PREFIX).index(match["prefix"] or "")
+        if 1e6 <= speed <= 1e11:
+            return speed
+    raise FreezeError(f"{option} takes a rate from 1MB/s to 100GB/s, such as 500MB/s or 3.5GB/s, not {given!r}.")
+
+
 def dtype_name(given: object) -> str:
     """Return torch's name for a dtype: "bfloat16" for "bf16". Any other word, such as "auto", is only lower-cased."""
     name = str(given).lower().removeprefix("torch.")

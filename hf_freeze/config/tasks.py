@@ -33,25 +33,3 @@ TASKS = {
     "kto": Task("kto", extra_passes=3, has_reference=True, has_known_inputs=False),
     **{name: Task(name, sequences=2) for name in ("orpo", "simpo", "cpo", "rm", "reward")},
 }
-
-# TRL names its task on the command line, so in a job's file only the keys can tell. The first match counts.
-TASK_BY_TRL_KEY = {
-    "num_generations": "grpo",
-    "max_completion_length": "grpo",
-    "reward_funcs": "grpo",
-    "desirable_weight": "kto",
-    "undesirable_weight": "kto",
-    "center_rewards_coefficient": "reward",
-    "beta": "dpo",
-    "precompute_ref_log_probs": "dpo",
-    "sync_ref_model": "dpo",
-    "f_divergence_type": "dpo",
-    "rpo_alpha": "dpo",
-    "max_prompt_length": "dpo",
-}
-TASK_BY_TRL_LOSS = {
-    **dict.fromkeys(("nll", "dft", "chunked_nll"), "sft"),
-    **dict.fromkeys(("kto", "apo_zero_unpaired"), "kto"),
-    **dict.fromkeys(("grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo"), "grpo"),
-}
-TASK_KEYS = (*TASK_BY_TRL_KEY, "loss_type", "stage", "pref_loss", "rl", "rlhf_type")

@@ -8,7 +8,7 @@ from ..findings import Finding, FreezeError
 from .choice.choosing import Chosen
 from .destination import Destination
 from .export_request import Request
-from .files.chat_templates import has_same_templates, write_templates
+from .files.chat_templates import add_swifts_template, has_same_templates, write_templates
 from .files.generation_config import add_stop_at_end_token, write_generation_config
 from .files.processor_files import write_processor
 from .files.small_files import copy_files, copy_own_code, first_with, present, remove_local_paths
@@ -38,6 +38,7 @@ class OtherFiles:
         self._refuse_tokens_without_rows(tokenizer.size_if_grown)
         is_doubtful = tokenizer.run is not None and tokenizer.run / TOKENIZER_CONFIG in self._left
         self._findings += write_templates(target, homes, self._base, ignored=set() if is_doubtful else self._left)
+        self._findings += add_swifts_template(target, homes, is_trusted)
         if is_doubtful and not (tokenizer.is_the_bases and has_same_templates(target, self._base)):
             message = (
                 f"The run saved no tokenizer. The export has the one in {tokenizer.run}, which an earlier run had too."

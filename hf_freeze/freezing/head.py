@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
+from ..config.dialect import name_of
 from ..engines.tensors import gathered
 from ..findings import Finding, FreezeError
 from ..models.adapters import has_adapters
@@ -132,7 +133,7 @@ def _untie_in_config(owner: "PreTrainedModel") -> None:
 def _obstacle_to_untying(model: nn.Module, owner: "PreTrainedModel") -> str | None:
     """Say why a model with an untied head would not load as it was saved. None if it would."""
     if has_adapters(model):
-        return 'An adapter is saved without the head: name the head in modules_to_save, such as ["lm_head"].'
+        return f"An adapter is saved without the head: name the head, such as lm_head, in {name_of('modules_to_save')}."
     if forward_reads_tie_setting(owner) or _count_tied_by_setting(owner) != 1:
         return (
             f"For {type(owner).__name__}, {_TIE_SETTING} does more than tie the head, so the save would load as "

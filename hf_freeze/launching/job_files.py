@@ -10,7 +10,7 @@ from typing import cast
 from ..config.dialect import Dialect
 from ..config.files import MAX_BYTES, read_config, read_text
 from ..config.flags import FLAGS, misspelt_flag
-from ..config.frameworks import FRAMEWORKS, framework_of
+from ..config.frameworks import framework_of
 from ..config.jobs import SUFFIXES, UNPREFIXED, are_keys_of_a_job, freeze_keys, keys_without_effect
 from ..config.trainer_arguments import split_flags
 from ..findings import Finding, FreezeError, tell
@@ -88,10 +88,8 @@ def dialect_of(words: Sequence[str]) -> Dialect:
             job_keys |= keys
     # As in `trl`, `llamafactory-cli` and `python -m axolotl.cli.train`.
     programs = {re.split(r"[.-]", Path(word).name)[0] for word in words if not word.endswith((".py", *SUFFIXES))}
-    for framework in FRAMEWORKS.values():
-        if framework.program and framework.program in programs:
-            return Dialect(framework, has_job_file=bool(job_keys))
-    return Dialect(framework_of({*job_keys, *dict(split_flags(words))}), has_job_file=bool(job_keys))
+    flags = dict.fromkeys(job_keys, list[str]()) | dict(split_flags(words))
+    return Dialect(framework_of(flags, programs), has_job_file=bool(job_keys))
 
 
 def _split_off_path(word: str) -> tuple[str, Path]:

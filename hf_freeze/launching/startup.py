@@ -34,6 +34,7 @@ class TrainerWatch:
         self.after_import: dict[str, Callable[[ModuleType], None]] = {
             "torch.optim.optimizer": self._watch_optimizers,
             "transformers.trainer": self._watch_trainer,
+            "trl.scripts.utils": _seed_trls_split,
         }
         if os.environ.get(STREAMS_VARIABLE):
             self.after_import["transformers.modeling_utils"] = self._watch_loading
@@ -124,6 +125,17 @@ class TrainerWatch:
             init_on_request(partial(original_init, trainer), trainer, *args, **kwargs)
 
         trainer_class.__init__ = init_first_trainer
+
+
+def _seed_trls_split(module: ModuleType) -> None:
+    """Make `test_split_size` hold out the same rows on every rank and after a resume, in TRL's own scripts.
+
+    They split before anything is seeded, by numpy's global state. Trainer seeds that again later.
+    """
+    if os.path.dirname(os.path.abspath(sys.argv[0])) == os.path.dirname(str(module.__file__)):
+        import numpy
+
+        numpy.random.seed(0)
 
 
 def _import_ours(module: str, function: str) -> Callable[..., Any]:

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..config.commands import detect_framework
 from ..config.dialect import Dialect, option, speaking
 from ..config.files import ConfigFile
 from ..config.flags import FreezeFlags, options_from, take_flags
@@ -86,7 +85,7 @@ def lint_config(
             asked = options_from(_our_flags(jobs[index] if jobs else None, args))
             settings = replace(settings, model=model_facts(model, any_keeps_small_updates(asked)))
         findings += reading_findings
-        with speaking(Dialect(detect_framework(jobs[index].flags), has_job_file=True)) if jobs else nullcontext():
+        with speaking(Dialect(jobs[index].framework, has_job_file=True)) if jobs else nullcontext():
             findings += _lint_with_each_engine(settings, engine_files)
     without_repeats = dict.fromkeys(findings)
     return [finding for finding in without_repeats if finding.code not in ignored]

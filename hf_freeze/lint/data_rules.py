@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..config.dialect import name_of_length
+from ..config.dialect import name_of, name_of_length, python_or_setting, training_rows_of_tokens
 from ..findings import Finding
 from ..text import some
 from .packing import Leak
@@ -175,9 +175,17 @@ def stop_token_missing(data: SeenData) -> Fault | None:
     return Fault(
         f"{len(ending)} of the first {len(data.samples)} samples end in {name}, and generation stops only at {stops}, "
         f"so the saved model will write on after its answer. {data.show(ending[0], len(ending[0].ids))}",
-        f"Set tokenizer.eos_token = {name} (in TRL, eos_token={name}), or add {data.ending_token} to "
-        "model.generation_config.eos_token_id.",
+        _how_to_stop_at(data.ending_token, data),
     )
+
+
+def _how_to_stop_at(token: int, data: SeenData) -> str:
+    in_python = f"tokenizer.eos_token = {data.name(token)}, or add {token} to model.generation_config.eos_token_id"
+    if name_of("eos_token") is None:
+        return (
+            f"Choose a template that stops there, or add {token} to eos_token_id in the saved generation_config.json."
+        )
+    return f"Set {python_or_setting(in_python, eos_token=data.tokenizer.convert_ids_to_tokens(token))}."
 
 
 def double_bos(data: SeenData) -> Fault | None:
@@ -222,8 +230,7 @@ def new_tokens_frozen(data: SeenData) -> Fault | None:
         f"The first {len(data.samples)} samples use new tokens ({some(map(data.name, tokens))}) "
         f"{sum(uses[token] for token in tokens)} times, and their embeddings are frozen, so they can never learn. "
         f"{data.show(sample, sample.ids.index(tokens[0]))}",
-        "With PEFT, name them in trainable_token_indices, or the embedding and the head in modules_to_save. Otherwise "
-        "let the embedding train.",
+        f"With PEFT, {training_rows_of_tokens()}. Otherwise let the embedding train.",
     )
 
 

@@ -38,7 +38,7 @@ def settings_of(job: Job, typed: Sequence[str], world_size: int | None) -> Setti
 
     # With no model to inspect, infer from the job whether 16-bit weights train with no fp32 copy.
     has_adapter = command.loading.lora_rank is not None  # PEFT keeps adapters in fp32
-    has_fp32_masters = freeze_flags.freeze_trainable_dtype or "trainable_dtype" in command.freezing
+    has_fp32_masters = freeze_flags.freeze_trainable_dtype or (command.freeze_mode and command.freeze_mode.has_masters)
     if not has_adapter and not has_fp32_masters:
         dtype = _loaded_dtype(command)
         if dtype in ("bfloat16", "float16"):

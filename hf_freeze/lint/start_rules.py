@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..config.dialect import name_of
 from ..engines.tensors import full_shape
 from ..findings import Finding, Severity
 from ..models import adapters
@@ -119,7 +120,9 @@ def lora_targets_missed(run: StartingRun) -> Iterator[Finding]:
     wants_feed_forward = any(name.rpartition(".")[2] in _FEED_FORWARD for name in named)
     if wants_feed_forward and _has_fused_experts(run.model) and not adapters.parametrized_by_adapters(run.model):
         message = "LoRA's targets name feed-forward matrices, and reach no expert: those are fused, and are no modules."
-        fix = 'Pass target_parameters=["experts.gate_up_proj", "experts.down_proj"], or name only the attention.'
+        fix = "Name only the attention."
+        if key := name_of("target_parameters"):
+            fix = f'Set {key} to ["experts.gate_up_proj", "experts.down_proj"], or name only the attention.'
         yield Finding("lora-targets", "warning", message, fix)
     elif unmatched:
         found = some(sorted({path.rpartition(".")[2] for path in reached}), 6)

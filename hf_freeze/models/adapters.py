@@ -300,8 +300,11 @@ def with_adapters(model: "nn.Module", configs: dict[str, "PeftConfig"], wrapped:
     return model
 
 
-def with_lora(model: "nn.Module", rank: int, targets: Sequence[str] | str) -> "PeftModel":
-    """Wrap a model in LoRA adapters of this rank. With no `targets`, PEFT picks. A text is a regular expression."""
+def with_lora(model: "nn.Module", rank: int, targets: Sequence[str] | str, saved: Sequence[str] = ()) -> "PeftModel":
+    """Wrap a model in LoRA adapters of this rank. With no `targets`, PEFT picks. A text is a regular expression.
+
+    The `saved` modules get a copy that trains.
+    """
     require_extra("peft", "Planning a LoRA run")
     from peft import LoraConfig, get_peft_model
 
@@ -309,6 +312,7 @@ def with_lora(model: "nn.Module", rank: int, targets: Sequence[str] | str) -> "P
     if target_modules == ["all-linear"]:
         target_modules = "all-linear"  # PEFT knows this keyword only as a bare string
     try:
-        return get_peft_model(model, LoraConfig(r=rank, target_modules=target_modules))
+        config = LoraConfig(r=rank, target_modules=target_modules, modules_to_save=list(saved) or None)
+        return get_peft_model(model, config)
     except (ValueError, re.error) as error:
         raise FreezeError(f"Cannot place the LoRA adapters ({cause(error)}). See --lora_target_modules.") from error

@@ -21,7 +21,7 @@ from .memory.streamed_bytes import Streaming
 from .plan_request import Request
 from .planned_model import ModelSource
 from .times.kernel_time import ATTENTION_EFFICIENCY, LINK_EFFICIENCY, MATMUL_EFFICIENCY, MEMORY_EFFICIENCY
-from .times.step_time import DISK_BYTES_PER_SECOND, Speed
+from .times.step_time import Speed
 
 
 def list_assumptions(
@@ -116,7 +116,7 @@ def _about_time(settings: RunSettings, machine: Machine, estimator: Estimator, s
         f"times are for the {card.name}: {MATMUL_EFFICIENCY:.0%} of {card.half_tflops:g} TFLOPS "
         f"({ATTENTION_EFFICIENCY:.0%} in attention), {MEMORY_EFFICIENCY:.0%} of {card.memory_gb_per_second:g} GB/s in "
         f"its memory, {LINK_EFFICIENCY:.0%} of {card.host_gb_per_second:g} GB/s from the host, and a disk of "
-        f"{DISK_BYTES_PER_SECOND / 1e9:g} GB/s"
+        f"{machine.disk_speed / 1e9:g} GB/s (else --disk_speed)"
     )
     if estimator.options.cache_dir:
         yield f"once the cache is filled, a step takes {speed.cached_step_seconds:.3g} s"
@@ -151,6 +151,8 @@ def _about_storage(
             f"{streaming.batches_per_copy} micro-batch(es) share each copy of a layer that backward crosses; "
             f"{setting(gradient_accumulation_steps=speed.accumulation_to_hide)} hides the copies"
         )
+    if estimate._host_bytes_at_a_save:
+        yield f"a save copies {size(estimate._host_bytes_at_a_save)} to the host"
     storage = estimator.storage(settings, estimate.n)
     if not estimator.packed:
         for note in storage.notes:

@@ -10,11 +10,10 @@ from ..findings import Finding, FreezeError
 from ..freezing.spacing import is_short_tail
 from ..text import size, some
 from . import auto
+from .fitting import Fit, Trial
 from .hardware import Machine
 from .memory.memory_estimate import Estimator
-from .memory.memory_margins import comfortable_limit
 from .memory.quantized_bytes import can_stream
-from .memory.run_memory import Estimate
 from .memory.sharded_states import without_offload
 from .recipes.drafts import EIGHT_BIT
 
@@ -25,11 +24,10 @@ def offload_verdict(estimator: Estimator, settings: RunSettings, n: int, limit: 
     """Say whether the run would fit without its offload, and if not, at which N. None if it offloads nothing."""
     if not (settings.offloaded("optimizer") or settings.offloaded("param")):
         return None
-    on_device = without_offload(settings)
-    if estimator.estimate(on_device, n).total <= comfortable_limit(settings, limit):
+    on_device = Trial(estimator, without_offload(settings), n, Machine(limit))
+    if on_device.fits():
         return OffloadVerdict(fits_without=True, n_without=None)
-    saved = _host_saved_by_streaming(estimator, settings, n, limit)
-    return OffloadVerdict(False, _n_with_room(estimator, on_device, limit), saved)
+    return OffloadVerdict(False, _n_with_room(on_device), _host_saved_by_streaming(estimator, settings, n, limit))
 
 
 def _host_saved_by_streaming(estimator: Estimator, settings: RunSettings, n: int, limit: int) -> int:
@@ -39,25 +37,25 @@ def _host_saved_by_streaming(estimator: Estimator, settings: RunSettings, n: int
     streamed = estimator.with_options(stream_weights=True)
     plain = replace(settings, deepspeed=None, fsdp=None).with_arguments(gradient_checkpointing=True)
     try:
-        estimate = streamed.estimate(plain, n)
+        if not Trial(streamed, plain, n, Machine(limit)).fits():
+            return 0
     except FreezeError:  # such a run would be refused
-        return 0
-    if estimate.total > comfortable_limit(plain, limit):
         return 0
     frozen = streamed.storage(plain, n).stream.n_bytes
     needed = streamed.host_training(plain, n).n_bytes + frozen
     return max(0, estimator.estimate(settings, n).host_bytes - needed)
 
 
-def _n_with_room(estimator: Estimator, settings: RunSettings, limit: float) -> int | None:
+def _n_with_room(run: Trial) -> int | None:
     """The N that "auto" would choose, unless the run would then fit only narrowly."""
-    n = auto.smallest_n(estimator, settings, limit)
-    return n if n is not None and estimator.fits(settings, n, comfortable_limit(settings, limit)) else None
+    n = auto.smallest_n(run)
+    return n if n is not None and replace(run, n=n).fits() else None
 
 
 def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str:
     """Advise how to fit in `limit` bytes by FreezeTopN's arguments alone, for a model that is loaded already."""
-    n = _n_with_room(estimator, settings, limit)
+    run = Trial(estimator, settings, 0, Machine(int(limit)))
+    n = _n_with_room(run)
     if n is None:
         return f"Freezing alone is not enough. {_OTHER_RECIPES}."
     last_layers = estimator.select(n)
@@ -65,7 +63,7 @@ def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str
     if not is_short_tail(estimator.model, last_layers):
         return f"Freeze {how_to_freeze_n}"
 
-    first, k = auto.choose(estimator.with_options(n=AUTO, train_every=AUTO), settings, limit)
+    first, k = auto.choose(replace(run, estimator=estimator.with_options(n=AUTO, train_every=AUTO)))
     spread_out = estimator.with_options(train_every=k).select(first)
     # Spaced layers were measured to learn more than the last layers only when about as many of them train.
     if len(spread_out.trainable_layers) < max(2, 0.75 * len(last_layers.trainable_layers)):
@@ -77,12 +75,10 @@ def how_to_fit(estimator: Estimator, settings: RunSettings, limit: float) -> str
     )
 
 
-def fit_findings(
-    estimator: Estimator, settings: RunSettings, estimate: Estimate, machine: Machine, fix: Callable[[], str]
-) -> Iterator[Finding]:
+def fit_findings(run: Trial, fix: Callable[[], str]) -> Iterator[Finding]:
     """Yield a warning for each way that the run may not fit the machine. `fix` is called only if it is needed."""
-    limit = machine.gpu
-    gaps = estimator.not_modelled(settings)
+    estimator, estimate, limit = run.estimator, run.estimate, run.machine.gpu
+    gaps = estimator.not_modelled(run.settings)
     need = f"With {estimate.n} layers frozen this run is predicted to need {size(estimate.total)} on each device"
     if estimate.loading_bytes == estimate.peak_tensor_bytes:
         dtype = "in fp32 " if estimator.loading.dtype == "float32" else ""
@@ -90,17 +86,26 @@ def fit_findings(
     if gaps:
         message = f"{need}, of {size(limit)}. That leaves out what is not modelled: {some(gaps, 9)}."
         yield Finding("not-modelled", "warning", message)
-    elif estimate.total > limit:
+    elif run.on_gpu is Fit.NO:
         yield Finding("does-not-fit", "warning", f"{need}, and will not fit in {size(limit)}.", fix())
-    if comfortable_limit(settings, limit) < estimate.total <= limit:
+    if run.on_gpu is Fit.NARROWLY:
         message = f"{need}, {estimate.total / limit:.0%} of {size(limit)}. That is narrow: such runs have run out."
         yield Finding("narrow-fit", "warning", message, fix())
-    if machine.host is not None and estimate.host_bytes > machine.host:
-        message = (
-            f"What is kept on the host needs {size(estimate.host_bytes)} of memory; there is {size(machine.host)}."
-        )
-        if estimator.options.stream_weights:
-            fix_for_host = f"Freeze more layers, or pass {setting(optim=EIGHT_BIT)}."
+    if run.on_host is Fit.NO:
+        yield _host_finding(run)
+
+
+def _host_finding(run: Trial) -> Finding:
+    needed, host, at_a_save = run.estimate.host_bytes, run.machine.host or 0, run.estimate._host_bytes_at_a_save
+    message = f"What is kept on the host needs {size(needed)} of memory; there is {size(host)}."
+    if run.estimator.options.stream_weights:
+        fix = f"Freeze more layers, or pass {setting(optim=EIGHT_BIT)}."
+    elif at_a_save and needed - at_a_save <= host:
+        message = f"At a save, the run needs {size(needed)} of the host's memory; there is {size(host)}."
+        if run.settings.deepspeed is not None and run.settings.zero_stage < 3:
+            fix = "Each rank copies the whole model there. Under ZeRO-3 only the first does."
         else:
-            fix_for_host = "Freeze more layers, offload less, or offload to NVMe."
-        yield Finding("host-memory", "warning", message, fix_for_host)
+            fix = "Use a host with more, or give it that much swap space."
+    else:
+        fix = "Freeze more layers, offload less, or offload to NVMe."
+    return Finding("host-memory", "warning", message, fix)

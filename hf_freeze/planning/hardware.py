@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..config.cards import Card, card_like
+from ..config.cards import CARDS, Card, card_like
 from ..storage import host_memory as host
+
+USUAL_DISK_SPEED = 5e9  # a good NVMe drive's
 
 
 def memory_limit(given: int | None, on_gpu: bool) -> int | None:
@@ -51,7 +53,10 @@ def is_old_gpu(device: torch.device) -> bool:
 class Machine:
     """The memory and disk that a run has, in bytes. What is None is not checked."""
 
-    card: Card  # whose rates the GPUs are taken to have
     gpu: int  # of each
+    card: Card = CARDS["H100"]  # whose rates the GPUs are taken to have
     host: int | None = None  # of all machines together
     disk: int | None = None
+    disk_speed: float = USUAL_DISK_SPEED  # bytes a second
+    free_host: int | None = None  # for layers that train there, if that is not `host`
+    held_per_element: float = 0  # the bytes of the host's that each element of those takes already

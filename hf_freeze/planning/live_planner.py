@@ -24,12 +24,12 @@ from ..storage.held_weights import HeldWeights
 from ..storage.link import link_to
 from ..text import cause, size, some
 from . import auto, fit_advice, hardware
+from .fitting import Trial
 from .live_findings import findings_for_live_run, speed_of_live_run, this_machine
 from .memory.memory_estimate import Estimator
 from .memory.memory_margins import streaming_limit
 from .memory.run_memory import CONTEXT_BYTES
 from .memory.sharded_states import without_offload
-from .memory.trained_on_host import MOST_OF_THE_HOST
 from .meta_twin import estimator_for
 from .tracing import trace_process
 from .tracing.allocation_log import TracedStep
@@ -212,11 +212,11 @@ class LivePlanner:
             raise FreezeError("'auto' found no GPU to measure. Give gpu_memory= (--freeze_gpu_memory), or a number.")
         estimator = self.estimator
         settings = self._with_observed_padding(settings)
-        fits_host = partial(estimator.fits_host, settings, this_machine(self.limit).host)
-        if self.options.stream_weights:
-            held_per_element = HeldWeights.of(self.model).memory_per_element(list(self.model.parameters()))
-            fits_host = partial(_fits_free_memory, estimator, settings, held_per_element)
-        n, train_every = auto.choose(estimator, settings, self.limit, fits_host)
+        machine = this_machine(self.limit)
+        if self.options.stream_weights:  # what would train on the host has to fit beside all that is there now
+            held = HeldWeights.of(self.model).memory_per_element(list(self.model.parameters()))
+            machine = replace(machine, host=None, free_host=host_memory.room(), held_per_element=held)
+        n, train_every = auto.choose(Trial(estimator, settings, 0, machine))
         needed = estimator.with_options(train_every=train_every).estimate(settings, n).total
         not_modelled = estimator.not_modelled(settings)
         if not_modelled:
@@ -306,11 +306,6 @@ class LivePlanner:
         except Exception:
             hint = "`hf-freeze plan` says how many layers to freeze."
         return f"out of memory with {n} layers frozen. {hint}"
-
-
-def _fits_free_memory(estimator: Estimator, settings: RunSettings, held_per_element: float, n: int) -> bool:
-    """Whether what would train on the host fits beside all that is there now."""
-    return estimator.host_training(settings, n).beyond(held_per_element) <= MOST_OF_THE_HOST * host_memory.room()
 
 
 def _longest_eval_sample(eval_data: EvalData, if_unknown: int) -> int:

@@ -3,32 +3,34 @@
 import os
 import shutil
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ..config.dialect import Dialect, setting, speaking
 from ..config.frameworks import Framework
-from ..config.parsing import Amount, Patterns, parse_size, split_names
+from ..config.parsing import Amount, Patterns, parse_size, parse_speed, split_names
 from ..config.settings import RunSettings
 from ..config.sources import Config
 from ..findings import Finding, FreezeError
 from ..lint.check import run_rules
 from ..lint.observed import model_facts
+from ..models.meta import load_config
 from ..text import size
 from . import auto, fit_advice, hardware
 from .assumptions import list_assumptions
+from .fitting import Fit, Trial
 from .memory.activation_peak import Trace
 from .memory.memory_estimate import Estimator
-from .memory.memory_margins import comfortable_limit
 from .memory.quantized_bytes import can_stream
 from .memory.run_memory import Estimate
-from .plan_request import Request, read_request
+from .near_miss import shorter_length_finding
+from .plan_request import DataFacts, Request, read_request
 from .planned_model import ModelSource
 from .recipes.alternatives import Alternative, alternatives
+from .recipes.candidates import Candidate
 from .recipes.learning_rates import training_method
-from .recipes.recipe import Recipe, recipe_of
+from .recipes.recipe import Recipe, name_of_recipe, recipe_of
 from .recipes.recipe_search import RecipeSearch
 from .times.reported_times import Timing, timing_of
 from .times.step_time import predict_speed
@@ -56,6 +58,7 @@ class Plan(Timing, Estimate):
     task: str
     _gpus: int = field(repr=False)  # on each machine
     _all_gpus: int = field(repr=False)
+    _method: str = field(repr=False)  # words for how the run trains
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain dicts and lists."""
@@ -69,6 +72,7 @@ class CommandLine(NamedTuple):
     framework: Framework | None = None  # in place of the one that the flags look written for
     has_job_file: bool = False
     wants_recipes: bool = False  # even for a run that is fine as it is
+    data: DataFacts = DataFacts()
 
 
 def plan_memory(
@@ -78,6 +82,7 @@ def plan_memory(
     gpus: int | None = None,
     host_memory: str | int | None = None,
     disk: str | int | None = None,
+    disk_speed: str | float | None = None,
     dtype: str | torch.dtype | None = None,
     zero_stage: int | None = None,
     config: Config | None = None,
@@ -99,9 +104,15 @@ def plan_memory(
         keywords["n"] = n
     if lora_rank is not None:
         keywords["lora_targets"] = split_names(lora_targets, "lora_targets")
-    request = read_request(args, keywords, config, zero_stage, command.framework)
+
+    def depth() -> int:
+        return int(load_config(os.fspath(model), trust_remote_code).get_text_config().num_hidden_layers)
+
+    request = replace(read_request(args, keywords, config, zero_stage, command.framework, depth), data=command.data)
     options = request.run.options
     machine = _machine(request, host_memory, disk)
+    if disk_speed is not None:
+        machine = replace(machine, disk_speed=parse_speed(disk_speed, "disk_speed"))
     source = ModelSource(os.fspath(model), trust_remote_code, options, request.seq_len, machine, command.trace)
     with speaking(Dialect(request.framework, command.has_job_file)):
         return _make_plan(request, source, command.wants_recipes)
@@ -117,34 +128,38 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
             "stream_weights cannot move weights that are quantized this way, only bitsandbytes' 4-bit ones."
         )
 
-    n, train_every = auto.choose(estimator, settings, machine.gpu, partial(_fits_host, source, estimator, settings))
+    if request.data.has_new_tokens and run.loading.lora_rank is None:  # the run itself will let them train
+        estimator = estimator.with_options(keep=(*run.options.keep, *source.token_modules))
+
+    n, train_every = auto.choose(Trial(estimator, settings, 0, machine, source))
     estimator = estimator.with_options(train_every=train_every)
     by_n = {choice: estimator.estimate(settings, choice).total for choice in estimator.choices()}
-    estimate, streaming = source.estimate(estimator, settings, n)
-    fits_gpu = estimate.total <= machine.gpu
-    fits_host = machine.host is None or estimate.host_bytes <= machine.host
+    trial = Trial(estimator, settings, n, machine, source)
+    estimate, streaming = trial.estimate, trial.streaming
 
-    has_room = fits_host and estimate.total <= comfortable_limit(settings, machine.gpu)
-    speed = predict_speed(machine.card, estimator, settings, estimate, streaming)
-    is_fine = has_room and n == 0 and train_every == 1 and not (streaming or settings.offloaded("optimizer"))
+    speed = predict_speed(machine, estimator, settings, estimate, streaming, request.data.lengths)
+    is_plain = n == 0 and train_every == 1 and not (streaming or settings.offloaded("optimizer"))
     search = RecipeSearch(source, request)
-    candidates = search.best() if wants_recipes or not is_fine else []
+    candidates = search.best() if wants_recipes or not (is_plain and trial.fit is Fit.WELL) else []
     recipes = [recipe_of(candidate, training_method(estimator, n)) for candidate in candidates]
 
     findings = list(request.findings)
-    findings += fit_advice.fit_findings(estimator, settings, estimate, machine, lambda: _recommend(recipes, search))
+    findings += fit_advice.fit_findings(trial, lambda: _recommend(recipes, search))
+    if estimator.not_modelled(settings) == request.unknown:  # which have a finding of their own
+        findings = [finding for finding in findings if finding.code != "not-modelled"]
     findings += _disk_findings(source, estimator, estimate)
+    findings += _near_miss_findings(trial, search, candidates)
     return Plan(
         **vars(estimate),
         **vars(timing_of(speed, request, settings)),
-        fits=fits_gpu and fits_host,
+        fits=trial.fit is not Fit.NO,
         depth=estimator.selector.stack.depth,
-        smallest_n=auto.smallest_n(estimator, settings, machine.gpu, partial(_fits_host, source, estimator, settings)),
+        smallest_n=auto.smallest_n(trial),
         gpu_memory_bytes=machine.gpu,
         total_parameters=estimator.select(n).total_parameters,
         traced=estimator.peaks.failure is None,
         by_n=by_n,
-        alternatives=[] if fits_gpu else alternatives(estimator, settings, n, machine),
+        alternatives=alternatives(trial) if trial.on_gpu is Fit.NO else [],
         assumptions=list_assumptions(request, source, estimator, estimate, streaming, speed),
         findings=findings + _lint_findings(estimator, settings, n, machine.gpu),
         recipes=recipes,
@@ -154,20 +169,41 @@ def _make_plan(request: Request, source: ModelSource, wants_recipes: bool) -> Pl
         task=settings.task.name,
         _gpus=settings.ranks_per_machine or settings.world_size or 1,
         _all_gpus=settings.world_size or 1,
+        _method=_method_in_words(trial),
     )
 
 
-def _fits_host(source: ModelSource, estimator: Estimator, settings: RunSettings, n: int) -> bool:
-    host = source.machine.host
-    return host is None or source.estimate(estimator, settings, n)[0].host_bytes <= host
+def _method_in_words(trial: Trial) -> str:
+    loading = trial.estimator.loading
+    if loading.lora_rank is not None:
+        return "QLoRA" if loading.bits else "LoRA"
+    is_full = not trial.estimator.select(trial.n).frozen
+    return f"{'full tuning' if is_full else 'whole layers'} in {loading.dtype}"
+
+
+def _near_miss_findings(own: Trial, search: RecipeSearch, shown: list[Candidate]) -> list[Finding]:
+    """Offer a shorter length for the user's own run, or else for the best recipe that nearly fits with no streaming."""
+    lengths = search.request.data.lengths
+    finding = None if own.estimator.not_modelled(own.settings) else shorter_length_finding("This run", own, lengths)
+    resident = [candidate.quality for candidate in shown if not candidate.draft.streams]
+    better = [miss for miss in search.near_misses if all(miss.quality < quality for quality in resident)]
+    if better and not finding:
+        best = min(better, key=lambda miss: miss.quality)
+        name = name_of_recipe(best)
+        finding = shorter_length_finding(f"With no streaming, {name}", best.trial, lengths)
+    return [finding] if finding else []
 
 
 def _machine(request: Request, host: str | int | None, disk: str | int | None) -> hardware.Machine:
     """Return the machine to plan for. Sizes that are not given are this machine's, unless a GPU is named."""
     options = request.run.options
     gpu_bytes = hardware.memory_limit(options.gpu_memory, torch.cuda.is_available())
+    if options.gpu_memory is None and request.run.settings.argument("use_cpu"):
+        gpu_bytes = hardware.host_memory()
     if gpu_bytes is None:
-        raise FreezeError("There is no GPU here to measure. Say what the run will have, such as --gpu_memory 80GB.")
+        raise FreezeError(
+            "There is no GPU here to measure. Say what the run will have, such as --gpu_memory 80GB, or give --use_cpu."
+        )
     is_this_machine = options.gpu_memory is None
     host_bytes = disk_bytes = None
     if host is not None:
@@ -178,7 +214,7 @@ def _machine(request: Request, host: str | int | None, disk: str | int | None) -
         disk_bytes = parse_size(disk, "disk")
     elif is_this_machine:
         disk_bytes = shutil.disk_usage(".").free
-    return hardware.Machine(request.card, gpu_bytes, host_bytes, disk_bytes)
+    return hardware.Machine(gpu_bytes, request.card, host_bytes, disk_bytes)
 
 
 def _recommend(recipes: list[Recipe], search: RecipeSearch) -> str:

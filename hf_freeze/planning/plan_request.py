@@ -1,9 +1,9 @@
 """From plan_memory's keywords and a pasted command to the run that they describe."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from ..config.cards import CARDS, Card, card_like, named_card
 from ..config.flag_names import NAMES, our_name
 from ..config.flags import FLAGS, take_flags, values_for
 from ..config.frameworks import Framework
+from ..config.frameworks.framework import FreezeMode
 from ..config.model_loading import Loading
 from ..config.options import FreezeOptions
 from ..config.parsing import positive_int
@@ -19,10 +20,11 @@ from ..config.settings import RunSettings
 from ..config.sources import Config, from_arguments, misspelt_flags, with_config, zero_config
 from ..config.trainer_arguments import DEFAULTS, known_arguments, split_flags
 from ..config.values import number
-from ..config.words import Flags, as_flags, as_words
+from ..config.words import FlagReader, Flags, as_flags, as_words
 from ..findings import Finding, FreezeError
 from ..text import some, suggestion
 from . import hardware
+from .data_lengths import DataLengths
 from .memory.optimizer_bytes import refuse_misspelt_optimizer
 
 MAX_TOKENS = 2**24
@@ -35,6 +37,13 @@ class Run:
     loading: Loading
     options: FreezeOptions
     settings: RunSettings
+
+
+class DataFacts(NamedTuple):
+    """What the user's data means for a plan."""
+
+    lengths: DataLengths | None = None
+    has_new_tokens: bool = False  # so the embedding and the head have to train
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,14 @@ class Request:
     findings: list[Finding]
     without_bearing: list[str]  # flags that do not change a step's memory
     implied: list[str]  # the framework's defaults, as flags
+    unknown: list[str]  # flags that are in none of our lists
+    own_options: FreezeOptions  # the run's, without the framework's own freezing
+    data: DataFacts = DataFacts()
+
+    @property
+    def epochs(self) -> float:
+        """How often the run goes through its data."""
+        return number(FlagReader(self.flags).text("num_train_epochs")) or self.framework.epochs
 
     @property
     def has_own_rate(self) -> bool:
@@ -64,9 +81,17 @@ class Request:
 
 
 def read_request(
-    args: Any, keywords: Mapping[str, Any], config: Config | None, stage: int | None, framework: Framework | None
+    args: Any,
+    keywords: Mapping[str, Any],
+    config: Config | None,
+    stage: int | None,
+    framework: Framework | None,
+    depth: Callable[[], int],
 ) -> Request:
-    """Read a run from `args` (a TrainingArguments, a dict or flags) and from keywords, which win over `args`."""
+    """Read a run from `args` (a TrainingArguments, a dict or flags) and from keywords, which win over `args`.
+
+    `depth` gives the number of the model's layers.
+    """
     freeze_keywords = {item.name: keywords[item.name] for item in fields(FreezeOptions) if item.name in keywords}
     other_keywords = {}
     for name, value in keywords.items():
@@ -95,8 +120,11 @@ def read_request(
     flags |= as_flags({name: value for name, value in arguments.items() if value not in ("", {})})
     command = commands.read_command(flags, framework=framework)
 
-    freeze_values = {"n": 0, **command.freezing, **values_for(FreezeOptions, freeze_flags), **freeze_keywords}
-    options = FreezeOptions(**freeze_values)
+    freeze_values = {**values_for(FreezeOptions, freeze_flags), **freeze_keywords}
+    options = own_options = FreezeOptions(**{"n": 0, **freeze_values})
+    if mode := command.freeze_mode:
+        own_options = replace(own_options, keep=(*own_options.keep, *mode.extra_modules))
+        options = _with_freeze_mode(own_options, mode, depth, has_own_n="n" in freeze_values)
     lengths = {name: value for name, value in command.lengths.items() if name not in command.implied}
     seq_len = max(asked_length, options.seq_len or 0, *lengths.values())
     settings, findings = _read_settings(command, command.arguments | arguments, config, stage)
@@ -107,15 +135,40 @@ def read_request(
     settings = replace(settings, old_gpu=_is_for_old_gpu(card, options, settings))
     card = card or (card_like(options.gpu_memory) if options.gpu_memory else hardware.card_here(None))
 
-    without_bearing = [flag for flag in command.unread if _has_no_bearing(flag)]
     findings += _shorter_length_findings(lengths, seq_len)
-    findings += _unknown_flag_findings(command, without_bearing)
+    findings += _unknown_flag_findings(command)
     findings += misspelt_flags(args)
     run = Run(command.loading, options, settings)
     ours = {name: getattr(freeze_flags, name) for name in FLAGS if _is_set(freeze_flags, name)}
     implied = as_words({name: values for name, values in command.implied.items() if name != "seq_len"})
     all_flags = {**flags, **as_flags(ours)}
-    return Request(run, seq_len, total_tokens, card, command.framework, all_flags, findings, without_bearing, implied)
+    return Request(
+        run=run,
+        seq_len=seq_len,
+        total_tokens=total_tokens,
+        card=card,
+        framework=command.framework,
+        flags=all_flags,
+        findings=findings,
+        without_bearing=command.harmless,
+        implied=implied,
+        unknown=command.unknown,
+        own_options=own_options,
+    )
+
+
+def _with_freeze_mode(
+    options: FreezeOptions, mode: FreezeMode, depth: Callable[[], int], has_own_n: bool
+) -> FreezeOptions:
+    """Return options that freeze what the framework's own mode does."""
+    if mode.has_masters:
+        options = replace(options, trainable_dtype="float32")
+    if mode.layers > 0 and not mode.modules:
+        n = options.n if has_own_n else -min(mode.layers, depth())
+        return replace(options, n=n, also=(*options.also, "lm_head"))
+    first, last = (max(0, depth() - mode.layers), depth() - 1) if mode.layers > 0 else (0, -mode.layers - 1)
+    in_layers = [f"{first}-{last}.{module}" for module in mode.modules or ("*",)]
+    return replace(options, n=options.n if has_own_n else first, also=("*",), keep=(*options.keep, *in_layers))
 
 
 def _is_set(freeze_flags: Any, name: str) -> bool:
@@ -155,14 +208,6 @@ def _is_for_old_gpu(named: Card | None, options: FreezeOptions, settings: RunSet
     return options.gpu_memory == CARDS["T4"].usable_bytes and (named is not None or settings.precision != "bf16")
 
 
-def _has_no_bearing(flag: str) -> bool:
-    """Whether a flag that the planner did not read is known not to change a step's memory."""
-    from transformers import TrainingArguments
-
-    name = flag.removeprefix("--")
-    return name.removeprefix("no_") in TrainingArguments.__dataclass_fields__ or commands.is_irrelevant_flag(name)
-
-
 def _shorter_length_findings(lengths: Mapping[str, int], seq_len: int) -> list[Finding]:
     shorter = [f"--{name} {value}" for name, value in lengths.items() if value < seq_len]
     if not shorter:
@@ -170,11 +215,11 @@ def _shorter_length_findings(lengths: Mapping[str, int], seq_len: int) -> list[F
     return [Finding("two-lengths", "note", f"The plan is for {seq_len} tokens, though {some(shorter)} is less.")]
 
 
-def _unknown_flag_findings(command: commands.Command, without_bearing: list[str]) -> list[Finding]:
-    unknown = [flag for flag in command.unread if flag not in without_bearing]
-    if not unknown:
+def _unknown_flag_findings(command: commands.Command) -> list[Finding]:
+    if not command.unknown:
         return []
-    return [Finding("not-understood", "warning", f"Not understood, and so left out of the plan: {some(unknown, 30)}.")]
+    message = f"Not understood, and so left out of the plan: {some(command.unknown, 30)}."
+    return [Finding("not-understood", "warning", message, "For a verdict, leave out those that take no memory.")]
 
 
 def _read_settings(

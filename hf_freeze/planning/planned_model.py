@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -22,6 +22,7 @@ from ..freezing.head import is_head_tied, untie_head
 from ..models.adapters import base_model_name, belongs_to_adapter, has_adapters, with_lora
 from ..models.meta import build_on_meta, load_config, on_meta, use_eager_attention
 from ..models.quantizers import is_unpacked_for_training
+from ..models.tree import path_of, token_embedding
 from ..storage.choose_storage import SAMPLED_ELEMENTS, LoadedWeights
 from ..storage.narrowing import is_lossless
 from ..versions import is_transformers_4
@@ -34,6 +35,7 @@ from .memory.quantized_bytes import packed_weights, quantization_config
 from .memory.run_memory import Estimate
 from .memory.sharded_states import USUAL_GPUS_PER_MACHINE
 from .memory.streamed_bytes import Streaming, plan_streaming
+from .weight_size import WeightSize, weight_size
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 KEPT_CHECKPOINTS = 2  # the new one is written before the old one goes
@@ -47,6 +49,7 @@ class ModelSource:
     ) -> None:
         self.config = load_config(name, trust_remote_code)
         self.machine = machine
+        self._name = name
         self._trust_remote_code = trust_remote_code
         self._options = options
         self._seq_len = seq_len
@@ -65,6 +68,17 @@ class ModelSource:
     def is_unpacked(self) -> bool:
         """Whether the checkpoint is quantized in its files alone."""
         return is_unpacked_for_training(quantization_config(self.config))
+
+    @cached_property
+    def weight_size(self) -> WeightSize:
+        return weight_size(self._name, self.config)
+
+    @cached_property
+    def token_modules(self) -> tuple[str, ...]:
+        """The names of the embedding and of the head, as far as the model has them."""
+        model = self.estimator(Loading()).model
+        modules = (token_embedding(model), model.get_output_embeddings())
+        return tuple(path_of(module, model).rpartition(".")[2] for module in modules if module is not None)
 
     def dtype(self, loading: Loading) -> torch.dtype:
         """Return the dtype that from_pretrained would load the model in."""
@@ -105,7 +119,9 @@ class ModelSource:
             _upcast_embeddings_and_norms(model)
         if loading.lora_rank is not None:
             with on_meta():
-                model = with_lora(model, loading.lora_rank, loading.lora_targets)
+                model = with_lora(model, loading.lora_rank, loading.lora_targets, loading.saved_modules)
+        if loading.upcasts == "what trains":
+            _upcast_what_trains(model)
         if self._options.untie_head and is_head_tied(model):
             untie_head(model, model.dtype)
         loaded = LoadedWeights(model, self._casts_exactly)
@@ -180,6 +196,12 @@ class ModelSource:
         item_sizes = {**estimator.stored, **packed_in_files}
         sizes = estimator.loaded.sizes
         return sum(elements * item_sizes.get(name, self._file_dtype.itemsize) for name, elements in sizes.items())
+
+
+def _upcast_what_trains(model: nn.Module) -> None:
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
 
 
 def _upcast_embeddings_and_norms(model: nn.Module) -> None:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import torch
 
-from ..config.dialect import name_of, option
+from ..config.dialect import option, training_rows_of_tokens
 from ..data.plain_data import ROWS_FOR_A_SEARCH, ROWS_FOR_AN_IMPRESSION, drawn_rows
 from ..engines import ranks
 from ..findings import Finding, Severity, tell, tolerating_failure
@@ -153,6 +153,5 @@ class TokenWatch:
         if cure.keep:
             return f"Pass {option(f'keep={list(cure.keep)}', freeze_keep=','.join(cure.keep))}."
         if has_adapters(self.trainer.model):
-            modules = name_of("modules_to_save")
-            return f"Name the embedding and the head in PEFT's {modules}, or the tokens in trainable_token_indices."
+            return f"With PEFT, {training_rows_of_tokens()}."
         return "Let the head train, and for new tokens the embedding too."

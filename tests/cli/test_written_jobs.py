@@ -12,7 +12,8 @@ from helpers import card, jobs, tiny
 from helpers.models import reported
 from hf_freeze.cli import main
 from hf_freeze.config.flags import FLAGS, take_flags
-from hf_freeze.config.frameworks import FRAMEWORKS, LIGER_PLUGIN
+from hf_freeze.config.frameworks import FRAMEWORKS
+from hf_freeze.config.frameworks.axolotl import LIGER_PLUGIN
 from hf_freeze.config.job_editing import edited_yaml
 
 # Full tuning of this takes 4.2 GiB, and its weights 0.5 GiB in 16 bits.
@@ -67,7 +68,7 @@ def test_the_answer_comes_first_and_fits_one_screen(capsys):
     short = capsys.readouterr().out.splitlines()
     assert short[0].startswith("It does not fit") and sum(1 + len(line) // 120 for line in short) <= 24
     heading = next(line for line in short if "What trains" in line)
-    assert heading.split() == "What trains Each GPU Host Tokens/s Time Main drawback".split()
+    assert heading.split() == "What trains Batch Each GPU Host Tokens/s Time Main drawback".split()
     assert "Speeds are estimates" in str(short) and "Assumed:" not in short
 
     main([*words, "--verbose"])
@@ -114,7 +115,7 @@ def test_a_model_alone_gets_a_job_in_the_frameworks_words_with_what_was_typed(fr
     assert (job["save_strategy"], job["warmup_steps"], job["learning_rate"], job["freeze_top_layers"]) == (
         "no",
         5,
-        2e-4,
+        3e-4,
         0,
     )
     assert job["lr_scheduler" if framework == "axolotl" else "lr_scheduler_type"] == "constant"
@@ -138,7 +139,7 @@ def test_a_users_job_keeps_its_lines_and_its_batch_size_and_has_each_change_mark
             assert is_marked == (key in changed), line
     for line in OWN_JOB.splitlines():
         assert line.partition(":")[0] in changed - {"deepspeed"} or any(kept.endswith(line) for kept in lines), line
-    assert "not your 1e-05, which was for full tuning" in str(lines) and new["learning_rate"] == 2e-4
+    assert "not your 1e-05, which was for full tuning" in str(lines) and new["learning_rate"] == 3e-4
     assert jobs.plan("new.yaml", *SMALL_CARD)["fits"]
 
 
@@ -223,7 +224,7 @@ def test_a_job_for_7b_on_24_gb_passes_its_parser_and_trains_only_what_it_says(fr
         reported("qwen2.5-7b", dtype="bfloat16"),
         *"--gpus 1 --gpu_memory 24GB --seq_len 1024 --max_steps 2".split(),
     ]
-    words += ["--for", framework]
+    words += ["--for", framework, *jobs.data_for("qwen2.5-7b"), "--output_dir", "out"]
     number = number_of(jobs.plan(*words), name)
     plan = jobs.plan(*words, "--write", "job.yaml", "--recipe", number)
     if framework == "trl":
@@ -231,7 +232,7 @@ def test_a_job_for_7b_on_24_gb_passes_its_parser_and_trains_only_what_it_says(fr
         make_parser().parse_args_and_config(["--config", "theirs.yaml"], fail_with_unknown_args=True)
 
     jobs.replace_by_stand_in("qwen2.5-7b")
-    jobs.with_own_data("job.yaml", framework, output_dir="out")
+    jobs.without_triton("job.yaml", framework)
     card.pass_on_to_children()
     command = plan["command"].replace("train.py", str(tiny.ROOT / "examples/from_job.py"))
     result = jobs.start(command, Path(sys.executable).parent)
@@ -267,7 +268,7 @@ def test_no_job_is_written_on_a_guess(keys, words, message, capsys):
 def test_a_replaced_optimizer_and_precision_are_told_and_the_rate_follows():
     recipe, job = rewritten(TRL_JOB | dict(optim="lion_32bit", learning_rate=3e-6, fp16=True, bf16=False))
     assert recipe["caveats"][0] == "AdamW in place of your lion_32bit" and "your fp16" in str(recipe["caveats"])
-    assert job["learning_rate"] == 2e-5 and "for another optimizer" in recipe["learning_rate_source"]
+    assert job["learning_rate"] == 3e-5 and "for another optimizer" in recipe["learning_rate_source"]
 
 
 def test_a_launchers_file_for_ddp_stays_with_its_machines():

@@ -33,7 +33,7 @@ def test_how_the_model_is_loaded(words, expected):
     command = read(words)
     usual = dict(attention=None, lora_rank=None, lora_targets=(), bits=None, double_quant=True)
     assert vars(command.loading).items() >= {**usual, **expected}.items()
-    assert not command.unread and not command.not_modelled
+    assert not command.unknown and not command.not_modelled
 
 
 def test_any_mix_of_flags_is_read_or_refused_clearly_and_none_is_dropped():
@@ -46,4 +46,4 @@ def test_any_mix_of_flags_is_read_or_refused_clearly_and_none_is_dropped():
         except FreezeError as error:
             assert "--" in str(error)
         else:
-            assert command.unread == ["--never_heard_of"] and all(n > 0 for n in command.lengths.values())
+            assert command.unknown == ["--never_heard_of"] and all(n > 0 for n in command.lengths.values())

@@ -12,20 +12,11 @@ from pathlib import Path
 
 import yaml
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from helpers import tiny
+from helpers import data_files, tiny
 from helpers.models import REPORTED
 from hf_freeze.cli import main
-
-TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
-# What a user would put in place of the sample data.
-OWN_DATA = {
-    "trl": {"dataset_name": "data"},
-    "trainer": {"dataset_name": "data"},
-    "llamafactory": {"dataset": "own", "dataset_dir": "data", "template": "default"},
-    "axolotl": {"datasets": [{"path": "data/train.jsonl", "type": "alpaca"}], "dataset_num_proc": 1},
-    "swift": {"dataset": "data/train.jsonl", "model_type": "qwen2", "template": "default"},
-}
 
 
 def plan(*words):
@@ -36,29 +27,64 @@ def plan(*words):
 
 
 def replace_by_stand_in(name, depth=None):
-    """Put a tiny model where the config of the model in REPORTED is, and write data for it."""
+    """Put a tiny model where the config of the model in REPORTED is."""
     kind, real_depth, *_ = REPORTED[name]
     shutil.rmtree(name)
     tiny.model(
         kind, num_hidden_layers=depth or real_depth, hidden_size=256, intermediate_size=64
     ).bfloat16().save_pretrained(name)
-    tokenizer = tiny.byte_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(name)
-    rows = [{"instruction": f"say {index}", "input": "", "output": f"it is {index}"} for index in range(64)]
-    Path("data").mkdir(exist_ok=True)
-    Path("data/train.jsonl").write_text("".join(json.dumps({**row, "text": row["output"]}) + "\n" for row in rows))
+    tiny.byte_tokenizer().save_pretrained(name)
 
 
-def with_own_data(path, framework, output_dir):
-    """Edit a written job as its user would. Triton's kernels are turned off too, since they need a real GPU."""
+def data_for(name):
+    """Give the config of a model in REPORTED a tokenizer, and return the flags for some chats."""
+    tiny.byte_tokenizer().save_pretrained(name)
+    return ["--data", data_files.write("chats", rows=19)]  # too few to hold any out
+
+
+def without_triton(path, framework):
+    """Turn Triton's kernels off in a written job, since they need a real GPU."""
     keys = yaml.safe_load(Path(path).read_text())
     keys = {key: value for key, value in keys.items() if "liger" not in key and key != "plugins"}
     if framework == "axolotl":
         keys |= dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), False)
-    Path(path).write_text(yaml.safe_dump(keys | OWN_DATA[framework] | {"output_dir": output_dir}, sort_keys=False))
-    if framework == "llamafactory":
-        Path("data/dataset_info.json").write_text(json.dumps({"own": {"file_name": "train.jsonl"}}))
+    Path(path).write_text(yaml.safe_dump(keys, sort_keys=False))
+
+
+def printed_commands(*words):
+    """Run `hf-freeze plan --write` in this process, and return the commands that it prints, in the order to run them."""
+    with redirect_stdout(io.StringIO()) as printed:
+        assert main(["plan", *map(str, words)]) == 0
+    *afterwards, run = (
+        line.strip() for line in printed.getvalue().splitlines() if line.strip().startswith("hf-freeze ")
+    )
+    return [run.replace("train.py", str(tiny.ROOT / "examples/from_job.py")), *afterwards]
+
+
+def follow(commands, programs):
+    """Run those commands. Each has to succeed with no warning of ours. Return all that they said."""
+    said = ""
+    for command in commands:
+        result = start(command, programs)
+        said += result.stdout + result.stderr
+        assert result.returncode == 0, f"{command}\n{result.stdout[-1500:]}{result.stderr[-4000:]}"
+    warnings = re.findall(r"(?:warning|error) \[[a-z-]+\].*", said)
+    assert not warnings, warnings
+    return said
+
+
+def answers(folder, questions, most_tokens=96):
+    """Return a chat model's greedy answer to each question, and whether it stopped by its saved settings."""
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    found = []
+    for question in questions:
+        chat = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+        written = model.generate(**prompt, max_new_tokens=most_tokens, do_sample=False)[
+            0, prompt["input_ids"].numel() :
+        ]
+        found.append((tokenizer.decode(written, skip_special_tokens=True), len(written) < most_tokens))
+    return found
 
 
 def start(command, programs):

@@ -33,8 +33,8 @@ def test_7b_on_24_gb_gets_full_tuning_by_streaming_and_plain_lora():
     assert full.name == "full tuning" and "--freeze_stream_weights" in full.flags and "float32" not in full.flags
     assert lora.name == "LoRA with nothing frozen" and "stream" not in lora.flags
     assert {recipe.name: recipe.learning_rate for recipe in recipes if "LoRA" in recipe.name} == {
-        "LoRA with nothing frozen": 2e-4,
-        "QLoRA with nothing frozen": 2e-4,
+        "LoRA with nothing frozen": 3e-4,
+        "QLoRA with nothing frozen": 3e-4,
     }
     for recipe in recipes:
         alone = plan_memory("qwen2.5-7b", args=recipe.flags, seq_len=2048, gpus=1, gpu_memory="24GB")

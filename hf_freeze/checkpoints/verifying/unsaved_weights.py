@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ...config.dialect import python_or_setting
 from ...findings import Finding
 from ...models.adapters import (
     adapter_configs,
@@ -36,7 +37,9 @@ def keep_beside_adapter(
         return []
     train = f"{len(names)} tensors ({some(names)}) train beside the adapter"
     modules = list(dict.fromkeys(parent_path(name).rpartition(".")[2] for name in names))
-    fix = f"Name them in PEFT's config: modules_to_save={modules[:9]}."
+    fix = (
+        f"Name them to PEFT: {python_or_setting(f'modules_to_save={modules[:9]}', modules_to_save=tuple(modules[:9]))}."
+    )
     if engine_saves_adapter_alone or has_bare_adapter(model):
         return [Finding(_CODE, "error", f"{train}, which is saved without them.", fix)]
 

@@ -5,11 +5,15 @@ from pathlib import Path
 
 from ...checkpoints.files.loader_files import TEMPLATES, TOKENIZER_CONFIG
 from ...checkpoints.files.stored_tensors import json_in
+from ...config.frameworks import swift
+from ...config.plain_template import plain_template
+from ...data.files.text_format import adds_bos, load_tokenizer
 from ...findings import Finding
 from .small_files import copy_files, edit_json, first_with, present
 
 Templates = dict[str, str]  # by name
 _KEY = "chat_template"
+_SWIFTS_ARGUMENTS = "args.json"
 _DEFAULT_FILE, _PROCESSORS_FILE, _NAMED_FILES = TEMPLATES
 
 
@@ -31,6 +35,17 @@ def write_templates(
             _put_in_config(target, trained)
         if not is_in_config or (base and present(base, TEMPLATES)):
             _put_in_files(target, trained)
+
+
+def add_swifts_template(target: Path, homes: Sequence[Path], trust_remote_code: bool) -> Iterator[Finding]:
+    """ms-swift saves no template. Give a model that it tuned with its plain one, and that has none, an equal one."""
+    arguments = next(filter(None, (json_in(home, _SWIFTS_ARGUMENTS) for home in homes)), {})
+    is_plain = (arguments.get("template"), arguments.get("system")) == (swift.PLAIN_TEMPLATE, "")
+    if not (is_plain and arguments.get("use_chat_template")) or _templates_in(target):
+        return
+    starts_with_bos = adds_bos(load_tokenizer(str(target), trust_remote_code))
+    _put_in_files(target, {"default": plain_template(starts_with_bos, ends_each_answer=False)})
+    yield Finding("lost-template", "note", "ms-swift saved no chat template, so the export got the one that it used.")
 
 
 def has_same_templates(folder: Path, base: Path | None) -> bool:

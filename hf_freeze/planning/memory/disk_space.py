@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ...checkpoints.files.folder_survey import checkpoints_in
+from ...config.dialect import python_or_setting
 from ...config.settings import RunSettings
 from ...engines.tensors import full_shape
 from ...findings import Finding
@@ -55,7 +56,8 @@ class DiskSpace:
         if needed <= free:
             return []
         message = f"{kept} checkpoint(s) at a time will take about {size(needed)}, and {folder} has {size(free)} free."
-        fix = "Free some space, or set save_total_limit, slim_checkpoints=True or save_only_model."
+        slim = python_or_setting("slim_checkpoints=True", freeze_slim_checkpoints=True)
+        fix = f"Free some space, or set save_total_limit, {slim} or save_only_model."
         return [Finding("disk-space", "warning", message, fix)]
 
 

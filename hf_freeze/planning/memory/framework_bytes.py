@@ -4,10 +4,12 @@ from collections.abc import Collection
 
 from ...config.model_loading import Loading
 from ...config.settings import RunSettings
+from ...config.values import lookup, truth
 from ...models.adapters import has_adapters
 from ...storage.choose_storage import LoadedWeights
 from .model_states import engine_name
 from .sharded_states import fsdp_shards
+from .state_bytes import Weight
 
 _ENGINES_THAT_SHARD_WEIGHTS = ("ZeRO-3", "FSDP")
 
@@ -15,9 +17,25 @@ _ENGINES_THAT_SHARD_WEIGHTS = ("ZeRO-3", "FSDP")
 def loads_onto_gpu(loading: Loading, settings: RunSettings) -> bool:
     """Whether the framework has the whole model on the GPU before we can narrow anything, if it is not streamed."""
     engine = engine_name(settings)
-    if settings.argument("use_cpu") or engine in _ENGINES_THAT_SHARD_WEIGHTS:
+    if settings.argument("use_cpu"):
         return False
+    if engine in _ENGINES_THAT_SHARD_WEIGHTS:  # bitsandbytes quantizes the whole model on each GPU first
+        return bool(loading.bits) and not truth(lookup(settings.fsdp, "cpu_ram_efficient_loading"))
     return loading.onto_gpu == "always" or (loading.onto_gpu == "in one process" and (settings.world_size or 1) == 1)
+
+
+def unsharded_bytes(weights: list[Weight], settings: RunSettings, loading: Loading) -> float:
+    """Return what each rank holds of 4-bit weights beyond its share, under an engine that shards them.
+
+    Their scales are no parameters, so they stay whole. So do the weights themselves, unless they are stored as floats.
+    """
+    engine = engine_name(settings)
+    if engine not in _ENGINES_THAT_SHARD_WEIGHTS:
+        return 0
+    sharded_item_size = 0 if loading.bits and not loading.packs_into_floats else 0.5
+    whole = sum(weight.numel * (weight.item_size - sharded_item_size) for weight in weights if weight.item_size < 1)
+    ranks = fsdp_shards(settings) if engine == "FSDP" else settings.world_size or 1
+    return whole * (1 - 1 / ranks)
 
 
 def bytes_while_loading(

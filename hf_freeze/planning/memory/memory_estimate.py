@@ -65,20 +65,6 @@ class Estimator(RunMemory):
         """List every n that leaves something to train."""
         return [n for n in range(self.selector.stack.depth) if self.select(n).trainable]
 
-    def fits(self, settings: RunSettings, n: int, limit: float) -> bool:
-        """Whether the run needs at most `limit` bytes on each device."""
-        if self.without_activations(settings, n).total > limit:
-            return False  # with no need for a trace
-        return self.estimate(settings, n).total <= limit
-
-    def fits_host(self, settings: RunSettings, host: int | None, n: int) -> bool:
-        """Whether a host of so many bytes, if that is known, can hold what the run offloads or trains there."""
-        if not host:
-            return True
-        if self.without_activations(settings, n).host_bytes > host:
-            return False  # with no need for a trace
-        return not self.options.stream_weights or self.estimate(settings, n).host_bytes <= host
-
     def estimate(self, settings: RunSettings, n: int) -> Estimate:
         """Estimate the run's memory."""
         return self._estimate(settings, n, self.storage(settings, n))
@@ -142,10 +128,6 @@ class Estimator(RunMemory):
     def host_training(self, settings: RunSettings, n: int) -> HostTraining:
         """Return what is on the host, of all that trains."""
         return self._on_host(settings, self.storage(settings, n))
-
-    def most_host_training(self, settings: RunSettings, n: int) -> HostTraining:
-        """Return what would be, with no trainable layer on the device."""
-        return self._on_host(settings, self._with_trained_on_host(self._smallest_storage(settings, n), n, 0))
 
     def _may_stream_trained(self, settings: RunSettings, n: int, resident: StoragePlan) -> bool:
         if not (self.options.stream_weights and self.limit) or why_trained_layers_stay(settings):

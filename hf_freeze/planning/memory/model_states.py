@@ -2,9 +2,12 @@
 
 from ...config.settings import RunSettings
 from ...config.values import lookup
+from ...versions import is_transformers_4
 from .optimizer_bytes import optimizer_bytes, step_temporaries
 from .sharded_states import partition_like_zero, shard_like_fsdp
 from .state_bytes import StateBytes, Weight, total_bytes, total_elements, trainable_among
+
+_NOTABLE_ON_THE_HOST = 2**30  # the libraries themselves take more
 
 
 def engine_name(settings: RunSettings) -> str:
@@ -53,6 +56,25 @@ def host_bytes(states: StateBytes, settings: RunSettings) -> int:
         if "nvme" not in settings.offloads(offload).values():
             in_memory.append(n_bytes)
     return int(sum(in_memory) * (settings.world_size or 1))
+
+
+def host_bytes_at_a_save(weights: list[Weight], settings: RunSettings, has_adapter: bool) -> int:
+    """Return what all ranks together copy to the host in order to save the model, unless that is little."""
+    engine, trainable = engine_name(settings), trainable_among(weights)
+    whole = total_bytes(weights)
+    saved = total_bytes(trainable) if has_adapter else whole
+    if engine == "ZeRO-3":
+        copied: float = saved if settings.saves_whole_weights else 0
+    elif engine.startswith("ZeRO"):
+        copied = whole * (settings.world_size or 1)  # on every rank, even to save an adapter
+    elif engine == "FSDP":
+        is_gathered = "sharded" not in str(lookup(settings.fsdp, "state_dict_type")).lower()
+        state = 0 if settings.argument("save_only_model") else optimizer_bytes(settings.argument("optim"), trainable)
+        copied = max(whole, state) if is_gathered else 0
+    else:
+        largest_file = 5e9 if is_transformers_4() else 50e9
+        copied = 0 if settings.argument("use_cpu") else min(saved, largest_file)
+    return int(copied) if copied >= _NOTABLE_ON_THE_HOST else 0
 
 
 def checkpoint_bytes(weights: list[Weight], settings: RunSettings, trainable_only: bool) -> int:

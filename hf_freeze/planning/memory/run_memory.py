@@ -25,8 +25,8 @@ from ..tracing.fused_kernels import LIGER_MODELS
 from ..tracing.operations import Work
 from ..tracing.rough_operations import rough_work
 from .activation_peak import PACKED, Peak, Peaks, Step, Trace
-from .framework_bytes import bytes_while_loading, loads_onto_gpu, reference_bytes
-from .model_states import checkpoint_bytes, engine_name, host_bytes, model_states
+from .framework_bytes import bytes_while_loading, loads_onto_gpu, reference_bytes, unsharded_bytes
+from .model_states import checkpoint_bytes, engine_name, host_bytes, host_bytes_at_a_save, model_states
 from .optimizer_bytes import step_temporaries, stepping_in_parts_bytes
 from .state_bytes import StateBytes, Weight
 from .trained_on_host import HostTraining, move_to_host, round_trip_bytes
@@ -52,6 +52,7 @@ class Estimate:
     streamed_bytes: int  # of each rank; they take the host's memory only where it has room to pin them
     visit_tokens: int  # how many a streamed layer must compute to hide the time of its copy to the GPU
     loading_bytes: int  # what the framework puts on the GPU before we see the model; the peak is at least this
+    _host_bytes_at_a_save: int  # the part of `host_bytes` that is needed only then
 
     @property
     def total(self) -> int:
@@ -81,8 +82,8 @@ class RunMemory:
         self.stored: Mapping[str, float] = {}
 
         # Copies of this estimator share these caches, so each is keyed by the options that a copy may change.
-        self._selectors = cache(lambda also: Selector(model, replace(options, also=also)))
-        self._selections = cache(lambda also, n, train_every: self._selectors(also).select(n, train_every))
+        self._selectors = cache(lambda also, keep: Selector(model, replace(options, also=also, keep=keep)))
+        self._selections = cache(lambda selector, n, train_every: selector.select(n, train_every))
         self._weight = cache(self._describe_weight)
         self._storages: dict[Hashable, StoragePlan] = {}
 
@@ -99,7 +100,7 @@ class RunMemory:
     @property
     def selector(self) -> Selector:
         """The selector for the current options."""
-        return self._selectors(self.options.also)
+        return self._selectors(self.options.also, self.options.keep)
 
     @property
     def packed(self) -> Mapping[str, float]:
@@ -122,7 +123,7 @@ class RunMemory:
 
     def select(self, n: int) -> Selection:
         """Return what is frozen and what trains with `n` layers frozen."""
-        return self._selections(self.options.also, n, self.options.train_every)
+        return self._selections(self.selector, n, self.options.train_every)
 
     def _work(self, settings: RunSettings, n: int, storage: StoragePlan) -> Work:
         """Return the operations of one micro-batch, from the trace that the estimate has."""
@@ -168,6 +169,7 @@ class RunMemory:
             # The layers in transit have left by then.
             states.optimizer_step += round_trip_bytes(settings, on_host)
             states.optimizer_step = max(0, states.optimizer_step - storage.stream.in_transit)
+        states.frozen_weights += unsharded_bytes(weights, settings, self.loading)
         states.frozen_weights -= storage.stream.n_bytes
         states.gathered_layers += storage.stream.in_transit
         states.reference_model = reference_bytes(self.loaded, self.loading, settings, selection.trainable)
@@ -186,18 +188,21 @@ class RunMemory:
         tensor_bytes = max(loading_bytes, self._peak_tensor_bytes(states, peak))
         overhead = 0 if settings.argument("use_cpu") else int(CONTEXT_BYTES + ALLOCATOR_SHARE * tensor_bytes)
         slim = self.options.slim_checkpoints and not why_not_slim(self.model, settings)
+        is_saved_in_pieces = storage.stream.n_bytes or on_host.n_bytes
+        at_a_save = 0 if is_saved_in_pieces else host_bytes_at_a_save(weights, settings, has_adapters(self.model))
         return Estimate(
             n=n,
             train_every=selection.train_every,
             parts={**states.parts_on_device(), "activations": peak.activations, "logits": peak.logits},
             peak_tensor_bytes=tensor_bytes,
             overhead_bytes=overhead,
-            host_bytes=host_bytes(states, settings),
+            host_bytes=host_bytes(states, settings) + at_a_save,
             checkpoint_bytes=checkpoint_bytes(weights, settings, trainable_only=slim or has_adapters(self.model)),
             trainable_parameters=selection.trainable_parameters,
             streamed_bytes=storage.stream.n_bytes + on_host.weight_bytes,
             visit_tokens=tokens_to_hide_copy(self.model, self.loaded, self.experts, storage.stream, self.stored_bytes),
             loading_bytes=loading_bytes,
+            _host_bytes_at_a_save=at_a_save,
         )
 
     def _describe_weight(self, name: str, item_size: float, trainable: bool) -> Weight:

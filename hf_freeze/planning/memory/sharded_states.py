@@ -1,6 +1,6 @@
 """How FSDP and DeepSpeed's ZeRO shard and offload weights, gradients and optimizer state."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 
 from ...config.settings import RunSettings
@@ -162,11 +162,12 @@ def _offload_zero_optimizer(states: StateBytes, settings: RunSettings, fp32_grad
         states.optimizer_step = step_bytes_before_offload
 
 
-def _elements_in_largest_layer(weights: list[Weight]) -> int:
-    by_layer: Counter[int] = Counter()
+def _elements_in_largest_layer(weights: list[Weight]) -> float:
+    """A packed weight is gathered as it is, so it counts as the 16-bit elements that take as much."""
+    by_layer: defaultdict[int, float] = defaultdict(float)
     for weight in weights:
         if weight.layer is not None:
-            by_layer[weight.layer] += weight.numel
+            by_layer[weight.layer] += weight.numel * min(1, weight.item_size / 2)
     return max(by_layer.values(), default=0)
 
 

@@ -1,17 +1,15 @@
 """Changes to the Trainer's settings that make a run fit with no more layers frozen."""
 
-import json
-import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ...config.dialect import flags_for
 from ...config.settings import RunSettings
 from ...config.sources import zero_config
 from .. import auto
-from ..hardware import Machine
-from ..memory.memory_estimate import Estimator
+from ..fitting import Fit, Trial
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,14 @@ class _Remedy(NamedTuple):
     propose: Callable[[RunSettings], _Proposal | None]  # None if it does not apply
 
 
-def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: Machine) -> list[Alternative]:
-    """Apply the remedies one on top of another, least harmful first, until the run fits with `n` layers frozen."""
+def alternatives(run: Trial) -> list[Alternative]:
+    """Apply the remedies one on top of another, least harmful first, until the run fits."""
+    settings = run.settings
     found = []
     flags_by_topic: dict[str, str] = {}
     users_optimizer = settings.argument("optim")
     for remedy in _REMEDIES:
-        if remedy.topic == "engine" and estimator.options.stream_weights:
+        if remedy.topic == "engine" and run.estimator.options.stream_weights:
             continue
         if remedy.propose is _cpu_offload and "optimizer" in flags_by_topic:
             # An 8-bit optimizer does not run on the CPU.
@@ -58,15 +57,14 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: M
             continue
         settings = proposal.settings
         flags_by_topic[remedy.topic] = proposal.flags
-        estimate = estimator.estimate(settings, n)
-        fits_host = partial(estimator.fits_host, settings, machine.host)
+        changed = replace(run, settings=settings)
         alternative = Alternative(
             change=remedy.description,
             flags=" ".join(flags_by_topic.values()),
-            peak_tensor_bytes=estimate.peak_tensor_bytes,
-            fits=fits_host(n) and estimator.fits(settings, n, machine.gpu),
-            smallest_n=auto.smallest_n(estimator, settings, machine.gpu, fits_host),
-            host_bytes=estimate.host_bytes,
+            peak_tensor_bytes=changed.estimate.peak_tensor_bytes,
+            fits=changed.fit is not Fit.NO,
+            smallest_n=auto.smallest_n(changed),
+            host_bytes=changed.estimate.host_bytes,
         )
         found.append(alternative)
         if alternative.fits:
@@ -74,18 +72,9 @@ def alternatives(estimator: Estimator, settings: RunSettings, n: int, machine: M
     return found
 
 
-def deepspeed_flag(config: Mapping[str, Any]) -> str:
-    """Return a --deepspeed flag with the config inline, which Trainer takes in place of a path."""
-    compact_json = json.dumps(config, separators=(",", ":"), default=str)
-    return f"--deepspeed {shlex.quote(compact_json)}"
-
-
 def _change_arguments(settings: RunSettings, **changes: str | int) -> _Proposal:
     """Propose these values for Trainer's arguments, each as a flag of its own."""
-    flags = []
-    for name, value in changes.items():
-        flags.append(f"--{name}" if value is True else f"--{name} {value}")
-    return _Proposal(settings.with_arguments(**changes), " ".join(flags))
+    return _Proposal(settings.with_arguments(**changes), flags_for(**changes))
 
 
 def _change_zero_options(settings: RunSettings, **changes: object) -> _Proposal:
@@ -95,7 +84,7 @@ def _change_zero_options(settings: RunSettings, **changes: object) -> _Proposal:
     if not isinstance(zero_options, dict):
         zero_options = {}
     config["zero_optimization"] = {**zero_options, **changes}
-    return _Proposal(replace(settings, deepspeed=config), deepspeed_flag(config))
+    return _Proposal(replace(settings, deepspeed=config), flags_for(deepspeed=config))
 
 
 def _gradient_checkpointing(settings: RunSettings) -> _Proposal | None:

@@ -1,15 +1,13 @@
 """A draft of a recipe with all that the search asks about it: whether it fits, how well it learns, and how fast."""
 
-import math
+from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
 
 from ...findings import FreezeError
+from ..fitting import Fit, Trial
 from ..memory.memory_estimate import Estimator
-from ..memory.memory_margins import comfortable_limit
 from ..memory.run_memory import Estimate
-from ..memory.streamed_bytes import Streaming
-from ..memory.trained_on_host import MOST_OF_THE_HOST
 from ..plan_request import Request
 from ..planned_model import ModelSource
 from ..times.step_time import Speed, predict_speed
@@ -34,72 +32,52 @@ class Candidate:
 
     def __init__(self, source: ModelSource, request: Request, draft: Draft) -> None:
         self.source, self.request, self.draft = source, request, draft
-        self.machine = source.machine
+        self.machine = replace(source.machine, free_host=source.machine.host or _USUAL_HOST * source.machine.gpu)
         self.run = draft.applied_to(request)
-        self.gpu_limit = comfortable_limit(self.run.settings, self.machine.gpu)
 
     @cached_property
     def estimator(self) -> Estimator:
         return self.source.estimator(self.run.loading).with_options(**vars(self.run.options))
 
     @cached_property
+    def trial(self) -> Trial:
+        return Trial(self.estimator, self.run.settings, self.draft.n, self.machine, self.source)
+
+    @cached_property
+    def _rough_trial(self) -> Trial:
+        """By the formula, which needs no trace."""
+        return replace(self.trial, estimator=self.estimator.without_tracing())
+
+    @cached_property
     def can_be_planned(self) -> bool:
         """False where LoRA has no place in this model, or the run would be refused."""
         try:
-            return self._bytes_without_activations > 0
+            return self.trial.least.total > 0
         except FreezeError:
             return False
 
-    @cached_property
-    def _bytes_without_activations(self) -> int:
-        return self.estimator.without_activations(self.run.settings, self.draft.n).total
-
-    @property
-    def might_fit(self) -> bool:
-        """Whether it fits the GPU before its activations are counted. This needs no trace."""
-        return self.can_be_planned and self._bytes_without_activations <= self.gpu_limit
+    def might_fit(self, on_gpu: Fit = Fit.WELL) -> bool:
+        """Whether it fits before its activations are counted. This needs no trace."""
+        return self.can_be_planned and self.trial.might_fit(on_gpu)
 
     @property
     def is_far_too_large(self) -> bool:
         """Whether the rough formula already rules it out, which spares a trace."""
-        if not self.might_fit:
-            return True
-        rough = self.estimator.without_tracing().estimate(self.run.settings, self.draft.n)
-        return rough.total > _FAR_TOO_LARGE * self.machine.gpu
-
-    @cached_property
-    def _planned(self) -> tuple[Estimate, Streaming | None]:
-        return self.source.estimate(self.estimator, self.run.settings, self.draft.n)
+        return not self.might_fit() or self._rough_trial.estimate.total > _FAR_TOO_LARGE * self.machine.gpu
 
     @property
     def estimate(self) -> Estimate:
-        return self._planned[0]
-
-    @property
-    def streaming(self) -> Streaming | None:
-        return self._planned[1]
+        return self.trial.estimate
 
     @cached_property
     def disk_bytes(self) -> int:
         return self.source.disk_bytes(self.estimator, self.estimate)
 
-    @property
-    def fits(self) -> bool:
-        """Whether it trains something, and fits the GPU, the host and the disk."""
-        return (
-            self.might_fit
-            and self.estimate.trainable_parameters > 0
-            and self.estimate.total <= self.gpu_limit
-            and self.estimate.host_bytes <= (self.machine.host or math.inf)
-            and self._leaves_room_on_the_host
-            and self.disk_bytes <= (self.machine.disk or math.inf)
-        )
-
-    @property
-    def _leaves_room_on_the_host(self) -> bool:
-        """Whether the layers that train there leave some for sweeps."""
-        host = self.machine.host or _USUAL_HOST * self.machine.gpu
-        return self.trained_on_host <= MOST_OF_THE_HOST * host
+    def fits(self, on_gpu: Fit = Fit.WELL) -> bool:
+        """Whether it fits, trains something, and has room on the disk."""
+        if not (self.can_be_planned and self.trial.fits(on_gpu) and self.estimate.trainable_parameters):
+            return False
+        return self.machine.disk is None or self.disk_bytes <= self.machine.disk
 
     @cached_property
     def trained_on_host(self) -> int:
@@ -108,13 +86,15 @@ class Candidate:
 
     @cached_property
     def speed(self) -> Speed:
-        return predict_speed(self.machine.card, self.estimator, self.run.settings, *self._planned)
+        return self._speed_of(self.trial)
 
     @cached_property
     def rough_speed(self) -> Speed:
-        """Its speed by the formula, which needs no trace."""
-        rough, settings = self.estimator.without_tracing(), self.run.settings
-        return predict_speed(self.machine.card, rough, settings, *self.source.estimate(rough, settings, self.draft.n))
+        return self._speed_of(self._rough_trial)
+
+    def _speed_of(self, trial: Trial) -> Speed:
+        lengths = self.request.data.lengths
+        return predict_speed(self.machine, trial.estimator, trial.settings, trial.estimate, trial.streaming, lengths)
 
     @property
     def layers(self) -> tuple[int, ...]:

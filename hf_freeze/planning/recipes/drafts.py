@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...config.commands import read_command
-from ...config.frameworks import ALL_LINEAR, AXOLOTL, LLAMA_FACTORY
+from ...config.frameworks import ALL_LINEAR
+from ...config.frameworks.framework import RecipeFacts
 from ...config.job_keys import overridden
 from ...config.jobs import LAUNCHER_KEYS
 from ...config.options import FreezeOptions
@@ -38,6 +39,7 @@ class Draft:
     train_every: int = 1
     streams: bool = False
     frozen_head: str | None = None  # its path
+    token_modules: tuple[str, ...] = ()  # the embedding and the head, if the data has tokens that they must learn
     optim: str = USUAL_OPTIMIZER
     zero_stage: int = 0  # above 0, a user of FSDP keeps FSDP instead
     batch_of_one: bool = True
@@ -52,17 +54,18 @@ class Draft:
         flags = overridden(request.flags, self.keys(request))
         loading = read_command(flags, framework=request.framework).loading
         settings = request.run.settings.with_arguments(**self._arguments(request))
-        return Run(loading, self._options(request.run.options), self._with_engine(settings, request))
+        return Run(loading, self._options(request), self._with_engine(settings, request))
 
     def keys(self, request: Request) -> dict[str, Any]:
         """Return every key, in the user's framework, by which a job can differ from this draft."""
         asked = request.run
-        options = self._options(asked.options)
+        options = self._options(request)
         settings: dict[str, Any] = {
             "freeze_top_layers": options.n,
             "freeze_train_every": options.train_every,
             "freeze_stream_weights": options.stream_weights,
             "freeze_also": ",".join(options.also) or None,
+            "freeze_keep": ",".join(options.keep) or None,
             "freeze_trainable_dtype": options.trainable_dtype,
             "freeze_rounding": options.rounding,
             "freeze_slim_checkpoints": options.slim_checkpoints,
@@ -74,43 +77,43 @@ class Draft:
             settings["lora_rank"] = asked.loading.lora_rank
             if asked.loading.lora_targets and isinstance(asked.loading.lora_targets, tuple):
                 settings["lora_targets"] = asked.loading.lora_targets
+        if self.lora and self.token_modules:
+            settings["modules_to_save"] = tuple(dict.fromkeys(asked.loading.saved_modules + self.token_modules))
         settings["dtype"] = "float16" if asked.settings.old_gpu else "bfloat16"
+        if self.four_bit and self.zero_stage:  # the scales are not sharded, so they had better be small
+            settings |= {"bnb_4bit_quant_storage": settings["dtype"], "bnb_4bit_use_double_quant": True}
         settings |= self._arguments(request)
-        if request.framework is AXOLOTL:
-            settings = self._for_axolotl(settings, request)
-        if request.framework is LLAMA_FACTORY and not self.lora:
-            # Otherwise it casts every weight to fp32 on the GPU, before any is frozen.
-            settings["pure_bf16"] = not asked.settings.old_gpu and self.zero_stage < 3
+        settings = request.framework.for_recipe(settings, RecipeFacts(request.flags, self.lora, self.zero_stage))
         return request.framework.spell(settings) | self._engine_keys(request)
 
-    def _for_axolotl(self, settings: dict[str, Any], request: Request) -> dict[str, Any]:
-        """Return the settings with what axolotl demands beside them."""
-        settings = settings | {"batch_size": None}  # which it refuses beside an accumulation
-        if self.lora and "lora_alpha" not in request.flags:  # it has no default
-            settings.setdefault("lora_alpha", 2 * settings["lora_rank"])
-        if self.liger and "--plugins" in request.run.settings.not_modelled:
-            del settings["use_liger_kernel"]  # it is on already, and our keys would replace the other plugins
-        return settings
-
-    def _options(self, asked: FreezeOptions) -> FreezeOptions:
+    def _options(self, request: Request) -> FreezeOptions:
         """Return the user's freezing options with this draft's choices in them."""
+        asked = request.own_options
         also = []
         for pattern in (*asked.also, self.frozen_head):
             if pattern and pattern not in also:
                 also.append(pattern)
         # PEFT keeps adapters in fp32, and ZeRO and FSDP keep fp32 copies of their own.
         needs_our_masters = self.masters and not self.lora and not self.zero_stage
+        # What it saves beside them stays in 16 bits.
+        saves_modules = self.lora and not self.zero_stage and (self.token_modules or request.run.loading.saved_modules)
+        if saves_modules and request.run.settings.old_gpu:
+            needs_our_masters = True
+        freezes_input = not self.lora and (self.n > 0 or self.train_every > 1)
+        for_tokens = self.token_modules[:1] if freezes_input else ()
         options = replace(
             asked,
             n=self.n,
             train_every=self.train_every,
             stream_weights=self.streams,
             also=tuple(also),
+            keep=tuple(dict.fromkeys(asked.keep + for_tokens)),
             trainable_dtype="float32" if needs_our_masters else None,
             slim_checkpoints=self.slim or asked.slim_checkpoints,
         )
         # A run that freezes and streams nothing keeps small updates only if it is asked to.
-        return replace(options, rounding="stochastic") if options.only_checks and not self.masters else options
+        trains_16_bits = not self.masters or (saves_modules and not needs_our_masters)
+        return replace(options, rounding="stochastic") if options.only_checks and trains_16_bits else options
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         """Return the arguments of Trainer's for mixed precision and for this draft's savings."""
@@ -129,8 +132,10 @@ class Draft:
         }
 
     def uses_fsdp(self, request: Request) -> bool:
-        """Whether it shards by FSDP, which a user of FSDP keeps. Anyone else gets DeepSpeed."""
-        if not self.zero_stage or request.run.settings.fsdp is None:
+        """Whether it shards by FSDP, which a user of FSDP keeps and QLoRA prefers. Anyone else gets DeepSpeed."""
+        asked = request.run.settings
+        is_wanted = asked.fsdp is not None or (self.four_bit and asked.deepspeed is None)
+        if not (self.zero_stage and is_wanted):
             return False
         return request.framework.takes_fsdp_flag or self._keeps_engine(request)
 

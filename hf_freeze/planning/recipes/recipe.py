@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...config.dialect import as_command_line
-from ...config.frameworks import ALL_LINEAR, AXOLOTL
+from ...config.frameworks import ALL_LINEAR
 from ...config.job_keys import needed_keys
 from ...models.adapters import adapts_fused_weights
 from ...models.quantizers import UNPACKING_CONFIGS, method_of
 from ...text import size, some, spans
+from ..memory.model_states import engine_name
 from ..memory.optimizer_bytes import optimizer_family
 from ..memory.quantized_bytes import quantization_config
 from ..times.kernel_time import Cause
@@ -35,17 +36,20 @@ class Recipe(Timing):
     learning_rate: float
     learning_rate_source: str
     _keys: dict[str, Any] = field(repr=False)  # all that a job needs in order to be this run
+    _batch: tuple[int, int] = field(repr=False)  # the size of a micro-batch, and how many are accumulated
+    _engine: str = field(repr=False)
 
 
 def recipe_of(candidate: Candidate, own_method: Method) -> Recipe:
     """Describe a candidate. `own_method` is how the user's own run trains."""
     draft, request, estimate = candidate.draft, candidate.request, candidate.estimate
+    settings = candidate.run.settings
     rate = _rate(candidate, own_method)
     keys = draft.keys(request) | _keys_for_the_model(candidate) | {"learning_rate": rate.value}
     needed = needed_keys(keys, request.flags, request.framework, repeats=True)
     return Recipe(
-        **vars(timing_of(candidate.speed, request, candidate.run.settings)),
-        name=_name(candidate),
+        **vars(timing_of(candidate.speed, request, settings)),
+        name=name_of_recipe(candidate),
         layers=list(candidate.layers),
         whole_layers=0 if draft.lora else len(candidate.layers),
         trainable_parameters=estimate.trainable_parameters,
@@ -57,19 +61,21 @@ def recipe_of(candidate: Candidate, own_method: Method) -> Recipe:
         learning_rate=rate.value,
         learning_rate_source=rate.source,
         _keys=keys,
+        _batch=(settings.argument("per_device_train_batch_size"), settings.argument("gradient_accumulation_steps")),
+        _engine=engine_name(settings),
     )
 
 
 def _rate(candidate: Candidate, own_method: Method) -> Rate:
     draft, request = candidate.draft, candidate.request
     method = training_method(candidate.estimator, draft.n)
-    parameters = candidate.estimator.select(draft.n).total_parameters
+    weights = candidate.source.weight_size
     asked = request.run.settings
     if request.has_own_rate and _replaces_optimizer(candidate) and method is own_method:
-        rate = rate_for(method, parameters, asked, None)
+        rate = rate_for(method, weights, asked, None)
         own = f"not your {asked.argument('learning_rate'):g}, which was for another optimizer"
         return Rate(rate.value, f"{own}: {rate.source}")
-    return rate_for(method, parameters, asked, own_method if request.has_own_rate else None)
+    return rate_for(method, weights, asked, own_method if request.has_own_rate else None)
 
 
 def _replaces_optimizer(candidate: Candidate) -> bool:
@@ -84,13 +90,13 @@ def _keys_for_the_model(candidate: Candidate) -> dict[str, Any]:
     if adapts_fused_weights(candidate.estimator.model):
         keys["lora_dropout"] = 0.0  # peft refuses any other on fused experts
     quantization = quantization_config(source.config)
-    if quantization and source.is_unpacked and candidate.request.framework is AXOLOTL:
-        keys["model_quantization_config"] = UNPACKING_CONFIGS[method_of(quantization)]
-        keys["model_quantization_config_kwargs"] = {"dequantize": True}
+    if quantization and source.is_unpacked:
+        keys |= candidate.request.framework.unpacking_keys(UNPACKING_CONFIGS[method_of(quantization)])
     return keys
 
 
-def _name(candidate: Candidate) -> str:
+def name_of_recipe(candidate: Candidate) -> str:
+    """Say what a candidate trains."""
     draft, layers = candidate.draft, candidate.layers
     if draft.lora:
         method = "QLoRA" if draft.four_bit else "LoRA"
@@ -112,8 +118,12 @@ def _drawbacks(candidate: Candidate) -> Iterator[str]:
         yield f"waits for the {'disk' if speed.cause is Cause.DISK else 'copies'} {speed.waiting_share:.0%} of the time"
     if candidate.trained_on_host:
         yield f"trains in {size(candidate.trained_on_host)} of CPU RAM"
+    if draft.streams:
+        yield "streaming is unproven on a real GPU"
     if draft.four_bit:
         yield "a 4-bit base changes the model"
+    if draft.four_bit and draft.zero_stage:
+        yield "sharded QLoRA has not run on a GPU"
     if candidate.quality == Quality.SPACED:
         yield "learns less than all layers would"
     if draft.lora and draft.lora_targets != ALL_LINEAR and asked.loading.lora_rank is None:
@@ -131,7 +141,7 @@ def _drawbacks(candidate: Candidate) -> Iterator[str]:
 
 def _how_to_run(candidate: Candidate, keys: dict[str, Any]) -> Iterator[str]:
     """Yield what else the user should know before starting it. `keys` are those that the recipe changes."""
-    draft, streaming = candidate.draft, candidate.streaming
+    draft, streaming = candidate.draft, candidate.trial.streaming
     if draft.four_bit or draft.optim == EIGHT_BIT:
         yield "needs bitsandbytes"
     if draft.liger:

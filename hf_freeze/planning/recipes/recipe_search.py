@@ -5,7 +5,6 @@ out not to need are taken off again, the most harmful first.
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -21,6 +20,7 @@ from ...models.tree import is_within, modules_by_path
 from ...storage.streamable import why_layer_is_too_large
 from ...text import size
 from ...versions import installed
+from ..fitting import Fit, first_that_fits, possible_among
 from ..memory.optimizer_bytes import optimizer_family
 from ..memory.quantized_bytes import can_stream
 from ..plan_request import Request
@@ -44,6 +44,8 @@ class RecipeSearch:
         self.base = source.estimator(self.asked.loading)
         self.depth = self.base.selector.stack.depth
         self._candidate = cache(partial(Candidate, source, request))
+        self._token_modules = source.token_modules if request.data.has_new_tokens else ()
+        self.near_misses: list[Candidate] = []  # with no streaming, and too large only by their activations
 
     def best(self) -> list[Candidate]:
         """Return the candidates to show, best first."""
@@ -65,18 +67,12 @@ class RecipeSearch:
         stream = smallest.estimator.storage(smallest.run.settings, estimate.n).stream
         if reason := why_layer_is_too_large(stream, machine.gpu):
             return reason
-        if estimate.total > smallest.gpu_limit:
+        if smallest.trial.on_gpu is not Fit.WELL:
             layers = size(estimate.parts["gathered_layers"])
             return f"The smallest needs {size(estimate.total)} of GPU memory, {layers} of it for two layers. {usual}"
         if machine.host and estimate.host_bytes > machine.host:
             return f"The smallest needs {size(estimate.host_bytes)} of host memory."
         return f"The smallest needs {size(smallest.disk_bytes)} of disk."
-
-    def _might_fit(self, draft: Draft) -> bool:
-        return self._candidate(draft).might_fit
-
-    def _fits(self, draft: Draft) -> bool:
-        return self._candidate(draft).fits
 
     def _fullest_of_each_kind(self) -> list[Draft]:
         """Return for each kind of run the draft that trains most and still fits.
@@ -85,17 +81,16 @@ class RecipeSearch:
         """
         found: list[Draft] = []
         for drafts in self._kinds():
-            # A kind's drafts need less and less memory, so bisection finds the first for which a test is true.
-            # _might_fit is cheap. _fits needs a trace, so the two ends are tried before a search between them.
-            first_possible = bisect_left(drafts, True, key=self._might_fit)
-            possible = drafts[first_possible:]
-            if not possible or is_beaten(self._candidate(possible[0]), by=map(self._candidate, found)):
+            possible = possible_among(drafts, self._candidate)
+            if not possible:
                 continue
-            if self._fits(possible[0]):
-                found.append(possible[0])
-            elif self._fits(possible[-1]):
-                first_fitting = bisect_left(possible, True, key=self._fits)
-                found.append(possible[first_fitting])
+            fullest = self._candidate(possible[0])
+            if is_beaten(fullest, by=map(self._candidate, found)):
+                continue
+            if fitting := first_that_fits(possible, self._candidate):
+                found.append(fitting)
+            if fitting != fullest.draft and not (fullest.draft.streams or fullest.draft.n):
+                self.near_misses.append(fullest)
         return found
 
     def _kinds(self) -> Iterator[list[Draft]]:
@@ -111,12 +106,13 @@ class RecipeSearch:
         has_other_loss = any(map(FlagReader(self.request.flags).is_on, _OTHER_LOSSES_OF_AXOLOTL))
         has_other_kernels = settings.chunked_loss or has_other_plugins or has_other_loss
         can_use_liger = self.base.liger_applies and not (has_other_kernels or settings.argument("use_cpu"))
-        lean = Draft(liger=can_use_liger)  # the other savings on activations are a Draft's defaults
+        # The other savings on activations are a Draft's defaults.
+        lean = Draft(liger=can_use_liger, token_modules=self._token_modules)
         can_be_streamed = can_stream(stored_quantization) and not settings.compiles
 
+        can_shard = (settings.world_size or 1) > 1 and not is_stored_quantized
         placements = []  # the weights stay on the GPUs, or are streamed
         if not asked.options.stream_weights:
-            can_shard = (settings.world_size or 1) > 1 and not is_stored_quantized
             placements.append(replace(lean, zero_stage=3 if can_shard else 0))
         if can_be_streamed:
             placements.append(replace(lean, streams=True))
@@ -130,7 +126,8 @@ class RecipeSearch:
             qlora = replace(lean, lora=True, lora_targets=targets, four_bit=True)
             # bitsandbytes cannot pack fused experts, so streaming a mixture in 4 bits would gain nothing.
             is_worth_streaming = can_be_streamed and not self._has_fused_experts
-            yield [qlora, replace(qlora, streams=True)] if is_worth_streaming else [qlora]
+            sharded = [replace(qlora, zero_stage=3)] if can_shard else []
+            yield [qlora, *sharded, *([replace(qlora, streams=True)] if is_worth_streaming else [])]
         for placement in placements:
             frozen_counts = range(self.depth) if placement.streams else [0]
             yield [replace(placement, lora=True, lora_targets=targets, n=n) for n in frozen_counts]
@@ -187,7 +184,7 @@ class RecipeSearch:
 
     def _freezable_head(self) -> str | None:
         """Return the head's path, if it has a weight of its own and the user has not asked for that to train."""
-        if self.asked.options.untie_head:
+        if self.asked.options.untie_head or self._token_modules:
             return None
         head = self.base.model.get_output_embeddings()
         selector = self.base.selector
@@ -208,7 +205,7 @@ class RecipeSearch:
             changes.append({"optim": users_optimizer})
         changes.append({"frozen_head": None})
         users_stage = 3 if settings.fsdp is not None else settings.zero_stage
-        for stage in (2, 0):
+        for stage in () if draft.four_bit else (2, 0):
             if users_stage <= stage < draft.zero_stage:
                 changes.append({"zero_stage": stage})
         changes.append({"slim": False})
@@ -237,6 +234,6 @@ class RecipeSearch:
         """Try each change to the draft's fields in turn, and keep it if the run still fits."""
         for change in changes:
             changed = replace(draft, **change)
-            if changed != draft and not self._candidate(changed).is_far_too_large and self._fits(changed):
+            if changed != draft and not self._candidate(changed).is_far_too_large and self._candidate(changed).fits():
                 draft = changed
         return draft

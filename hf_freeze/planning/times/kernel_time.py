@@ -48,16 +48,19 @@ class Seconds(defaultdict[Cause, float]):
         self[cause] += max(0, seconds - self.total)
 
 
-def seconds_on(card: Card, operations: Operations) -> Seconds:
-    """Return the time of these operations. Each takes as long as its arithmetic or its bytes, whichever is slower."""
+def seconds_on(card: Card, operations: Operations, fill: float = 1) -> Seconds:
+    """Return the time of these operations. Each takes as long as its arithmetic or its bytes, whichever is slower.
+
+    With `fill`, the batch has only that share of the tokens that the operations are for.
+    """
     seconds = Seconds()
     for operation, count in operations.items():
         cause, computing = _arithmetic(card, operation)
         moving = memory_seconds(card, operation.n_bytes)
         if moving > computing:
-            seconds[Cause.MEMORY] += count * moving
+            seconds[Cause.MEMORY] += count * moving * fill
         else:
-            seconds[cause] += count * computing
+            seconds[cause] += count * computing * fill
     seconds.wait_for(Cause.LAUNCHES, operations.total() * LAUNCH_SECONDS)
     return seconds
 

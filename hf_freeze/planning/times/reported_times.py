@@ -13,7 +13,7 @@ class Timing:
 
     step_seconds: float | None
     tokens_per_second: float | None  # of all GPUs together
-    hours: float | None  # None unless the run's steps or tokens are known
+    hours: float | None  # None unless the run's steps, tokens or data are known
     bottleneck: str | None  # and what would lift it
 
 
@@ -26,5 +26,8 @@ def timing_of(speed: Speed, request: Request, settings: RunSettings) -> Timing:
         seconds = settings.total_steps * speed.step_seconds
     elif request.total_tokens:
         seconds = request.total_tokens / speed.tokens_per_second
+    elif request.data.lengths and (samples := request.data.lengths.samples(request.seq_len)):
+        steps = request.epochs * samples / (settings.samples_per_step * (settings.world_size or 1))
+        seconds = steps * speed.step_seconds
     hours = None if seconds is None else seconds / 3600
     return Timing(speed.step_seconds, speed.tokens_per_second, hours, speed.bottleneck)

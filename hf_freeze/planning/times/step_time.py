@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...config.cards import Card
 from ...config.dialect import setting
 from ...config.settings import RunSettings
 from ...text import size
+from ..data_lengths import DataLengths
+from ..hardware import Machine
 from ..memory.memory_estimate import Estimator
 from ..memory.model_states import engine_name
 from ..memory.run_memory import Estimate
@@ -18,7 +19,6 @@ from ..tracing.operations import Operations
 from .kernel_time import Cause, Seconds, link_seconds, memory_seconds, seconds_on
 
 # What a plan cannot know of a machine.
-DISK_BYTES_PER_SECOND = 5e9  # a good NVMe drive's
 UNPINNED_BYTES_PER_SECOND = 6.9e9  # the H100's link
 CACHE_BYTES_PER_SECOND = 1e9  # the H100 machine's disk (1.5), host copy (4.6) and unpinned link (6.9), in a row
 NETWORK_GB_PER_SECOND = 25  # for each GPU, between machines
@@ -31,7 +31,7 @@ _NOTABLE_WAIT = 0.2  # of a step
 
 @dataclass(frozen=True)
 class Speed:
-    """The predicted speed of a run whose samples all have the planned length."""
+    """The predicted speed of a run whose samples have the lengths of its data, or else all the planned length."""
 
     step_seconds: float
     tokens_per_second: float  # of all ranks together
@@ -48,26 +48,39 @@ class Speed:
 
 
 def predict_speed(
-    card: Card, estimator: Estimator, settings: RunSettings, estimate: Estimate, streaming: Streaming | None
+    machine: Machine,
+    estimator: Estimator,
+    settings: RunSettings,
+    estimate: Estimate,
+    streaming: Streaming | None,
+    lengths: DataLengths | None = None,
 ) -> Speed:
     """Predict the speed of the run that has this estimate of its memory."""
-    return _StepTimer(card, estimator, settings, estimate, streaming).speed()
+    fill = lengths.fill(estimator.seq_len, settings.argument("per_device_train_batch_size")) if lengths else 1
+    return _StepTimer(machine, estimator, settings, estimate, streaming, fill).speed()
 
 
 class _StepTimer:
-    """Adds up one optimizer step of one rank."""
+    """Adds up one optimizer step of one rank. Its batches have the share `fill` of the planned length."""
 
     def __init__(
-        self, card: Card, estimator: Estimator, settings: RunSettings, estimate: Estimate, streaming: Streaming | None
+        self,
+        machine: Machine,
+        estimator: Estimator,
+        settings: RunSettings,
+        estimate: Estimate,
+        streaming: Streaming | None,
+        fill: float,
     ) -> None:
-        self.card, self.estimator, self.settings = card, estimator, settings
+        self.card, self.disk_speed = machine.card, machine.disk_speed
+        self.estimator, self.settings, self.fill = estimator, settings, fill
         self.estimate, self.streaming = estimate, streaming
         self.work = estimator.work(settings, estimate.n)
         self.first_crossed = estimator.select(estimate.n).first_crossed
         self.ranks = settings.world_size or 1
         self.batches: int = settings.argument("gradient_accumulation_steps")
         self.forward_passes = self.batches * (1 + settings.task.extra_passes)
-        self.batch_tokens = estimator.seq_len * settings.sequences_per_batch
+        self.batch_tokens = fill * estimator.seq_len * settings.sequences_per_batch
 
     def speed(self) -> Speed:
         """Time the step, and find its bottleneck."""
@@ -101,7 +114,7 @@ class _StepTimer:
         timed: dict[int, Seconds] = {}  # layers of one role share their operations
         for operations in layers:
             if id(operations) not in timed:
-                timed[id(operations)] = seconds_on(self.card, operations)
+                timed[id(operations)] = seconds_on(self.card, operations, self.fill)
             seconds.add(timed[id(operations)], passes)
         return seconds
 
@@ -162,7 +175,7 @@ class _StepTimer:
         """Time the copying of frozen and of trainable bytes, and say whether the link or the disk is the slower."""
         assert self.streaming is not None
         on_link = link_seconds(self.card.host_gb_per_second, n_bytes + trained_bytes)
-        on_disk = (n_bytes * self.streaming.share_in_files - read_already) / DISK_BYTES_PER_SECOND
+        on_disk = (n_bytes * self.streaming.share_in_files - read_already) / self.disk_speed
         return (Cause.DISK, on_disk) if on_disk > on_link else (Cause.LINK, on_link)
 
     def _wait_for_copies(self, computing: Seconds, n_bytes: float) -> None:

@@ -1,0 +1,151 @@
+"""From a row, with any of the usual names for its columns, to an example."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from ...config.job_data import Example, Kind, Message, Row, Turns
+from ...findings import FreezeError
+from ...text import some
+from .row_source import RowSource
+
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+# These are turns of a chat. A "prompt" with a "completion" is plain text that goes on, as it is for TRL.
+_QUESTION_COLUMNS = ("instruction", "question", "problem", "query", "prompt", "input")
+_ANSWER_COLUMNS = ("output", "answer", "response", "solution")
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+_USUAL_COLUMNS = "text; messages; prompt and completion; question and answer; or prompt, chosen and rejected"
+
+
+def examples_in(source: RowSource) -> Iterator[tuple[Row, Example]]:
+    """Yield each row with its example. All are of the first one's form."""
+    first = None
+    for index, row in enumerate(source):
+        try:
+            example = example_of(row)
+            first = first or example
+            if (example.kind, example.is_chat) != (first.kind, first.is_chat):
+                raise FreezeError(f"this row is not of the same form as the first, which is one of {first.kind.value}.")
+        except FreezeError as error:
+            raise FreezeError(f"{source.where(index)}: {error}") from error
+        yield row, example
+    if first is None:
+        raise FreezeError(f"{source.place.path} has no rows.")
+
+
+def example_of(row: Row) -> Example:
+    """Read a row by the names of its columns."""
+    row = {name: value for name, value in row.items() if value is not None}  # the library fills missing ones in
+    if any(name in row for name in ("image", "images", "audio", "audios", "video", "videos")):
+        raise FreezeError("only text is read, and this row has pictures or sound.")
+    if "chosen" in row or "rejected" in row:
+        return _pair(row)
+    if "completion" in row and "label" in row:
+        raise FreezeError("answers that are labelled good or bad, as for KTO, are not read.")
+    if column := _first_of(_CHAT_COLUMNS, row):
+        return Example(Kind.CHATS, [], _answered(_messages(row, column)), tools=row.get("tools"))
+    if "prompt" in row and "completion" in row:
+        if isinstance(row["prompt"], str):
+            return Example(Kind.COMPLETIONS, row["prompt"], _text(row, "completion"))
+        return Example(Kind.COMPLETIONS, _messages(row, "prompt"), _answer(row, "completion"), tools=row.get("tools"))
+    if _first_of(_QUESTION_COLUMNS, row) and (column := _first_of(_ANSWER_COLUMNS, row)):
+        return Example(Kind.CHATS, [], _question(row) + _answer(row, column))
+    if "text" in row:
+        return Example(Kind.TEXT, "", _text(row, "text", may_be_blank=True))
+    raise FreezeError(f"this row has {some(row, 6) or 'nothing'}, and needs the columns {_USUAL_COLUMNS}.")
+
+
+def _first_of(columns: tuple[str, ...], row: Row) -> str | None:
+    return next((column for column in columns if column in row), None)
+
+
+def _pair(row: Row) -> Example:
+    if "chosen" not in row or "rejected" not in row:
+        raise FreezeError("a pair needs both chosen and rejected.")
+    chat_column = _first_of(_CHAT_COLUMNS, row)
+    if isinstance(row["chosen"], list) and len(row["chosen"]) > 1:  # each is the whole chat
+        prompt, *answers = _split_off_start(_messages(row, "chosen"), _messages(row, "rejected"))
+        if prompt:
+            return Example(Kind.PAIRS, prompt, *map(_answered, answers))
+    if isinstance(row.get("prompt"), str) and isinstance(row["chosen"], str):
+        return Example(Kind.PAIRS, row["prompt"], _text(row, "chosen"), _text(row, "rejected"))
+    if isinstance(row.get("prompt"), list):
+        prompt = _messages(row, "prompt")
+    elif chat_column:
+        prompt = _messages(row, chat_column)
+    elif _first_of(_QUESTION_COLUMNS, row):
+        prompt = _question(row)
+    else:  # each is the whole text
+        return Example(Kind.PAIRS, *_split_off_words(_text(row, "chosen"), _text(row, "rejected")))
+    return Example(Kind.PAIRS, prompt, _answer(row, "chosen"), _answer(row, "rejected"))
+
+
+def _split_off_start(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
+    """Return what two sequences start with, and the rest of each, which is never empty."""
+    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
+def _split_off_words(chosen: str, rejected: str) -> tuple[Turns, Turns, Turns]:
+    """Likewise for two texts, before a space, which belongs to the next word's token."""
+    start, _, _ = _split_off_start(chosen, rejected)
+    shared = max(0, start.rfind(" "))
+    return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
+def _text(row: Row, column: str, may_be_blank: bool = False) -> str:
+    value = row[column]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        raise FreezeError(f"{column} has to be text, and is of the type {type(value).__name__}.")
+    if not (value.strip() or may_be_blank):
+        raise FreezeError(f"{column} is empty. Fill it in, or delete the row.")
+    return value
+
+
+def _question(row: Row) -> list[Message]:
+    """Make turns of a system prompt, earlier turns as Alpaca's format has them, and a question with its context."""
+    turns = [{"role": "system", "content": _text(row, "system")}] if row.get("system") else []
+    for earlier in row.get("history") or ():
+        if not (isinstance(earlier, list) and len(earlier) == 2 and all(isinstance(text, str) for text in earlier)):
+            raise FreezeError("history has to be a list of questions and answers, each in a list of two.")
+        turns += [{"role": "user", "content": earlier[0]}, {"role": "assistant", "content": earlier[1]}]
+    columns = dict.fromkeys([str(_first_of(_QUESTION_COLUMNS, row)), "input", "context"])
+    parts = [_text(row, column, may_be_blank=True) for column in columns if column in row]
+    return [*turns, {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
+
+
+def _answer(row: Row, column: str) -> list[Message]:
+    if isinstance(row[column], list | dict):
+        return _answered(_messages(row, column))
+    return [{"role": "assistant", "content": _text(row, column)}]
+
+
+def _answered(messages: list[Message]) -> list[Message]:
+    if not any(message["role"] == "assistant" for message in messages):
+        raise FreezeError("this chat has no answer of the assistant's, so it teaches nothing. Delete the row.")
+    return messages
+
+
+def _messages(row: Row, column: str) -> list[Message]:
+    turns = [row[column]] if isinstance(row[column], dict) else row[column]
+    if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
+        raise FreezeError(f"{column} has to be a list of messages, each with a role and a content.")
+    return [_message(turn) for turn in turns]
+
+
+def _message(turn: Message) -> Message:
+    """Return a message under the usual names. ShareGPT's are "from" and "value"."""
+    message = {name: value for name, value in turn.items() if value is not None}
+    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
+    role = _ROLES.get(str(role).lower(), str(role).lower())
+    if role not in _KNOWN_ROLES:
+        raise FreezeError(f"a message has the role {role[:40]!r}. The roles are {', '.join(_KNOWN_ROLES)}.")
+    if content is None and message.get("tool_calls"):
+        return message
+    if not isinstance(content, str):
+        raise FreezeError(f"a message of the {role} has no text as its content.")
+    return message | {"role": role, "content": content}
