@@ -68,7 +68,7 @@ def are_keys_of_a_job(keys: set[str]) -> bool:
     """Whether a file with these keys describes a training job."""
     if "model_type" in keys and keys & {"architectures", "hidden_size", "transformers_version"}:
         return False  # a model's config
-    if keys & _MODEL_NAME_KEYS:
+    if keys & _MODEL_NAME_KEYS or keys >= {"model", "dataset"}:
         return True
     return bool(keys & _TYPICAL_JOB_KEYS) and not keys & _OTHER_CONFIG_KEYS
 

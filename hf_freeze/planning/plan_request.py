@@ -163,8 +163,8 @@ def _with_freeze_mode(
     """Return options that freeze what the framework's own mode does."""
     if mode.has_masters:
         options = replace(options, trainable_dtype="float32")
-    if mode.layers > 0 and not mode.modules:
-        n = options.n if has_own_n else -min(mode.layers, depth())
+    if 0 < mode.layers < depth() and not mode.modules:
+        n = options.n if has_own_n else -mode.layers
         return replace(options, n=n, also=(*options.also, "lm_head"))
     first, last = (max(0, depth() - mode.layers), depth() - 1) if mode.layers > 0 else (0, -mode.layers - 1)
     in_layers = [f"{first}-{last}.{module}" for module in mode.modules or ("*",)]

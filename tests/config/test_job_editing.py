@@ -21,6 +21,7 @@ WRITTEN = [
     "'no'",
     '"a # b"',
     "[a, b]",
+    "[\n  a,  # in\n  b\n]",
     "\n- a  # in\n- b",
     "\n  x: 1\n  y: [2]",
     "|\n  p\n  q",
@@ -48,6 +49,7 @@ def test_any_edit_keeps_every_comment_and_all_other_values():
         edited = edited_yaml(text, changes, remarks={})
         expected = {**yaml.safe_load(text), **changes}
         assert yaml.safe_load(edited) == {k: v for k, v in expected.items() if k not in changes or v is not None}
+        assert edited.count("# in") == text.count("# in")
         assert all(comment in edited for comment in comments), (text, changes, edited)
 
 

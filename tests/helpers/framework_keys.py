@@ -56,7 +56,7 @@ def ours(key):
     framework = FRAMEWORKS[key]
     of_recipes = "lora_rank lora_alpha lora_dropout lora_targets bnb_4bit_quant_storage bnb_4bit_use_double_quant"
     of_upkeep = "per_device_eval_batch_size eval_strategy eval_steps save_steps save_total_limit logging_steps"
-    names = {*named_in_advice(), *of_recipes.split(), *of_upkeep.split(), "model", "seq_len", "dtype"}
+    names = {*named_in_advice(), *of_recipes.split(), *of_upkeep.split(), "model", "seq_len", "dtype", "learning_rate"}
     parts = [framework.spell(dict.fromkeys(names, value)) for value in (True, False)]
     parts += [*framework.methods.values(), *framework.keys_by_kind.values(), framework.new_job, framework.warm_up(0.1)]
     parts += [framework.all_linear or {}, framework.unpacking_keys("Config"), framework.for_model("m", "llama")]

@@ -52,7 +52,7 @@ def without_triton(path, framework):
 
 
 def printed_commands(*words):
-    """Run `hf-freeze plan --write` in this process, and return the commands that it prints, in the order to run them."""
+    """Run `hf-freeze plan --write` in this process, and return the commands that it prints, in order."""
     with redirect_stdout(io.StringIO()) as printed:
         assert main(["plan", *map(str, words)]) == 0
     *afterwards, run = (
@@ -67,7 +67,7 @@ def follow(commands, programs):
     for command in commands:
         result = start(command, programs)
         said += result.stdout + result.stderr
-        assert result.returncode == 0, f"{command}\n{result.stdout[-1500:]}{result.stderr[-4000:]}"
+        assert result.returncode == 0, f"{command}\n{result.stdout[-700:]}{result.stderr[-2000:]}"
     warnings = re.findall(r"(?:warning|error) \[[a-z-]+\].*", said)
     assert not warnings, warnings
     return said

@@ -174,7 +174,7 @@ class LlamaFactory(Framework):
 
     def for_data(self, data: JobData, folder: str) -> JobPart:
         place = data.place
-        path = os.path.abspath(place.path) if os.path.exists(place.path) else place.path
+        path = os.path.abspath(place.path) if data.builder or os.path.exists(place.path) else place.path
         entry: dict[str, Any] = {"file_name" if data.builder else "hf_hub_url": path}
         entry |= without_none({"subset": place.subset, "split": place.split})
         if data.is_chat:

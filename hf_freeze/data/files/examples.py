@@ -39,9 +39,11 @@ def example_of(row: Row) -> Example:
     row = {name: value for name, value in row.items() if value is not None}  # the library fills missing ones in
     if any(name in row for name in ("image", "images", "audio", "audios", "video", "videos")):
         raise FreezeError("only text is read, and this row has pictures or sound.")
+    if "rejected_messages" in row or "rejected_response" in row:
+        return _swifts_pair(row)
     if "chosen" in row or "rejected" in row:
         return _pair(row)
-    if "completion" in row and "label" in row:
+    if isinstance(row.get("label", row.get("kto_tag")), bool) and "text" not in row:
         raise FreezeError("answers that are labelled good or bad, as for KTO, are not read.")
     if column := _first_of(_CHAT_COLUMNS, row):
         return Example(Kind.CHATS, [], _answered(_messages(row, column)), tools=row.get("tools"))
@@ -81,6 +83,16 @@ def _pair(row: Row) -> Example:
     return Example(Kind.PAIRS, prompt, _answer(row, "chosen"), _answer(row, "rejected"))
 
 
+def _swifts_pair(row: Row) -> Example:
+    """ms-swift has the chosen answer as the end of an ordinary chat."""
+    chosen = example_of({name: value for name, value in row.items() if not name.startswith("rejected")})
+    if chosen.kind is not Kind.CHATS:
+        raise FreezeError("a rejected answer needs a chat beside it.")
+    *prompt, answer = chosen.messages
+    rejected = _answer(row, "rejected_messages" if "rejected_messages" in row else "rejected_response")
+    return Example(Kind.PAIRS, prompt, _answered([answer]), rejected[-1:])
+
+
 def _split_off_start(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     """Return what two sequences start with, and the rest of each, which is never empty."""
     pairs = zip(chosen[:-1], rejected[:-1], strict=False)
@@ -109,7 +121,8 @@ def _text(row: Row, column: str, may_be_blank: bool = False) -> str:
 def _question(row: Row) -> list[Message]:
     """Make turns of a system prompt, earlier turns as Alpaca's format has them, and a question with its context."""
     turns = [{"role": "system", "content": _text(row, "system")}] if row.get("system") else []
-    for earlier in row.get("history") or ():
+    history = row.get("history") or []
+    for earlier in history if isinstance(history, list) else [history]:
         if not (isinstance(earlier, list) and len(earlier) == 2 and all(isinstance(text, str) for text in earlier)):
             raise FreezeError("history has to be a list of questions and answers, each in a list of two.")
         turns += [{"role": "user", "content": earlier[0]}, {"role": "assistant", "content": earlier[1]}]

@@ -156,15 +156,18 @@ class TrainingData:
             builder="json" if copy else source.builder,
             columns=columns,
             has_other_columns=not copy and any(sampled.row.keys() - columns for sampled in self.sample.rows),
-            held_out=_share_to_hold_out(self.lengths.samples(seq_len), self.sample.n_rows),
+            held_out=_share_to_hold_out(self.lengths, seq_len),
             has_long_texts=self.lengths.is_packed(seq_len),
         )
 
 
-def _share_to_hold_out(samples: float | None, rows: int | None) -> float:
+def _share_to_hold_out(lengths: DataLengths, seq_len: int) -> float:
     """Nothing of very little data, and never so much that an evaluation takes long."""
-    if samples is None or rows is None:
+    if lengths.n_rows is None:
         return _HELD_OUT_OF_UNKNOWN
-    if min(samples, rows) * _HELD_OUT_SHARE < 1:
+    samples: float = lengths.n_rows
+    if lengths.is_text:  # LLaMA-Factory joins texts, and refuses a split that does not fill a sequence
+        samples *= fmean(lengths.tokens) / seq_len / 2
+    if min(samples, lengths.n_rows) * _HELD_OUT_SHARE < 1:
         return 0
-    return float(f"{min(_HELD_OUT_SHARE, _MOST_HELD_OUT / samples):.2g}")
+    return float(f"{min(_HELD_OUT_SHARE, max(_MOST_HELD_OUT / samples, 1 / lengths.n_rows)):.2g}")
