@@ -4,7 +4,8 @@
 
 The tasks are the answers in those files, and Python's documentation as plain text. Each method searches for its own
 learning rate on a validation split, and the best is repeated on further seeds. Finished runs are kept in --runs, so an
-interrupted benchmark carries on, and several copies of the command share the work.
+interrupted benchmark carries on, and several copies of the command share the work. The last rows of each table are at the
+rates that `hf-freeze plan` writes.
 """
 
 import argparse
@@ -22,8 +23,11 @@ from pathlib import Path
 import torch
 import transformers
 from filelock import FileLock, Timeout
+from huggingface_hub import snapshot_download
 from xxhash import xxh3_64_hexdigest
 
+from hf_freeze.planning.recipes.learning_rates import Method, supervised_rate
+from hf_freeze.planning.weight_size import weight_size
 from quality_run import Job, fine_tune, peak_memory
 
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
@@ -48,6 +52,19 @@ def methods(job):
     for name, n in ((SPACED, 0), (SPACED_LATE, quarter)):
         jobs[name] = replace(job, n=n, train_every=(depth - 1 - n) // (layers - 1))
     return jobs | {LORA: replace(job, lora_layers=layers), LORA_LATE: replace(job, n=quarter, lora_layers=layers)}
+
+
+def as_planned(jobs):
+    """The runs that a recipe gives, once the model's weights are on this disk."""
+    model = jobs[FULL].model
+    snapshot_download(model, allow_patterns=["config.json", "model*.safetensors*"])
+    weights = weight_size(model, transformers.AutoConfig.from_pretrained(model))
+    recipes = {
+        FULL: (jobs[FULL], Method.FULL),
+        SPACED_LATE: (jobs[SPACED_LATE], Method.FEW_LAYERS),
+        f"{LORA}, rank 16": (replace(jobs[LORA], lora_rank=16), Method.LORA),
+    }
+    return {name: replace(job, rate=supervised_rate(method, weights).value) for name, (job, method) in recipes.items()}
 
 
 class Runs:
@@ -108,7 +125,7 @@ def measure(run, jobs, method, seeds):
     )
 
 
-def table(rows):
+def table(rows, planned, run):
     untuned, full = rows[UNTUNED]["test_loss"], rows[FULL]["test_loss"]
     lines = ["| Method | Layers | Trainable | Rate | Test loss | Of full's gain | Memory | Time |", "|---" * 8 + "|"]
     lines.append(f"| {UNTUNED} | | | | {untuned:.3f} | | | |")
@@ -117,6 +134,11 @@ def table(rows):
         lines.append(
             f"| {method} | {row['layers']} | {row['trainable'] / 1e6:.1f} M | {row['rate']:g} | {losses} | "
             f"{kept / (untuned - full):.0%} | {row['peak_bytes'] / 2**30:.2f} GiB | {row['seconds']:.0f} s |"
+        )
+    for method, job in planned.items():
+        loss = run(job)["test_loss"]
+        lines.append(
+            f"| {method}, as planned | | | {job.rate:g} | {loss:.3f} | {(untuned - loss) / (untuned - full):.0%} | | |"
         )
     return "\n".join(lines)
 
@@ -167,7 +189,8 @@ def main():
     run = store(waits=True)
     results = {title: {m: measure(run, jobs, m, options.seeds) for m in jobs} for title, jobs in studies.items()}
     plot(results, options.out / "quality.png")
-    print(*(f"{title}:\n\n{table(rows)}\n" for title, rows in results.items()), sep="\n")
+    for title, rows in results.items():
+        print(f"{title}:\n\n{table(rows, as_planned(studies[title]), run)}\n")
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def test_32b_on_two_cards_gets_sharded_qlora_and_the_table_shows_the_batch_the_s
     assert lines[0].startswith("The best run that fits is") and "does not fit" in lines[1]
     assert re.search(r"What trains +Batch +Sharding +Each GPU +Host +Disk", str(lines))
     assert re.search(r"QLoRA on every layer +1 x 8 +FSDP", str(lines))
-    assert re.search(r"streamed +1 x \d+ +none .* streaming is unproven on a real GPU", str(lines))
+    assert re.search(r"streamed +1 x \d+ +none .* streaming has not run on a GPU", str(lines))
 
 
 @pytest.mark.parametrize(

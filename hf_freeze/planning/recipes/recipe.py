@@ -119,7 +119,7 @@ def _drawbacks(candidate: Candidate) -> Iterator[str]:
     if candidate.trained_on_host:
         yield f"trains in {size(candidate.trained_on_host)} of CPU RAM"
     if draft.streams:
-        yield "streaming is unproven on a real GPU"
+        yield "streaming has not run on a GPU"
     if draft.four_bit:
         yield "a 4-bit base changes the model"
     if draft.four_bit and draft.zero_stage:
