@@ -4,8 +4,8 @@
 
 The tasks are the answers in those files, and Python's documentation as plain text. Each method searches for its own
 learning rate on a validation split, and the best is repeated on further seeds. Finished runs are kept in --runs, so an
-interrupted benchmark carries on, and several copies of the command share the work. The last rows of each table are at the
-rates that `hf-freeze plan` writes.
+interrupted benchmark carries on, and several copies of the command share the work.
+The last rows of each table are at the rates that `hf-freeze plan` writes.
 """
 
 import argparse

@@ -3,7 +3,8 @@
 python benchmarks/written_jobs.py llamafactory PATH/TO/ITS/ENVIRONMENT [--only PART ...] [--gsm8k train.jsonl]
 
 The framework is trl, llamafactory, axolotl or swift. Each pins its own transformers, so it has an environment of its
-own, with hf_freeze installed. Jobs run on the GPU if there is one, and else on the tests' simulated card. The parts:
+own, with hf_freeze installed. Jobs run on the GPU if there is one, and else on the tests' simulated card. That runs no
+Triton kernel, so for pairs axolotl's `_apply_trl_trainer_utils_patches` has to be taken out there. The parts:
 
 keys     every key that our advice or a job can have is one of the framework's parser
 recipes  each recipe for Qwen2.5-7B on a 24 GB card, for two steps with a tiny model of that depth
