@@ -56,7 +56,7 @@ class Source:
     @property
     def uses_our_chat_format(self) -> bool:
         """Whether the data's chats will be written out as we have worked out, and not as the user's keys say."""
-        if self.data is None or self.data.chat is None or self.flags.keys() & self.framework.template_keys:
+        if self.data is None or self.data.chat is None:
             return False
         return self.is_data_new or self.data.has_the_frameworks_columns
 
@@ -103,7 +103,16 @@ def read_source(parser: Parser, options: argparse.Namespace, words: list[str]) -
     seq_len = _longest_sequence(source, command, freeze_flags.freeze_seq_len)
     if not seq_len:
         parser.error(f"{origin} does not say the longest sequence: give --seq_len or --data")
-    return replace(source, seq_len=int(seq_len))
+    return _with_evaluation(replace(source, seq_len=int(seq_len)), command)
+
+
+def _with_evaluation(source: Source, command: Command) -> Source:
+    """Have the plan count the evaluation that a job for new data will get, a sample at a time."""
+    if not source.is_data_new or command.eval_batch_size:
+        return source
+    keys = source.framework.spell({"eval_strategy": "steps", "per_device_eval_batch_size": 1})
+    missing = {key: value for key, value in keys.items() if key not in source.flags}
+    return replace(source, words=source.words + as_words(as_flags(missing)))
 
 
 def _framework(detected: Framework, job: Job | None, options: argparse.Namespace, is_model_alone: bool) -> Framework:
@@ -135,7 +144,8 @@ def _with_data(source: Source, name: str | None) -> Source:
     from ..planning.jobs.training_data import TrainingData
 
     try:
-        data = TrainingData(read_sample(place), text_format_of(source.model, source.trusts_code), source.framework)
+        sample, text = read_sample(place), text_format_of(source.model, source.trusts_code)
+        data = TrainingData(sample, text, source.framework, given, is_new=name is not None)
         task_keys = data.task_keys(given)
     except FreezeError as error:
         if name is not None:

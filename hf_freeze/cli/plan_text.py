@@ -24,7 +24,7 @@ def answer(plan: "Plan", source: Source, chosen: int) -> list[str]:
     else:
         lines = [_verdict(plan), *_about_the_run(plan)]
     if source.data:
-        lines.append(source.data.summary(source.seq_len))
+        lines += map(printable, source.data.summary(source.seq_len))
     elif source.absent_data:
         lines.append(printable(f"The data, {source.absent_data}, cannot be had here. --data FILE gives the hours."))
     if plan.recipes:

@@ -93,7 +93,7 @@ def _contents(path: Path, source: Source, own: Flags, task: str, hours: float | 
             text = text_format_of(source.model, source.trusts_code)
         contents.add_sample_data(task, text)
     if source.job is None or source.is_data_new:
-        contents.add_upkeep(hours)
+        contents.add_upkeep(hours, is_folder_typed="output_dir" in source.typed)
     return contents
 
 

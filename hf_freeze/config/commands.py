@@ -13,8 +13,10 @@ from .model_loading import Loading, method_of, read_loading
 from .parsing import positive_int
 from .tasks import SFT, TASKS, Task
 from .trainer_arguments import DEFAULTS, known_arguments
+from .values import number
 from .words import OFF_WORDS, FlagReader, Flags, as_flags, as_words
 
+_USUAL_PADDING = 128  # tokens; lengths are mostly multiples of it anyway
 # axolotl's other words for "true".
 _AXOLOTL_ON_WORDS = (["auto"], ["offload"], ["offload_disk"], ["unsloth"])
 
@@ -33,6 +35,7 @@ class Command:
     freeze_mode: FreezeMode | None = None
     gpus: int | None = None
     ranks_per_machine: int | None = None
+    eval_batch_size: int = 0  # none if it does not evaluate
     padded: bool = True
     chunked_loss: bool = False
     not_modelled: list[str] = field(default_factory=list)  # what changes memory in ways that the planner does not know
@@ -62,6 +65,7 @@ def read_command(flags: Flags, needs_rank: bool = True, framework: Framework | N
     _read_task(given, command)
     command.freeze_mode = framework.freeze_mode(given, method_of(given))
     command.padded = given.is_on("padded", default=not _packs_samples(flags))
+    command.eval_batch_size = _eval_batch_size(given, framework)
     command.chunked_loss = given.is_on("chunked_loss")
     _note_what_is_not_modelled(given, command)
     return command
@@ -131,6 +135,15 @@ def _read_task(given: FlagReader, command: Command) -> None:
     command.task = task
 
 
+def _eval_batch_size(given: FlagReader, framework: Framework) -> int:
+    """Return the size of an evaluation's batches, or 0 if there is no evaluation."""
+    strategy = given.words("eval_strategy") or given.words("evaluation_strategy")
+    held_out = [given.words(key) for key in framework.held_out_keys if framework.evaluates_what_is_held_out]
+    if not any(values and not _is_turned_off("", values) for values in ([strategy] if strategy else held_out)):
+        return 0
+    return given.count("per_device_eval_batch_size") or framework.eval_batch_size(given)
+
+
 def _read_gpu_counts(given: FlagReader, command: Command) -> None:
     """Set `command.gpus` and `command.ranks_per_machine`, deriving either from the other and the number of machines."""
     command.ranks_per_machine = given.count("nproc_per_node")
@@ -155,6 +168,8 @@ def _note_what_is_not_modelled(given: FlagReader, command: Command) -> None:
     bits, quantizer = command.loading.bits, given.text("quant_method", default="bnb")
     if bits and not (bits in (4, 8) and quantizer in ("bnb", "bitsandbytes")):
         command.not_modelled.append(f"{bits}-bit quantization by {quantizer}")
+    if (number(given.text("pad_to_multiple_of")) or 0) > _USUAL_PADDING:
+        command.not_modelled.append("--pad_to_multiple_of")
     for name, values in given.flags.items():
         if name in NAMES or name in DEFAULTS or command.framework.reads(name, values):
             continue

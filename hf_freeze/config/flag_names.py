@@ -17,7 +17,7 @@ _OTHER_SPELLINGS = {
     "use_liger_kernel": ["use_liger"],
 }
 RARE_SPELLINGS = {spelling for spellings in _OTHER_SPELLINGS.values() for spelling in spellings}
-_ONLY_WRITTEN = ("eos_token", "per_device_eval_batch_size", "target_parameters", "trainable_token_indices")
+_ONLY_WRITTEN = ("eos_token", "target_parameters", "trainable_token_indices")
 
 
 def _our_name_by_spelling() -> dict[str, str]:
@@ -32,7 +32,7 @@ def _our_name_by_spelling() -> dict[str, str]:
 _OUR_NAME_BY_SPELLING = _our_name_by_spelling()
 _WITH_ONE_SPELLING = """load_in_4bit load_in_8bit bnb_4bit_quant_storage chunked_loss padded flash_attention pure_bf16
     bfloat16 float16 lora_target_linear target_regex disable_gradient_checkpointing model_init_kwargs
-    fsdp_version""".split()
+    fsdp_version lora_dropout pad_to_multiple_of""".split()
 
 # Every flag that `read_command` reads in any framework, beside Trainer's own.
 NAMES = {*_OUR_NAME_BY_SPELLING, *_OUR_NAME_BY_SPELLING.values(), *_WITH_ONE_SPELLING, *LENGTHS}

@@ -7,6 +7,7 @@ from ..findings import FreezeError
 from .frameworks import ALL_LINEAR, FRAMEWORKS, Framework
 from .frameworks.framework import Upcasts
 from .parsing import dtype_name
+from .values import number
 from .words import OFF_WORDS, FlagReader
 
 _ATTENTION_BY_WORD: dict[str | None, str] = {
@@ -26,6 +27,7 @@ class Loading:
     attention: str | None = None
     lora_rank: int | None = None
     lora_targets: tuple[str, ...] | str = ()  # a text is a regular expression, as in peft
+    lora_dropout: float = 0
     saved_modules: tuple[str, ...] = ()  # that train whole beside the adapter
     bits: int | None = None  # of bitsandbytes
     double_quant: bool = False
@@ -55,6 +57,7 @@ def read_loading(given: FlagReader, framework: Framework, needs_rank: bool) -> L
         attention=attention,
         lora_rank=rank,
         lora_targets=targets,
+        lora_dropout=min(1, max(0, number(given.text("lora_dropout")) or 0)) if rank else 0,
         saved_modules=given.names("modules_to_save") if rank else (),
         bits=bits,
         double_quant=given.is_on("bnb_4bit_use_double_quant"),

@@ -121,7 +121,8 @@ def parse_size(given: object, option: str, *, card: bool = False) -> int:
         if card and (named := named_card(given)):
             return named.usable_bytes
         match = _SIZE.fullmatch(given.strip())
-    if match is None or float(match["number"]) == 0:
+    is_ambiguous_card = card and match and match[0].lower().endswith("ti")  # as a "4060Ti", which has two sizes
+    if match is None or float(match["number"]) == 0 or is_ambiguous_card:
         examples = "80GB"
         if card:
             examples += f", or one of {', '.join(CARDS)}"

@@ -49,6 +49,7 @@ class RunSettings:
     ranks_per_machine: int | None = None
     checkpointed_by_hand: tuple[bool, ...] = ()  # for each layer, where the model has some switched off
     task: Task = SFT
+    eval_batch_size: int = 0  # in a planned run that evaluates
     padded: bool = False  # a batch of several samples mixes lengths
     chunked_loss: bool = False  # TRL computes the loss in chunks, without the full logits
     is_admitted: bool = True  # no code of the user's keeps the batches from sharing a streamed layer's copy

@@ -142,6 +142,17 @@ def saving_base_weights(model: "PeftModel", names: Collection[str], as_modules_t
         yield
 
 
+def set_dropout(model: "PeftModel", probability: float) -> None:
+    """Give LoRA's layers dropout, unless some are on fused weights, where PEFT allows none."""
+    from torch import nn
+
+    if adapts_fused_weights(model):
+        return
+    model.peft_config["default"].lora_dropout = probability
+    for layer in merging_layers(model):
+        layer.lora_dropout["default"] = nn.Dropout(probability)
+
+
 def has_bare_adapter(model: "nn.Module") -> bool:
     """Whether transformers' add_adapter() or load_adapter() has put an adapter in, with no PeftModel around it."""
     return has_adapters(model) and not hasattr(model, "get_base_model")

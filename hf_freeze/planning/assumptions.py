@@ -105,7 +105,10 @@ def _about_step(settings: RunSettings, seq_len: int, attention: str | None) -> I
     if task.sequences > 1 or task.extra_passes:
         passes = f"{task.extra_passes} more forward pass(es)"
         yield f"{task.name} training: {task.sequences} sequence(s) for each sample, and {passes}"
-    yield "no images or evaluation, which would add to this"
+    if settings.eval_batch_size:
+        yield f"evaluation in batches of {settings.eval_batch_size}; no images, which would add to this"
+    else:
+        yield "no images or evaluation, which would add to this"
 
 
 def _about_time(settings: RunSettings, machine: Machine, estimator: Estimator, speed: Speed) -> Iterator[str]:

@@ -16,7 +16,7 @@ class DataLengths:
 
     tokens: tuple[int, ...]
     n_rows: int | None  # in all the data, if that is known
-    is_text: bool  # which is split where it is too long, and not cut
+    is_text: bool  # and the run splits one that is too long, where it would cut any other sample
 
     def suitable_length(self, models_limit: int | None) -> int:
         """Return a longest sequence that holds them all, or 99% if a few are far longer than the rest."""

@@ -68,6 +68,13 @@ class Request:
         """How often the run goes through its data."""
         return number(FlagReader(self.flags).text("num_train_epochs")) or self.framework.epochs
 
+    def samples_in_an_epoch(self) -> float | None:
+        """How many the data gives, if that is known."""
+        samples = self.data.lengths.samples(self.seq_len) if self.data.lengths else None
+        given = FlagReader(self.flags)
+        most = number(given.text("max_samples") or given.text("max_train_samples"))
+        return min(samples, most) if samples and most else samples
+
     @property
     def has_own_rate(self) -> bool:
         """Whether the user has chosen the learning rate."""
@@ -231,6 +238,7 @@ def _read_settings(
         settings,
         ranks_per_machine=command.ranks_per_machine,
         task=command.task,
+        eval_batch_size=command.eval_batch_size,
         padded=command.padded,
         chunked_loss=command.chunked_loss,
         not_modelled=tuple(command.not_modelled),

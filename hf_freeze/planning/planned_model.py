@@ -19,7 +19,7 @@ from ..config.settings import RunSettings
 from ..config.values import lookup, truth
 from ..findings import FreezeError
 from ..freezing.head import is_head_tied, untie_head
-from ..models.adapters import base_model_name, belongs_to_adapter, has_adapters, with_lora
+from ..models.adapters import base_model_name, belongs_to_adapter, has_adapters, set_dropout, with_lora
 from ..models.meta import build_on_meta, load_config, on_meta, use_eager_attention
 from ..models.quantizers import is_unpacked_for_training
 from ..models.tree import path_of, token_embedding
@@ -120,6 +120,8 @@ class ModelSource:
         if loading.lora_rank is not None:
             with on_meta():
                 model = with_lora(model, loading.lora_rank, loading.lora_targets, loading.saved_modules)
+        if loading.lora_dropout:
+            set_dropout(model, loading.lora_dropout)
         if loading.upcasts == "what trains":
             _upcast_what_trains(model)
         if self._options.untie_head and is_head_tied(model):

@@ -111,6 +111,33 @@ def test_a_jobs_own_data_is_read_and_gives_its_task_and_a_template_and_nothing_e
     assert "dataset_name" not in job and job["output_dir"] == "mine" and "chat_template_path" not in job
 
 
+@pytest.mark.parametrize("framework", ["trl", "swift"])
+@pytest.mark.parametrize(("old", "new"), [("texts", "chats"), ("chats", "texts"), ("chats", "chat pairs")])
+def test_a_job_that_gets_other_data_keeps_no_key_that_was_for_the_old(framework, old, new):
+    model, length = data_files.tiny_model("base"), ["--seq_len", 16]
+    _, fresh = written(model, *length, "--data", data_files.write(new, path="new.jsonl"), "--for", framework)
+    written(model, *length, "--data", data_files.write(old), "--for", framework)
+    _, changed = written("job.yaml", "--data", "new.jsonl")
+    harmless = {"eval_strategy", "eval_steps", "per_device_eval_batch_size", "test_split_size", "split_dataset_ratio"}
+    harmless |= {"chat_template_path", "system"} if new == "texts" else set()
+    assert changed.keys() - harmless == fresh.keys() - harmless
+
+
+def test_new_data_leaves_the_users_split_template_and_checkpoints_alone(capsys):
+    model, data = data_files.tiny_model("base"), data_files.write("chats")
+    Path("mine/checkpoint-2").mkdir(parents=True)
+    own = dict(
+        model_name_or_path=model, dataset_name="d", max_length=64, output_dir="mine", chat_template_path="t.jinja"
+    )
+    Path("own.yaml").write_text(yaml.safe_dump(own))
+    _, job = written("own.yaml", "--data", data, "--test_split_size", 0.2)
+    assert (job["output_dir"], job["test_split_size"], job["chat_template_path"]) == ("job-out", 0.2, "t.jinja")
+    assert "assistant_only_loss" not in job and "completion" in Path("job-files/data.jsonl").read_text()
+    assert "save_total_limit" not in written("own.yaml", "--data", data, "--output_dir", "mine")[1]
+    long_texts = data_files.write_rows([{"text": "a" * 639}] * 4)
+    assert "cuts 100.0% of them, and 90.0%" in said(capsys, "own.yaml", "--data", long_texts, "--packing", "false")
+
+
 def test_data_of_another_task_than_the_jobs_is_refused(capsys):
     words = [data_files.tiny_model("base"), "--for", "llamafactory", "--stage", "sft", "--data"]
     assert "stage asks for sft" in said(capsys, *words, data_files.write("plain pairs"), status=2)

@@ -13,7 +13,7 @@ from hf_freeze import FreezeError
 from hf_freeze.config.job_data import DataPlace, Example, Kind
 from hf_freeze.data.files import data_sample, row_source
 from hf_freeze.data.files.data_sample import read_sample
-from hf_freeze.data.files.examples import example_of
+from hf_freeze.data.files.examples import example_of, unused_columns
 
 CHAT = Example(Kind.CHATS, [], [user("q"), assistant("a")])
 CHAT_PAIR = Example(Kind.PAIRS, [user("q")], [assistant("a")], [assistant("b")])
@@ -39,6 +39,45 @@ def test_each_form_is_read_as_what_it_means():
     assert example_of({"chosen": "q is abc", "rejected": "q is abd"}) == Example(Kind.PAIRS, "q is", " abc", " abd")
     with_context = example_of({"system": "s", "instruction": "q", "input": "c", "output": 4, "history": [["h", "i"]]})
     assert [turn["content"] for turn in with_context.messages] == ["s", "h", "i", "q\n\nc", "4"]
+
+
+def test_no_part_of_a_row_is_lost_without_being_listed():
+    def contents(**row):
+        example = example_of(row)
+        return [turn["content"] for turn in example.messages], unused_columns(row)
+
+    assert contents(instruction="i", question="q", answer="a", id=7) == (["i\n\nq", "a"], {"id"})
+    assert contents(system_prompt="s", Question="q", response="a", images=[]) == (["s", "q", "a"], set())
+    assert contents(system="s", conversations=CHAT.messages) == (["s", "q", "a"], set())
+    assert contents(system="s", prompt="q", chosen="a", rejected="b") == (["s", "q", "a"], set())
+    assert contents(problem="q", solution="so 4", answer="4") == (["q", "so 4"], {"answer"})
+    assert contents(messages=[user([{"type": "text", "text": "q"}]), assistant("a")]) == (["q", "a"], set())
+    with pytest.raises(FreezeError, match="not to be learnt"):
+        example_of({"messages": [user("q"), assistant("a") | {"weight": 0}]})
+
+
+@pytest.mark.parametrize("answers", [[18, 2.5], ["2020-01-02", "2021-03-04"], [1, "true"]])
+def test_answers_keep_their_spelling_whatever_type_the_library_gives_them(answers):
+    path = data_files.write_rows({"question": "q", "answer": answer} for answer in answers)
+    assert [example.messages[-1]["content"] for example in examples(path)] == list(map(str, answers))
+
+
+def test_a_csv_may_have_an_index_or_semicolons_and_no_field_too_many():
+    Path("a.csv").write_text(",question,answer\n0,q,a\n")
+    Path("b.csv").write_text("Question;Answer\nq;a\n")
+    assert examples("a.csv") == examples("b.csv") == [CHAT]
+    Path("c.csv").write_text("question,answer\nHello, who are you,I am Bob\n")
+    with pytest.raises(FreezeError, match="c.csv:2: this row has more fields"):
+        examples("c.csv")
+
+
+def test_a_folder_of_which_other_files_would_be_read_than_were_meant_is_refused():
+    for folder, names in (("a", ("sft.jsonl", "test.jsonl")), ("b", ("train.txt",))):
+        Path(folder).mkdir()
+        for name in names:
+            data_files.write("chats", path=f"{folder}/{name}")
+        with pytest.raises(FreezeError, match="Name (the )?one file"):
+            examples(folder)
 
 
 def test_any_row_is_read_or_refused_clearly():

@@ -69,6 +69,24 @@ def test_modules_that_are_saved_beside_an_adapter_take_what_they_take_on_the_car
     assert 3 * without.peak_tensor_bytes < planned.peak_tensor_bytes == pytest.approx(usage.peak, rel=0.1)
 
 
+@pytest.mark.card
+def test_an_evaluation_that_takes_more_than_a_step_is_counted_and_a_recipe_makes_its_batch_smaller():
+    subject = tiny.model(vocab_size=20_000, use_cache=False)
+    subject.config.save_pretrained("m")
+    flags = "--dtype float32 --per_device_train_batch_size 2 --eval_strategy steps --per_device_eval_batch_size 32"
+    planned = plan(flags, seq_len=10)
+    with card.measured() as usage:
+        tiny.train(subject, FreezeTopN(0), max_steps=1, per_device_eval_batch_size=32).evaluate(tiny.samples(32))
+    assert planned.peak_tensor_bytes == pytest.approx(usage.peak, rel=0.1)
+    too_large = plan(flags, seq_len=2048, gpu_memory="2GiB")
+    assert not too_large.fits and "--per_device_eval_batch_size 1" in too_large.recipes[0].flags
+
+
+def test_loras_dropout_takes_memory():
+    tiny.config(**MEDIUM).save_pretrained("m")
+    assert plan(f"{LORA} --lora_dropout 0.1").parts["activations"] > 1.05 * plan(LORA).parts["activations"]
+
+
 @pytest.mark.parametrize(
     ("keys", "trains"),
     [
@@ -142,6 +160,8 @@ def test_cards_are_known_as_people_and_drivers_name_them():
     names = {"3090": "3090", "RTX 3090 Ti": "3090-Ti", "rtx5090": "5090", "RTX A6000": "A6000", "b200": "B200"}
     for written, name in names.items():
         assert named_card(written) is CARDS[name]
+    with pytest.raises(FreezeError, match="4060-Ti-16GB"):
+        plan(gpu_memory="4060Ti")
     assert card_like(24 * 2**30, "NVIDIA GeForce RTX 3090 Ti").name == "3090-Ti"
     assert [plan(gpu_memory=size).card for size in ("12GB", "32GB", "3060")] == ["3060", "5090", "3060"]
 

@@ -75,7 +75,7 @@ class Axolotl(Framework):
         comet_api_key comet_project_name comet_workspace cosine_constant_lr_ratio cosine_min_lr_ratio cpo_alpha
         dataset_exact_deduplication dataset_keep_in_memory dataset_prepared_path dataset_processes
         default_system_message dpo_beta dpo_label_smoothing dpo_loss_type early_stopping_patience embedding_lr
-        embedding_lr_scale eot_tokens eval_batch_size eval_max_new_tokens eval_sample_packing eval_table_size
+        embedding_lr_scale eot_tokens eval_max_new_tokens eval_sample_packing eval_table_size
         evals_per_epoch excess_length_strategy fix_untrained_tokens fsdp_final_state_dict_type gc_steps
         hf_use_auth_token include_tkps kto_desirable_weight kto_undesirable_weight liger_glu_activation
         liger_layer_norm liger_rms_norm liger_rope lora_fan_in_fan_out lora_mlp_kernel lora_o_kernel lora_qkv_kernel
@@ -86,7 +86,9 @@ class Axolotl(Framework):
         shuffle_merged_datasets special_tokens strict test_datasets tokenizer_config tokenizer_legacy tokenizer_type
         tokenizer_use_fast tokenizer_use_mistral_common train_on_inputs type_of_model use_comet use_mlflow
         use_tensorboard use_wandb val_set_size wandb_entity wandb_log_model wandb_mode wandb_name wandb_project
-        wandb_run_id wandb_watch"""
+        wandb_run_id wandb_watch ddp eval_causal_lm_metrics is_falcon_derived_model is_llama_derived_model
+        is_mistral_derived_model is_qwen_derived_model lr_quadratic_warmup shuffle_before_merging_datasets
+        trackio_project_name trackio_run_name use_trackio"""
     harmless_when_off = """chunked_cross_entropy context_parallel_size cp_size cut_cross_entropy flex_attention gptq
         layer_offloading liger_cross_entropy lisa_n_layers lora_model_dir peft_layers_to_transform
         peft_trainable_token_indices peft_use_dora plugins qat quantize_moe_experts relora s2_attention
@@ -104,6 +106,7 @@ class Axolotl(Framework):
     held_out_keys = ("val_set_size", "test_datasets")
     template_keys = ("chat_template", "chat_template_jinja")
     epochs = 1
+    evaluates_what_is_held_out = True
 
     new_job = {"num_epochs": 1}
     keys_by_kind = {Kind.PAIRS: {"rl": "dpo"}}
@@ -121,6 +124,9 @@ class Axolotl(Framework):
 
     def samples_per_step(self, given: "FlagReader", gpus: int) -> int | None:
         return given.count("batch_size")
+
+    def eval_batch_size(self, given: "FlagReader") -> int:
+        return given.count("per_device_train_batch_size") or 1
 
     def dtypes(self, given: "FlagReader", method: str, attention: str | None) -> tuple[str | None, Upcasts]:
         casts_back = method == "lora" or attention not in (None, "sdpa", "eager")

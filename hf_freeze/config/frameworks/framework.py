@@ -94,12 +94,13 @@ class Framework:
     method_defaults: Mapping[str, Mapping[str, str]] = {}
     task_keys: tuple[str, ...] = ()  # any of which shows what is trained
     data_keys: tuple[str, ...]  # any of which names the data
-    held_out_keys: tuple[str, ...]  # any of which shows that the job evaluates
+    held_out_keys: tuple[str, ...]  # any of which says what is held out, and can stay beside other data
     template_keys: tuple[str, ...]  # any of which chooses a chat template
     # When it loads the model straight onto the GPU, which no framework does under ZeRO-3 or FSDP unless it quantizes.
     loads_onto_gpu: Literal["never", "in one process", "always"] = "always"
     cuts_nothing_at_null = False  # a length of null turns its default off
     epochs = 3  # by default
+    evaluates_what_is_held_out = False  # with no `eval_strategy`
 
     def recognises(self, flags: "Flags") -> bool:
         """Whether a job's keys, or a command's flags, look written for it."""
@@ -131,6 +132,14 @@ class Framework:
         for key in self.task_keys:
             name = str(given.text(key, default=name)).lower()
         return name
+
+    def eval_batch_size(self, given: "FlagReader") -> int:
+        """Return the size of an evaluation's batches, if the flags leave that open."""
+        return 8
+
+    def splits_long_texts(self, given: "FlagReader", is_data_new: bool) -> bool:
+        """Whether it trains on all of a text that is too long: by itself, by the flags, or by the keys that we add."""
+        return True
 
     def shares_with_reference(self, given: "FlagReader") -> bool:
         """Whether its reference model gets the policy's frozen weights."""
@@ -184,6 +193,10 @@ class Framework:
     def can_read(self, split: str | None) -> bool:
         """Whether a job can name this split of a data set."""
         return True
+
+    def keys_for_other_data(self, own: "Flags", kind: Kind) -> list[str]:
+        """Return the keys that have to go when a job gets new data of this kind."""
+        return list(self.data_keys)
 
     def for_data(self, data: JobData, folder: str) -> JobPart:
         """Return what names the data and holds some of it out. Files will be put in `folder`."""

@@ -73,7 +73,8 @@ class LlamaFactory(Framework):
     harmless = """buffer_size compute_accuracy data_shared_file_system dataset dataset_dir default_system
         disable_shuffling dpo_label_smoothing early_stopping_steps enable_thinking eval_dataset eval_on_each_dataset
         freeze_multi_modal_projector freeze_vision_tower hf_hub_token ignore_pad_token_for_loss image_max_pixels
-        image_min_pixels include_effective_tokens_per_second interleave_probs kto_chosen_weight kto_rejected_weight
+        image_min_pixels include_effective_tokens_per_second infer_dtype use_kv_cache
+        interleave_probs kto_chosen_weight kto_rejected_weight
         loraplus_lr_embedding loraplus_lr_ratio low_cpu_mem_usage mask_history max_samples media_dir mix_strategy
         moe_aux_loss_coef ms_hub_token om_hub_token plot_loss pref_bco_weight pref_beta pref_ftx
         preprocessing_batch_size preserve_thinking print_param_status quantization_type rope_scaling simpo_gamma
@@ -83,13 +84,13 @@ class LlamaFactory(Framework):
     harmless_when_off = """adapter_name_or_path add_special_tokens add_tokens create_new_adapter fp8
         freeze_language_model mixture_of_depths pissa_init quantization_device_map ref_model resize_vocab reward_model
         shift_attn train_from_scratch upcast_layernorm upcast_lmhead_output use_adam_mini use_apollo use_badam
-        use_galore use_kt use_llama_pro use_mca use_muon use_unsloth use_unsloth_gc"""
+        use_dft_loss use_galore use_kt use_llama_pro use_mca use_muon use_unsloth use_unsloth_gc"""
 
     defaults = {"seq_len": "2048", "method": "lora", "bnb_4bit_use_double_quant": "true"}
     method_defaults = {"lora": {"lora_rank": "8", "lora_targets": "all"}}
     task_keys = ("stage", "pref_loss")
-    data_keys = ("dataset", "dataset_dir", "tokenized_path")
-    held_out_keys = ("val_size", "eval_dataset")
+    data_keys = ("dataset", "dataset_dir", "tokenized_path", "max_samples", "eval_dataset", "mask_history")
+    held_out_keys = ("val_size",)
     template_keys = ("template",)
 
     new_job = {"stage": "sft", "do_train": True, "num_train_epochs": 1, "lr_scheduler_type": "cosine"}
@@ -162,6 +163,8 @@ class LlamaFactory(Framework):
     def row_of(self, example: Example) -> Row:
         if not example.is_chat:
             return example.as_row()
+        if example.tools or any("tool_calls" in message for message in example.messages):
+            raise FreezeError("a job for LLaMA-Factory would lose this chat's tools. Give --for another framework.")
         roles = [message["role"] for message in example.messages if message["role"] != "system"]
         if roles != ["user", "assistant"] * (len(roles) // 2):
             raise FreezeError(

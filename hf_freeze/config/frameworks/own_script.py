@@ -22,7 +22,7 @@ _TRAINERS_HARMLESS = """accelerator_config average_tokens_across_devices batch_e
     include_tokens_per_second label_names length_column_name load_best_model_at_end local_rank log_level
     log_level_replica log_on_each_node logging_dir logging_first_step logging_nan_inf_filter logging_steps
     logging_strategy lr_scheduler_kwargs metric_for_best_model neftune_noise_alpha num_train_epochs output_dir
-    overwrite_output_dir per_device_eval_batch_size prediction_loss_only project push_to_hub remove_unused_columns
+    overwrite_output_dir prediction_loss_only project push_to_hub remove_unused_columns
     report_to restore_callback_states_from_checkpoint resume_from_checkpoint run_name save_on_each_node
     save_safetensors save_steps save_strategy save_total_limit seed skip_memory_metrics sortish_sampler tf32
     torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id train_sampling_strategy
@@ -43,7 +43,7 @@ class OwnScript(Framework):
     harmless_when_off = """auto_find_batch_size device_map label_smoothing_factor optim_target_modules
         parallelism_config predict_with_generate tp_size use_cache"""
 
-    data_keys = ("dataset_name", "dataset_config_name", "train_file")
+    data_keys = ("dataset_name", "dataset_config_name", "train_file", "max_train_samples")
     held_out_keys = ("validation_split_percentage", "validation_file")
     template_keys = ("chat_template_path",)
     loads_onto_gpu = "never"

@@ -74,9 +74,10 @@ class Swift(Framework):
         "lora": {"learning_rate": "1e-4", "lora_rank": "8", "lora_targets": "all-linear"},
     }
     task_keys = ("rlhf_type", "beta", "rpo_alpha")
-    data_keys = ("dataset", "cached_dataset", "columns")
+    data_keys = ("dataset", "cached_dataset", "columns", "disable_auto_column_mapping")
     held_out_keys = ("split_dataset_ratio", "val_dataset")
     template_keys = ("template",)
+    evaluates_what_is_held_out = True
 
     new_job = {"use_hf": True, "add_version": False, "num_train_epochs": 1}
     keys_by_kind = {Kind.PAIRS: {"rlhf_type": "dpo"}}
@@ -95,6 +96,12 @@ class Swift(Framework):
 
     def samples_per_step(self, given: "FlagReader", gpus: int) -> int | None:
         return math.ceil(_SAMPLES_PER_STEP / gpus)
+
+    def eval_batch_size(self, given: "FlagReader") -> int:
+        return 1
+
+    def splits_long_texts(self, given: "FlagReader", is_data_new: bool) -> bool:
+        return is_data_new or given.text("truncation_strategy") == "split"
 
     def task(self, given: "FlagReader") -> str:
         # `swift rlhf` means DPO unless the job says otherwise.
@@ -119,6 +126,11 @@ class Swift(Framework):
 
     def can_read(self, split: str | None) -> bool:
         return split is None
+
+    def keys_for_other_data(self, own: "Flags", kind: Kind) -> list[str]:
+        was_plain_text = "".join(own.get("use_chat_template", ())).lower() == "false"
+        for_plain_text = ["template", "use_chat_template", "loss_scale", "truncation_strategy"]
+        return [*self.data_keys, *(for_plain_text if was_plain_text else ())]
 
     def for_data(self, data: JobData, folder: str) -> JobPart:
         place = data.place

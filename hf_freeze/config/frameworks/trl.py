@@ -62,13 +62,14 @@ class Trl(Framework):
     takes_fsdp_flag = True
     lora_switch = "use_peft"
     harmless = """accelerate_config assistant_only_loss bnb_4bit_compute_dtype bnb_4bit_quant_type chat_template_path
-        completion_only_loss dataset_config dataset_kwargs dataset_name dataset_num_proc dataset_streaming
+        completion_only_loss dataset_config dataset_name dataset_num_proc dataset_streaming
         dataset_test_split dataset_text_field dataset_train_split datasets disable_dropout discopop_tau eos_token
-        eval_packing f_alpha_divergence_coef ignore_bias_buffers label_smoothing ld_alpha lora_alpha lora_dropout
-        lora_task_type loss_weights model_revision packing_strategy pad_to_multiple_of pad_token
+        eval_packing f_alpha_divergence_coef ignore_bias_buffers label_smoothing ld_alpha lora_alpha
+        lora_task_type loss_weights model_revision packing_strategy pad_token
         ref_model_mixup_alpha ref_model_sync_steps router_aux_loss_coef shuffle_dataset streaming test_split_size
         truncation_mode trust_remote_code use_rslora"""
-    harmless_when_off = """activation_offloading lora_target_parameters precompute_ref_batch_size reward_model_path
+    harmless_when_off = """activation_offloading dataset_kwargs
+        lora_target_parameters precompute_ref_batch_size reward_model_path
         teacher_model_name_or_path teacher_model_path use_dora use_vllm use_weighting"""
 
     defaults = {
@@ -80,8 +81,8 @@ class Trl(Framework):
     }
     method_defaults = {"lora": {"lora_rank": "16"}}
     task_keys = (*_TASK_BY_KEY, "loss_type")
-    data_keys = ("dataset_name", "datasets", "dataset_config", "dataset_train_split", "dataset_text_field")
-    held_out_keys = ("test_split_size", "dataset_test_split")
+    data_keys = ("dataset_name", "datasets", "dataset_config", "dataset_train_split", "dataset_test_split")
+    held_out_keys = ("test_split_size",)
     template_keys = ("chat_template_path",)
     loads_onto_gpu = "in one process"
     cuts_nothing_at_null = True
@@ -109,6 +110,9 @@ class Trl(Framework):
             return "reward"
         return "dpo" if loss else "sft"  # DPO has too many losses to list
 
+    def splits_long_texts(self, given: "FlagReader", is_data_new: bool) -> bool:
+        return given.is_on("packing", default=is_data_new)
+
     def shares_with_reference(self, given: "FlagReader") -> bool:
         return not given.is_on("sync_ref_model")
 
@@ -129,6 +133,13 @@ class Trl(Framework):
 
     def row_of(self, example: Example) -> Row:
         return example.as_row()
+
+    def keys_for_other_data(self, own: "Flags", kind: Kind) -> list[str]:
+        keys = [*self.data_keys, *_ONLY_HERE]
+        is_for_long_texts = own.get("packing_strategy") == ["wrapped"]  # which would tear chats apart
+        if kind is Kind.PAIRS or (is_for_long_texts and kind is not Kind.TEXT):
+            keys += ["packing", "packing_strategy", "eval_packing"]
+        return keys + ["chat_template_path", "eos_token", "pad_token"] * (kind is Kind.PAIRS)
 
     def for_data(self, data: JobData, folder: str) -> JobPart:
         place = data.place

@@ -1,6 +1,9 @@
 """From a row, with any of the usual names for its columns, to an example."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from itertools import takewhile
 from typing import Any
 
@@ -11,8 +14,10 @@ from .row_source import RowSource
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 # These are turns of a chat. A "prompt" with a "completion" is plain text that goes on, as it is for TRL.
-_QUESTION_COLUMNS = ("instruction", "question", "problem", "query", "prompt", "input")
-_ANSWER_COLUMNS = ("output", "answer", "response", "solution")
+_QUESTION_COLUMNS = ("instruction", "question", "problem", "query", "input", "prompt")
+_ANSWER_COLUMNS = ("output", "response", "completion", "solution", "answer")  # the fullest first
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_SWITCHES_OF_A_TURN = ("weight", "train", "training", "loss")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _USUAL_COLUMNS = "text; messages; prompt and completion; question and answer; or prompt, chosen and rejected"
@@ -36,8 +41,9 @@ def examples_in(source: RowSource) -> Iterator[tuple[Row, Example]]:
 
 def example_of(row: Row) -> Example:
     """Read a row by the names of its columns."""
-    row = {name: value for name, value in row.items() if value is not None}  # the library fills missing ones in
-    if any(name in row for name in ("image", "images", "audio", "audios", "video", "videos")):
+    # The library fills missing ones in with None.
+    row = {str(name).strip().lower(): value for name, value in row.items() if value is not None}
+    if any(row.get(name) for name in ("image", "images", "audio", "audios", "video", "videos")):
         raise FreezeError("only text is read, and this row has pictures or sound.")
     if "rejected_messages" in row or "rejected_response" in row:
         return _swifts_pair(row)
@@ -46,16 +52,27 @@ def example_of(row: Row) -> Example:
     if isinstance(row.get("label", row.get("kto_tag")), bool) and "text" not in row:
         raise FreezeError("answers that are labelled good or bad, as for KTO, are not read.")
     if column := _first_of(_CHAT_COLUMNS, row):
-        return Example(Kind.CHATS, [], _answered(_messages(row, column)), tools=row.get("tools"))
+        return Example(Kind.CHATS, [], _answered(_chat(row, column)), tools=row.get("tools"))
     if "prompt" in row and "completion" in row:
-        if isinstance(row["prompt"], str):
+        if isinstance(row["prompt"], str) and not _system(row):
             return Example(Kind.COMPLETIONS, row["prompt"], _text(row, "completion"))
-        return Example(Kind.COMPLETIONS, _messages(row, "prompt"), _answer(row, "completion"), tools=row.get("tools"))
+        prompt = _question(row) if isinstance(row["prompt"], str) else _chat(row, "prompt")
+        return Example(Kind.COMPLETIONS, prompt, _answer(row, "completion"), tools=row.get("tools"))
     if _first_of(_QUESTION_COLUMNS, row) and (column := _first_of(_ANSWER_COLUMNS, row)):
         return Example(Kind.CHATS, [], _question(row) + _answer(row, column))
     if "text" in row:
         return Example(Kind.TEXT, "", _text(row, "text", may_be_blank=True))
     raise FreezeError(f"this row has {some(row, 6) or 'nothing'}, and needs the columns {_USUAL_COLUMNS}.")
+
+
+def unused_columns(row: Row) -> set[str]:
+    """Return those of a row's columns that have a value, and without which its example is the same."""
+    example, unused = example_of(row), set()
+    for name in row:
+        with suppress(FreezeError):
+            if row[name] and example_of({**row, name: None}) == example:
+                unused.add(name)
+    return unused
 
 
 def _first_of(columns: tuple[str, ...], row: Row) -> str | None:
@@ -67,15 +84,15 @@ def _pair(row: Row) -> Example:
         raise FreezeError("a pair needs both chosen and rejected.")
     chat_column = _first_of(_CHAT_COLUMNS, row)
     if isinstance(row["chosen"], list) and len(row["chosen"]) > 1:  # each is the whole chat
-        prompt, *answers = _split_off_start(_messages(row, "chosen"), _messages(row, "rejected"))
+        prompt, *answers = _split_off_start(_chat(row, "chosen"), _chat(row, "rejected"))
         if prompt:
             return Example(Kind.PAIRS, prompt, *map(_answered, answers))
-    if isinstance(row.get("prompt"), str) and isinstance(row["chosen"], str):
+    if isinstance(row.get("prompt"), str) and isinstance(row["chosen"], str) and not _system(row):
         return Example(Kind.PAIRS, row["prompt"], _text(row, "chosen"), _text(row, "rejected"))
     if isinstance(row.get("prompt"), list):
-        prompt = _messages(row, "prompt")
+        prompt = _chat(row, "prompt")
     elif chat_column:
-        prompt = _messages(row, chat_column)
+        prompt = _chat(row, chat_column)
     elif _first_of(_QUESTION_COLUMNS, row):
         prompt = _question(row)
     else:  # each is the whole text
@@ -109,8 +126,11 @@ def _split_off_words(chosen: str, rejected: str) -> tuple[Turns, Turns, Turns]:
 
 def _text(row: Row, column: str, may_be_blank: bool = False) -> str:
     value = row[column]
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
+    # The library gives a column one type, so it may have made these of what was written.
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, int | float):
+        return json.dumps(value).removesuffix(".0")
     if not isinstance(value, str):
         raise FreezeError(f"{column} has to be text, and is of the type {type(value).__name__}.")
     if not (value.strip() or may_be_blank):
@@ -118,16 +138,28 @@ def _text(row: Row, column: str, may_be_blank: bool = False) -> str:
     return value
 
 
+def _system(row: Row) -> list[Message]:
+    column = next((column for column in _SYSTEM_COLUMNS if row.get(column)), None)
+    return [{"role": "system", "content": _text(row, column)}] if column else []
+
+
+def _chat(row: Row, column: str) -> list[Message]:
+    """Return a column's messages, after the row's system prompt unless they have one."""
+    messages = _messages(row, column)
+    return messages if any(message["role"] == "system" for message in messages) else _system(row) + messages
+
+
 def _question(row: Row) -> list[Message]:
     """Make turns of a system prompt, earlier turns as Alpaca's format has them, and a question with its context."""
-    turns = [{"role": "system", "content": _text(row, "system")}] if row.get("system") else []
+    turns = _system(row)
     history = row.get("history") or []
     for earlier in history if isinstance(history, list) else [history]:
         if not (isinstance(earlier, list) and len(earlier) == 2 and all(isinstance(text, str) for text in earlier)):
             raise FreezeError("history has to be a list of questions and answers, each in a list of two.")
         turns += [{"role": "user", "content": earlier[0]}, {"role": "assistant", "content": earlier[1]}]
-    columns = dict.fromkeys([str(_first_of(_QUESTION_COLUMNS, row)), "input", "context"])
-    parts = [_text(row, column, may_be_blank=True) for column in columns if column in row]
+    # Beside another of these, a "prompt" repeats it in some template.
+    columns = [column for column in _QUESTION_COLUMNS[:-1] if column in row] or ["prompt"]
+    parts = dict.fromkeys(_text(row, column, may_be_blank=True) for column in (*columns, "context") if column in row)
     return [*turns, {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
 
 
@@ -157,6 +189,10 @@ def _message(turn: Message) -> Message:
     role = _ROLES.get(str(role).lower(), str(role).lower())
     if role not in _KNOWN_ROLES:
         raise FreezeError(f"a message has the role {role[:40]!r}. The roles are {', '.join(_KNOWN_ROLES)}.")
+    if role == "assistant" and any(message.get(switch) in (0, False) for switch in _SWITCHES_OF_A_TURN):
+        raise FreezeError("an answer is marked as not to be learnt, and every answer would be. Delete it or the mark.")
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text")) for part in content)
     if content is None and message.get("tool_calls"):
         return message
     if not isinstance(content, str):

@@ -1,6 +1,7 @@
 """Reading the rows of a file, a folder or a Hub data set through the datasets library, one at a time."""
 
 import csv
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ _BUILDERS |= {".txt": "text", ".md": "text"}
 _READ_BY_ALL_FRAMEWORKS = (".jsonl", ".json", ".parquet")  # they would take a CSV's "007" for a number
 MAX_LIST_BYTES = 256 * 2**20  # a JSON list is read whole
 _BYTES_SEARCHED = 64 * 2**20  # for a line's number, or for how long lines are
+_BYTES_OF_A_HEADING = 100_000  # with the first row; less than the csv module takes in a field
 _CHARACTERS_IN_A_TEXT = 2000  # the lines of a plain text are joined until they have so many
 _HUB_SECONDS = 10
 
@@ -104,24 +106,43 @@ class RowSource:
             splits = datasets.load_dataset(self.place.path, self.place.subset, streaming=True)
         if not isinstance(splits, dict):
             return splits
-        for_training = sorted(name for name in splits if name.startswith("train")) or list(splits)
-        split = self.place.split or for_training[0]
+        for_training = sorted(name for name in splits if name.startswith("train"))
+        split = self.place.split or next(iter(for_training or splits))
+        if self._path.is_dir() and not self._is_saved_to_disk:
+            self._check_folder(splits, has_split=bool(for_training or self.place.split))
         if split not in splits:
             raise FreezeError(f"{self.place.path} has no split {split!r}, only {some(splits, 6)}.")
         self.place = DataPlace(self.place.path, self.place.subset, None if split == "train" else split)
         return splits[split]
 
+    def _check_folder(self, splits: dict[str, Any], has_split: bool) -> None:
+        """The library picks a folder's files by their names, and reads them without our settings."""
+        if not has_split:
+            raise FreezeError(f"Of {self._path}, only the files for {some(splits)} would be read. Name the one file.")
+        if any(split.info.builder_name in ("csv", "text") for split in splits.values()):
+            raise FreezeError(f"A folder is read only if it has JSON or Parquet files. Name one file of {self._path}.")
+
     def _reader_settings(self) -> dict[str, Any]:
         if self.builder == "text":
             return {"encoding": "utf-8-sig", "keep_linebreaks": True}
         if self.builder == "csv":
-            import datasets
-
-            separator = "\t" if self._suffix == ".tsv" else ","
-            heading = self._start(2**16).removeprefix("\ufeff").splitlines()
-            as_text = {name: datasets.Value("string") for name in next(csv.reader(heading, delimiter=separator))}
-            return {"sep": separator, "na_filter": False, "features": datasets.Features(as_text)}
+            return self._csv_settings()
         return {}
+
+    def _csv_settings(self) -> dict[str, Any]:
+        """Have every field read as the text that it is. pandas would take a row's surplus field for an index."""
+        import datasets
+
+        start = self._start(_BYTES_OF_A_HEADING).removeprefix("\ufeff")
+        separator = max(",;\t", key=start.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(start, newline=""), delimiter=separator)
+        rows = filter(None, reader)
+        names = [name or f"column {place}" for place, name in enumerate(next(rows), 1)]
+        if len(next(rows, ())) > len(names):
+            message = "this row has more fields than the heading. Put quotes around a text that has a separator."
+            raise FreezeError(f"{self._path}:{reader.line_num}: {message}")
+        as_text = datasets.Features({name: datasets.Value("string") for name in names})
+        return {"sep": separator, "header": 0, "names": names, "na_filter": False, "features": as_text}
 
     def estimated_rows(self, first_rows: list[Row]) -> int | None:
         """Estimate how many rows there are, from the first ones. None if nothing shows it."""

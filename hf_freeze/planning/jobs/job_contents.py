@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from ...config.frameworks import Framework
 from ...config.frameworks.framework import JobPart
 from ...config.job_data import SAMPLES, ChatFormat, Kind
 from ...config.tasks import TASKS
+from ...config.values import number
 from ...config.words import Flags
 from ...data.files.text_format import TextFormat
 from .training_data import TrainingData
@@ -57,9 +58,11 @@ class JobContents:
         framework, name = self.framework, data.sample.source.place.path
         copy = str(self.folder / COPY) if data.needs_copy else None
         described = data.for_job(seq_len, copy)
+        own_held_out = [key for key in framework.held_out_keys if key in self.own]
+        if own_held_out:
+            described = replace(described, held_out=0)
         part = framework.for_data(described, str(self.folder))
-        # What was held out of other data goes with that data.
-        going = [key for key in (*framework.data_keys, *framework.held_out_keys) if key in self.own]
+        going = [key for key in framework.keys_for_other_data(self.own, described.kind) if key in self.own]
         self.own = {key: values for key, values in self.own.items() if key not in going}
         self.keys |= dict.fromkeys(going)
         self._add_part(part)
@@ -80,7 +83,7 @@ class JobContents:
         self.add_missing(answers_only or {})
         if answers_only is None:
             self.notes.append(f"{framework.name} cannot find the answers in this template, so whole chats are scored.")
-        if described.held_out:
+        if described.held_out or any(number(self.own[key][0]) != 0 for key in own_held_out):
             self._add_evaluation(hours)
         else:
             self.keys |= {key: None for key in _EVALUATION_KEYS if key in self.own}
@@ -115,25 +118,33 @@ class JobContents:
             self.notes.append(f"The model has yet to learn {chat.end_token}, so its embedding and its head train too.")
 
     def _add_evaluation(self, hours: float | None) -> None:
-        # A plan does not count an evaluation's memory. With one sample it is less than a step's.
-        self.add_missing(self.framework.spell({"per_device_eval_batch_size": 1}))
         if not self._has_any(_EVALUATION_KEYS):
+            self.add_missing(self.framework.spell({"per_device_eval_batch_size": 1}))
             self.keys |= {"eval_strategy": "steps", "eval_steps": _share_between_saves(hours)}
 
-    def add_upkeep(self, hours: float | None) -> None:
+    def add_upkeep(self, hours: float | None, is_folder_typed: bool) -> None:
         """Add a warm-up, regular saves with a limit, logs, and an output folder that no other run has."""
         if not self._has_any(_WARM_UP_KEYS):
             self.keys |= self.framework.warm_up(_WARM_UP)
         if not self._has_any(_SAVE_KEYS):
             self.keys["save_steps"] = _share_between_saves(hours)
-        self.add_missing({"save_total_limit": 1, "logging_steps": 10, "output_dir": str(self._unused_folder())})
+        self.add_missing({"logging_steps": 10})
+        is_in_use = any(_holds_something(Path(folder)) for folder in self.own.get("output_dir", ()))
+        if "output_dir" not in self.own or (is_in_use and not is_folder_typed):
+            self.keys["output_dir"] = str(self._unused_folder())
+        if not (is_in_use and is_folder_typed):  # where a limit would delete another run's checkpoints
+            self.add_missing({"save_total_limit": 1})
 
     def _unused_folder(self) -> Path:
-        folder, number = self.path.with_name(f"{self.path.stem}-out"), 1
+        folder, count = self.path.with_name(f"{self.path.stem}-out"), 1
         while folder.exists():
-            number += 1
-            folder = self.path.with_name(f"{self.path.stem}-out-{number}")
+            count += 1
+            folder = self.path.with_name(f"{self.path.stem}-out-{count}")
         return folder
+
+
+def _holds_something(folder: Path) -> bool:
+    return any(folder.expanduser().glob("*"))
 
 
 def _share_between_saves(hours: float | None) -> float:

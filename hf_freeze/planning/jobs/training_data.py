@@ -11,13 +11,14 @@ from ...config.job_data import ChatFormat, DataPlace, Example, JobData, Kind, Ro
 from ...config.tasks import TASKS
 from ...config.words import FlagReader
 from ...data.files.data_sample import DataSample
-from ...data.files.examples import examples_in
+from ...data.files.examples import examples_in, unused_columns
 from ...data.files.text_format import TextFormat
 from ...findings import FreezeError
-from ...text import size
+from ...text import size, some
 from ..data_lengths import DataLengths
 
 _MOST_ROWS_MEASURED, _MOST_TOKENS_MEASURED = 2000, 2_000_000
+_ROWS_FOR_COLUMNS = 20
 MAX_COPY_BYTES = 2 * 2**30
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
 _HELD_OUT_OF_UNKNOWN = 0.01
@@ -26,9 +27,15 @@ _HELD_OUT_OF_UNKNOWN = 0.01
 class TrainingData:
     """A sample of the data, the model's way to write it out, and the framework that is to read it."""
 
-    def __init__(self, sample: DataSample, text: TextFormat, framework: Framework) -> None:
+    def __init__(
+        self, sample: DataSample, text: TextFormat, framework: Framework, given: FlagReader, is_new: bool
+    ) -> None:
+        """`given` are the user's flags, and `is_new` says that they do not name this data."""
         self.sample, self.text, self.framework = sample, text, framework
-        self.lengths = DataLengths(self._measure(), sample.n_rows, is_text=sample.kind is Kind.TEXT)
+        going = framework.keys_for_other_data(given.flags, sample.kind) if is_new else ()
+        self._has_own_template = any(key in given and key not in going for key in framework.template_keys)
+        is_split = sample.kind is Kind.TEXT and framework.splits_long_texts(given, is_new)
+        self.lengths = DataLengths(self._measure(), sample.n_rows, is_text=is_split)
         rows = sample.rows[:_MOST_ROWS_MEASURED] if self.is_written_out else sample.rows
         self._wanted_rows = [sample.apply(self._row_of, sampled) for sampled in rows]
 
@@ -40,17 +47,24 @@ class TrainingData:
                 break
         return tuple(tokens)
 
-    def summary(self, seq_len: int) -> str:
-        """One line on what the data is."""
+    def summary(self, seq_len: int) -> list[str]:
+        """Lines on what the data is, and on how it is read."""
         sample, tokens = self.sample, self.lengths.tokens
         if sample.is_whole:
             rows = f"{sample.n_rows:,}"
         else:
             rows = f"about {sample.n_rows:,}" if sample.n_rows else f"more than {len(sample.rows):,}"
-        return (
-            f"The data has {rows} {sample.kind.value}, of {fmean(tokens):,.0f} tokens on average. "
+        split = f" in its split {sample.source.place.split}" if sample.source.place.split else ""
+        lines = [
+            f"The data has {rows} {sample.kind.value}{split}, of {fmean(tokens):,.0f} tokens on average. "
             f"A length of {seq_len:,} {self.lengths.what_is_cut(seq_len)}."
-        )
+        ]
+        if unused := set.union(*(unused_columns(sampled.row) for sampled in sample.rows[:_ROWS_FOR_COLUMNS])):
+            lines.append(f"Its columns {some(sorted(unused), 9)} are not used.")
+        is_plain = sample.kind is not Kind.TEXT and not self.framework.uses_template(sample.kind, sample.is_chat)
+        if is_plain and self.text.tokenizer.chat_template:
+            lines.append('Its prompts are plain text. For the chat template to apply, name that column "question".')
+        return lines
 
     def task_keys(self, given: FlagReader) -> Keys:
         """Return the keys that have the framework train on this kind of data. Raise if the flags ask for another."""
@@ -75,9 +89,9 @@ class TrainingData:
 
     @property
     def chat(self) -> ChatFormat | None:
-        """The format that the job has to ask for. None if no template is used, or the rows are written out already."""
+        """The format that the job has to ask for. None if no template is used, or the user has chosen one."""
         uses_template = self.framework.uses_template(self.sample.kind, self.sample.is_chat)
-        return self.text.chat if uses_template and not self.is_written_out else None
+        return self.text.chat if uses_template and not (self.is_written_out or self._has_own_template) else None
 
     @property
     def is_written_out(self) -> bool:
@@ -91,7 +105,7 @@ class TrainingData:
         if self.sample.kind is not Kind.CHATS:
             return False
         as_chats = JobData(self.sample.source.place, Kind.CHATS, is_chat=True, columns=["messages"])
-        if self.framework.for_answers_only(as_chats, self.text.chat) is not None:
+        if self.framework.for_answers_only(as_chats, self.chat or ChatFormat()) is not None:
             return False
         roles = ([message["role"] for message in sampled.example.messages] for sampled in self.sample.rows)
         return all(each.index("assistant") == len(each) - 1 for each in roles)

@@ -185,7 +185,7 @@ class RunMemory:
         if loads_onto_gpu(self.loading, settings) and not self.options.stream_weights:
             held_bytes = states.frozen_weights + states.trainable_weights
             loading_bytes = bytes_while_loading(self.loaded, self.loading, settings, self._layer_of, held_bytes)
-        tensor_bytes = max(loading_bytes, self._peak_tensor_bytes(states, peak))
+        tensor_bytes = max(loading_bytes, self._peak_tensor_bytes(states, peak, self._evaluation_bytes(settings)))
         overhead = 0 if settings.argument("use_cpu") else int(CONTEXT_BYTES + ALLOCATOR_SHARE * tensor_bytes)
         slim = self.options.slim_checkpoints and not why_not_slim(self.model, settings)
         is_saved_in_pieces = storage.stream.n_bytes or on_host.n_bytes
@@ -211,8 +211,8 @@ class RunMemory:
             full_shape(weight), item_size, trainable, self._layer_of.get(name), id(weight) in self._embedding_ids
         )
 
-    def _peak_tensor_bytes(self, states: StateBytes, peak: Peak) -> int:
-        """Return the most bytes of tensors on the device at once: in the backward pass, or in the optimizer's step."""
+    def _peak_tensor_bytes(self, states: StateBytes, peak: Peak, in_evaluation: float) -> int:
+        """Return the most bytes of tensors on the device at once: in backward, a step or an evaluation."""
         always_on_device = sum(states.parts_on_device().values()) - states.gradients - states.optimizer_step
         in_backward: float = peak.total
         # A trace counts gradients as backward creates them. With a share of 0 they exist before it starts.
@@ -220,7 +220,17 @@ class RunMemory:
         if not peak_includes_gradients:
             in_backward += states.gradients
         in_optimizer_step = states.gradients + states.optimizer_step
-        return int(always_on_device + max(in_backward, in_optimizer_step))
+        return int(always_on_device + max(in_backward, in_optimizer_step, in_evaluation))
+
+    def _evaluation_bytes(self, settings: RunSettings) -> float:
+        """Return what a batch takes with no graph: its logits with their two copies in fp32, or one layer's states."""
+        config = text_config(self.model)
+        tokens = settings.eval_batch_size * settings.task.sequences * self.seq_len
+        width = getattr(config, "hidden_size", 0)
+        item_size = 2 if settings.precision else next(iter(self.loaded.dtypes.values())).itemsize
+        in_a_layer = item_size * (4 * width + 3 * (getattr(config, "intermediate_size", None) or 4 * width))
+        logit_bytes = 0 if settings.chunked_loss else 8 + item_size % 4
+        return tokens * max(in_a_layer, logit_bytes * getattr(config, "vocab_size", 0))
 
     def _step(self, settings: RunSettings, storage: StoragePlan) -> Step:
         """Describe one micro-batch of this run, for tracing."""

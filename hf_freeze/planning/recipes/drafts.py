@@ -54,6 +54,7 @@ class Draft:
         flags = overridden(request.flags, self.keys(request))
         loading = read_command(flags, framework=request.framework).loading
         settings = request.run.settings.with_arguments(**self._arguments(request))
+        settings = replace(settings, eval_batch_size=self._eval_batch_size(request))
         return Run(loading, self._options(request), self._with_engine(settings, request))
 
     def keys(self, request: Request) -> dict[str, Any]:
@@ -83,6 +84,8 @@ class Draft:
         if self.four_bit and self.zero_stage:  # the scales are not sharded, so they had better be small
             settings |= {"bnb_4bit_quant_storage": settings["dtype"], "bnb_4bit_use_double_quant": True}
         settings |= self._arguments(request)
+        if self._eval_batch_size(request) != asked.settings.eval_batch_size:
+            settings["per_device_eval_batch_size"] = self._eval_batch_size(request)
         settings = request.framework.for_recipe(settings, RecipeFacts(request.flags, self.lora, self.zero_stage))
         return request.framework.spell(settings) | self._engine_keys(request)
 
@@ -130,6 +133,11 @@ class Draft:
             "optim": self.optim,
             "use_liger_kernel": self.liger,
         }
+
+    def _eval_batch_size(self, request: Request) -> int:
+        """The user's, or one sample if this draft has to save on its batches."""
+        asked = request.run.settings.eval_batch_size
+        return min(asked, 1) if self.batch_of_one else asked
 
     def uses_fsdp(self, request: Request) -> bool:
         """Whether it shards by FSDP, which a user of FSDP keeps and QLoRA prefers. Anyone else gets DeepSpeed."""

@@ -26,7 +26,7 @@ def timing_of(speed: Speed, request: Request, settings: RunSettings) -> Timing:
         seconds = settings.total_steps * speed.step_seconds
     elif request.total_tokens:
         seconds = request.total_tokens / speed.tokens_per_second
-    elif request.data.lengths and (samples := request.data.lengths.samples(request.seq_len)):
+    elif samples := request.samples_in_an_epoch():
         steps = request.epochs * samples / (settings.samples_per_step * (settings.world_size or 1))
         seconds = steps * speed.step_seconds
     hours = None if seconds is None else seconds / 3600
