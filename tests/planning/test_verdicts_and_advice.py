@@ -185,3 +185,10 @@ def test_rates_follow_the_size_of_the_weights_or_without_them_the_config():
         return next(recipe["learning_rate"] for recipe in recipes if recipe["name"].startswith("LoRA"))
 
     assert [rate(0.02, True), rate(0.2, True), rate(0.2, False), rate(0.004, True)] == [3e-4, 1.5e-3, 6e-4, 1.5e-4]
+
+
+def test_bf16_weights_under_fp16_autocast_are_traced():
+    """As a recipe for a card without bf16 has them."""
+    folder = tiny.saved_model()
+    settings = dict(seq_len=64, gpu_memory="T4", dtype="bfloat16", fp16=True, lora_rank=4)
+    assert plan_memory(folder, **settings).traced and plan_memory(folder, load_in_4bit=True, **settings).traced

@@ -15,6 +15,8 @@ from ...models.patching import around
 # Autocast runs these in fp32 on CUDA, and leaves them in 16 bits on a CPU.
 _FP32_ON_CUDA = """pow exp expm1 log log1p rsqrt reciprocal softplus layer_norm group_norm softmax log_softmax
     cumsum""".split()
+# Autocast leaves these alone on CUDA. On a CPU it promotes their inputs, and refuses bf16 ones under fp16.
+_UNTOUCHED_ON_CUDA = ("cat", "stack", "index_copy")
 
 _Operator = Callable[..., torch.Tensor]
 
@@ -31,7 +33,14 @@ def as_on_a_gpu(has_flash_attention: bool) -> Iterator[None]:
             for name in _FP32_ON_CUDA:
                 if hasattr(namespace, name):
                     undo.enter_context(around(namespace, name, _autocast_to_fp32))
+        for name in _UNTOUCHED_ON_CUDA:
+            undo.enter_context(around(torch, name, _without_autocast))
         yield
+
+
+def _without_autocast(original: _Operator, *args: Any, **kwargs: Any) -> torch.Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return original(*args, **kwargs)
 
 
 def _autocast_to_fp32(original: _Operator, first: object, *args: Any, **kwargs: Any) -> torch.Tensor:
