@@ -43,6 +43,9 @@ def follow_the_tutorial(capsys):
     assert [main(command.split()) for command in commands] == [0, 0]
     said = capsys.readouterr().out
     assert "29: " in said and "warning" not in said
+    last_command = re.findall(r"(?m)^hf-freeze (.*)", (tiny.ROOT / "docs/tutorial.md").read_text())[-1]
+    assert last_command.startswith("compare") and main(last_command.split()) == 0
+    print(capsys.readouterr().out)
     served = names["AutoModelForCausalLM"].from_pretrained("out/served", dtype="float32")
     loss = names["Trainer"](served, names["args"], eval_dataset=names["samples"][:4]).evaluate()["eval_loss"]
     print(f"before {names['before']:.4f}, after {names['after']:.4f}, exported {loss:.4f}")

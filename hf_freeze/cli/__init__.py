@@ -8,11 +8,19 @@ from typing import TextIO
 from .. import __version__
 from ..findings import Finding, FreezeError
 from ..text import printable
-from . import demo, export, lint, plan, run, verify
+from . import compare, demo, export, lint, plan, run, verify
 from .output import EXIT_FAILED, EXIT_OK, Parser, print_json, print_lines, reserve_stdout
 
 # Each module has a `main(words, stdout)`, and its docstring is its line in --help.
-_COMMANDS = {"run": run, "verify": verify, "lint": lint, "plan": plan, "export": export, "demo": demo}
+_COMMANDS = {
+    "run": run,
+    "verify": verify,
+    "lint": lint,
+    "plan": plan,
+    "compare": compare,
+    "export": export,
+    "demo": demo,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int | str:

@@ -1,7 +1,7 @@
 """Turn a checkpoint or an adapter into a folder to serve or share."""
 
 import gc
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 from ..config.parsing import dtype_name
 from ..findings import Finding
 from ..text import printable
+from . import compare
 from .output import EXIT_OK, Parser, print_json, print_lines
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ def _parser() -> Parser:
     parser.flag("rounding", choices=["stochastic", "nearest"], help=rounding_help)
     qlora_help = "for QLoRA: the 4-bit weights that it trained on (the default), or those that they were made from"
     parser.flag("merge_into", choices=["dequantized", "original"], help=qlora_help)
+    data_help = "compare it with its base on this data, and put the result on its card"
+    parser.flag("data", nargs="+", action="extend", default=[], metavar="FILE", help=data_help)
     parser.flag("trust_remote_code", action="store_true", help="run the model's own code, or the checkpoint's")
     return parser
 
@@ -48,11 +51,21 @@ def main(words: list[str], stdout: TextIO) -> int:
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the writing needs a core
     given = {field.name: getattr(options, field.name) for field in fields(Request)}
     given["dtype"] = _DTYPES.get(options.dtype)
-    report = export(Request(**given))
+    given["data"] = tuple(options.data)
+    request = Request(**given)
+    judge = None
+    if request.data:
+        from ..compare.export_judge import ExportJudge
+
+        judge = ExportJudge(request)
+    report = export(request, judge)
+    if judge:
+        report.findings += judge.comparison.findings
     if options.json:
-        print_json(stdout, asdict(report))
+        print_json(stdout, asdict(report) | ({"results": judge.comparison.to_dict()["results"]} if judge else {}))
     else:
-        print_lines(stdout, _describe(report))
+        table = compare.describe(replace(judge.comparison, findings=[])) if judge else []
+        print_lines(stdout, [*table, *_describe(report)])
     return EXIT_OK
 
 

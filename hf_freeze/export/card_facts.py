@@ -12,6 +12,7 @@ from .choice.base_choice import BaseChoice
 from .choice.choosing import Chosen
 from .export_request import Report, Request
 from .files.card import Facts
+from .files.card_metadata import datasets_named_in, is_data_on_the_hub, licence_of
 from .trained_model import TrainedModel
 from .weights.movement import part_of
 
@@ -36,6 +37,8 @@ def facts_of(
         trained_parts=list(report.moved) or _parts_not_frozen(model, chosen),
         state=chosen.state,
         limits=report.limits,
+        licence=licence_of(model.base.whole.folder, base.hub_id, base.revision) if model.base else {},
+        datasets=datasets_named_in(chosen.homes()) or list(filter(is_data_on_the_hub, request.data)),
     )
 
 

@@ -1,21 +1,20 @@
 """One export, from choosing the save to naming the verified folder."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import transformers
 
-from ..checkpoints.files.folder_survey import loaded_first
 from ..checkpoints.files.loader_files import CONFIG
 from ..checkpoints.files.stored_tensors import Damaged, json_in
 from ..checkpoints.records.record import Record, usable_record
-from ..checkpoints.records.stamps import MODEL
 from ..checkpoints.verifying.verify import Verification
 from ..checkpoints.verifying.verify_context import VerifyContext
 from ..findings import Finding, FreezeError
-from ..models.adapters import ADAPTER_FILES
 from ..text import cause, some
 from .card_facts import facts_of
+from .choice import local_bases
 from .choice.base_choice import BaseChoice
 from .choice.choosing import Chosen, choose
 from .destination import Destination
@@ -23,24 +22,26 @@ from .export_request import Report, Request
 from .files.card import write_card
 from .other_files import OtherFiles
 from .shared_export import class_to_load_on, run_for_sharing, write_shared
-from .trained_model import TrainedModel, open_adapter, open_checkpoint
+from .trained_model import TrainedModel, holds_adapter, open_adapter, open_checkpoint
 from .weights.adapter_model import AdapterModel
 from .weights.consolidation import consolidate, shards_bytes
 from .weights.updates import UpdateKeeper
 from .whole_export import write_whole
 
 _SERVING_PROBLEMS = ("vocabulary", "lost-code")  # warnings of the verification that an export cannot mend
+# From the export's folder and its base's to the rows of a table, the first of which has the headings.
+Judge = Callable[[Path, Path | None], list[list[str]]]
 
 
-def export(request: Request) -> Report:
-    """Write the export, or raise FreezeError and leave nothing."""
+def export(request: Request, judge: Judge | None = None) -> Report:
+    """Write the export, or raise FreezeError and leave nothing. What `judge` finds of it goes on its card."""
     report = Report(str(request.out))
     try:
         destination = Destination(request.out)
         chosen = choose(request.checkpoint, request.trust_remote_code, report.findings)
         report.checkpoint, report.reason = str(chosen.folder), chosen.reason
         with destination.working():
-            _Export(request, chosen, destination, report).write()
+            _Export(request, chosen, destination, report).write(judge)
             destination.finish()
     except (OSError, Damaged) as error:
         raise FreezeError(f"The export to {request.out} failed, and nothing was kept ({cause(error)}).") from error
@@ -57,10 +58,10 @@ class _Export:
         self.base = BaseChoice(request, chosen, self.findings)
         self.keeper = UpdateKeeper(request.rounding)
 
-    def write(self) -> None:
+    def write(self, judge: Judge | None) -> None:
         """Open the trained model, write its small files and its weights, and verify them all."""
         request, folder = self.request, self._plain_weights()
-        if self._is_adapter(folder):
+        if holds_adapter(self.chosen, folder):
             model = open_adapter(folder, self.chosen, self.base, request, self.findings)
         else:
             model = open_checkpoint(folder, self.chosen, self.base, request)
@@ -79,8 +80,12 @@ class _Export:
         self.report.base, self.report.moved = self.base.name, self.keeper.movement.by_part()
         self.findings += [*self.keeper.findings(), *self._adapter_without_effect(model)]
         facts = facts_of(model, self.chosen, self.base, request, self.report, self.target)
-        self.findings += write_card(self.target, self.chosen.homes(), facts)
         self._verify(record)
+        if model.base and not request.changes_only:  # for `hf-freeze compare`
+            local_bases.remember(record, model.base.whole.folder)
+        if judge:
+            facts = replace(facts, comparison=judge(self.target, model.base.whole.folder if model.base else None))
+        self.findings += write_card(self.target, self.chosen.homes(), facts)
 
     def _plain_weights(self) -> Path:
         """Return a folder with the weights in plain files, joining an engine's shards if need be."""
@@ -90,12 +95,6 @@ class _Export:
         adapter_name = next(iter(self.run.adapters if self.run else ()), "default")
         consolidate(self.chosen.folder, self.destination.scratch, adapter_name, self.request.trust_remote_code)
         return self.destination.scratch
-
-    def _is_adapter(self, folder: Path) -> bool:
-        if self.chosen.place is not None:
-            return self.chosen.place != MODEL
-        first_file = loaded_first(folder)
-        return first_file is not None and first_file.name in ADAPTER_FILES
 
     def _adapter_without_effect(self, model: TrainedModel) -> list[Finding]:
         """Warn if an adapter has moved no weight, and brings no new one."""

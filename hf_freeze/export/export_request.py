@@ -22,6 +22,7 @@ class Request:
     trust_remote_code: bool = False
     rounding: str | None = None  # "stochastic" or "nearest"
     merge_into: str | None = None  # "dequantized" or "original"
+    data: tuple[str, ...] = ()  # to compare it on
 
 
 @dataclass

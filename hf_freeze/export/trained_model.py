@@ -6,10 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.files.folder_survey import loaded_first
 from ..checkpoints.files.loader_files import CONFIG
 from ..checkpoints.records.record import Run
+from ..checkpoints.records.stamps import MODEL
 from ..checkpoints.verifying.base_comparison import is_old_buffer
 from ..findings import Finding, FreezeError
+from ..models.adapters import ADAPTER_FILES
 from ..text import some
 from .choice import bases
 from .choice.base_choice import BaseChoice
@@ -39,6 +42,14 @@ class TrainedModel:
     def whole_config(self) -> Any:
         """The config that goes with its tokenizer and its own code: the base's, if there is one."""
         return self.base.whole.config if self.base else self.weights.config
+
+
+def holds_adapter(chosen: Chosen, folder: Path) -> bool:
+    """Whether `folder`, which is the chosen save or its engine's shards, joined, has an adapter and no whole model."""
+    if chosen.place is not None:
+        return chosen.place != MODEL
+    first_file = loaded_first(folder)
+    return first_file is not None and first_file.name in ADAPTER_FILES
 
 
 def open_checkpoint(folder: Path, chosen: Chosen, base: BaseChoice, request: Request) -> TrainedModel:

@@ -79,7 +79,8 @@ class HostGradients:
             left = link.copy(leaving, after=[link.mark()])
             for place, gradient in leaving:
                 self._norms[place] = get_total_norm([gradient]), write_count(place)
-            self._left.hold_device()  # before the earlier gradients are freed, and their memory is used again
+            with link.waits.waiting():
+                self._left.hold_device()  # before the earlier gradients are freed, and their memory is used again
             self._leaving, self._left = leaving, left
 
     def _place_for(self, weight: torch.Tensor, link: Link) -> torch.Tensor:

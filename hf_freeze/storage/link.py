@@ -11,6 +11,7 @@ import torch
 
 from ..models.tensor_bytes import as_array
 from . import host_memory
+from .copy_waits import CopyWaits
 
 T = TypeVar("T")
 Copy = tuple[torch.Tensor, torch.Tensor]  # a target and its source
@@ -38,6 +39,7 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.waits = CopyWaits(device)
 
     def allocate(self, n_bytes: int) -> torch.Tensor:
         """A new buffer on the device. None is ever reused: autograd, or a kernel's context, may still hold it."""

@@ -193,12 +193,14 @@ class Streamer:
 
         With `sums_gradients` the block runs the layer's backward, and the gradients leave for the host at its end.
         """
-        self._keep_copies_of([module, *then])
-        copy = self._copies.get(self.layers[module]) if module in self.layers else None
+        with self.link.waits.waiting():
+            self._keep_copies_of([module, *then])
+            copy = self._copies.get(self.layers[module]) if module in self.layers else None
+            seconds = copy.finish() if copy else None
         if copy is None:
             yield
             return
-        if seconds := copy.finish():
+        if seconds:
             self.cost.add_copy(copy.n_bytes, seconds)
         with self._stand_ins(copy, sums_gradients) as stand_ins, copy.layer.lent(stand_ins) as other_weights:
             if self.link.device.type != "cpu":

@@ -146,9 +146,10 @@ class WaitingRoom:
         self._queued.append(job)
 
         def take() -> Any:
-            while job.done is None:
-                self._start_next()
-            job.done.hold_device()
+            with self._link.waits.waiting():
+                while job.done is None:
+                    self._start_next()
+                job.done.hold_device()
             self._arriving.discard(job)
             return fetched
 

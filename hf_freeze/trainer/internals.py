@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -224,6 +224,15 @@ class TrainerAccess:
         def call_event(original: Step, *args: Any, **kwargs: Any) -> Any:
             action()
             return original(*args, **kwargs)
+
+        return around(self._trainer.callback_handler, event, call_event)
+
+    def during_event(self, event: str, context: Callable[[], AbstractContextManager[Any]]) -> Patch:
+        """Have all callbacks hear of this event inside a context."""
+
+        def call_event(original: Step, *args: Any, **kwargs: Any) -> Any:
+            with context():
+                return original(*args, **kwargs)
 
         return around(self._trainer.callback_handler, event, call_event)
 

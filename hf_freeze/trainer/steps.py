@@ -1,6 +1,6 @@
 """What the freeze keeps in the model while it trains, and what it checks at each step."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from ..freezing.selection import Selection
 from ..freezing.statistics import HeldStatistics
 from ..freezing.thaws import ThawWatch
 from ..freezing.towers import towers_in_step
-from ..models.patching import around
+from ..models.patching import Patch, around
 from .internals import Step
 from .managed import ManagedTrainer
 from .tokens import SEARCH, TokenWatch
@@ -118,10 +118,23 @@ class FrozenSteps:
             with ranks.tolerating_together("The audit of the first gradients"):
                 tell(*ranks.gather_unique(audit.finish(self.thaws.on_purpose)))
 
+    @property
+    def _settings(self) -> dict[str, int]:
+        return {"freeze_top_layers": self.selection.n, "freeze_train_every": self.selection.train_every}
+
+    def settings_in_arguments(self) -> Patch:
+        """A context in which the arguments' to_dict, from which trackers take a run's settings, has ours too."""
+        return around(self.trainer.args, "to_dict", partial(_with_settings, self._settings))
+
     def add_counts(self, logs: dict[str, float]) -> None:
-        """Add the numbers of frozen and trainable parameters to the first log entry that has a loss."""
+        """Add our settings, and the numbers of frozen and trainable parameters, to the first entry with a loss."""
         # Not as an entry of their own, because scripts expect every entry to have a loss.
         if not self._has_logged_counts and ("loss" in logs or "train_loss" in logs):
+            logs |= self._settings
             logs["frozen_parameters"] = self.selection.frozen_parameters
             logs["trainable_parameters"] = self.selection.trainable_parameters
             self._has_logged_counts = True
+
+
+def _with_settings(settings: dict[str, int], to_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    return to_dict() | settings

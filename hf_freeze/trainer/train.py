@@ -136,6 +136,8 @@ class TrainCall(TrainerCallback):
             let_reference_follow_the_host(trainer, undo)
             self.steps = FrozenSteps(trainer, selection, undo)
             self.schedule = ScheduleSteps(trainer, selection, trainer.freezing, undo)
+            # Only while the trackers start, since the arguments are pickled into each checkpoint.
+            undo.enter_context(trainer.during_event("on_train_begin", self.steps.settings_in_arguments))
         if trainer.guards_saves:
             prevent_losses(trainer)
             self.saves = CheckpointSaves(trainer, on_verified=self.summary.verified.append)
@@ -165,6 +167,8 @@ class TrainCall(TrainerCallback):
             self.stepping = step_in_parts(self.trainer, self.setup.storage.stream, self.steps.undo)
             self.setup.reserve_host_memory()  # again, since a resume has loaded the optimizer's state
         if self.schedule:
+            if self.schedule.streams:
+                self.summary.waits = self.trainer.held_weights.streamer.link.waits
             self.schedule.start(with_cache=True)
             self.schedule.call_before_unswept_graph(self.setup.make_room_for_checkpoints)
         if self.saves:
@@ -221,6 +225,7 @@ class TrainCall(TrainerCallback):
     def log(self, original: Step, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.steps:
             self.steps.add_counts(logs)
+        self.summary.add_to_log(logs)
         original(logs, *args, **kwargs)
 
     def save_checkpoint(self, original: Step, model: nn.Module, trial: object, *args: Any, **kwargs: Any) -> None:

@@ -36,13 +36,15 @@ def visit_in_turn(
         for index in range(len(groups)):
             visits += [Visit(group, link) for group in groups[len(visits) : index + 2]]  # this one and the next
             visit = visits[index]
-            visit.arrived.hold_device()
+            with link.waits.waiting():
+                visit.arrived.hold_device()
             work(index, visit)
             visit.on_device.clear()
             if visit.going_back:
                 visit.left = link.copy(visit.going_back, after=[link.mark()])
             if index:
-                visits[index - 1].left.hold_device()  # before its tensors are freed
+                with link.waits.waiting():
+                    visits[index - 1].left.hold_device()  # before its tensors are freed
                 visits[index - 1].going_back.clear()
     finally:
         for visit in visits:

@@ -1,10 +1,12 @@
-"""How a model reads examples: its tokenizer, and its chat template or ours."""
+"""How a model reads examples: its tokenizer, its chat template or ours, and which tokens are the answers."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...config.job_data import ChatFormat, Example, Kind, Message
 from ...config.plain_template import plain_template
@@ -15,6 +17,22 @@ from ...text import cause
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 _ANSWER = "It is so"
 _SHORT_CHAT = [{"role": "user", "content": "Is it?"}, {"role": "assistant", "content": _ANSWER}]
+
+
+class Encoded(NamedTuple):
+    """An example's tokens."""
+
+    ids: list[int]
+    scored: list[int]  # the places of those that count: the answers, or all of a text but its first
+
+    @property
+    def first_answer_length(self) -> int:
+        return _shared_length(self.scored, range(self.scored[0], len(self.ids)))
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Count the items with which both start."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def load_tokenizer(model: str, trust_remote_code: bool) -> Any:
@@ -126,6 +144,24 @@ class TextFormat:
         if example.kind is Kind.PAIRS:
             return max(len(self._whole(each)) for each in (example, replace(example, answer=example.rejected)))
         return len(self._whole(example))
+
+    def encode(self, example: Example, longest: int) -> Encoded:
+        """Return an example's first tokens, and which are scored. Of a pair, that is the chosen answer."""
+        if example.kind is Kind.TEXT:  # which may be a piece of a longer one, so no end is added
+            ids = self._ids(str(example.answer))[:longest]
+            return Encoded(ids, list(range(1, len(ids))))
+        ids = self._whole(example)[:longest]
+        if not example.is_chat:
+            return Encoded(ids, list(range(max(1, _shared_length(ids, self._ids(str(example.prompt)))), len(ids))))
+
+        def length_of(messages: list[Message], asks: bool) -> int:
+            return _shared_length(ids, self._ids(self._chat_text(example, messages, asks), add_special_tokens=False))
+
+        messages, scored = example.messages, set[int]()
+        for turn in range(max(1, len(example.prompt)), len(messages)):
+            if messages[turn]["role"] == "assistant":
+                scored.update(range(max(1, length_of(messages[:turn], True)), length_of(messages[: turn + 1], False)))
+        return Encoded(ids, sorted(scored))
 
     def _whole(self, example: Example) -> list[int]:
         if example.is_chat:

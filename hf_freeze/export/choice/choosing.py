@@ -18,6 +18,14 @@ from .latest_run import saves_of_latest_run
 _REFERENCE = "ref/"  # TRL's frozen copy of an adapter
 
 
+class NothingSound(FreezeError):
+    """Every save that could be meant is damaged."""
+
+    def __init__(self, problems: list[str]) -> None:
+        self.problems = "\n".join(problems)
+        super().__init__(f"There is nothing sound to export.\n{self.problems}")
+
+
 class Chosen(NamedTuple):
     """The weights to export."""
 
@@ -78,7 +86,7 @@ def choose(path: Path, trust_remote_code: bool, findings: list[Finding]) -> Chos
             final = saves[0] if saves[0].folder == path != save.folder and not named else None
             return Chosen(save, place, reason, _latest_state([save], path) or state, final)
         problems.append(f"{save.folder}: {problem}")
-    raise FreezeError("There is nothing sound to export.\n" + "\n".join(problems))
+    raise NothingSound(problems)
 
 
 def _latest_state(newest_first: list[Save], top: Path) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from ...checkpoints.records.base_samples import evenly_picked
 from ...findings import Finding
 from ...text import holds_local_path
 from ..weights.movement import describe_parts
+from .card_metadata import CARD, is_data_on_the_hub
 
-CARD = "README.md"
 _OUR_MARK = "<!-- Written by hf-freeze export. Delete this line, and a later export will keep the card as it is. -->"
 _TRAINING_HEADING = "## Training"
 _SETTINGS = """learning_rate lr_scheduler_type warmup_steps warmup_ratio optim weight_decay per_device_train_batch_size
@@ -49,6 +49,9 @@ class Facts:
     trained_parts: Sequence[str]
     state: dict[str, Any]  # Trainer's
     limits: Sequence[str]  # where it will not load
+    licence: dict[str, str]  # the base's, by the keys of a card
+    datasets: list[str]  # their ids on the Hub
+    comparison: Sequence[Sequence[str]] = ()  # the rows of a table, with a data set's name first in each
 
 
 def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[Finding]:
@@ -64,9 +67,9 @@ def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[
             yield Finding("card", "note", f"Your {path} holds a local path, so the export has a new card.", fix)
             continue
         shutil.copyfile(path, target / CARD)
-        if facts.limits:
+        if added := [*_limits(facts), *_comparison(facts)]:
             with (target / CARD).open("a", encoding="utf-8") as card:
-                card.write("\n\n" + "\n\n".join(_limits(facts)) + "\n")
+                card.write("\n\n" + "\n\n".join(added) + "\n")
         yield Finding("card", "note", f"Your own {path} is the export's model card.")
         return
     for path, text in texts.items():
@@ -81,6 +84,8 @@ def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[
         library_name="peft" if facts.is_adapter else "transformers",
         pipeline_tag="text-generation" if is_causal(facts.model_class) else None,
         tags=["hf_freeze"],
+        datasets=facts.datasets or None,
+        **facts.licence,
     )
     sections = [
         _OUR_MARK,
@@ -89,6 +94,7 @@ def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[
         "## Use",
         _loading_code(facts),
         *_limits(facts),
+        *_comparison(facts),
     ]
     if training:
         sections += [_TRAINING_HEADING, training]
@@ -99,8 +105,18 @@ def _limits(facts: Facts) -> list[str]:
     return ["## Where it will not load", *facts.limits] if facts.limits else []
 
 
-def _plain(text: str) -> str:
-    return text if _PLAIN_PATH.fullmatch(text) else "model"
+def _comparison(facts: Facts) -> list[str]:
+    if not facts.comparison:
+        return []
+    headings, *rows = facts.comparison
+    named = [[name if is_data_on_the_hub(name) else _plain(Path(name).name, "data"), *cells] for name, *cells in rows]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *named))
+    about = "The loss for each token of a sample of each data set, or of its answers. ± is a standard error."
+    return ["## Beside its base", about, table]
+
+
+def _plain(text: str, otherwise: str = "model") -> str:
+    return text if _PLAIN_PATH.fullmatch(text) else otherwise
 
 
 def is_causal(model_class: str) -> bool:

@@ -1,0 +1,1 @@
+"""`hf-freeze compare`: tuned models beside their base, on the user's own data."""
