@@ -3,6 +3,11 @@
 python benchmarks/at_size.py [--only 70b 7b-whole] [--steps 3] [--depth 8]
 
 Every figure is simulated: see tests/helpers/card/hollow.py. Run it on a quiet machine; all of it takes an hour.
+
+A streamed LoRA run has rank 16 on every layer, and 24 GB of VRAM. The 70B has adapters on all linear layers, and the
+others on the attention. Whole layers train in bf16 with AdamW, and every step is clipped. The first step also reads and
+pins the weights, and runs the control batch. accelerate's hooks copy from pageable memory for each micro-batch; they
+are spared the disk.
 """
 
 import argparse

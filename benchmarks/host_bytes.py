@@ -4,6 +4,9 @@ python benchmarks/host_bytes.py
 
 Each way trains a random bf16 model of two depths, saves, resumes and loads its best checkpoint. The figure is the
 growth of the process's peak over the growth of the model, so that the imports drop out. It needs Linux and 12 GB.
+
+Our runs use the simulated card, whose memory is left out. ZeRO runs on the CPU, so its figure includes what a GPU would
+hold, and torch's AdamW in place of DeepSpeed's own.
 """
 
 import os

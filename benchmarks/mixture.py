@@ -3,6 +3,8 @@
 python benchmarks/mixture.py [--only memory start disk trl]
 
 The model is a random Mixtral in fp32, in the layout in which Mixtral is published. It needs 40 GB of disk, and Linux.
+
+It has 0.5 GiB of room to pin. Memory is the process's peak from loading to a verified save, less imports and the card.
 """
 
 import argparse

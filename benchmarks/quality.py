@@ -6,6 +6,11 @@ The tasks are the answers in those files, and Python's documentation as plain te
 learning rate on a validation split, and the best is repeated on further seeds. Finished runs are kept in --runs, so an
 interrupted benchmark carries on, and several copies of the command share the work.
 The last rows of each table are at the rates that `hf-freeze plan` writes.
+
+The text is in blocks of 176 tokens. A run is 45,000 tokens in batches of 4, in bf16 with fp32 master weights and no
+dropout. Only full tuning trains the embeddings and head. The rate is the best on 24 validation samples, in steps of
+about 3; for spaced layers and LoRA, with the first quarter frozen. The test loss is on 64 other samples. The plot has
+peak live tensors with gradient checkpointing, and processor time without, which varied by up to half.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Hidden states on disk, one file a sample. Anything wrong with an entry makes it a miss."""
+"""Hidden states on disk, one file a sample. Anything wrong with an entry makes it a miss.
+
+An entry under `v2/` is an 8-byte xxh3 digest, the row count and the dtype as 32-bit integers, and the raw hidden state.
+"""
 
 import os
 import shutil

@@ -1,5 +1,6 @@
 """Exporting what only DeepSpeed's or FSDP's own files hold."""
 
+import json
 import os
 import pickle
 from pathlib import Path
@@ -11,6 +12,7 @@ from helpers import tiny, two_ranks
 from helpers.exports import export, layout_of, load, saved_base
 from helpers.two_ranks import SHARDED, load_base, observe
 from hf_freeze import FreezeError, FreezeTopN
+from hf_freeze.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +45,19 @@ def test_shards_export_as_the_weights_that_trained(engine, kind, changes):
     for folder in ("whole", "again"):
         tiny.assert_same_weights(dict(load(folder).named_parameters()), weights)
         assert layout_of(folder) == layout_of("base")
+
+
+@pytest.mark.parametrize(("engine", "changes"), [("zero3", {"gather": False}), ("fsdp2", SHARDED)])
+def test_shards_compare_as_their_export_does(engine, changes, capsys):
+    saved_base(vocab_size=len(tiny.byte_tokenizer()))
+    tiny.byte_tokenizer().save_pretrained("base")
+    two_ranks.launch(trained, engine, **changes)
+    export("out", "whole")
+    Path("prose.txt").write_text("Some ordinary text.")
+    capsys.readouterr()
+    assert main(["compare", "out", "whole", "--base", "base", "--data", "prose.txt", "--json"]) == 0
+    of_shards, of_export = json.loads(capsys.readouterr().out)["results"]
+    assert of_shards["loss"] == pytest.approx(of_export["loss"], abs=1e-5) and of_shards["kl"] > 0
 
 
 def test_an_adapter_in_zero3s_shards_is_merged_and_knows_its_base():

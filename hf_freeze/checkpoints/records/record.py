@@ -1,4 +1,14 @@
-"""hf_freeze.json: which run made a save, what was frozen, and a digest of every tensor as it was when verified."""
+"""hf_freeze.json: which run made a save, what was frozen, and a digest of every tensor as it was when verified.
+
+Its keys are `format_version` and the fields of `Record`. Every digest is an xxh3-64:
+
+- `digests` has one of each weight, one of a state file's tensors together, and one of a header or of config.json.
+- `stamps` has one for each model or adapter in the folder, of the first 32 elements, in bf16, of up to 512 tensors.
+  It shows a later save over them.
+- `base` has the `name` that was loaded, its `revision` on the Hub or its `folder` as seen from the save, and
+  `is_quantized`. An adapter's also has `samples`: digests of the first 32 elements, in fp32, of up to 64 of the base's
+  weights, and of the first column of its embedding and head.
+"""
 
 import json
 import os
