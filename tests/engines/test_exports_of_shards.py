@@ -50,7 +50,6 @@ def test_shards_export_as_the_weights_that_trained(engine, kind, changes):
 @pytest.mark.parametrize(("engine", "changes"), [("zero3", {"gather": False}), ("fsdp2", SHARDED)])
 def test_shards_compare_as_their_export_does(engine, changes, capsys):
     saved_base(vocab_size=len(tiny.byte_tokenizer()))
-    tiny.byte_tokenizer().save_pretrained("base")
     two_ranks.launch(trained, engine, **changes)
     export("out", "whole")
     Path("prose.txt").write_text("Some ordinary text.")
