@@ -73,8 +73,10 @@ def describe(comparison: "Comparison") -> list[Finding | str]:
     table = [
         "  ".join(align(cell, width) for align, cell, width in zip(aligns, row, widths, strict=True)) for row in rows
     ]
-    bases = printable(", ".join(dict.fromkeys(result.base for result in results)))
-    legend = f"The base is {bases}. A change below 0 is a gain; ± is its standard error."
+    base_of = {result.model: result.base for result in results}
+    has_one_base = len(set(base_of.values())) == 1
+    bases = results[0].base if has_one_base else ", ".join(f"{base} for {model}" for model, base in base_of.items())
+    legend = f"The base is {printable(bases)}. A change below 0 is a gain; ± is its standard error."
     return [*table, legend, *_answers(results), *comparison.findings]
 
 

@@ -102,7 +102,8 @@ def _commands_afterwards(output_dir: object) -> list[str]:
         return []
     out, served = shlex.quote(output_dir), shlex.quote(f"{output_dir.rstrip('/')}-export")
     commands = [f"  hf-freeze verify {out}", f"  hf-freeze export {out} {served}"]
-    return ["After the run, check its save, and make a model to serve:", *map(printable, commands)]
+    comparing = f"To see whether it got better, give unseen data to `hf-freeze compare {out} --data FILE`."
+    return ["After the run, check its save, and make a model to serve:", *map(printable, [*commands, comparing])]
 
 
 def errors_in_job(path: Path, plan: "Plan") -> list[Finding]:

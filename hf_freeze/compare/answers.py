@@ -32,15 +32,27 @@ def questions_in(samples: Sequence[Encoded]) -> Questions:
 
 
 def generate(model: PlacedModel, saved: SavedModel, questions: Questions) -> list[Answer]:
-    """Answer all in one batch. An answer stops where the saved generation config says, as it would in a server."""
+    """Answer each prompt. An answer stops where the saved generation config says, as it would in a server."""
+    longest = saved.text.longest_sequence or 2**30
+    # A batch has only as much room as its longest prompt leaves, so those that leave too little go apart.
+    places_by_room: dict[int, list[int]] = {}
+    for place, prompt in enumerate(questions.prompts):
+        places_by_room.setdefault(min(questions.most_new_tokens, max(1, longest - len(prompt))), []).append(place)
+    answers: dict[int, Answer] = {}
+    for room, places in places_by_room.items():
+        batch = [questions.prompts[place] for place in places]
+        answers.update(zip(places, _generate_batch(model, saved, batch, room), strict=True))
+    return [answers[place] for place in range(len(answers))]
+
+
+def _generate_batch(model: PlacedModel, saved: SavedModel, prompts: list[list[int]], room: int) -> list[Answer]:
     from transformers import GenerationConfig
 
     tokenizer, stop_ids = saved.text.tokenizer, saved.generation.get("eos_token_id")
     stop_ids = [token for token in (stop_ids if isinstance(stop_ids, list) else [stop_ids]) if token is not None]
-    width = max(map(len, questions.prompts))
-    room = min(questions.most_new_tokens, max(1, (saved.text.longest_sequence or 2**30) - width))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in questions.prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in questions.prompts]).to(ids)
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]).to(ids)
 
     settings = GenerationConfig(max_new_tokens=room, eos_token_id=stop_ids or None, pad_token_id=0, use_cache=True)
     inner = model.module.get_base_model() if hasattr(model.module, "get_base_model") else model.module

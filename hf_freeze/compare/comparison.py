@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from ..checkpoints.records.run_saves import saves_in
+from ..checkpoints.records.stamps import weight_files_in
 from ..config.job_data import Kind
 from ..data.files.data_sample import DataSample, read_sample
 from ..data.files.row_source import place_named
@@ -20,6 +21,7 @@ from ..export.choice.latest_run import saves_of_latest_run
 from ..findings import Finding, FreezeError
 from ..text import printable
 from .answers import Answer, Questions, generate, questions_in
+from .base_folder import SoundBases
 from .placed_model import choose_device, choose_dtype, placed
 from .results import Comparison, Result, Shown
 from .saved_model import SavedModel, open_models
@@ -59,7 +61,12 @@ def checkpoints_of(run: Path, findings: list[Finding]) -> list[Path]:
         for save in saves
         if save.folder == run
     )
-    return [save.folder for save in reversed(checkpoints if is_repeated else saves)] or [run]
+    if not checkpoints:
+        return [run]
+    # The final model is named by its file, since the folder would stand for the best checkpoint.
+    has_final = len(checkpoints) < len(saves) and not is_repeated
+    final = list(weight_files_in(run).values())[:1] if has_final else []
+    return [*(save.folder for save in reversed(checkpoints)), *final]
 
 
 def compare(
@@ -69,12 +76,11 @@ def compare(
     comparison = Comparison()
     with tempfile.TemporaryDirectory(prefix="hf-freeze-") as scratch:
         # All are opened first, so that a wrong name is told before any long wait.
-        opened = []
+        opened, sound_bases = [], SoundBases(trust_remote_code)
         for number, path in enumerate(paths):
+            folder = Path(scratch, str(number))
             try:
-                opened.append(
-                    open_models(path, base, trust_remote_code, Path(scratch, str(number)), comparison.findings)
-                )
+                opened.append(open_models(path, base, trust_remote_code, folder, sound_bases, comparison.findings))
             except NothingSound as error:
                 comparison.findings.append(
                     Finding("corrupt-save", "error", f"{path} was not compared. {error.problems}")
@@ -99,6 +105,8 @@ class _Comparer:
         # The base reads just the same tokens if it can, whatever its own template is.
         base_text = model.text if has_same_tokens else base.text
         pairs = [_encode(name, sample, model.text, base_text) for name, sample in self.data.items()]
+        _check_has_rows(model, [pair.own for pair in pairs])
+        _check_has_rows(base, [pair.of_base for pair in pairs])
         dtype = choose_dtype(self.device, model.weights, base.weights)
         of_base = self._score_base(replace(base, text=base_text), dtype, [pair.of_base for pair in pairs])
         own = self._score(model, dtype, [pair.own for pair in pairs], of_base if has_same_tokens else None, False)
@@ -165,12 +173,24 @@ class _Comparer:
             )
 
 
+def _embedding_rows(model: SavedModel) -> int | None:
+    config = model.weights.blueprint.config().get_text_config()
+    return model.weights.vocabulary_size or getattr(config, "vocab_size", None)
+
+
 def _has_same_vocabulary(model: SavedModel, base: SavedModel) -> bool:
-    sizes = {
-        each.weights.vocabulary_size or getattr(each.weights.blueprint.config().get_text_config(), "vocab_size", None)
-        for each in (model, base)
-    }
-    return len(sizes) == 1 and model.text.tokenizer.get_vocab() == base.text.tokenizer.get_vocab()
+    has_same_rows = _embedding_rows(model) == _embedding_rows(base)
+    return has_same_rows and model.text.tokenizer.get_vocab() == base.text.tokenizer.get_vocab()
+
+
+def _check_has_rows(model: SavedModel, files: list[list[Encoded]]) -> None:
+    """Raise if a sample has a token for which the model has no embedding."""
+    rows, largest = _embedding_rows(model), max(max(sample.ids) for samples in files for sample in samples)
+    if rows and largest >= rows:
+        raise FreezeError(
+            f"{model.name} has embeddings for {rows:,} tokens, and its tokenizer gives number {largest:,}. Save the "
+            "tokenizer that it trained with, or resize the embeddings and train again."
+        )
 
 
 def _encode(name: str, sample: DataSample, text: TextFormat, base_text: TextFormat) -> _Pair:
@@ -188,7 +208,7 @@ def _encode(name: str, sample: DataSample, text: TextFormat, base_text: TextForm
             break
     if not pair.own:
         raise FreezeError(
-            f"{name} has nothing to score in the first {longest:,} tokens of its rows. Give shorter ones."
+            f"{name} has nothing to score. A row needs two tokens or more, and an answer within its first {longest:,}."
         )
     # The shortest answers come first, since those are the quickest to ask for.
     order = sorted(range(len(pair.own)), key=lambda index: pair.own[index].first_answer_length)

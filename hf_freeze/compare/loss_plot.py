@@ -15,6 +15,8 @@ def check_can_plot(path: Path) -> None:
     require_extra("matplotlib", "--plot")
     if path.suffix.lower() not in _FORMATS:
         raise FreezeError(f"{path} must end in one of {', '.join(_FORMATS)}.")
+    if path.is_dir():
+        raise FreezeError(f"{path} is a folder. Give the name of a file for the plot.")
     if not path.parent.is_dir():
         raise FreezeError(f"There is no folder {path.parent} for the plot.")
 
@@ -32,6 +34,9 @@ def plot_losses(results_by_run: dict[str, list[Result]], path: Path) -> None:
             bases = [(0, each.base_loss) for each in results if each.data == data]
             if points:
                 panel.plot(*zip(bases[0], *points, strict=True), marker="o", label=_as_label(run))
+            elif bases:  # such as an export, which has no step
+                last = [each.loss for each in results if each.data == data][-1]
+                panel.axhline(last, linestyle="--", color=f"C{len(panel.lines)}", label=_as_label(run))
         panel.set(title=_as_label(data), xlabel="step (0 is the base)", ylabel="loss")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         if panel.lines:

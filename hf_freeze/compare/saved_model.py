@@ -12,17 +12,18 @@ from ..checkpoints.files.stored_tensors import json_in
 from ..checkpoints.files.tensor_reader import torch_dtype
 from ..checkpoints.records.four_bit_form import FourBitForm
 from ..data.files.text_format import TextFormat, load_tokenizer
-from ..export.choice import bases, local_bases
+from ..export.choice import bases
 from ..export.choice.base_choice import BaseChoice
 from ..export.choice.choosing import Chosen, choose
 from ..export.config.blueprint import Blueprint
 from ..export.destination import Destination
 from ..export.export import export
 from ..export.export_request import Request
-from ..export.files.card_metadata import base_named_in
 from ..export.other_files import OtherFiles
 from ..export.trained_model import TrainedModel, holds_adapter, open_adapter, open_checkpoint
 from ..findings import Finding, FreezeError
+from ..models.adapters import ADAPTER_CONFIG
+from .base_folder import SoundBases, folder_named, remembered_base
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,18 @@ class SavedModel:
 
 
 def open_models(
-    path: Path, base_name: str | None, trust_remote_code: bool, scratch: Path, findings: list[Finding]
+    path: Path,
+    base_name: str | None,
+    trust_remote_code: bool,
+    scratch: Path,
+    sound_bases: SoundBases,
+    findings: list[Finding],
 ) -> tuple[SavedModel, SavedModel]:
     """Return the model that `path` stands for, and its base. `scratch` is an empty folder."""
     request = Request(path, scratch / "small files", base_name, trust_remote_code=trust_remote_code)
     chosen = choose(path, trust_remote_code, findings)
+    if chosen.reason and chosen.folder != path:
+        findings.append(Finding("chosen", "note", f"{path} stands for {chosen.folder}, {chosen.reason}."))
     step = chosen.save.run.step if chosen.save.run else chosen.state.get("global_step")
     if chosen.place is None:  # only an engine's shards hold it
         has_adapter = bool(chosen.save.run and chosen.save.run.adapters)
@@ -59,15 +67,18 @@ def open_models(
         request = replace(request, base=base_name or joined.base)
         chosen = choose(scratch / "joined", trust_remote_code, findings)
 
-    trained, base_folder = _open_trained(chosen, request, path)
+    trained, base_folder = _open_trained(chosen, request, findings)
+    base_folder = sound_bases.whole_model_in(base_folder)
+    of_small_files: list[Finding] = []
     destination = Destination(request.out)
     with destination.working():
-        small_files = OtherFiles(trained, chosen, request, destination, [])
+        small_files = OtherFiles(trained, chosen, request, destination, of_small_files)
         small_files.write_before_weights(is_base_published=False)
-        small_files.write_after_config()
+        small_files.write_after_config(adds_stop_token=False)  # it is judged as it was saved
         # Its config tells which class the tokenizer is of.
         trained.whole_config.save_pretrained(destination.files)
         destination.finish()
+    findings += [finding for finding in of_small_files if finding.code == "stale-file"]
     weights = _weights_of(trained, chosen)
     if not trained.weights.model_class.can_generate() or trained.weights.config.is_encoder_decoder:
         raise FreezeError(
@@ -77,25 +88,33 @@ def open_models(
     return replace(model, step=step), _open_base(base_folder, trust_remote_code)
 
 
-def _open_trained(chosen: Chosen, request: Request, path: Path) -> tuple[TrainedModel, Path]:
-    """Return the trained model and the folder of the base to compare it with."""
-    base = BaseChoice(request, chosen, [])
-    if holds_adapter(chosen, chosen.folder):
-        trained = open_adapter(chosen.folder, chosen, base, request, [])
-        assert trained.base is not None
-        return trained, trained.base.whole.folder
-    # A whole model may be compared with any other, so the base that is named need not be the one that it came from.
+def _open_trained(chosen: Chosen, request: Request, findings: list[Finding]) -> tuple[TrainedModel, Path]:
+    """Return the trained model and the folder of the base to compare it with, which need not be its own."""
     own_request = replace(request, base=None)
-    own_base = BaseChoice(own_request, chosen, [])
-    trained = open_checkpoint(chosen.folder, chosen, own_base, own_request)
-    if trained.base and not request.base:
-        return trained, trained.base.whole.folder
-    name = request.base or (chosen.record and local_bases.recall(chosen.record)) or base_named_in(chosen.folder)
-    if not name:
-        raise FreezeError(
-            f"The base of {path} is not known, or not there. Give the model to compare it with, as --base."
-        )
-    return trained, bases.folder_on_disk(name) or bases.fetched_folder(name, revision=None, was_local=False)
+    if holds_adapter(chosen, chosen.folder):
+        trained = _open_adapter(chosen, request, findings)
+    else:
+        trained = open_checkpoint(chosen.folder, chosen, BaseChoice(own_request, chosen, []), own_request)
+    if request.base:
+        return trained, folder_named(request.base)
+    return trained, trained.base.whole.folder if trained.base else remembered_base(chosen)
+
+
+def _open_adapter(chosen: Chosen, request: Request, findings: list[Finding]) -> TrainedModel:
+    """Put an adapter on its own base. The one that the user named stands in only if that is not on this disk."""
+    own_name = json_in(chosen.folder, ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not request.base or bases.folder_on_disk(str(own_name or "")):
+        own_request = replace(request, base=None)
+        try:
+            return open_adapter(chosen.folder, chosen, BaseChoice(own_request, chosen, []), own_request, [])
+        except FreezeError:
+            if not request.base:
+                raise
+    trained = open_adapter(chosen.folder, chosen, BaseChoice(request, chosen, []), request, [])
+    if not (chosen.record and chosen.record.base.get("samples")):
+        message = f"{chosen.folder} was put on {request.base}. Nothing but its shapes shows that it trained on that."
+        findings.append(Finding("not-checked", "note", message))
+    return trained
 
 
 def _weights_of(trained: TrainedModel, chosen: Chosen) -> Weights:

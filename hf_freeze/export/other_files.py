@@ -40,9 +40,7 @@ class OtherFiles:
         self._findings += write_templates(target, homes, self._base, ignored=set() if is_doubtful else self._left)
         self._findings += add_swifts_template(target, homes, is_trusted)
         if is_doubtful and not (tokenizer.is_the_bases and has_same_templates(target, self._base)):
-            message = (
-                f"The run saved no tokenizer. The export has the one in {tokenizer.run}, which an earlier run had too."
-            )
+            message = f"The run saved no tokenizer. The one in {tokenizer.run} is used, which an earlier run had too."
             fix = "If this run had another, save that there, or delete those files to get the base's."
             self._findings.append(Finding("stale-file", "warning", message, fix))
         write_processor(target, homes, self._base, self._scratch, is_trusted)
@@ -64,12 +62,12 @@ class OtherFiles:
                 f"{rows:,}, so the added rows are lost. Train with the embeddings and the head in modules_to_save."
             )
 
-    def write_after_config(self) -> None:
+    def write_after_config(self, adds_stop_token: bool = True) -> None:
         """Write the generation config, the code that the configs name, and a whole model's licence."""
         model, target, is_whole = self._model, self._target, not self._request.changes_only
         if model.weights.model_class.can_generate() or (model.base and model.base.is_in_whole):
             write_generation_config(target, self._generation_settings(), self._base)
-            self._findings += add_stop_at_end_token(target) if is_whole else ()
+            self._findings += add_stop_at_end_token(target) if is_whole and adds_stop_token else ()
         copy_own_code(target, [self._base, *self._homes] if self._base else self._homes)
         if is_whole:
             copy_files(self._base or self._chosen.folder, LICENCES, target)

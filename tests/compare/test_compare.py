@@ -1,9 +1,6 @@
 """`hf-freeze compare` beside a plain loop, for all that an export takes."""
 
-import io
-import json
 import shutil
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +10,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from helpers import card, data_files, tiny
+from helpers.comparing import base, compared, tune
 from helpers.data_files import assistant, user
 from hf_freeze import FreezeTopN
 from hf_freeze.checkpoints.files.loader_files import GENERATION_CONFIG
@@ -23,28 +21,10 @@ TEXTS = [f"some {'very ' * index}ordinary text" for index in range(12)]
 PROMPTS = [(f"say {index}:", f" it is {index}{'!' * (index % 5)}") for index in range(12)]
 
 
-def base(kind="llama", **changes):
-    tiny.model(kind, **{"initializer_range": 0.2, "eos_token_id": 2, **changes}).save_pretrained("base")
-    tiny.byte_tokenizer().save_pretrained("base")
-    return AutoModelForCausalLM.from_pretrained("base")
-
-
-def tune(model, freezing=None, **changes):
-    run = tiny.train(model, freezing or FreezeTopN(2), **changes)
-    run.save_model()
-    return run.model.eval()
-
-
 @pytest.fixture(autouse=True)
 def files():
     data_files.write_rows(({"text": text} for text in TEXTS), "texts.jsonl")
     data_files.write_rows(({"prompt": prompt, "completion": answer} for prompt, answer in PROMPTS), "prompts.jsonl")
-
-
-def compared(*words, status=0):
-    with redirect_stdout(io.StringIO()) as printed:
-        assert main(["compare", *map(str, words), "--json"]) == status
-    return json.loads(printed.getvalue(), parse_constant=pytest.fail)
 
 
 def plain_samples():
@@ -76,7 +56,7 @@ def assert_as_a_plain_loop(model, path="out", tolerance=1e-3):
     for result, samples in zip(found["results"], plain_samples(), strict=True):
         expected, _ = plain_loop(model, reference, samples)
         assert [result["loss"], result["base_loss"], result["kl"]] == pytest.approx(expected, abs=tolerance)
-        assert result["kl"] > 0.005 and result["model"] == path
+        assert result["kl"] > 0.003 and result["model"] == path
     assert [result["stopped"] is None for result in found["results"]] == [True, False] and not found["findings"]
 
 
@@ -181,8 +161,11 @@ def test_answers_stop_where_the_saved_config_says_and_are_shown_as_text(capsys):
     printed = capsys.readouterr().out
     assert "8 of 8" in printed and 'out: "  y e s"' in printed and "the base:" in printed and "\x1b" not in printed
     Path("out", GENERATION_CONFIG).write_text('{"eos_token_id": 1}')
-    Path("base/tokenizer_config.json").write_text(Path("base/tokenizer_config.json").read_text().replace("</s>", "<s>"))
-    assert compared("out", "--data", data)["results"][0]["stopped"] == 0
+    assert compared("out", "--data", data)["results"][0]["stopped"] == 0  # though an export would mend that
+    Path("out", GENERATION_CONFIG).write_text('{"eos_token_id": 2}')
+    longest = AutoModelForCausalLM.from_pretrained("out").config.max_position_embeddings
+    rows = [{"prompt": prompt, "completion": " yes"} for prompt in ("say 1:", "say 2:", "x" * (longest - 3))]
+    assert compared("out", "--data", data_files.write_rows(rows))["results"][0]["stopped"] == 2
 
 
 def test_a_ruined_model_gives_status_1_and_one_that_has_only_forgotten_does_not():

@@ -154,14 +154,27 @@ class TextFormat:
         if not example.is_chat:
             return Encoded(ids, list(range(max(1, _shared_length(ids, self._ids(str(example.prompt)))), len(ids))))
 
-        def length_of(messages: list[Message], asks: bool) -> int:
-            return _shared_length(ids, self._ids(self._chat_text(example, messages, asks), add_special_tokens=False))
-
-        messages, scored = example.messages, set[int]()
-        for turn in range(max(1, len(example.prompt)), len(messages)):
-            if messages[turn]["role"] == "assistant":
-                scored.update(range(max(1, length_of(messages[:turn], True)), length_of(messages[: turn + 1], False)))
+        scored: set[int] = set()
+        for turn in range(max(1, len(example.prompt)), len(example.messages)):
+            if example.messages[turn]["role"] == "assistant":
+                scored.update(self._places_of_turn(example, turn, ids))
         return Encoded(ids, sorted(scored))
+
+    def _places_of_turn(self, example: Example, turn: int, ids: list[int]) -> range:
+        """Return where an answer is among its chat's `ids`."""
+
+        def first_turns(count: int, asks: bool = False) -> list[int]:
+            return self._ids(self._chat_text(example, example.messages[:count], asks), add_special_tokens=False)
+
+        start, as_last = max(1, _shared_length(ids, first_turns(turn, asks=True))), first_turns(turn + 1)
+        end = _shared_length(ids, as_last)
+        if end < min(len(ids), len(as_last)):  # Qwen3's template writes an answer otherwise once another turn follows
+            added = self.tokenizer.added_tokens_decoder
+            markers = [token for token in as_last if token in added]
+            up_to_next_turn = ids[start : _shared_length(ids, first_turns(turn + 2))]
+            if markers and markers[-1] in up_to_next_turn:
+                end = start + up_to_next_turn.index(markers[-1]) + 1
+        return range(start, end)
 
     def _whole(self, example: Example) -> list[int]:
         if example.is_chat:

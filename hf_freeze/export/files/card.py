@@ -17,6 +17,8 @@ from ...text import holds_local_path
 from ..weights.movement import describe_parts
 from .card_metadata import CARD, is_data_on_the_hub
 
+_COMPARISON_HEADING = "## Beside its base"
+_EARLIER_COMPARISON = re.compile(rf"\n*{_COMPARISON_HEADING}\n\nThe loss for each token.*\n\n(\|.*\n)+")
 _OUR_MARK = "<!-- Written by hf-freeze export. Delete this line, and a later export will keep the card as it is. -->"
 _TRAINING_HEADING = "## Training"
 _SETTINGS = """learning_rate lr_scheduler_type warmup_steps warmup_ratio optim weight_decay per_device_train_batch_size
@@ -67,6 +69,8 @@ def write_card(target: Path, folders: Sequence[Path], facts: Facts) -> Iterator[
             yield Finding("card", "note", f"Your {path} holds a local path, so the export has a new card.", fix)
             continue
         shutil.copyfile(path, target / CARD)
+        if facts.comparison and _COMPARISON_HEADING in text:  # of an earlier export
+            (target / CARD).write_text(_EARLIER_COMPARISON.sub("", text), encoding="utf-8")
         if added := [*_limits(facts), *_comparison(facts)]:
             with (target / CARD).open("a", encoding="utf-8") as card:
                 card.write("\n\n" + "\n\n".join(added) + "\n")
@@ -112,7 +116,9 @@ def _comparison(facts: Facts) -> list[str]:
     named = [[name if is_data_on_the_hub(name) else _plain(Path(name).name, "data"), *cells] for name, *cells in rows]
     table = "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *named))
     about = "The loss for each token of a sample of each data set, or of its answers. ± is a standard error."
-    return ["## Beside its base", about, table]
+    if any(row[headings.index("KL")] == "-" for row in rows):
+        about += " The two vocabularies differ, so the losses may be only roughly comparable."
+    return [_COMPARISON_HEADING, about, table]
 
 
 def _plain(text: str, otherwise: str = "model") -> str:
