@@ -26,7 +26,7 @@ def test_a_good_run_prints_a_few_lines_at_its_start_and_one_at_its_end(capsys):
     note = tiny.on("step_end", lambda **_: at_start.extend(printed(capsys)), 1)
     run = tiny.train(tiny.model(), FreezeTopN(2), note, **SAVING)
     (last,) = printed(capsys)
-    memory = "GPU" if tiny.GPU else "host"
+    memory = r"GPU memory [\d.]+ [KMG]iB; peak host" if tiny.GPU else "host"
     prediction = r"( \([\d,]+ predicted for the \S+\))?" if tiny.GPU else ""  # if the planner has answered by then
     assert len(at_start) == 5 and re.fullmatch(
         rf"hf_freeze: finished: trained layers 2-3 \(18,592 parameters\); peak {memory} memory [\d.]+ [KMG]iB; "
