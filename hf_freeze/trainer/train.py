@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from ..checkpoints.verifying.divergence import DivergenceWatch
 from ..engines import ranks
-from ..findings import tell
+from ..findings import tell, tolerating_failure
 from ..schedule.prefix import labels_of
 from ..updates.stepping_in_parts import SteppingInParts
 from .advice import Advice
@@ -225,7 +225,8 @@ class TrainCall(TrainerCallback):
     def log(self, original: Step, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.steps:
             self.steps.add_counts(logs)
-        self.summary.add_to_log(logs)
+        with tolerating_failure("Logging the speed and the memory"):
+            self.summary.add_to_log(logs)
         original(logs, *args, **kwargs)
 
     def save_checkpoint(self, original: Step, model: nn.Module, trial: object, *args: Any, **kwargs: Any) -> None:
