@@ -1,9 +1,11 @@
 """`hf-freeze compare` scores the save and the base that were meant, or says that it cannot."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -94,3 +96,24 @@ def test_a_card_of_ones_own_keeps_only_the_newest_comparison():
     Path("out/README.md").write_text("# Mine\n")
     assert main(["export", "out", "once", *DATA]) == main(["export", "once", "twice", "--base", "base", *DATA]) == 0
     assert Path("twice/README.md").read_text().count("| texts.jsonl |") == 1
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_a_base_whose_pickle_holds_code_is_refused_as_unsound(capsys):
+    weights = base().state_dict()
+    shutil.copytree("base", "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(weights | {"extra": MakesAFolder()}, "pickled/pytorch_model.bin")
+    assert "The base is not sound" in refusal(capsys, "base", "--base", "pickled", *DATA)
+    assert not Path("ran").exists()
+
+
+def test_a_card_says_that_the_vocabularies_differ():
+    model = base()
+    model.resize_token_embeddings(tiny.VOCAB + 4)
+    tune(model, FreezeTopN(0))
+    assert main(["export", "out", "served", *DATA]) == 0
+    assert "The two vocabularies differ" in Path("served/README.md").read_text()
