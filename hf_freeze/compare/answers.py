@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..config.values import token_ids
 from ..data.files.text_format import Encoded
 from ..models.meta import without_upstream_logs
 from .placed_model import PlacedModel
@@ -48,8 +49,7 @@ def generate(model: PlacedModel, saved: SavedModel, questions: Questions) -> lis
 def _generate_batch(model: PlacedModel, saved: SavedModel, prompts: list[list[int]], room: int) -> list[Answer]:
     from transformers import GenerationConfig
 
-    tokenizer, stop_ids = saved.text.tokenizer, saved.generation.get("eos_token_id")
-    stop_ids = [token for token in (stop_ids if isinstance(stop_ids, list) else [stop_ids]) if token is not None]
+    tokenizer, stop_ids = saved.text.tokenizer, sorted(token_ids(saved.generation.get("eos_token_id")))
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]).to(ids)

@@ -31,3 +31,8 @@ def lookup(config: object, key: str) -> Any:
             return None
         config = config.get(part)
     return config
+
+
+def token_ids(value: object) -> set[int]:
+    """Return the tokens that a setting such as `eos_token_id` names: one, a list, or none."""
+    return {token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int)}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...config.values import token_ids
 from ...findings import Finding
 from ...models.adapters import base_model_name
 from ...text import some
@@ -43,7 +44,7 @@ class Saved:
         """The tokens at which its generation stops."""
         config = self.json("generation_config.json") or self.json("config.json")
         ids = config.get("eos_token_id")
-        return {token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)}
+        return token_ids(ids)
 
     def tokenizers_end_token(self) -> tuple[str, int] | None:
         """The text and the id of its tokenizer's end token, or None if its files do not say."""

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from itertools import takewhile
 from typing import Any
 
 from ...config.job_data import Example, Kind, Message, Row, Turns
 from ...findings import FreezeError
 from ...text import some
 from .row_source import RowSource
+from .text_format import shared_length
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 # These are turns of a chat. A "prompt" with a "completion" is plain text that goes on, as it is for TRL.
@@ -112,8 +112,7 @@ def _swifts_pair(row: Row) -> Example:
 
 def _split_off_start(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     """Return what two sequences start with, and the rest of each, which is never empty."""
-    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    shared = shared_length(chosen[:-1], rejected[:-1])
     return chosen[:shared], chosen[shared:], rejected[shared:]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...config.job_data import ChatFormat, Example, Kind, Message
 from ...config.plain_template import plain_template
+from ...config.values import token_ids
 from ...findings import FreezeError
 from ...models.meta import load_config, without_upstream_logs
 from ...text import cause
@@ -27,10 +28,10 @@ class Encoded(NamedTuple):
 
     @property
     def first_answer_length(self) -> int:
-        return _shared_length(self.scored, range(self.scored[0], len(self.ids)))
+        return shared_length(self.scored, range(self.scored[0], len(self.ids)))
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Count the items with which both start."""
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
@@ -61,8 +62,7 @@ def text_format_of(model: str, trust_remote_code: bool) -> "TextFormat":
         configs.append(GenerationConfig.from_pretrained(config.name_or_path))
     stop_ids: set[int] = set()
     for each in configs:
-        ids = getattr(each, "eos_token_id", None)
-        stop_ids.update(ids if isinstance(ids, list) else [ids] if isinstance(ids, int) else ())
+        stop_ids |= token_ids(getattr(each, "eos_token_id", None))
     longest = getattr(text_config, "max_position_embeddings", None)
     return TextFormat(load_tokenizer(model, trust_remote_code), frozenset(stop_ids), longest)
 
@@ -152,7 +152,7 @@ class TextFormat:
             return Encoded(ids, list(range(1, len(ids))))
         ids = self._whole(example)[:longest]
         if not example.is_chat:
-            return Encoded(ids, list(range(max(1, _shared_length(ids, self._ids(str(example.prompt)))), len(ids))))
+            return Encoded(ids, list(range(max(1, shared_length(ids, self._ids(str(example.prompt)))), len(ids))))
 
         scored: set[int] = set()
         for turn in range(max(1, len(example.prompt)), len(example.messages)):
@@ -166,12 +166,12 @@ class TextFormat:
         def first_turns(count: int, asks: bool = False) -> list[int]:
             return self._ids(self._chat_text(example, example.messages[:count], asks), add_special_tokens=False)
 
-        start, as_last = max(1, _shared_length(ids, first_turns(turn, asks=True))), first_turns(turn + 1)
-        end = _shared_length(ids, as_last)
+        start, as_last = max(1, shared_length(ids, first_turns(turn, asks=True))), first_turns(turn + 1)
+        end = shared_length(ids, as_last)
         if end < min(len(ids), len(as_last)):  # Qwen3's template writes an answer otherwise once another turn follows
             added = self.tokenizer.added_tokens_decoder
             markers = [token for token in as_last if token in added]
-            up_to_next_turn = ids[start : _shared_length(ids, first_turns(turn + 2))]
+            up_to_next_turn = ids[start : shared_length(ids, first_turns(turn + 2))]
             if markers and markers[-1] in up_to_next_turn:
                 end = start + up_to_next_turn.index(markers[-1]) + 1
         return range(start, end)
